@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.18)
+project(hyperacc LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER OR MSVC)
+  message(WARNING "No GCC or Clang found: hyperacc will run its PyTorch references on CPU.")
+  return()
+endif()
+enable_language(CXX)
+include(CheckCXXCompilerFlag)
+
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
+file(GLOB hashed CONFIGURE_DEPENDS csrc/*.cpp csrc/*.h)
+
+# hyperacc/ops/native.py computes the same digest to notice a stale build in a checkout.
+set(digests "")
+foreach(path IN LISTS hashed)
+  file(SHA256 ${path} digest)
+  string(APPEND digests ${digest})
+endforeach()
+string(SHA256 source_hash "${digests}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${hashed})
+
+function(add_kernels name)
+  add_library(${name} MODULE ${sources})
+  set_target_properties(${name} PROPERTIES PREFIX "lib" SUFFIX ".so" CXX_VISIBILITY_PRESET hidden)
+  target_compile_features(${name} PRIVATE cxx_std_17)
+  target_compile_definitions(${name} PRIVATE HA_SOURCE_HASH="${source_hash}")
+  target_compile_options(${name} PRIVATE -O3 -fno-math-errno -fno-exceptions -Wall ${ARGN})
+  install(TARGETS ${name} LIBRARY DESTINATION hyperacc/_native)
+endfunction()
+
+add_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  # Spelled out because -march=x86-64-v3 needs GCC 11.
+  set(avx2 -mavx2 -mfma -mf16c -mbmi2)
+  add_kernels(avx2 ${avx2})
+  check_cxx_compiler_flag(-mavx512vl has_avx512)
+  if(has_avx512)
+    add_kernels(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  endif()
+endif()

@@ -1,0 +1,188 @@
+// Shared by every kernel: torch's thread pool, float32 vectors and the 16-bit storage types.
+// Python allocates and checks every tensor; kernels get raw pointers and return a Status.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define HA_EXPORT extern "C" __attribute__((visibility("default")))
+#define HA_INLINE inline __attribute__((always_inline))
+#define HA_LAMBDA __attribute__((always_inline))
+
+namespace ha {
+
+using i64 = int64_t;
+
+enum Status : int { kOk = 0, kBadDtype = 1, kPoolFailed = 2, kBadIndex = 3 };
+enum Dtype : i64 { kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2 };
+
+// Threads
+
+using RangeFn = void (*)(i64 begin, i64 end, void* context);
+Status run_parallel(i64 count, i64 grain, RangeFn fn, void* context);
+
+// Calls body(begin, end) on disjoint ranges that cover [0, count).
+template <class Body>
+Status parallel_for(i64 count, i64 grain, Body body) {
+  return run_parallel(
+      count, grain, [](i64 begin, i64 end, void* context) { (*static_cast<Body*>(context))(begin, end); },
+      &body);
+}
+
+// Below this many elements, waking another thread costs more than it saves.
+constexpr i64 kGrain = 16384;
+inline i64 row_grain(i64 width) { return std::max<i64>(1, kGrain / std::max<i64>(width, 1)); }
+
+// Vectors
+
+#if defined(__AVX512F__)
+constexpr i64 kLanes = 16;
+#elif defined(__AVX2__)
+constexpr i64 kLanes = 8;
+#else
+constexpr i64 kLanes = 4;
+#endif
+
+typedef float Vec __attribute__((vector_size(kLanes * 4)));
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
+typedef uint16_t Shorts __attribute__((vector_size(kLanes * 2)));
+
+struct BFloat16 { uint16_t bits; };
+struct Float16 { uint16_t bits; };
+
+HA_INLINE Vec splat(float value) { return value - Vec{}; }
+
+HA_INLINE float sum(Vec v) {
+  float lanes[kLanes];
+  std::memcpy(lanes, &v, sizeof v);
+  for (i64 half = kLanes / 2; half > 0; half /= 2)
+    for (i64 i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+  return lanes[0];
+}
+
+// GCC splits the generic conversions into 128-bit halves, hence the intrinsics.
+HA_INLINE Bits widen(Shorts v) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_maskz_cvtepu16_epi32(0xFFFF, (__m256i)v);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_cvtepu16_epi32((__m128i)v);
+#else
+  return __builtin_convertvector(v, Bits);
+#endif
+}
+
+// Every lane must be below 2^16.
+HA_INLINE Shorts narrow(Bits v) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+#else
+  return __builtin_convertvector(v, Shorts);
+#endif
+}
+
+// Round to nearest even, leaving the result in the upper half. A NaN must not carry into infinity.
+HA_INLINE Bits bfloat16_bits(Vec v) {
+  const Bits bits = (Bits)v;
+  return v == v ? bits + 0x7FFF + ((bits >> 16) & 1) : Bits{} + 0x7FC00000;
+}
+
+HA_INLINE Vec from_float16(Shorts v) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xFFFF, (__m256i)v);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)v);
+#else
+  const Bits bits = widen(v), magnitude = bits & 0x7FFF;
+  const Bits normal = (magnitude << 13) + (112u << 23);
+  const Bits subnormal = (Bits)(__builtin_convertvector((Ints)magnitude, Vec) * 0x1p-24f);
+  const Bits value = magnitude < 0x400 ? subnormal : magnitude < 0x7C00 ? normal : normal | 0x7F800000;
+  return (Vec)(value | (bits & 0x8000) << 16);
+#endif
+}
+
+HA_INLINE Shorts to_float16(Vec v) {
+#if defined(__AVX512F__)
+  return (Shorts)_mm512_maskz_cvtps_ph(0xFFFF, v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  return (Shorts)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#else
+  const Bits magnitude = (Bits)v & 0x7FFFFFFF;
+  // Adding 0.5 shifts a subnormal's bits to the bottom of the mantissa, rounding on the way.
+  const Bits subnormal = (Bits)((Vec)magnitude + 0.5f) - 0x3F000000;
+  const Bits normal = (magnitude - (112u << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13;
+  const Bits beyond = magnitude > 0x7F800000 ? Bits{} + 0x7E00 : Bits{} + 0x7C00;
+  const Bits value = magnitude < (113u << 23) ? subnormal : magnitude < (143u << 23) ? normal : beyond;
+  return narrow(value | (((Bits)v >> 16) & 0x8000));
+#endif
+}
+
+// What storing as T and loading again would give.
+template <class T>
+HA_INLINE Vec round_to(Vec v) {
+  if constexpr (std::is_same_v<T, BFloat16>) return (Vec)(bfloat16_bits(v) & 0xFFFF0000);
+  else if constexpr (std::is_same_v<T, Float16>) return from_float16(to_float16(v));
+  else return v;
+}
+
+// Loads `count` values as float32. The other lanes are zero.
+template <class T>
+HA_INLINE Vec load(const T* from, i64 count = kLanes) {
+  std::conditional_t<sizeof(T) == 4, Vec, Shorts> raw{};
+  std::memcpy(&raw, from, count * sizeof(T));
+  if constexpr (std::is_same_v<T, BFloat16>) return (Vec)(widen(raw) << 16);
+  else if constexpr (std::is_same_v<T, Float16>) return from_float16(raw);
+  else return raw;
+}
+
+template <class T>
+HA_INLINE void store(T* to, Vec v, i64 count = kLanes) {
+  std::conditional_t<sizeof(T) == 4, Vec, Shorts> raw;
+  if constexpr (std::is_same_v<T, BFloat16>) raw = narrow(bfloat16_bits(v) >> 16);
+  else if constexpr (std::is_same_v<T, Float16>) raw = to_float16(v);
+  else raw = v;
+  std::memcpy(static_cast<void*>(to), &raw, count * sizeof(T));
+}
+
+// Calls body(index, count) across [begin, end). After inlining, count is a constant except in the tail.
+template <class Body>
+HA_INLINE void each_vector(i64 begin, i64 end, Body body) {
+  i64 i = begin;
+  for (; i + kLanes <= end; i += kLanes) body(i, kLanes);
+  if (i < end) body(i, end - i);
+}
+
+// Sums term(index, count) across [0, size). Four accumulators hide the latency of the additions.
+template <class Term>
+HA_INLINE float sum_over(i64 size, Term term) {
+  Vec a{}, b{}, c{}, d{};
+  i64 i = 0;
+  for (; i + 4 * kLanes <= size; i += 4 * kLanes) {
+    a += term(i, kLanes);
+    b += term(i + kLanes, kLanes);
+    c += term(i + 2 * kLanes, kLanes);
+    d += term(i + 3 * kLanes, kLanes);
+  }
+  each_vector(i, size, [&](i64 j, i64 count) HA_LAMBDA { a += term(j, count); });
+  return sum((a + b) + (c + d));
+}
+
+// Calls body with a value of the storage type that `dtype` names.
+template <class Body>
+Status with_dtype(i64 dtype, Body body) {
+  switch (dtype) {
+    case kFloat32: return body(float{});
+    case kBFloat16: return body(BFloat16{});
+    case kFloat16: return body(Float16{});
+    default: return kBadDtype;
+  }
+}
+
+}  // namespace ha

@@ -1,0 +1,21 @@
+"""Lightning ships twice, as `lightning` and `pytorch_lightning`, and each accepts only its own classes."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
+def classes(module: str, name: str) -> tuple[Any, ...]:
+    """The class `name` from each installed package's `module`."""
+    found, errors = [], []
+    for package in PACKAGES:
+        try:
+            found.append(getattr(importlib.import_module(f"{package}.{module}"), name))
+        except Exception as error:  # a stale copy of the package that the user does not use
+            errors.append(error)
+    if not found:
+        raise ImportError("This entry point needs Lightning: pip install lightning") from errors[0]
+    return tuple(dict.fromkeys(found))

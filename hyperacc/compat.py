@@ -1,0 +1,166 @@
+"""Every private torch name that hyperacc uses, each behind a test for its presence."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+
+@functools.cache
+def _find(module: str, name: str, default: Any = None) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name, default)
+    except ImportError:
+        return default
+
+
+# Tracing and transforms
+
+_functorch_active = getattr(torch._C, "_are_functorch_transforms_active", bool)
+_legacy_batched = getattr(getattr(torch._C, "_functorch", None), "is_legacy_batchedtensor", lambda _: False)
+_jit_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
+
+
+def is_transformed() -> bool:
+    """True under vmap, torch.func.grad, forward-mode AD or jit.trace, which kernels cannot serve."""
+    return _functorch_active() or _jit_tracing() or getattr(forward_ad, "_current_level", -1) >= 0
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """True for a gradient under `is_grads_batched` or a vectorised Jacobian."""
+    return _legacy_batched(tensor) or _functorch_active()
+
+
+def no_dispatch_modes() -> AbstractContextManager[Any]:
+    """Hides a probe from modes that count operators, such as selective checkpointing."""
+    return _find("torch.utils._python_dispatch", "_disable_current_modes", contextlib.nullcontext)()
+
+
+# Tensors
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return getattr(tensor, "_base", None)
+
+
+def is_sole_reference(tensor: torch.Tensor) -> bool:
+    """True if no view or autograd node refers to this tensor."""
+    return hasattr(tensor, "_use_count") and tensor._use_count() == 1
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A number that in-place operations raise."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+def onednn_linear() -> Callable[..., torch.Tensor] | None:
+    """`F.linear` through oneDNN, without autograd, or None where torch lacks it."""
+    if not torch.backends.mkldnn.is_available() or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        return None
+    linear = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x, weight, bias=None: linear(x, weight, bias, "none", [], "")
+
+
+# DataLoader
+
+
+def reset_loader(loader: Any) -> None:
+    """Forget the persistent workers that a copy shares with its original."""
+    if "_iterator" in vars(loader):
+        loader._iterator = None
+    start_workers_eagerly(loader)
+
+
+def start_workers_lazily(loader: Any, defer: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """Make `iter(loader)` return `defer(loader, start)`, where `start()` builds the real iterator."""
+    if hasattr(type(loader), "_get_iterator"):
+        vars(loader)["_get_iterator"] = functools.partial(_deferred_iterator, loader, defer)
+
+
+def _deferred_iterator(loader: Any, defer: Any) -> Any:
+    return defer(loader, lambda: type(loader)._get_iterator(loader))
+
+
+def start_workers_eagerly(loader: Any) -> None:
+    vars(loader).pop("_get_iterator", None)
+
+
+# torch.compile
+
+
+def _patch_config(module: str, name: str, value: Any) -> AbstractContextManager[Any]:
+    config = importlib.import_module(f"{module}.config")
+    return config.patch(**{name: value}) if hasattr(config, name) else contextlib.nullcontext()
+
+
+def compile_backward_now() -> AbstractContextManager[Any]:
+    """Makes a backward graph's compile errors surface where a backend can catch them."""
+    return _patch_config("torch._functorch", "force_non_lazy_backward_lowering", True)
+
+
+def eager_on_tracing_errors() -> AbstractContextManager[Any]:
+    return _patch_config("torch._dynamo", "suppress_errors", True)
+
+
+def inductor_config() -> Any:
+    return importlib.import_module("torch._inductor.config")
+
+
+def dynamo_error() -> type[Exception]:
+    """The base class of failures of tracing, as opposed to errors of the traced code at run time."""
+    return _find("torch._dynamo.exc", "TorchDynamoException", _Never)
+
+
+def recompile_limit_error() -> type[Exception]:
+    return _find("torch._dynamo.exc", "FailOnRecompileLimitHit", _Never)
+
+
+class _Never(Exception):
+    pass
+
+
+def compile_backend(name: str, mode: str) -> Callable[..., Any]:
+    """The registered backend, with Inductor's mode applied."""
+    backend = _find("torch._dynamo", "lookup_backend")(name)
+    if name != "inductor" or mode == "default":
+        return backend
+    patches = _find("torch._inductor", "list_mode_options")(mode)
+    return lambda graph, inputs: backend(graph, inputs, config_patches=patches)
+
+
+def graph_break(graph: torch.fx.GraphModule) -> str | None:
+    """Why and where a captured graph ends early, or None if it reaches the function's end."""
+    cause = getattr(graph, "compile_subgraph_reason", None)
+    if cause is None or not getattr(cause, "graph_break", False):
+        return None
+    frame = cause.user_stack[-1] if cause.user_stack else None
+    where = f"{frame.filename}:{frame.lineno}: " if frame else ""
+    return where + str(cause.reason).strip().splitlines()[0]
+
+
+def recompile_cause() -> tuple[CodeType, str] | None:
+    """Inside a backend: the function being compiled again and the guard that failed, if any."""
+    try:
+        code = _find("torch._dynamo.symbolic_convert", "InstructionTranslator").current_tx().f_code
+        failures = _find("torch._dynamo.utils", "guard_failures").get(code)
+    except AttributeError:
+        return None
+    lines = str(failures[-1]).strip().splitlines() if failures else []
+    return (code, lines[0]) if lines else None
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """True for the result of `torch.compile(module)` or `module.compile()`."""
+    return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def restart_error() -> type[Exception]:
+    return _find("torch._dynamo.exc", "RestartAnalysis", _Never)

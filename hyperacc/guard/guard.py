@@ -1,0 +1,153 @@
+"""Decides, once for each kind of input, whether a replacement may run."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperacc.errors import summary
+from hyperacc.guard import selftest, timing
+from hyperacc.ops import probe
+from hyperacc.ops.operator import REFERENCE, TRITON, is_plain
+from hyperacc.ops.replacement import Replacement
+from hyperacc.outcomes import Outcome
+
+_AUTOCAST = ("cpu", "cuda", "npu", "xpu")
+_deciding = threading.RLock()
+#: Calls made from inside a probe must all take the original path.
+_probing = threading.local()
+
+
+@dataclass(frozen=True)
+class Policy:
+    outcome: Outcome
+    #: The feature is on auto, so that speed matters as well as correctness.
+    auto: bool
+    shift_compare: bool
+    #: Records a fallback, or raises under `strict`.
+    fault: Callable[[str], None]
+
+
+class Guard:
+    """Calls the replacement and returns its result, or returns None where the original must run.
+
+    A decision is made before the first result and never changes, so that activation checkpointing
+    recomputes the same graph. Errors after that are the job's own (out of memory) and pass through.
+    """
+
+    def __init__(self, replacement: Replacement, policy: Policy, label: str) -> None:
+        self._replacement, self._policy, self._label = replacement, policy, label
+        self._verified: dict[Hashable, bool] = {}
+        self._admitted: dict[Hashable, bool] = {}
+
+    def __call__(self, owner: Any, *tensors: Any) -> Any:
+        outcome = self._policy.outcome
+        if getattr(_probing, "active", False):
+            return None
+        if not is_plain(tensors):
+            outcome.note("inputs that are not plain tensors take the original path")
+            outcome.waiting = False
+            return None
+        x = tensors[0]
+        kind = x.device.type
+        autocast = kind in _AUTOCAST and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        signature = (x.device, autocast, self._replacement.form(*tensors))
+        key = (signature, x.numel().bit_length())
+        admitted = self._admitted.get(key)
+        if admitted is None:
+            admitted = self._decide(key, owner, tensors)
+        if not admitted:
+            return None
+        result = self._replacement.fused(owner, *tensors)
+        outcome.calls += 1
+        if self._policy.shift_compare:
+            self._compare(owner, tensors, result)
+        return result
+
+    def _decide(self, key: tuple[Hashable, int], owner: Any, tensors: Sequence[Any]) -> bool:
+        with _deciding:
+            if key not in self._admitted:
+                _probing.active = True
+                try:
+                    self._admitted[key] = self._admits(key[0], owner, tensors)
+                finally:
+                    _probing.active = False
+                self._policy.outcome.waiting = False
+            return self._admitted[key]
+
+    def _admits(self, signature: Hashable, owner: Any, tensors: Sequence[Any]) -> bool:
+        replacement, outcome, x = self._replacement, self._policy.outcome, tensors[0]
+        backend = replacement.backend(*tensors)
+        timed = self._policy.auto or replacement.is_always_timed(*tensors)
+        where = f"{str(x.dtype).removeprefix('torch.')} on {x.device.type}"
+        if backend is None or (backend == REFERENCE and self._policy.auto):
+            outcome.note(f"no kernel for this input ({where})")
+            return False
+        if timed and torch.are_deterministic_algorithms_enabled():
+            if replacement.slowest < 1:
+                outcome.note("only timing can choose it, which deterministic algorithms rule out")
+                return False
+            timed = False
+        if signature not in self._verified:
+            problem = self._self_test(backend, x.device) or self._verify(owner, tensors)
+            self._verified[signature] = problem is None
+            if problem:
+                self._policy.fault(f"kept the original {self._label} for {where}: {problem}")
+        if not self._verified[signature] or (timed and not self._is_fast(owner, tensors)):
+            return False
+        outcome.backend = backend
+        return True
+
+    def _self_test(self, backend: str, device: torch.device) -> str | None:
+        if backend == TRITON and self._policy.auto and device.type != "cpu":
+            return selftest.problem(self._replacement.operator, device)
+        return None
+
+    def _verify(self, owner: Any, tensors: Sequence[Any]) -> str | None:
+        """None if both agree, otherwise how they differ. Empty if the original itself fails."""
+        replacement = self._replacement
+        with probe.aside(tensors[0].device):
+            try:
+                inputs = probe.leaves(replacement.excerpt(*tensors), replacement.constant)
+                original, fused = replacement.check(owner, *inputs)
+                expected = probe.evaluate(original, inputs)
+            except Exception as error:
+                # Most likely the user's own error, which the original path is about to raise.
+                self._policy.outcome.note(f"the original could not be probed ({summary(error)})")
+                return ""
+            try:
+                actual = probe.evaluate(fused, inputs)
+            except Exception as error:
+                return f"the replacement raised {summary(error)}"
+            return probe.disagreement(expected, actual, probe.tolerance(*inputs, *expected))
+
+    def _is_fast(self, owner: Any, tensors: Sequence[Any]) -> bool:
+        outcome = self._policy.outcome
+        try:
+            share = timing.time_share(self._replacement, owner, tensors)
+        except Exception as error:  # out of memory, as a rule
+            outcome.note(f"could not be timed at full size ({summary(error)})")
+            return False
+        if share > self._replacement.slowest:
+            outcome.count("sizes_left_to_original")
+            outcome.note("kept the original at sizes where the replacement measured no faster")
+        return share <= self._replacement.slowest
+
+    def _compare(self, owner: Any, tensors: Sequence[Any], result: Any) -> None:
+        _probing.active = True
+        try:
+            with probe.aside(tensors[0].device), torch.no_grad():
+                expected = self._replacement.expected(owner, *tensors)
+        finally:
+            _probing.active = False
+        if expected is not None:
+            pairs = zip(probe.as_tuple(expected), probe.as_tuple(result), strict=True)
+            with probe.aside():
+                gaps = [probe.difference(want, got) for want, got in pairs if isinstance(want, Tensor)]
+            details = self._policy.outcome.details
+            details["max_difference"] = max(details.get("max_difference", 0.0), *gaps)

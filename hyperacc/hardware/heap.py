@@ -1,0 +1,87 @@
+"""glibc's heap and the kernel's huge pages."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import platform
+import re
+from pathlib import Path
+
+from hyperacc.hardware import limits
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_MADV_HUGEPAGE, _MADV_NOHUGEPAGE = 14, 15
+_PR_GET_THP_DISABLE = 42
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None)
+    libc.sbrk.restype, libc.sbrk.argtypes = ctypes.c_size_t, [ctypes.c_ssize_t]
+    libc.malloc_trim.argtypes = [ctypes.c_size_t]
+    libc.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
+    return libc
+
+
+def foreign_allocator() -> str | None:
+    """Why this process's memory does not come from glibc's malloc, or None if it does."""
+    if platform.system() != "Linux" or platform.libc_ver()[0] != "glibc":
+        return "this system does not use glibc"
+    addresses = {ctypes.cast(c.malloc, ctypes.c_void_p).value for c in (_libc(), ctypes.CDLL("libc.so.6"))}
+    return "another allocator is preloaded" if len(addresses) > 1 else None
+
+
+def user_tuning() -> str | None:
+    """The variable through which the user has tuned what we would tune."""
+    if re.search(r"malloc\.(mmap|trim)", os.environ.get("GLIBC_TUNABLES", "")):
+        return "GLIBC_TUNABLES"
+    names = ("MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
+    return next((name for name in names if name in os.environ), None)
+
+
+def keep_mapped() -> bool:
+    """Serve large blocks from the heap, and never shrink it."""
+    return bool(_libc().mallopt(_M_MMAP_MAX, 0) and _libc().mallopt(_M_TRIM_THRESHOLD, -1))
+
+
+def stop_keeping_mapped() -> None:
+    # Any mallopt call ends glibc's self-adjusting thresholds for good. These are the values that they
+    # settle on in a process that frees large blocks.
+    _libc().mallopt(_M_MMAP_MAX, 65536)
+    _libc().mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    _libc().mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+    _libc().malloc_trim(0)
+
+
+def release_holes() -> None:
+    """Give the pages of free blocks back to the kernel, keeping the heap's address range."""
+    _libc().malloc_trim(1 << 40)
+
+
+def heap_end() -> int:
+    return _libc().sbrk(0)
+
+
+def advise_heap(huge: bool) -> bool:
+    """Ask for huge pages, or stop asking, on the heap as far as it has grown."""
+    maps = limits.read(Path("/proc/self/maps"))
+    ranges = [(int(a, 16), int(b, 16)) for a, b in re.findall(r"^(\w+)-(\w+) .*\[heap\]$", maps, re.M)]
+    advice = _MADV_HUGEPAGE if huge else _MADV_NOHUGEPAGE
+    results = [_libc().madvise(start, end - start, advice) for start, end in ranges]
+    return bool(results) and not any(results)
+
+
+def huge_page_switch() -> Path:
+    return limits.ROOT / "sys/kernel/mm/transparent_hugepage/enabled"
+
+
+def huge_page_mode() -> str | None:
+    """`always`, `madvise` or `never`; None without transparent huge pages."""
+    found = re.search(r"\[(\w+)\]", limits.read(huge_page_switch()))
+    return found[1] if found else None
+
+
+def huge_pages_forbidden() -> bool:
+    return _libc().prctl(_PR_GET_THP_DISABLE, 0, 0, 0, 0) == 1

@@ -1,0 +1,78 @@
+"""The CPUs, memory and shared memory that this job may use, a container's limits included."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+#: Where /proc, /sys and /dev are found.
+ROOT = Path("/")
+
+
+def read(path: Path) -> str:
+    """A kernel file's text, or nothing where it is missing or denied."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _number(path: Path) -> int | None:
+    text = read(path)
+    return int(text) if text.isdecimal() else None
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's control group and its ancestors, any of which may hold the limit (v1 and v2)."""
+    for line in read(ROOT / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount = ROOT / "sys/fs/cgroup" / (controller if controllers else "")
+        relative = Path(group.lstrip("/"))
+        yield from (mount / part for part in (relative, *relative.parents))
+
+
+def allowed_cpus() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def cpu_quota() -> int | None:
+    """How many CPUs' worth of time the control group grants, or None without a quota."""
+    quotas = []
+    for group in _cgroups("cpu"):
+        fields = read(group / "cpu.max").split()
+        quota, period = fields or (read(group / "cpu.cfs_quota_us"), read(group / "cpu.cfs_period_us"))
+        if quota.isdecimal() and period.isdecimal():
+            quotas.append(max(1, int(quota) // int(period)))
+    return min(quotas, default=None)
+
+
+def memory() -> tuple[int, int]:
+    """Bytes in total and bytes still available."""
+    host = psutil.virtual_memory()
+    total, available = host.total, host.available
+    for group in _cgroups("memory"):
+        limit = _number(group / "memory.max") or _number(group / "memory.limit_in_bytes")
+        if limit is None or limit >= host.total:
+            continue
+        used = _number(group / "memory.current") or _number(group / "memory.usage_in_bytes") or 0
+        # The page cache counts as used, but its inactive part is given up on demand.
+        stat = dict(line.split()[:2] for line in read(group / "memory.stat").splitlines())
+        cache = int(stat.get("total_inactive_file", stat.get("inactive_file", 0)))
+        total, available = min(total, limit), min(available, max(0, limit - used + cache))
+    return total, available
+
+
+def shared_memory() -> int | None:
+    """Free bytes in /dev/shm, through which workers pass batches. None where there is no such limit."""
+    try:
+        return shutil.disk_usage(ROOT / "dev/shm").free
+    except OSError:
+        return None

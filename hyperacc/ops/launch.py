@@ -1,0 +1,25 @@
+"""What the Triton kernels share. Importing this needs Triton."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton.language as tl
+
+DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+
+def run(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """Launch on the device of the first argument. Triton itself would use the current device."""
+    with torch.cuda.device_of(arguments[0]):
+        kernel[grid](*arguments, **constants)
+
+
+def warps(block: int, per_thread: int = 16) -> int:
+    """Enough warps to keep a block in registers. AMD's are 64 wide, and 16 of them fill a work group."""
+    return min(16, max(1, block // (32 * per_thread)))
+
+
+def processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2

@@ -1,0 +1,92 @@
+"""How an operator stands in for a piece of someone's model."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from hyperacc.ops.operator import backend_for
+
+EXCERPT_ELEMENTS = 1 << 18
+
+
+def leading_excerpt(x: Tensor, keep: int = 1, elements: int = EXCERPT_ELEMENTS) -> tuple[slice, ...]:
+    """An index that cuts `x` down to about `elements` values, leaving its last `keep` axes whole."""
+    sizes = list(x.shape[: max(0, x.dim() - keep)])
+    total = x.numel()
+    while total > elements and sizes and max(sizes) > 2:
+        axis = sizes.index(max(sizes))
+        half = (sizes[axis] + 1) // 2
+        total, sizes[axis] = total // sizes[axis] * half, half
+    return tuple(slice(size) for size in sizes)
+
+
+class Replacement(ABC):
+    """One variant of one operator. `owner` is the module or settings that a call belongs to."""
+
+    #: The operator's name, for its self-test.
+    operator: str = ""
+    #: Auto keeps the original where the replacement takes more than this share of its time.
+    slowest: float = 1.1
+    #: Positions of the floating-point tensors that get no gradient.
+    constant: tuple[int, ...] = ()
+
+    @abstractmethod
+    def original(self, owner: Any, *tensors: Any) -> Any:
+        """The stock computation on these tensors, without side effects on `owner`."""
+
+    @abstractmethod
+    def fused(self, owner: Any, *tensors: Any) -> Any:
+        """The same through our operator."""
+
+    def form(self, *tensors: Any) -> Hashable:
+        """What the verdicts of `backend` and of the comparison may depend on. Runs on every call."""
+        return tuple([None if t is None else (t.dtype, t.dim(), t.shape[-1:]) for t in tensors])
+
+    def backend(self, *tensors: Any) -> str | None:
+        """The backend that `fused` will use, or None if it cannot serve these tensors."""
+        return backend_for(*tensors)
+
+    def is_always_timed(self, *tensors: Any) -> bool:
+        """True where the replacement must measure faster even when its feature is on."""
+        return False
+
+    def excerpt(self, *tensors: Any) -> Sequence[Tensor | None]:
+        """A bounded part of a real input, on which the two are compared."""
+        return tensors[0][leading_excerpt(tensors[0])], *tensors[1:]
+
+    def expected(self, owner: Any, *tensors: Any) -> Any:
+        """What `shift_compare` holds a result against, or None if calls cannot be compared."""
+        return self.original(owner, *tensors)
+
+    def check(self, owner: Any, *tensors: Any) -> tuple[Any, Any]:
+        """The two functions of the tensors that must agree. Random operators put their mask here."""
+        return (lambda *t: self.original(owner, *t)), (lambda *t: self.fused(owner, *t))
+
+
+class Gate(Protocol):
+    """What a swapped module sees of the guard."""
+
+    def __call__(self, owner: Any, *tensors: Any) -> Any:
+        """The replacement's result, or None if this call must take the original path."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """A module to swap. Sites with equal `variant` share one guard and its decisions."""
+
+    module: nn.Module
+    mixin: type
+    replacement: Replacement
+    variant: Hashable
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """Something that looks like a target but behaves like no variant that we know."""
+
+    name: str

@@ -1,0 +1,146 @@
+"""Merges keywords, variables and a file into the effective options."""
+
+from __future__ import annotations
+
+import os
+import reprlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hyperacc.errors import ConfigError
+from hyperacc.options.kinds import AUTO, BOOLEAN, OFF, ON, Kind, suggestion
+from hyperacc.options.table import FEATURES, OPTIONS, SETTINGS, Feature
+
+DISABLE, CONFIG = "HA_DISABLE", "HA_CONFIG"
+_DEFAULT = "default"
+
+#: For each option that one source sets: its value, and where that came from.
+Layer = dict[str, tuple[Any, str]]
+
+
+@dataclass(frozen=True)
+class Options:
+    values: Mapping[str, Any]
+    sources: Mapping[str, str]
+    warnings: tuple[str, ...] = ()
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[name]
+
+    def enabled(self, feature: str) -> bool:
+        return self.values[feature] != OFF
+
+    def is_on(self, feature: str) -> bool:
+        return self.values[feature] == ON
+
+    def was_set(self, setting: str) -> bool:
+        return self.sources[setting] != _DEFAULT
+
+    @property
+    def any_enabled(self) -> bool:
+        return any(self.enabled(feature.name) for feature in FEATURES)
+
+
+def is_disabled(environ: Mapping[str, str] = os.environ) -> bool:
+    return bool(_parse(BOOLEAN, DISABLE, environ.get(DISABLE), "variable"))
+
+
+def resolve(
+    keywords: Mapping[str, Any] | None = None,
+    config: str | os.PathLike[str] | None = None,
+    *,
+    default_set: bool = True,
+    environ: Mapping[str, str] = os.environ,
+) -> Options:
+    """The effective options. `default_set` is the entry point's own default for the default set."""
+    given = _layer((name, value, "keyword") for name, value in (keywords or {}).items())
+    if is_disabled(environ):
+        # The way out must work even when a variable or the file is broken.
+        off: Layer = {feature.name: (OFF, DISABLE) for feature in FEATURES}
+        return _options(_defaults() | off, ())
+    variables = _variables(environ)
+    file = _file(config if config is not None else environ.get(CONFIG, "").strip())
+    chosen = _defaults() | file | variables | given
+    for feature in FEATURES:
+        if feature.name not in chosen:
+            chosen[feature.name] = _inherit(feature, (given, file, variables), default_set)
+    return _options(chosen, _near_misses(environ))
+
+
+def _defaults() -> Layer:
+    return {setting.name: (setting.default, _DEFAULT) for setting in SETTINGS}
+
+
+def _options(chosen: Layer, warnings: tuple[str, ...]) -> Options:
+    names = [option.name for group in (FEATURES, SETTINGS) for option in group]
+    return Options({n: chosen[n][0] for n in names}, {n: chosen[n][1] for n in names}, warnings)
+
+
+def _inherit(feature: Feature, layers: Iterable[Layer], default_set: bool) -> tuple[str, str]:
+    if not feature.in_default_set:
+        return OFF, _DEFAULT
+    for layer in layers:
+        for master in ("all_hooks", "all") if feature.hook else ("all",):
+            if master in layer:
+                value, source = layer[master]
+                label = source if source.startswith("HA_") else f"{master} ({source})"
+                return (OFF if value == OFF else AUTO), label
+    return (AUTO if default_set else OFF), _DEFAULT
+
+
+def _parse(kind: Kind, name: str, value: Any, place: str) -> Any:
+    """The value, or None when it is empty."""
+    if isinstance(value, str):
+        value = value.strip() or None
+    if value is None:
+        return None
+    try:
+        return kind.parse(value)
+    except ValueError:
+        shown = "a section" if isinstance(value, dict) else reprlib.repr(value)
+        hint = suggestion(value, kind.words) if isinstance(value, str) else ""
+        raise ConfigError(f"{place}: {name} cannot be {shown}. Allowed: {kind.allowed}.{hint}") from None
+
+
+def _layer(entries: Iterable[tuple[str, Any, str]]) -> Layer:
+    layer: Layer = {}
+    for name, value, place in entries:
+        if name not in OPTIONS:
+            hint = suggestion(name, OPTIONS) or f" The options are: {', '.join(OPTIONS)}."
+            raise ConfigError(f"{place}: unknown option {reprlib.repr(name)}.{hint}")
+        if (parsed := _parse(OPTIONS[name].kind, name, value, place)) is not None:
+            layer[name] = parsed, place
+    return layer
+
+
+def _variables(environ: Mapping[str, str]) -> Layer:
+    layer: Layer = {}
+    for option in OPTIONS.values():
+        parsed = _parse(option.kind, option.variable, environ.get(option.variable), "variable")
+        if parsed is not None:
+            layer[option.name] = parsed, option.variable
+    return layer
+
+
+def _file(path: str | os.PathLike[str]) -> Layer:
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(f"keyword: config cannot be {reprlib.repr(path)}. Allowed: a YAML or TOML path.")
+    if not path:
+        return {}
+    from hyperacc.options.files import read_options  # PyYAML is slow to import
+
+    return _layer((entry.key, entry.value, entry.place) for entry in read_options(path))
+
+
+def _near_misses(environ: Mapping[str, str]) -> tuple[str, ...]:
+    """Warnings about variables that look like mistyped ones of ours. Other software uses HA_ too."""
+    ours = {DISABLE, CONFIG, *(option.variable for option in OPTIONS.values())}
+    warnings = []
+    for name in sorted(environ):
+        if name.upper().startswith("HA_") and name not in ours:
+            with_use = f"HA_USE_{name[3:].upper()}"
+            hint = suggestion(with_use if with_use in ours else name, ours, cutoff=0.88)
+            if hint:
+                warnings.append(f"{name} is not a hyperacc variable and has no effect.{hint}")
+    return tuple(warnings)

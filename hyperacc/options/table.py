@@ -1,0 +1,129 @@
+"""The one table of options. Keywords, variables, files, validation and the reference page follow it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from hyperacc.options.kinds import BOOLEAN, PATH, SWITCH, TEXT, Kind, choice, integer
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    kind: Kind
+    default: Any
+    doc: str
+
+    @property
+    def variable(self) -> str:
+        return f"HA_{self.name.upper()}"
+
+
+@dataclass(frozen=True)
+class Feature:
+    """Something that is on, off or auto."""
+
+    name: str
+    doc: str
+    hook: bool = True
+    in_default_set: bool = True
+    kind: Kind = SWITCH
+
+    @property
+    def variable(self) -> str:
+        return f"HA_USE_{self.name.upper()}"
+
+
+MASTERS = (
+    Feature("all_hooks", "The default set's features that are marked *hook*."),
+    Feature("all", "The whole default set."),
+)
+
+FEATURES = (
+    Feature("gc", "Fewer collector pauses.", hook=False),
+    Feature("thp", "Huge pages for this process.", hook=False),
+    Feature("malloc", "Keeps freed host memory mapped, within a bound.", hook=False),
+    Feature("lightning", "Adds the callback to every Trainer."),
+    Feature("rmsnorm", "Fused RMSNorm."),
+    Feature("matmul", "`Linear` on CPU by a faster route, where there is one."),
+    Feature("channels_last", "Runs 2-D convolutions in channels_last."),
+    Feature("compile", "`torch.compile` in place. Auto: on GPUs, not on CPU."),
+    Feature("optimizer", "torch's fused step for Adam, AdamW and SGD."),
+    Feature("dataloader", "Workers, prefetch and pinned memory."),
+)
+
+SETTINGS = (
+    Setting(
+        "gc_mode",
+        choice("reduce_frequency", "custom", "disable"),
+        "reduce_frequency",
+        "`reduce_frequency` sets the thresholds and freezes start-up objects, `custom` only sets the "
+        "thresholds, and `disable` stops automatic collection.",
+    ),
+    Setting("gc_gen0", integer(0, 2**31 - 1), 5000, "The collector's first threshold."),
+    Setting("gc_gen1", integer(0, 2**31 - 1), 20, "The collector's second threshold."),
+    Setting("gc_gen2", integer(0, 2**31 - 1), 20, "The collector's third threshold."),
+    Setting("gc_monitor", BOOLEAN, False, "Report collections and their pause time."),
+    Setting(
+        "dataloader_workers",
+        integer(),
+        16,
+        "The default is a ceiling, lowered to the rank's spare CPUs, memory and shared memory. A value "
+        "you set is used unless it would change the samples. Negative: leave alone.",
+    ),
+    Setting(
+        "dataloader_prefetch",
+        integer(nonzero=True),
+        2,
+        "Batches that each worker loads ahead. The default never lowers the loader's own. "
+        "Negative: leave alone.",
+    ),
+    Setting("dataloader_no_pin_memory", BOOLEAN, False, "Turn pinning off."),
+    Setting("compile_backend", TEXT, "inductor", "Any backend registered with `torch.compile`."),
+    Setting(
+        "compile_mode",
+        choice("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
+        "default",
+        "Inductor's mode.",
+    ),
+    Setting("compile_fullgraph", BOOLEAN, False, "Demand one graph per compiled region."),
+    Setting("compile_dynamic", BOOLEAN, None, "Dynamic shapes. Unset: torch decides."),
+    Setting("compile_explain", BOOLEAN, False, "Report graph breaks and recompiles with cause and line."),
+    Setting("compile_max_parallel", integer(1), None, "Background compile workers. Unset: torch decides."),
+    Setting(
+        "compile_drilldown_threshold",
+        integer(0),
+        1_000_000_000,
+        "Above this many parameters, compile block by block.",
+    ),
+    Setting(
+        "log_level",
+        choice("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL", "FATAL"),
+        "INFO",
+        "Level of the `hyperacc` logger.",
+    ),
+    Setting(
+        "shift_compare",
+        BOOLEAN,
+        False,
+        "Run the original beside each replacement on every call and report the largest difference.",
+    ),
+    Setting(
+        "strict",
+        BOOLEAN,
+        False,
+        "Raise where hyperacc would fall back, or where a feature that is on did nothing.",
+    ),
+    Setting(
+        "report",
+        PATH,
+        None,
+        "Write the report as JSON to this path when training ends. Ranks above 0 add their number.",
+    ),
+)
+
+OPTIONS: dict[str, Feature | Setting] = {
+    **{feature.name: feature for feature in (*MASTERS, *FEATURES)},
+    **{setting.name: setting for setting in SETTINGS},
+}

@@ -1,0 +1,132 @@
+"""What each feature did, and the report that shows it."""
+
+from __future__ import annotations
+
+import json
+import os
+import textwrap
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hyperacc.log import logger
+from hyperacc.options import FEATURES
+
+FORMAT_VERSION = 1
+_MAX_REASONS = 12
+
+
+@dataclass
+class Outcome:
+    """One feature's record. Its status follows from what happened and is never assigned."""
+
+    name: str
+    enabled: bool = False
+    #: Edits are in place and wait for their first call.
+    waiting: bool = False
+    #: Took effect without being called: a host setting, a tuned loader.
+    done: bool = False
+    #: Some part failed or disagreed with the original.
+    faulted: bool = False
+    #: The whole feature was taken back, even though it may have run before.
+    withdrawn: bool = False
+    #: Never called because the compiler traces the plain maths instead.
+    delegated: bool = False
+    calls: int = 0
+    backend: str | None = None
+    reasons: list[str] = field(default_factory=list)
+    #: Shown while there is no other reason.
+    default_reason: str = "not enabled"
+    #: Extra keys of the JSON report.
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def status(self) -> str:
+        if (self.calls or self.done) and not self.withdrawn:
+            return "applied"
+        if self.faulted:
+            return "reverted"
+        if self.waiting:
+            return "pending"
+        return "skipped" if self.enabled else "off"
+
+    @property
+    def reason(self) -> str:
+        return "; ".join(self.reasons) or self.default_reason
+
+    def note(self, reason: str) -> None:
+        if reason not in self.reasons and len(self.reasons) < _MAX_REASONS:
+            self.reasons.append(reason)
+
+    def fault(self, reason: str) -> None:
+        self.faulted = True
+        if reason not in self.reasons:
+            self.reasons[_MAX_REASONS - 1 :] = []
+            self.reasons.append(reason)
+            logger.warning("[%s] %s", self.name, reason)
+
+    def count(self, key: str, amount: float = 1) -> None:
+        self.details[key] = self.details.get(key, 0) + amount
+
+    def to_dict(self) -> dict[str, Any]:
+        record = {"status": self.status, "reason": self.reason, "backend": self.backend, "calls": self.calls}
+        return record | json.loads(json.dumps(self.details))
+
+
+class Report:
+    """What ran, on which backend and how often, and why the rest did not. Prints as a table."""
+
+    def __init__(self) -> None:
+        self.features = {feature.name: Outcome(feature.name) for feature in FEATURES}
+        #: Changes that neither the end of a run nor `undo()` can take back.
+        self.irreversible: list[str] = []
+        self.logged = False
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "version": FORMAT_VERSION,
+            "features": {name: outcome.to_dict() for name, outcome in self.features.items()},
+            "irreversible": list(self.irreversible),
+        }
+
+    def __repr__(self) -> str:
+        head = "{:<21} {:<9} {:<10} {:>7}  ".format
+        lines = [head("feature", "status", "backend", "calls") + "reason"]
+        for o in self.features.values():
+            figures = [
+                f"{key}={value:.4g}" for key, value in o.details.items() if not isinstance(value, list)
+            ]
+            start = head(o.name, o.status, o.backend or "", o.calls or "")
+            text = "; ".join([o.reason, *figures])
+            lines += textwrap.wrap(text, 120, initial_indent=start, subsequent_indent=" " * len(start))
+        return "\n".join(lines + [f"cannot be undone: {item}" for item in self.irreversible])
+
+    def write(self, path: str, rank: int) -> None:
+        """Save as JSON. A failure costs the file and a warning, never the run."""
+        target = Path(path)
+        try:
+            if rank:
+                target = target.with_name(f"{target.stem}.{rank}{target.suffix}")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            text = json.dumps(self.to_dict(), indent=2) + "\n"
+            if target.is_symlink() or (target.exists() and not target.is_file()):
+                target.write_text(text)  # /dev/stdout and the like must not be replaced
+                return
+            partial = target.with_name(f".{target.name}.{os.getpid()}")
+            partial.write_text(text)
+            partial.replace(target)
+        except (OSError, ValueError) as error:
+            logger.warning("Could not write the report to %s (%s). Here it is:\n%s", target, error, self)
+
+
+_current = Report()
+
+
+def current() -> Report:
+    """The report of the run in progress, or else of the last one."""
+    return _current
+
+
+def begin() -> None:
+    global _current
+    _current = Report()

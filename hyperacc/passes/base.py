@@ -1,0 +1,87 @@
+"""The shape that every optimisation shares."""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+
+from hyperacc.errors import StrictError
+from hyperacc.hardware import devices
+from hyperacc.options import Options
+from hyperacc.outcomes import Report
+from hyperacc.patching import Edits
+from hyperacc.ranks import Ranks, current
+
+DETERMINISTIC = "it changes which random numbers are drawn, and deterministic algorithms are on"
+
+
+class Phase(enum.Enum):
+    PROCESS = "process"
+    MODEL = "model"
+    OPTIMIZER = "optimizer"
+    LOADER = "loader"
+
+
+@dataclass(frozen=True)
+class Job:
+    """What an entry point knows about the run."""
+
+    device: torch.device
+    ranks: Ranks = field(default_factory=current)
+    half_precision: bool = False
+    #: Features that the entry point rules out, each with its reason.
+    vetoes: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def hardware(self) -> devices.Device:
+        return devices.adapter(self.device)
+
+
+class Declined(Exception):
+    """Raised by `apply` when only trying shows that there is nothing to do."""
+
+
+class Pass(ABC):
+    """One application of one optimisation. It must not keep its target alive."""
+
+    name: ClassVar[str]
+    phase: ClassVar[Phase]
+
+    def __init__(self, options: Options, job: Job, report: Report) -> None:
+        self.options, self.job, self.report = options, job, report
+        self.outcome = report.features[self.name]
+        self.auto = not options.is_on(self.name)
+        self.edits = Edits()
+
+    def declines(self, target: Any) -> str | None:
+        """A reason not to apply. Has no side effects."""
+        return None
+
+    @abstractmethod
+    def apply(self, target: Any) -> None:
+        """Change the target in place, recording each inverse in `self.edits`."""
+
+    def after_step(self) -> None:  # noqa: B027
+        """Called when a step has ended."""
+
+    def fault(self, reason: str) -> None:
+        """Record a fallback. Under `strict`, raise instead."""
+        self.outcome.fault(reason)
+        if self.options["strict"]:
+            raise StrictError(f"{self.name}: {reason}")
+
+    def irreversible(self, change: str) -> None:
+        if change not in self.report.irreversible:
+            self.report.irreversible.append(change)
+
+    @property
+    def must_keep_random_draws(self) -> bool:
+        return self.auto and torch.are_deterministic_algorithms_enabled()
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,46 @@
+"""The mixin through which a module's methods enter compiled code."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import types
+from typing import Any
+
+import torch
+
+#: `inside` is true while a compiled region runs in this thread.
+running = threading.local()
+
+
+def own_code(function: Any, name: str) -> Any:
+    """A copy with its own code object, on which torch keeps compiled graphs and counts recompiles."""
+    code = function.__code__.replace(co_name=name)
+    return types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
+
+
+@functools.lru_cache(maxsize=1024)
+def mixin_for(stock: Any, names: tuple[str, ...], eager: tuple[str, ...]) -> type:
+    """Overrides `names` to go through the module's `_hyperacc_compile`, and hides `eager` from tracing."""
+    mixin: Any = type("Compiled", (), {"_hyperacc_compile": None})
+
+    def override(name: str) -> Any:
+        def eagerly(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return getattr(super(mixin, self), name)(*args, **kwargs)
+
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if (
+                torch.compiler.is_compiling()
+                or not self._hyperacc_compile
+                or getattr(running, "inside", False)
+            ):
+                return getattr(super(mixin, self), name)(*args, **kwargs)
+            return self._hyperacc_compile(self, name, eagerly, args, kwargs)
+
+        return functools.wraps(getattr(stock, name))(own_code(method, f"{stock.__name__}.{name}"))
+
+    for name in names:
+        setattr(mixin, name, override(name))
+    for name in eager:
+        setattr(mixin, name, torch.compiler.disable(getattr(stock, name)))
+    return mixin

@@ -1,0 +1,80 @@
+"""`malloc`: keeps freed host memory mapped.
+
+glibc unmaps every large tensor when it is freed, so the next step faults each page in again.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import psutil
+
+from hyperacc.hardware import heap, limits
+from hyperacc.passes.base import Declined, Pass, Phase
+
+#: Resident memory may exceed what one step touches by this factor before free pages are given back.
+_BOUND = 1.05
+#: Shares of the job's memory that must be available to start on auto, and to go on.
+_TO_START, _TO_CONTINUE = 0.3, 0.1
+#: Optimizer state appears in the first step, so the heap has its shape after the second.
+_SETTLING_STEPS = 2
+_SECONDS_BETWEEN_CHECKS = 0.2
+
+
+def _available_share() -> float:
+    total, available = limits.memory()
+    return available / total
+
+
+class KeepMapped(Pass):
+    name = "malloc"
+    phase = Phase.PROCESS
+
+    _steps = 0
+    _next_check = 0.0
+    #: Resident bytes one step after a release, when only what a step touches is mapped.
+    _working_set: int | None = 0
+    _active = False
+
+    def declines(self, target: Any) -> str | None:
+        if reason := heap.foreign_allocator():
+            return reason
+        if variable := heap.user_tuning():
+            return f"{variable} already tunes the allocator"
+        if self.auto and self.job.device.type != "cpu":
+            return "auto applies it to CPU training only"
+        if self.auto and _available_share() < _TO_START:
+            return f"less than {_TO_START:.0%} of the job's memory is free"
+        return None
+
+    def apply(self, target: Any) -> None:
+        self.edits.on_undo(self._stop)
+        self._active = True
+        if not heap.keep_mapped():
+            raise Declined("the allocator refused the settings")
+        self.irreversible("malloc: glibc's mmap and trim thresholds stay fixed, at 32 and 64 MB")
+        self.outcome.note("freed memory stays mapped")
+        self.outcome.done = True
+
+    def _stop(self) -> None:
+        self._active = False
+        heap.stop_keeping_mapped()
+
+    def after_step(self) -> None:
+        self._steps += 1
+        settling = self._steps <= _SETTLING_STEPS or self._working_set is None
+        if not self._active or (time.monotonic() < self._next_check and not settling):
+            return
+        self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
+        resident = psutil.Process().memory_info().rss
+        if self._working_set is None:
+            self._working_set = resident
+        elif settling or resident > _BOUND * self._working_set:
+            heap.release_holes()
+            self._working_set = None if self._steps >= _SETTLING_STEPS else 0
+            self.outcome.count("releases")
+        if _available_share() < _TO_CONTINUE:
+            self.edits.undo()
+            self.outcome.withdrawn = True
+            self.fault(f"taken back, because less than {_TO_CONTINUE:.0%} of the job's memory was free")
