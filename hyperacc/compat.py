@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import CodeType
@@ -67,6 +68,12 @@ def onednn_linear() -> Callable[..., torch.Tensor] | None:
         return None
     linear = torch.ops.mkldnn._linear_pointwise.default
     return lambda x, weight, bias=None: linear(x, weight, bias, "none", [], "")
+
+
+def is_plain_conv(cls: Any) -> bool:
+    """True for Conv2d and for subclasses that compute as it does."""
+    names = ("forward", "_conv_forward")
+    return all(getattr(cls, name, None) is getattr(torch.nn.Conv2d, name, None) for name in names)
 
 
 # DataLoader
@@ -153,8 +160,10 @@ def recompile_cause() -> tuple[CodeType, str] | None:
         failures = _find("torch._dynamo.utils", "guard_failures").get(code)
     except AttributeError:
         return None
-    lines = str(failures[-1]).strip().splitlines() if failures else []
-    return (code, lines[0]) if lines else None
+    # Each earlier compilation reports a failed guard, as "0/2: cause". The latest one tells what changed.
+    found = [re.match(r"(?:\d+/(\d+): )?(.+)", str(failure)) for failure in reversed(failures or ())]
+    latest = max(filter(None, found), key=lambda match: int(match[1] or 0), default=None)
+    return (code, latest[2]) if latest else None
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

@@ -64,6 +64,8 @@ class Guard:
         if not admitted:
             return None
         result = self._replacement.fused(owner, *tensors)
+        if result is None:
+            return None
         outcome.calls += 1
         if self._policy.shift_compare:
             self._compare(owner, tensors, result)

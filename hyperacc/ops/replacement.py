@@ -41,7 +41,7 @@ class Replacement(ABC):
 
     @abstractmethod
     def fused(self, owner: Any, *tensors: Any) -> Any:
-        """The same through our operator."""
+        """The same through our operator, or None if the owner has changed so that it no longer applies."""
 
     def form(self, *tensors: Any) -> Hashable:
         """What the verdicts of `backend` and of the comparison may depend on. Runs on every call."""

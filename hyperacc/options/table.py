@@ -47,6 +47,7 @@ FEATURES = (
     Feature("lightning", "Adds the callback to every Trainer."),
     Feature("rmsnorm", "Fused RMSNorm."),
     Feature("matmul", "`Linear` on CPU by a faster route, where there is one."),
+    Feature("conv", "float32 `Conv2d` on CPU by a faster route, where there is one."),
     Feature("channels_last", "Runs 2-D convolutions in channels_last."),
     Feature("compile", "`torch.compile` in place. Auto: on GPUs, not on CPU."),
     Feature("optimizer", "torch's fused step for Adam, AdamW and SGD."),

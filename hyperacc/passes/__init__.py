@@ -7,7 +7,6 @@ from hyperacc.passes.collector import Collector
 from hyperacc.passes.compiling import Compile
 from hyperacc.passes.loader import Loader
 from hyperacc.passes.malloc import KeepMapped
-from hyperacc.passes.matmul import Matmul
 from hyperacc.passes.optimizer import FusedStep
 from hyperacc.passes.thp import HugePages
 
@@ -16,7 +15,8 @@ PASSES: tuple[type[Pass], ...] = (
     HugePages,
     KeepMapped,
     fuse.RMSNorm,
-    Matmul,
+    fuse.Matmul,
+    fuse.Conv,
     ChannelsLast,
     Compile,
     FusedStep,

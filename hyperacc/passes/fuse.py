@@ -12,6 +12,7 @@ from hyperacc.guard import Guard, Policy
 from hyperacc.ops import native
 from hyperacc.ops.replacement import Site, Unknown
 from hyperacc.ops.rmsnorm import targets as rmsnorm
+from hyperacc.ops.routes import convolution, linear
 from hyperacc.passes.base import Declined, Pass, Phase, counted
 
 
@@ -57,3 +58,24 @@ class RMSNorm(Fuse):
     name = "rmsnorm"
     sought = "RMSNorm"
     find = rmsnorm.find
+
+
+class _CpuRoute(Fuse):
+    uses_kernels = False
+
+    def declines(self, target: nn.Module) -> str | None:
+        return None if self.job.device.type == "cpu" else "it applies to CPU training only"
+
+
+class Matmul(_CpuRoute):
+    name = "matmul"
+    sought = "Linear layer that is large enough to gain"
+
+    def sites(self, model: nn.Module) -> Iterable[Site]:
+        return linear.find(model, even_small=not self.auto)
+
+
+class Conv(_CpuRoute):
+    name = "conv"
+    sought = "1x1, depthwise or wide 3x3 convolution"
+    find = convolution.find

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
 import itertools
 import logging
 import random
@@ -102,7 +103,7 @@ def _is_native_handle(value: Any) -> bool:
     """Files, sockets, database connections and locks are the objects that refuse to be pickled."""
     if (
         isinstance(value, (*_OPAQUE, types.FunctionType, dict, list, tuple))
-        or callable(value)
+        or inspect.isroutine(value)
         or _is_array(value)
     ):
         return False

@@ -1,4 +1,4 @@
-"""`matmul`: `nn.Linear` on CPU by a faster route.
+"""Two routes for `nn.Linear`.
 
 torch sends float32 products to MKL, which on some AMD CPUs is a third as fast as oneDNN. On CPUs without
 16-bit instructions it multiplies bfloat16 and float16 many times slower than float32, although their
@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from hyperacc import compat
 from hyperacc.ops.operator import CPU
 from hyperacc.ops.replacement import Gate, Replacement, Site, leading_excerpt
-from hyperacc.passes.fuse import Fuse
 from hyperacc.swapping import stock_class
 
 #: Below this many weights, the Python around a call costs more than any route saves.
@@ -159,17 +158,8 @@ class RoutedLinear:
         return super().forward(input)  # type: ignore[misc]
 
 
-class Matmul(Fuse):
-    name = "matmul"
-    sought = "Linear layer that is large enough to gain"
-    uses_kernels = False
-
-    def declines(self, target: nn.Module) -> str | None:
-        return None if self.job.device.type == "cpu" else "it applies to CPU training only"
-
-    def sites(self, model: nn.Module) -> Iterator[Site]:
-        for m in model.modules():
-            if not isinstance(m, nn.Linear) or stock_class(m).forward is not nn.Linear.forward:
-                continue
-            if not self.auto or m.in_features * m.out_features >= _SMALLEST:
-                yield Site(m, RoutedLinear, _Route(), (m.in_features, m.out_features))
+def find(model: nn.Module, *, even_small: bool) -> Iterator[Site]:
+    for m in model.modules():
+        plain = stock_class(m).forward is nn.Linear.forward
+        if plain and isinstance(m, nn.Linear) and (even_small or m.in_features * m.out_features >= _SMALLEST):
+            yield Site(m, RoutedLinear, _Route(), (m.in_features, m.out_features))

@@ -1,0 +1,64 @@
+import logging
+import os
+
+# Two test processes share the cores. Set before torch loads, and inherited by subprocesses.
+os.environ["OMP_NUM_THREADS"] = "1"
+for name in [name for name in os.environ if name.startswith("HA_")]:
+    del os.environ[name]
+
+import hypothesis
+import pytest
+import torch
+
+import hyperacc
+from hyperacc import outcomes
+from hyperacc.hardware import limits
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    outcomes.begin()
+    yield
+    hyperacc.undo()
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def log():
+    """The messages of hyperacc's logger, as a growing list."""
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(f"{record.levelname} {record.getMessage()}")
+    logging.getLogger("hyperacc").addHandler(handler)
+    yield messages
+    logging.getLogger("hyperacc").removeHandler(handler)
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """Stands in for /proc, /sys and /dev. Call it with a dict of files to create."""
+    root = tmp_path / "host"
+    monkeypatch.setattr(limits, "ROOT", root)
+
+    def write(files):
+        for name, text in files.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(text)
+        return root
+
+    return write
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()

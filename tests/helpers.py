@@ -1,0 +1,112 @@
+import copy
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import hyperacc
+
+ROOT = Path(__file__).parent.parent
+
+
+def feature(name):
+    return hyperacc.report().to_dict()["features"][name]
+
+
+def ran(name, backend="cpu"):
+    """True if the feature was called on that backend. A fallback would pass every comparison."""
+    found = feature(name)
+    assert (found["status"], found["backend"]) == ("applied", backend), found
+    return found["calls"] > 0
+
+
+def only(target, **options):
+    return hyperacc.optimize(target, **{"all": False, "strict": True} | options)
+
+
+def with_twin(model, **options):
+    """The model accelerated, and a stock copy."""
+    stock = copy.deepcopy(model)
+    return only(model, **options), stock
+
+
+def close(actual, expected, tolerance=1e-5):
+    """Equal dtype and shape, and no difference beyond `tolerance` times the largest value."""
+    scale = float(expected.detach().abs().max()) if expected.numel() else 0.0
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale + 1e-7)
+
+
+def assert_matches(model, stock, run, tolerance=1e-5):
+    """`run(model)` gives the same output, gradients and buffers for both."""
+    outputs = []
+    for candidate in (model, stock):
+        torch.manual_seed(1)
+        candidate.zero_grad()
+        outputs.append(output := run(candidate))
+        output.backward(torch.randn(output.shape, generator=torch.Generator().manual_seed(2)).to(output))
+    close(*outputs, tolerance)
+    grads = [[p.grad for p in m.parameters()] for m in (model, stock)]
+    largest = max((float(g.abs().max()) for g in grads[1] if g is not None), default=0.0)
+    for got, want in zip(*grads, strict=True):
+        assert (got is None) == (want is None)
+        if want is not None:
+            # A gradient that is zero in exact arithmetic holds only the rounding errors of the others.
+            scale = max(float(want.abs().max()), largest * 0.02)
+            torch.testing.assert_close(got, want, rtol=0, atol=tolerance * scale + 1e-7)
+    for got, want in zip(model.buffers(), stock.buffers(), strict=True):
+        close(got, want, tolerance) if want.is_floating_point() else torch.testing.assert_close(got, want)
+
+
+def randomized(model):
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.normal_(0, 0.5)
+    return model
+
+
+def tiny_llama(**changes):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    config = LlamaConfig(num_attention_heads=4, num_key_value_heads=2, use_cache=False, **sizes | changes)
+    return LlamaForCausalLM(config)
+
+
+class Mixed(nn.Module):
+    """Has something for every model pass: convolutions, a `.view`, RMSNorm and Linear layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(
+            nn.Conv2d(3, 6, 3, bias=False), nn.BatchNorm2d(6), nn.ReLU(), nn.Conv2d(6, 4, 3)
+        )
+        self.head = nn.Sequential(nn.Linear(64, 24), nn.RMSNorm(24), nn.GELU("tanh"), nn.Linear(24, 5))
+
+    def forward(self, x):
+        return self.head(self.features(x).view(len(x), -1))
+
+
+def images(count=4, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(count, 3, 8, 8, generator=generator), torch.randint(5, (count,), generator=generator)
+
+
+def run(*command, env=None, check=True, timeout=240):
+    """Run a command with this environment's programs first on the path."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    variables = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)} | (env or {})
+    variables = {name: value for name, value in variables.items() if value is not None}
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, env=variables, timeout=timeout
+    )
+    assert done.returncode == 0 or not check, done.stdout[-3000:] + done.stderr[-5000:]
+    return done
+
+
+def python(code, **kwargs):
+    return run(sys.executable, "-c", textwrap.dedent(code), **kwargs)

@@ -1,0 +1,147 @@
+"""What every pass must do. A pass joins by having a case here."""
+
+import copy
+import gc
+import io
+import os
+import pickle
+import weakref
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+from torch.utils.data import DataLoader, TensorDataset
+
+import hyperacc
+from hyperacc.passes import PASSES, Phase
+from tests.helpers import Mixed, assert_matches, close, feature, images, only
+
+#: For each model pass: a model that it changes, and a function from the model to its output.
+MIXED = Mixed, lambda model: model(images()[0])
+MODELS = {"rmsnorm": MIXED, "matmul": MIXED, "channels_last": MIXED, "compile": MIXED}
+MODELS["conv"] = (
+    lambda: nn.Conv2d(16, 16, 3),
+    lambda model: model(images(96)[0].view(2, 24, 24, 16).permute(0, 3, 1, 2)),
+)
+OTHERS = {
+    Phase.PROCESS: Mixed,
+    Phase.OPTIMIZER: lambda: torch.optim.AdamW(Mixed().parameters()),
+    Phase.LOADER: lambda: DataLoader(TensorDataset(*images())),
+}
+SETTINGS = {"compile_backend": "eager", "dataloader_workers": 1}
+
+model_passes = pytest.mark.parametrize("name", [cls.name for cls in PASSES if cls.phase is Phase.MODEL])
+every_pass = pytest.mark.parametrize("cls", PASSES, ids=lambda cls: cls.name)
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+
+@pytest.fixture(autouse=True)
+def huge_pages_on_request(host):
+    host({"sys/kernel/mm/transparent_hugepage/enabled": "always [madvise] never"})
+
+
+def accelerated(name):
+    build, call = MODELS[name]
+    stock = build()
+    model = only(copy.deepcopy(stock), **{name: True}, **SETTINGS)
+    call(model).sum().backward()
+    call(stock).sum().backward()
+    assert feature(name)["status"] == "applied"
+    return model, stock, call
+
+
+def snapshot(target):
+    parts = list(target.modules()) if isinstance(target, nn.Module) else [target]
+    objects = [(id(type(part)), {name: id(value) for name, value in vars(part).items()}) for part in parts]
+    process = gc.get_threshold(), gc.isenabled(), gc.get_freeze_count() > 1000, dict(os.environ)
+    return objects, process, dict(vars(torch.Tensor)), dict(vars(nn.functional))
+
+
+def target_of(cls):
+    return MODELS[cls.name][0]() if cls.phase is Phase.MODEL else OTHERS[cls.phase]()
+
+
+@every_pass
+def test_twice_is_once_and_undo_restores(cls):
+    target = target_of(cls)
+    before = snapshot(target)
+    changed = only(target, **{cls.name: True}, **SETTINGS)
+    assert feature(cls.name)["status"] in ("applied", "pending")
+    once = snapshot(changed)
+    assert only(changed, **{cls.name: True}, **SETTINGS, log_level="error") is changed
+    assert snapshot(changed) == once
+    hyperacc.undo()
+    assert snapshot(target) == before
+
+
+@every_pass
+def test_the_target_is_not_kept_alive(cls):
+    target = only(target_of(cls), **{cls.name: True}, **SETTINGS)
+    reference = weakref.ref(target)
+    del target
+    gc.collect()
+    assert reference() is None
+
+
+@model_passes
+def test_the_same_maths(name):
+    model, stock, call = accelerated(name)
+    if name != "dropout":
+        assert_matches(model, stock, call)
+    model.eval(), stock.eval()
+    assert_matches(model, stock, call)
+
+
+@model_passes
+def test_checkpoints_are_neutral(name):
+    model = MODELS[name][0]()
+    before = [(key, id(p), p.stride(), p.data_ptr()) for key, p in model.named_parameters()]
+    keys = list(model.state_dict())
+    MODELS[name][1](only(model, **{name: True}, **SETTINGS)).sum().backward()
+    assert [(key, id(p), p.stride(), p.data_ptr()) for key, p in model.named_parameters()] == before
+    state = model.state_dict()
+    assert list(state) == keys
+    assert all(state[key].data_ptr() == address for key, _, _, address in before), "EMA writes through it"
+    safetensors.torch.save_file(state, "model.safetensors")
+    fresh = MODELS[name][0]()
+    fresh.load_state_dict(safetensors.torch.load_file("model.safetensors"), strict=True)
+    assert all(map(torch.equal, fresh.parameters(), model.parameters()))
+
+
+def through_torch_save(model):
+    torch.save(model, file := io.BytesIO())
+    assert b"hyperacc" not in file.getvalue()
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@model_passes
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        copy.deepcopy,
+        lambda m: pickle.loads(pickle.dumps(m)),
+        through_torch_save,
+        lambda m: AveragedModel(m).module,
+    ],
+    ids=["deepcopy", "pickle", "torch.save", "averaged"],
+)
+def test_a_copy_runs_on_its_own_weights(name, duplicate):
+    model, _, call = accelerated(name)
+    twin = duplicate(model.eval())
+    before = call(model)
+    close(call(twin), before)
+    for parameter in twin.parameters():
+        nn.init.zeros_(parameter)
+    assert not torch.allclose(call(twin), before)
+    assert torch.equal(call(model), before)
+
+
+@model_passes
+def test_type_comparisons_still_hold(name):
+    model, stock, _ = accelerated(name)
+    for ours, theirs in zip(model.modules(), stock.modules(), strict=True):
+        assert type(ours) in {type(theirs)}
+        assert type(ours) in [type(theirs)]
+    assert repr(model) == repr(stock)

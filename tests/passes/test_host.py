@@ -1,0 +1,148 @@
+import gc
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import hyperacc
+from hyperacc.hardware import heap, limits
+from tests.helpers import feature, only, python
+
+SWITCH = "sys/kernel/mm/transparent_hugepage/enabled"
+GB = 2**30
+
+
+def step():
+    torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=1).step()
+
+
+@pytest.mark.parametrize(
+    ("mode", "enabled", "frozen"),
+    [("reduce_frequency", True, True), ("custom", True, False), ("disable", False, False)],
+)
+def test_gc_modes(mode, enabled, frozen):
+    before = gc.get_threshold()
+    only(nn.Linear(1, 1), gc=True, gc_mode=mode, gc_gen0=1234)
+    assert gc.get_threshold()[:2] == ((1234, 20) if enabled else before[:2])
+    assert (gc.isenabled(), gc.get_freeze_count() > 1000) == (enabled, frozen)
+    hyperacc.undo()
+    assert (gc.get_threshold(), gc.isenabled(), gc.get_freeze_count() > 1000) == (before, True, False)
+
+
+def test_gc_monitor_counts_pauses_until_undo():
+    only(nn.Linear(1, 1), gc=True, gc_monitor=True)
+    gc.collect(), gc.collect()
+    hyperacc.undo()
+    counted = feature("gc")["collections"]
+    gc.collect()
+    assert feature("gc")["collections"] == counted >= 2
+    assert feature("gc")["pause_seconds"] > 0
+
+
+def test_gc_keeps_the_programs_own_freeze():
+    gc.freeze()
+    try:
+        only(nn.Linear(1, 1), gc=True)
+        hyperacc.undo()
+        assert gc.get_freeze_count() > 1000
+    finally:
+        gc.unfreeze()
+
+
+def test_thp_changes_the_host_only_when_on(host):
+    switch = host({SWITCH: "always madvise [never]"}) / SWITCH
+    only(nn.Linear(1, 1), thp="auto")
+    assert (feature("thp")["status"], switch.read_text()) == ("skipped", "always madvise [never]")
+    only(nn.Linear(1, 1), thp=True)
+    assert switch.read_text() == "madvise"
+    hyperacc.undo()
+    assert switch.read_text() == "never"
+
+
+def test_a_host_that_refuses_thp_costs_a_warning(host, monkeypatch, log):
+    host({f"{SWITCH}/file": ""})  # a folder in its place, which not even root can write
+    monkeypatch.setattr(heap, "huge_page_mode", lambda: "never")
+    only(nn.Linear(1, 1), thp=True, strict=False)
+    assert feature("thp")["status"] == "skipped"
+    assert log[0].startswith("WARNING [thp] the host says `never`")
+
+
+def test_the_kernel_sees_fewer_faults_and_huge_pages_and_gets_the_memory_back():
+    code = """
+        import json, re, resource, psutil, torch, hyperacc
+
+        def faults():
+            before = resource.getrusage(0).ru_minflt
+            for _ in range(10):
+                torch.ones(20_000_000)
+            return resource.getrusage(0).ru_minflt - before
+
+        stock = faults()
+        model = hyperacc.optimize(torch.nn.Linear(1, 1), all=False, malloc=True, thp="auto")
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        for _ in range(4):
+            faults(), optimizer.step()
+        kept, resident = faults(), psutil.Process().memory_info().rss
+        flags = re.findall(r"\\[heap\\].*?VmFlags:([^\\n]*)", open("/proc/self/smaps").read(), re.S)
+        hyperacc.undo()
+        freed = resident - psutil.Process().memory_info().rss
+        print(json.dumps([stock, kept, freed, any("hg" in f for f in flags), hyperacc.report().irreversible]))
+    """
+    stock, kept, freed, advised, irreversible = json.loads(python(code).stdout)
+    if heap.huge_page_mode() != "always":
+        assert kept < stock / 4
+    assert freed > 60e6
+    assert advised == (heap.huge_page_mode() == "madvise")
+    assert "thresholds stay fixed" in irreversible[0]
+
+
+def container(used):
+    group = "sys/fs/cgroup/job"
+    return {
+        "proc/self/cgroup": "0::/job/task",
+        f"{group}/memory.max": str(GB),
+        f"{group}/memory.current": str(int(used * GB)),
+    }
+
+
+def test_malloc_on_auto_needs_memory_to_spare(host):
+    host(container(0.8))
+    only(nn.Linear(1, 1), malloc="auto")
+    assert feature("malloc")["status"] == "skipped"
+
+
+def test_malloc_is_taken_back_when_memory_runs_short(host):
+    host(container(0.2))
+    only(nn.Linear(1, 1), malloc="auto")
+    assert feature("malloc")["status"] == "applied"
+    hyperacc.undo()
+    only(nn.Linear(1, 1), malloc="auto", strict=False)
+    host(container(0.95))
+    step()
+    assert feature("malloc")["status"] == "reverted"
+
+
+def test_malloc_yields_to_the_users_tuning(monkeypatch):
+    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "1")
+    only(nn.Linear(1, 1), malloc="auto")
+    assert "MALLOC_TRIM_THRESHOLD_" in feature("malloc")["reason"]
+
+
+def test_cgroup_v1_and_v2_limits(host):
+    host(
+        {
+            "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": str(2 * GB),
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": str(2 * GB),
+            "sys/fs/cgroup/memory/memory.stat": f"cache 1\ntotal_inactive_file {GB // 2}",
+            "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "350000",
+            "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+        }
+    )
+    assert (limits.memory(), limits.cpu_quota()) == ((2 * GB, GB // 2), 3)
+    host(
+        container(0.25)
+        | {"sys/fs/cgroup/job/task/cpu.max": "max 100000", "sys/fs/cgroup/job/cpu.max": "50000 100000"}
+    )
+    assert (limits.memory(), limits.cpu_quota()) == ((GB, GB * 3 // 4), 1)

@@ -1,0 +1,151 @@
+import functools
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.utils import checkpoint
+
+import hyperacc
+from hyperacc.guard import selftest, timing
+from hyperacc.ops.rmsnorm import cpu
+from tests.helpers import assert_matches, feature, only, ran, randomized, with_twin
+
+
+def net():
+    return randomized(nn.Sequential(nn.Linear(8, 16), nn.RMSNorm(16), nn.Dropout(0.5), nn.Linear(16, 4)))
+
+
+def plant(monkeypatch, name, damage):
+    original = getattr(cpu, name)
+    monkeypatch.setattr(cpu, name, lambda *arguments: damage(original(*arguments), *arguments))
+
+
+PLANTED = {
+    "wrong output": ("forward", lambda _, outputs, *rest: outputs[0].mul_(1.001)),
+    "wrong input gradient": ("backward", lambda grads, *rest: (grads[0] * 1.001, grads[1])),
+    "wrong weight gradient": ("backward", lambda grads, *rest: (grads[0], grads[1].roll(1))),
+    "nan": ("backward", lambda grads, *rest: (grads[0] * float("nan"), grads[1])),
+    "raises": ("backward", lambda *_: 1 / 0),
+}
+
+
+@pytest.mark.parametrize("fault", PLANTED)
+def test_a_faulty_kernel_never_returns_a_result(fault, monkeypatch, log):
+    plant(monkeypatch, *PLANTED[fault])
+    model, stock = with_twin(net(), rmsnorm=True, strict=False)
+    for _ in range(2):
+        assert_matches(model, stock, lambda m: m(torch.randn(5, 8)), 0)
+    assert (feature("rmsnorm")["status"], feature("rmsnorm")["calls"]) == ("reverted", 0)
+    assert sum("kept the original RMSNorm" in line for line in log) == 1
+
+
+def test_strict_raises_instead(monkeypatch):
+    plant(monkeypatch, *PLANTED["wrong output"])
+    with pytest.raises(hyperacc.StrictError, match="the output differs"):
+        only(net(), rmsnorm=True)(torch.randn(5, 8))
+
+
+@pytest.mark.parametrize(
+    ("setting", "deterministic", "status"),
+    [("auto", False, "skipped"), (True, False, "applied"), ("auto", True, "applied")],
+)
+def test_only_auto_drops_a_slow_kernel(setting, deterministic, status, monkeypatch):
+    plant(monkeypatch, "forward", lambda *_: time.sleep(0.05))
+    torch.use_deterministic_algorithms(deterministic)
+    model, stock = with_twin(net(), rmsnorm=setting)
+    for length in (1, 3, 9):
+        assert_matches(model, stock, lambda m, length=length: m(torch.randn(1, length, 8)))
+    assert feature("rmsnorm")["status"] == status
+
+
+def test_each_size_bucket_is_timed_once_at_full_size(monkeypatch):
+    timed = []
+    monkeypatch.setattr(timing, "time_share", lambda _, __, tensors: timed.append(len(tensors[0])) or 0.5)
+    model = only(nn.RMSNorm(16), rmsnorm="auto")
+    for rows in (4, 5, 7, 40_000, 4, 40_001):
+        model(torch.randn(rows, 16))
+    assert timed == [4, 40_000]
+    assert feature("rmsnorm")["calls"] == 6
+
+
+def test_probing_leaves_no_trace():
+    model = net()
+    state = torch.get_rng_state()
+    only(model, rmsnorm="auto")
+    model[1](torch.ones(3, 16))
+    assert torch.equal(torch.get_rng_state(), state)
+    assert all(p.grad is None for p in model.parameters())
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_first_use_during_validation(mode):
+    model, stock = with_twin(net(), rmsnorm=True)
+    with mode():
+        model(torch.randn(5, 8))
+    assert_matches(model, stock, lambda m: m(torch.randn(5, 8)))
+    assert ran("rmsnorm")
+
+
+def selective():
+    return checkpoint.create_selective_checkpoint_contexts(
+        [torch.ops.aten.addmm.default, torch.ops.aten.mul.Tensor]
+    )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"use_reentrant": True}, {"use_reentrant": False}, {"use_reentrant": False, "context_fn": selective}],
+)
+def test_first_use_under_activation_checkpointing(settings):
+    model, stock = with_twin(net(), rmsnorm=True)
+    wrap = functools.partial(checkpoint.checkpoint, **settings)
+    assert_matches(model, stock, lambda m: wrap(m, torch.randn(5, 8, requires_grad=True)))
+    assert ran("rmsnorm")
+
+
+def test_non_finite_input_is_no_reason_to_fall_back():
+    x = torch.randn(3, 16)
+    x[0, 0] = float("nan")
+    y = only(nn.RMSNorm(16), rmsnorm=True)(x)
+    assert y.isnan().any(1).tolist() == [True, False, False]
+    assert ran("rmsnorm")
+
+
+def test_shift_compare_sees_a_kernel_that_goes_wrong_later(monkeypatch):
+    model = only(nn.RMSNorm(16), rmsnorm=True, shift_compare=True)
+    model(torch.randn(3, 16))
+    assert feature("rmsnorm")["max_difference"] < 1e-5
+    plant(monkeypatch, "forward", lambda _, outputs, *rest: outputs[0].add_(0.25))
+    model(torch.randn(3, 16))
+    assert feature("rmsnorm")["max_difference"] == pytest.approx(0.25, abs=1e-4)
+
+
+def test_tracers_see_the_stock_model():
+    model, stock = with_twin(net().eval(), rmsnorm=True, matmul=True)
+    x = torch.randn(5, 8)
+    exported = torch.export.export(model, (x,)).module()
+    for traced in (
+        torch.jit.trace(model, x),
+        torch.fx.symbolic_trace(model),
+        exported,
+        torch.jit.script(model),
+    ):
+        assert "hyperacc::" not in str(traced.graph)
+        torch.testing.assert_close(traced(x), stock(x))
+
+
+def test_the_self_test_runs_in_a_subprocess_and_its_pass_is_kept(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    crash = tmp_path / "crash"
+    crash.write_text("#!/bin/sh\nkill -SEGV $$\n")
+    crash.chmod(0o755)
+    ask = functools.partial(selftest.problem.__wrapped__, "rms_norm", device)
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.executable", str(crash))
+        assert "self-test failed" in ask()
+    assert ask() is None
+    monkeypatch.setattr("sys.executable", str(crash))
+    assert ask() is None
