@@ -1,6 +1,9 @@
 cmake_minimum_required(VERSION 3.18)
 project(hyperacc LANGUAGES NONE)
 
+# Goes to site-packages, in editable installs too.
+install(FILES hyperacc_startup.pth DESTINATION .)
+
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER OR MSVC)

@@ -6,18 +6,31 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from hyperacc import callbacks
+from hyperacc.callbacks import flavours
 from hyperacc.errors import ConfigError, StrictError
 
 if TYPE_CHECKING:
     from hyperacc.api import optimize
-    from hyperacc.callbacks.lightning import HyperAccCallback
+    from hyperacc.callbacks import HyperAccCallback, HyperAccPlugin, HyperAccStrategy
     from hyperacc.outcomes import Report
 
 __version__ = "0.1.0"
-__all__ = ["ConfigError", "HyperAccCallback", "StrictError", "optimize", "report", "undo"]
+__all__ = [
+    "ConfigError",
+    "HyperAccCallback",
+    "HyperAccPlugin",
+    "HyperAccStrategy",
+    "StrictError",
+    "optimize",
+    "report",
+    "undo",
+]
 
 # Loaded on first use, so that importing hyperacc does not import torch.
-_LAZY = {"optimize": "hyperacc.api", "HyperAccCallback": "hyperacc.callbacks"}
+_LAZY = {"optimize": "hyperacc.api"} | dict.fromkeys(callbacks.__all__, "hyperacc.callbacks")
+
+flavours.register_strategy()
 
 
 def report() -> Report:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from hyperacc import engine
-from hyperacc.hardware.devices import likely_device
+from hyperacc.hardware.devices import device_of, likely_device
 from hyperacc.options import resolve
 from hyperacc.passes import Job, Phase
 
@@ -20,16 +18,6 @@ Target = TypeVar("Target")
 
 #: The engines that `optimize` has started, so that equal options share one.
 _engines: list[engine.Engine] = []
-
-
-def device_of(target: nn.Module | Optimizer) -> torch.device:
-    """Where the target trains, judged by where it is now."""
-    if isinstance(target, Optimizer):
-        tensors = itertools.chain.from_iterable(group["params"] for group in target.param_groups)
-    else:
-        tensors = itertools.chain(target.parameters(), target.buffers())
-    devices = {tensor.device for tensor in tensors if tensor.device.type != "meta"}
-    return max(devices, key=lambda device: device.type != "cpu", default=None) or likely_device()
 
 
 def optimize(target: Target, *, config: str | os.PathLike[str] | None = None, **options: Any) -> Target:
@@ -50,11 +38,10 @@ def optimize(target: Target, *, config: str | os.PathLike[str] | None = None, **
     if resolved.any_enabled:
         runner.follow_optimizers()
     if isinstance(target, DataLoader):
-        return runner.tuned(target, Job(engine.last_device() or likely_device()))
-    job = Job(device_of(target))
+        return runner.tuned(target, engine.last_job() or Job.on(likely_device()))
+    job = Job.on(device_of(target))
     if isinstance(target, Optimizer):
         runner.run(Phase.OPTIMIZER, target, job)
     else:
-        runner.run(Phase.PROCESS, engine.PROCESS, job)
-        runner.run(Phase.MODEL, target, job)
+        runner.take_model(target, job)
     return target

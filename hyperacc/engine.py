@@ -1,4 +1,4 @@
-"""Runs the passes in order, undoes them, and fills the report."""
+"""Runs the passes in order, undoes them, and fills the report. Importing it does not import torch."""
 
 from __future__ import annotations
 
@@ -8,15 +8,11 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.data import DataLoader
-
 from hyperacc import outcomes, ranks
 from hyperacc.errors import ConfigError, StrictError, summary
 from hyperacc.log import logger
 from hyperacc.options import FEATURES, Options
-from hyperacc.passes import PASSES, Declined, Job, Pass, Phase, loader
+from hyperacc.passes import Declined, Job, Pass, Phase, passes_of
 from hyperacc.patching import Edits, Shared
 
 
@@ -46,9 +42,11 @@ class Engine:
         self._applied: list[_Applied] = []
         self._phases: set[Phase] = set()
         self._report: outcomes.Report | None = None
-        self._device: torch.device | None = None
-        self._stepped = self._follows = False
-        self._pid, self._rank = os.getpid(), 0
+        self._job: Job | None = None
+        #: Everything that this engine was given, so that a flag's hooks leave it alone.
+        self._given: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._stepped = self._follows = self._framework = False
+        self._pid = os.getpid()
 
     def start(self) -> None:
         """Join the live engines. One that starts again continues its report, as `test` does after `fit`."""
@@ -65,35 +63,63 @@ class Engine:
         if ranks.current().rank == 0:
             for warning in self.options.warnings:
                 logger.warning("%s", warning)
-        phases = {cls.name: cls.phase for cls in PASSES}
         for feature in FEATURES:
             outcome = self._report.features[feature.name]
             if self.options.enabled(feature.name):
                 outcome.enabled = True
-                phase = phases.get(feature.name)
-                outcome.default_reason = f"was given no {phase.value}" if phase else "not used by this run"
+                outcome.default_reason = "had nothing to act on"
             elif not outcome.enabled and self.options.was_set(feature.name):
                 outcome.default_reason = f"turned off by {self.options.sources[feature.name]}"
 
     def run(self, phase: Phase, target: Any, job: Job) -> bool:
         """Apply the phase's passes to the target in place. True if any did something."""
         self.start()
-        self._phases.add(phase)
-        self._rank = job.ranks.rank
-        if phase is Phase.MODEL:
-            self._device = job.device
         self._forget_the_dead()
-        wanted = [cls for cls in PASSES if cls.phase is phase and self.options.enabled(cls.name)]
-        fresh = [cls for cls in wanted if not _is_applied(cls, target)]
-        return any([self._apply(cls(self.options, job, outcomes.current()), target) for cls in fresh])  # noqa: C419
+        report = outcomes.current()
+        if job.device:
+            self._phases.add(phase)
+            report.rank = job.ranks.rank
+        if phase is Phase.MODEL:
+            self._job = job
+        self._given.update(
+            (id(part), part) for part in (target.modules() if phase is Phase.MODEL else [target])
+        )
+        changed = False
+        for cls in passes_of(phase):
+            if self.options.enabled(cls.name) and not _is_applied(cls, target):
+                work = cls(self.options, job, report)
+                changed |= (bool(job.device) or work.can_apply_at_import()) and self._apply(work, target)
+        return changed
+
+    def was_given(self, target: Any) -> bool:
+        return id(target) in self._given
+
+    def take_model(self, model: Any, job: Job) -> None:
+        """Tune the host, now that the device is known, and then the model."""
+        self.run(Phase.PROCESS, PROCESS, job)
+        self.run(Phase.MODEL, model, job)
 
     def tuned(self, original: Any, job: Job) -> Any:
         """A tuned copy of a loader, or the loader itself if nothing about it should change."""
-        if not self.options.enabled(loader.Loader.name) or _is_applied(loader.Loader, original):
-            self.start()
+        from hyperacc.passes import loader
+
+        self.start()
+        if not hasattr(type(original), "__weakref__") or _is_applied(loader.Loader, original):
+            return original  # such as a list of batches
+        self._given[id(original)] = original
+        if not self.options.enabled(loader.Loader.name):
             return original
-        twin = loader.copy_of(original) if isinstance(original, DataLoader) else original
+        twin = loader.copy_of(original)
         return twin if self.run(Phase.LOADER, twin, job) else original
+
+    def attached(self, feature: str, reason: str) -> None:
+        """Record that a framework's own feature is in effect."""
+        self.start()
+        self._framework = True
+        if self.options.any_enabled:
+            outcome = outcomes.current().features[feature]
+            outcome.enabled = outcome.done = True
+            outcome.note(reason)
 
     def _apply(self, work: Pass, target: Any) -> bool:
         try:
@@ -163,21 +189,26 @@ class Engine:
 
     def demand_effects(self) -> None:
         """Under `strict`, raise if a feature that is on has had its chance and done nothing."""
-        for cls in PASSES:
-            if cls.phase in self._phases:
+        for phase in self._phases:
+            for cls in passes_of(phase):
                 self._demand_effect(cls.name)
+
+    def write_report(self) -> None:
+        # A launcher or a worker that never met a job must not overwrite the report of a rank that did.
+        if self.options["report"] and self._report and self._report.rank is not None:
+            self._report.write(self.options["report"], self._report.rank)
 
     def close(self) -> None:
         """Write the report and take every edit back."""
         if self not in live:
             return
         live.remove(self)
-        if self.options["report"] and self._report:
-            self._report.write(self.options["report"], self._rank)
+        self.write_report()
         while self._applied:
             self._applied.pop().work.edits.undo()
         self.edits.undo()
         self._phases.clear()
+        self._given.clear()
 
 
 def _is_applied(cls: type[Pass], target: Any) -> bool:
@@ -193,15 +224,26 @@ def _optimizer_stepped(*_: Any) -> None:
 
 
 def _follow(edits: Edits) -> None:
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
     edits.on_undo(register_optimizer_step_post_hook(_optimizer_stepped).remove)
 
 
 _following = Shared(_follow)
 
 
-def last_device() -> torch.device | None:
-    """The device of the model that a live engine was given last."""
-    return next((engine._device for engine in live[::-1] if engine._device), None)
+def last_job() -> Job | None:
+    """The job of the model that a live engine was given last."""
+    return next((engine._job for engine in live[::-1] if engine._job), None)
+
+
+def framework_is_live() -> bool:
+    return any(engine._framework for engine in live)
+
+
+def was_given(target: Any) -> bool:
+    """True if some entry point has already decided about this module, optimizer or loader."""
+    return any(engine.was_given(target) for engine in live)
 
 
 def undo() -> None:

@@ -81,6 +81,8 @@ class Report:
         #: Changes that neither the end of a run nor `undo()` can take back.
         self.irreversible: list[str] = []
         self.logged = False
+        #: None until this process has been given something to train.
+        self.rank: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -10,9 +10,10 @@ import contextlib
 import copyreg
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
@@ -103,10 +104,42 @@ def has_state(module: nn.Module, name: str) -> bool:
     return STATE_PREFIX + name in vars(module)
 
 
+def below(mixin: type, module: Any, name: str) -> Any:
+    """The method that the mixin overrides, bound to the module.
+
+    The module may no longer have the mixin: Accelerate stores `forward` on the instance, where it
+    outlives undo and travels into copies.
+    """
+    if isinstance(module, mixin):
+        return getattr(super(mixin, module), name)
+    return getattr(type(module), name).__get__(module)
+
+
+def interceptor(name: str) -> Callable[[Callable[..., Any]], type]:
+    """Turns `function(state, module, args, kwargs)` into a mixin for `swap`.
+
+    The function answers a call of `forward`, or returns None to pass it on. The compiler never sees it.
+    """
+    attribute = STATE_PREFIX + name
+
+    def build(function: Callable[..., Any]) -> type:
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling() and attribute in self.__dict__:
+                result = function(self.__dict__[attribute], self, args, kwargs)
+                if result is not None:
+                    return result
+            return below(mixin, self, "forward")(*args, **kwargs)
+
+        mixin = type(function.__name__, (), {"forward": forward})
+        return mixin
+
+    return build
+
+
 def swap(module: nn.Module, mixin: type, name: str, state: object, edits: Edits) -> None:
     """Put `mixin` in front of the module's class, and `state` in its attribute `_hyperacc_<name>`.
 
-    The mixin must declare that attribute as None and then behave as stock: if another library
+    Without that attribute the mixin must behave as stock: if another library
     subclasses the swapped class in turn (FSDP does), undo can only remove the state.
     """
     module.__class__ = _class_for(stock_class(module), (mixin, *_mixins(module)))

@@ -26,8 +26,12 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     outcomes.begin()
+    variables = dict(os.environ)
     yield
     hyperacc.undo()
+    monkeypatch.undo()
+    for name in os.environ.keys() - variables.keys():  # Lightning and Accelerate leave some behind
+        del os.environ[name]
     torch.use_deterministic_algorithms(False)
 
 

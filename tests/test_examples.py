@@ -1,5 +1,7 @@
+import json
 import re
 import sys
+from pathlib import Path
 
 from tests.helpers import ROOT, run
 
@@ -10,3 +12,16 @@ def test_the_demo_runs_and_follows_stock():
     ).stdout
     assert float(re.search(r"largest loss difference: (\S+)", printed)[1]) < 1e-3
     assert re.search(r"^optimizer +applied +4 ", printed, re.M)
+
+
+def test_the_accelerate_example():
+    folder = ROOT / "examples/accelerate"
+    done = run("accelerate", "launch", "--config", folder / "hyperacc.yaml", folder / "train.py", "--steps=3")
+    first, *_, last = map(float, re.findall(r"loss (\S+)", done.stdout))
+    assert last < first
+    assert json.loads(Path("outputs/report.json").read_text())["features"]["optimizer"]["calls"] == 3
+
+
+def test_the_trainer_example():
+    done = run(sys.executable, ROOT / "examples/accelerate/train_with_trainer.py", "--steps=2")
+    assert re.search(r"^accelerate +applied", done.stderr, re.M)

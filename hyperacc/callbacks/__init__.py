@@ -6,11 +6,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hyperacc.callbacks.accelerate import HyperAccPlugin
     from hyperacc.callbacks.lightning import HyperAccCallback
+    from hyperacc.callbacks.strategy import HyperAccStrategy
 
-__all__ = ["HyperAccCallback"]
+__all__ = ["HyperAccCallback", "HyperAccPlugin", "HyperAccStrategy"]
 
-_HOMES = {"HyperAccCallback": "lightning"}
+_HOMES = {"HyperAccCallback": "lightning", "HyperAccPlugin": "accelerate", "HyperAccStrategy": "strategy"}
 
 
 def __getattr__(name: str) -> Any:

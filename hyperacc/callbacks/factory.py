@@ -5,17 +5,14 @@ from __future__ import annotations
 import os
 from typing import Any
 
-_SWITCHES = ("HA_USE_LIGHTNING", "HA_USE_ALL", "HA_USE_ALL_HOOKS", "HA_CONFIG")
-
 
 def lightning_callbacks() -> list[Any]:
-    if not any(os.environ.get(name, "").strip() for name in _SWITCHES):
+    if not any(name.startswith(("HA_USE_", "HA_CONFIG", "HYPERACC_")) for name in os.environ):
         return []
-    from hyperacc.options import resolve
+    from hyperacc.options.resolve import for_framework
 
-    options = resolve(default_set=False)
-    if not options.enabled("lightning"):
+    if (options := for_framework("lightning")) is None:
         return []
-    from hyperacc.callbacks.lightning import AutomaticCallback
+    from hyperacc.callbacks.lightning import BY_FLAG, AddedCallback
 
-    return [AutomaticCallback(resolve(default_set=options.is_on("lightning")))]
+    return [AddedCallback(options, BY_FLAG)]

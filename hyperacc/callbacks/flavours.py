@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from hyperacc.importing import when_imported
+
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
@@ -19,3 +21,16 @@ def classes(module: str, name: str) -> tuple[Any, ...]:
     if not found:
         raise ImportError("This entry point needs Lightning: pip install lightning") from errors[0]
     return tuple(dict.fromkeys(found))
+
+
+def register_strategy() -> None:
+    """Make `strategy="hyperacc"` known to each package, without importing either."""
+
+    def build() -> Any:
+        return importlib.import_module("hyperacc.callbacks.strategy").HyperAccStrategy()
+
+    def register(module: Any) -> None:
+        module.StrategyRegistry.register("hyperacc", build, description="DDP with hyperacc", override=True)
+
+    for package in PACKAGES:
+        when_imported(f"{package}.strategies", register)

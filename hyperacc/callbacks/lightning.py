@@ -11,9 +11,9 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 from hyperacc import outcomes, swapping
 from hyperacc.callbacks import flavours
-from hyperacc.engine import PROCESS, Engine
+from hyperacc.engine import Engine
 from hyperacc.options import Options, resolve
-from hyperacc.passes import Job, Phase
+from hyperacc.passes import Job, Phase, host_only
 from hyperacc.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -22,12 +22,25 @@ else:
     _Callback = type("_Callback", flavours.classes("callbacks", "Callback"), {})
 
 
+#: When a Trainer has several of our callbacks, the one with the lowest number acts.
+BY_USER, BY_STRATEGY, BY_FLAG = range(3)
+
+_KNOWN_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy"}
+_UNKNOWN_ENGINES = ("DeepSpeed", "XLA", "Megatron")
+
+
 def _job(trainer: Any) -> Job:
+    strategy = trainer.strategy
+    names = {cls.__name__ for cls in type(strategy).__mro__}
+    known = names & _KNOWN_STRATEGIES and not any(word in name for word in _UNKNOWN_ENGINES for name in names)
     local_size = max(1, trainer.world_size // trainer.num_nodes)
-    return Job(
-        device=trainer.strategy.root_device,
+    indices = tuple(device.index for device in getattr(strategy, "parallel_devices", None) or ())
+    return Job.on(
+        strategy.root_device,
+        indices=() if None in indices else indices,
         ranks=Ranks(trainer.global_rank, trainer.world_size, trainer.local_rank, local_size),
         half_precision="16" in str(trainer.precision),
+        vetoes={} if known else host_only(type(strategy).__name__),
     )
 
 
@@ -40,6 +53,8 @@ class HyperAccCallback(_Callback):
 
     `config` is a YAML or TOML file, and every option can be given as a keyword.
     """
+
+    standing = BY_USER
 
     def __init__(self, config: str | os.PathLike[str] | None = None, **options: Any) -> None:
         self._use(resolve(options, config))
@@ -58,24 +73,18 @@ class HyperAccCallback(_Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         ours = [callback for callback in trainer.callbacks if isinstance(callback, HyperAccCallback)]
-        if self is not min(ours, key=lambda callback: isinstance(callback, AutomaticCallback), default=self):
+        if self is not min(ours, key=lambda callback: callback.standing, default=self):
             return
         engine, strategy = self._engine, trainer.strategy
         engine.close()  # in case the last run was killed before its teardown
         engine.start()
         self._running = True
-        if not self.options.any_enabled:
-            return
-        if self.options.enabled("lightning"):
-            outcome = outcomes.current().features["lightning"]
-            outcome.done = True
-            outcome.note("attached to the Trainer")
+        engine.attached("lightning", "attached to the Trainer")
         job = _job(trainer)
 
         # No callback hook lies between `configure_model` and the DDP or FSDP wrap, but this call does.
         def setup(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            engine.run(Phase.PROCESS, PROCESS, job)
-            engine.run(Phase.MODEL, pl_module, job)
+            engine.take_model(pl_module, job)
             return original(*args, **kwargs)
 
         def setup_optimizers(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -123,8 +132,9 @@ class HyperAccCallback(_Callback):
         self._engine.close()
 
 
-class AutomaticCallback(HyperAccCallback):
-    """Added by a flag. It stands back when the Trainer has a callback of the user's own."""
+class AddedCallback(HyperAccCallback):
+    """Added by a flag or by the strategy. It stands back when the user has passed a callback."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, standing: int) -> None:
         self._use(options)
+        self.standing = standing

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import itertools
 import time
 from collections.abc import Callable
 
@@ -95,8 +96,8 @@ class Npu(Device):
     pins_memory = True
 
 
-def adapter(device: torch.device | str) -> Device:
-    device = torch.device(device)
+def adapter(device: torch.device | str, index: int | None = None) -> Device:
+    device = torch.device(device if index is None else f"{device}:{index}")
     kinds: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Rocm if torch.version.hip else Cuda, "npu": Npu}
     return kinds.get(device.type, Device)(device)
 
@@ -107,3 +108,13 @@ def likely_device() -> torch.device:
         if hasattr(torch, kind) and getattr(torch, kind).device_count():
             return torch.device(kind)
     return torch.device("cpu")
+
+
+def device_of(target: torch.nn.Module | torch.optim.Optimizer) -> torch.device:
+    """Where the target trains, judged by where it is now."""
+    if isinstance(target, torch.optim.Optimizer):
+        tensors = itertools.chain.from_iterable(group["params"] for group in target.param_groups)
+    else:
+        tensors = itertools.chain(target.parameters(), target.buffers())
+    found = {tensor.device for tensor in tensors if tensor.device.type != "meta"}
+    return max(found, key=lambda device: device.type != "cpu", default=None) or likely_device()

@@ -75,6 +75,11 @@ class Gate(Protocol):
         """The replacement's result, or None if this call must take the original path."""
 
 
+def with_weight_and_bias(gate: Gate, layer: Any, args: Any, kwargs: Any) -> Any:
+    """An interceptor for torch's own layers."""
+    return gate(layer, args[0], layer.weight, layer.bias) if len(args) == 1 and not kwargs else None
+
+
 @dataclass(frozen=True)
 class Site:
     """A module to swap. Sites with equal `variant` share one guard and its decisions."""

@@ -43,12 +43,16 @@ def plain_key(key: str) -> str:
     return key.strip().lower().replace("-", "_")
 
 
+def is_toml(path: str) -> bool:
+    return path.lower().endswith(".toml")
+
+
 def read_options(path: str | os.PathLike[str]) -> list[Entry]:
     """The file's hyperacc options: its `hyperacc` section if it has one, otherwise its top level."""
     path = os.fspath(path)
     text = read_text(path)
     try:
-        top = _read_toml(path, text) if path.lower().endswith(".toml") else _read_yaml(path, text)
+        top = _read_toml(path, text) if is_toml(path) else _read_yaml(path, text)
     except RecursionError:
         raise ConfigError(f"{path}: nested too deeply to be a config file.") from None
     if SECTION not in top:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import reprlib
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,10 @@ from hyperacc.options.kinds import AUTO, BOOLEAN, OFF, ON, Kind, suggestion
 from hyperacc.options.table import FEATURES, OPTIONS, SETTINGS, Feature
 
 DISABLE, CONFIG = "HA_DISABLE", "HA_CONFIG"
+#: Set by `hyperacc run` and `accelerate launch --config`: load the shim, with the default set on auto.
+LAUNCHED = "HYPERACC_LAUNCHED"
 _DEFAULT = "default"
+_MASTER_SOURCES = ("HA_USE_ALL", "all (", "all_hooks (")
 
 #: For each option that one source sets: its value, and where that came from.
 Layer = dict[str, tuple[Any, str]]
@@ -46,6 +50,10 @@ def is_disabled(environ: Mapping[str, str] = os.environ) -> bool:
     return bool(_parse(BOOLEAN, DISABLE, environ.get(DISABLE), "variable"))
 
 
+def is_launched() -> bool:
+    return bool(os.environ.get(LAUNCHED))
+
+
 def resolve(
     keywords: Mapping[str, Any] | None = None,
     config: str | os.PathLike[str] | None = None,
@@ -66,6 +74,19 @@ def resolve(
         if feature.name not in chosen:
             chosen[feature.name] = _inherit(feature, (given, file, variables), default_set)
     return _options(chosen, _near_misses(environ))
+
+
+def for_framework(feature: str) -> Options | None:
+    """The options with which flags attach to a framework, or None if they do not.
+
+    The shim attaches unless told not to, so that each flag takes effect through the framework's events.
+    """
+    options = resolve(default_set=is_launched())
+    if options.is_on(feature):
+        return resolve()
+    through_shim = "hyperacc.auto" in sys.modules and options.any_enabled
+    turned_off = options.was_set(feature) and not options.sources[feature].startswith(_MASTER_SOURCES)
+    return options if options.enabled(feature) or (through_shim and not turned_off) else None
 
 
 def _defaults() -> Layer:

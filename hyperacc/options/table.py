@@ -42,9 +42,11 @@ MASTERS = (
 
 FEATURES = (
     Feature("gc", "Fewer collector pauses.", hook=False),
+    Feature("numabind", "Binds each rank to its share of its device's NUMA node.", hook=False),
     Feature("thp", "Huge pages for this process.", hook=False),
     Feature("malloc", "Keeps freed host memory mapped, within a bound.", hook=False),
     Feature("lightning", "Adds the callback to every Trainer."),
+    Feature("accelerate", "Adds the plugin to every Accelerator."),
     Feature("rmsnorm", "Fused RMSNorm."),
     Feature("matmul", "`Linear` on CPU by a faster route, where there is one."),
     Feature("conv", "float32 `Conv2d` on CPU by a faster route, where there is one."),
@@ -98,6 +100,10 @@ SETTINGS = (
         1_000_000_000,
         "Above this many parameters, compile block by block.",
     ),
+    Setting(
+        "hooks_lazy", BOOLEAN, True, "Patch a library when it is imported. False imports and patches at once."
+    ),
+    Setting("hooks_silent", BOOLEAN, True, "False logs one line per hook."),
     Setting(
         "log_level",
         choice("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL", "FATAL"),

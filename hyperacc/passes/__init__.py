@@ -1,26 +1,29 @@
 """One optimisation per file, and the order in which they apply."""
 
-from hyperacc.passes import fuse
-from hyperacc.passes.base import Declined, Job, Pass, Phase
-from hyperacc.passes.channels_last import ChannelsLast
-from hyperacc.passes.collector import Collector
-from hyperacc.passes.compiling import Compile
-from hyperacc.passes.loader import Loader
-from hyperacc.passes.malloc import KeepMapped
-from hyperacc.passes.optimizer import FusedStep
-from hyperacc.passes.thp import HugePages
+from __future__ import annotations
 
-PASSES: tuple[type[Pass], ...] = (
-    Collector,
-    HugePages,
-    KeepMapped,
-    fuse.RMSNorm,
-    fuse.Matmul,
-    fuse.Conv,
-    ChannelsLast,
-    Compile,
-    FusedStep,
-    Loader,
-)
+import functools
+import pkgutil
 
-__all__ = ["PASSES", "Declined", "Job", "Pass", "Phase"]
+from hyperacc.passes.base import Declined, Job, Pass, Phase, host_only
+
+__all__ = ["Declined", "Job", "Pass", "Phase", "host_only", "passes_of"]
+
+# By name, because the process passes must load without torch.
+_ORDER = {
+    Phase.PROCESS: ("numabind:NumaBind", "collector:Collector", "thp:HugePages", "malloc:KeepMapped"),
+    Phase.MODEL: (
+        "fuse:RMSNorm",
+        "fuse:Matmul",
+        "fuse:Conv",
+        "channels_last:ChannelsLast",
+        "compiling:Compile",
+    ),
+    Phase.OPTIMIZER: ("optimizer:FusedStep",),
+    Phase.LOADER: ("loader:Loader",),
+}
+
+
+@functools.cache
+def passes_of(phase: Phase) -> tuple[type[Pass], ...]:
+    return tuple(pkgutil.resolve_name(f"{__name__}.{name}") for name in _ORDER[phase])

@@ -7,11 +7,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-import torch
-
 from hyperacc.errors import StrictError
-from hyperacc.hardware import devices
-from hyperacc.options import Options
+from hyperacc.options import FEATURES, Options
 from hyperacc.outcomes import Report
 from hyperacc.patching import Edits
 from hyperacc.ranks import Ranks, current
@@ -30,15 +27,26 @@ class Phase(enum.Enum):
 class Job:
     """What an entry point knows about the run."""
 
-    device: torch.device
+    #: The kind of device, such as "cuda". Empty at import, before it can be known.
+    device: str = ""
+    #: This rank's device among the visible ones, if the entry point knows it.
+    index: int | None = None
+    #: The device index of each rank on this host, where that is not simply its local rank.
+    indices: tuple[int, ...] = ()
     ranks: Ranks = field(default_factory=current)
     half_precision: bool = False
     #: Features that the entry point rules out, each with its reason.
     vetoes: dict[str, str] = field(default_factory=dict)
 
-    @property
-    def hardware(self) -> devices.Device:
-        return devices.adapter(self.device)
+    @classmethod
+    def on(cls, device: Any, **facts: Any) -> Job:
+        return cls(device.type, device.index, **facts)
+
+
+def host_only(framework: str) -> dict[str, str]:
+    """Vetoes for a framework that replaces the model's parameters or step in ways that we have not run."""
+    safe = ("gc", "thp", "malloc", "numabind", "dataloader")
+    return {f.name: f"not known to be safe under {framework}" for f in FEATURES if f.name not in safe}
 
 
 class Declined(Exception):
@@ -56,6 +64,10 @@ class Pass(ABC):
         self.outcome = report.features[self.name]
         self.auto = not options.is_on(self.name)
         self.edits = Edits()
+
+    def can_apply_at_import(self) -> bool:
+        """For process passes: whether it makes sense before the job's device is known."""
+        return True
 
     def declines(self, target: Any) -> str | None:
         """A reason not to apply. Has no side effects."""
@@ -80,6 +92,8 @@ class Pass(ABC):
 
     @property
     def must_keep_random_draws(self) -> bool:
+        import torch  # host passes run before the program imports it
+
         return self.auto and torch.are_deterministic_algorithms_enabled()
 
 

@@ -8,20 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from hyperacc import compat, swapping
+from hyperacc.hardware import devices
 from hyperacc.passes import views
 from hyperacc.passes.base import DETERMINISTIC, Declined, Pass, Phase, counted
 
 _CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
 
 
-class ChannelsLastInput:
-    _hyperacc_channels_last: ChannelsLast | None = None
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # The compiler chooses layouts itself, and under it a `.view` could not be repaired as an alias.
-        if not torch.compiler.is_compiling() and self._hyperacc_channels_last and args:
-            args = (self._hyperacc_channels_last.convert(self, args[0]), *args[1:])
-        return super().forward(*args, **kwargs)  # type: ignore[misc]
+# The compiler chooses layouts itself. Under it, a `.view` could not be repaired as an alias.
+@swapping.interceptor("channels_last")
+def _converted(work: ChannelsLast, layer: Any, args: Any, kwargs: Any) -> Any:
+    if not args:
+        return None
+    return swapping.below(_converted, layer, "forward")(work.convert(layer, args[0]), *args[1:], **kwargs)
 
 
 class ChannelsLast(Pass):
@@ -31,11 +30,15 @@ class ChannelsLast(Pass):
     def declines(self, target: nn.Module) -> str | None:
         if not any(isinstance(module, _CONVOLUTIONS) for module in target.modules()):
             return "the model has no 2-D convolution"
-        if self.job.device.type == "npu":
+        if self.job.device == "npu":
             return "Ascend has its own layouts"
         if self.must_keep_random_draws:
             return DETERMINISTIC
-        return self.job.hardware.against_channels_last(self.job.half_precision) if self.auto else None
+        return (
+            devices.adapter(self.job.device, self.job.index).against_channels_last(self.job.half_precision)
+            if self.auto
+            else None
+        )
 
     def apply(self, target: nn.Module) -> None:
         self.channels: set[int] = set()
@@ -49,7 +52,7 @@ class ChannelsLast(Pass):
             raise Declined("its convolutions are lazy, parametrized or patched by other code")
         views.watch(self, self.edits)
         for layer in layers:
-            swapping.swap(layer, ChannelsLastInput, self.name, self, self.edits)
+            swapping.swap(layer, _converted, self.name, self, self.edits)
         self.outcome.note(counted(len(layers), "convolution"))
         self.outcome.note("random masks over their outputs may differ from stock")
         self.outcome.waiting = True

@@ -28,15 +28,22 @@ class Collector(Pass):
             self.outcome.note("automatic collection disabled")
         else:
             self._set_thresholds()
+        # At import, most start-up objects are still to come.
+        self._freeze_due = mode == "reduce_frequency"
+        if self.job.device:
+            self.after_step()
+        if self.options["gc_monitor"]:
+            self._monitor()
+        self.outcome.done = True
+
+    def after_step(self) -> None:
+        due, self._freeze_due = self._freeze_due, False
         # Unfreezing is all or nothing, so objects that the program froze rule ours out.
-        if mode == "reduce_frequency" and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+        if due and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
             gc.collect()  # frozen garbage, such as an earlier model, would never be freed
             gc.freeze()
             self.edits.on_undo(gc.unfreeze)
             self.outcome.note("start-up objects frozen")
-        if self.options["gc_monitor"]:
-            self._monitor()
-        self.outcome.done = True
 
     def _set_thresholds(self) -> None:
         before = gc.get_threshold()

@@ -50,7 +50,7 @@ class Fuse(Pass):
         for note in (counted(replaced, "module"), *notes):
             self.outcome.note(note)
         self.outcome.waiting = True
-        if self.uses_kernels and self.job.device.type == "cpu" and not native.available():
+        if self.uses_kernels and self.job.device == "cpu" and not native.available():
             self.outcome.note(f"only the reference is available: {native.describe()}")
 
 
@@ -64,7 +64,7 @@ class _CpuRoute(Fuse):
     uses_kernels = False
 
     def declines(self, target: nn.Module) -> str | None:
-        return None if self.job.device.type == "cpu" else "it applies to CPU training only"
+        return None if self.job.device == "cpu" else "it applies to CPU training only"
 
 
 class Matmul(_CpuRoute):

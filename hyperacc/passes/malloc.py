@@ -33,16 +33,20 @@ class KeepMapped(Pass):
 
     _steps = 0
     _next_check = 0.0
-    #: Resident bytes one step after a release, when only what a step touches is mapped.
-    _working_set: int | None = 0
+    #: The most that was resident one step after a release, when only what a step touches is mapped.
+    _working_set = 0
+    _just_released = False
     _active = False
+
+    def can_apply_at_import(self) -> bool:
+        return not self.auto
 
     def declines(self, target: Any) -> str | None:
         if reason := heap.foreign_allocator():
             return reason
         if variable := heap.user_tuning():
             return f"{variable} already tunes the allocator"
-        if self.auto and self.job.device.type != "cpu":
+        if self.auto and self.job.device != "cpu":
             return "auto applies it to CPU training only"
         if self.auto and _available_share() < _TO_START:
             return f"less than {_TO_START:.0%} of the job's memory is free"
@@ -63,16 +67,16 @@ class KeepMapped(Pass):
 
     def after_step(self) -> None:
         self._steps += 1
-        settling = self._steps <= _SETTLING_STEPS or self._working_set is None
-        if not self._active or (time.monotonic() < self._next_check and not settling):
+        settling = self._steps <= _SETTLING_STEPS
+        if not self._active or not (settling or self._just_released or time.monotonic() > self._next_check):
             return
         self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
         resident = psutil.Process().memory_info().rss
-        if self._working_set is None:
-            self._working_set = resident
+        if self._just_released and not settling:
+            self._working_set, self._just_released = max(self._working_set, resident), False
         elif settling or resident > _BOUND * self._working_set:
             heap.release_holes()
-            self._working_set = None if self._steps >= _SETTLING_STEPS else 0
+            self._just_released = True
             self.outcome.count("releases")
         if _available_share() < _TO_CONTINUE:
             self.edits.undo()

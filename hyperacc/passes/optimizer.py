@@ -65,7 +65,7 @@ class FusedStep(Pass):
         # A bound method, which schedulers expect, but without a cycle that would keep the state alive.
         self.edits.set_attribute(target, "step", types.MethodType(step, weakref.proxy(target)))
         self.edits.on_undo(lambda: setattr(self, "_active", False))
-        if self.job.device.type != "cpu":
+        if self.job.device != "cpu":
             hook = target.register_state_dict_post_hook(lambda _, saved: _steps_to_cpu(saved["state"]))
             self.edits.on_undo(hook.remove)
             self.edits.on_undo_with(target, lambda optimizer: _steps_to_cpu(optimizer.state))

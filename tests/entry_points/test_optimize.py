@@ -46,6 +46,7 @@ def test_something_else_is_refused():
 
 def test_the_report_is_written_at_exit():
     python(
-        "import torch, hyperacc as h; h.optimize(torch.nn.RMSNorm(4), rmsnorm=1, report='r.json')(torch.ones(4))"
+        "import torch, hyperacc as h\n"
+        "h.optimize(torch.nn.RMSNorm(4), rmsnorm=1, report='r.json')(torch.ones(4))"
     )
     assert json.loads(Path("r.json").read_text())["features"]["rmsnorm"]["calls"] == 1

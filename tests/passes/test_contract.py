@@ -15,7 +15,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, TensorDataset
 
 import hyperacc
-from hyperacc.passes import PASSES, Phase
+from hyperacc.passes import Phase, passes_of
 from tests.helpers import Mixed, assert_matches, close, feature, images, only
 
 #: For each model pass: a model that it changes, and a function from the model to its output.
@@ -32,13 +32,15 @@ OTHERS = {
 }
 SETTINGS = {"compile_backend": "eager", "dataloader_workers": 1}
 
+PASSES = [cls for phase in Phase for cls in passes_of(phase)]
 model_passes = pytest.mark.parametrize("name", [cls.name for cls in PASSES if cls.phase is Phase.MODEL])
 every_pass = pytest.mark.parametrize("cls", PASSES, ids=lambda cls: cls.name)
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 @pytest.fixture(autouse=True)
-def huge_pages_on_request(host):
+def huge_pages_and_two_ranks(host, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     host({"sys/kernel/mm/transparent_hugepage/enabled": "always [madvise] never"})
 
 
@@ -56,7 +58,7 @@ def snapshot(target):
     parts = list(target.modules()) if isinstance(target, nn.Module) else [target]
     objects = [(id(type(part)), {name: id(value) for name, value in vars(part).items()}) for part in parts]
     process = gc.get_threshold(), gc.isenabled(), gc.get_freeze_count() > 1000, dict(os.environ)
-    return objects, process, dict(vars(torch.Tensor)), dict(vars(nn.functional))
+    return objects, process, os.sched_getaffinity(0), dict(vars(torch.Tensor)), dict(vars(nn.functional))
 
 
 def target_of(cls):

@@ -20,7 +20,9 @@ channels = st.integers(16, 70)
 LAYERS = st.one_of(
     st.builds(nn.Conv2d, channels, channels, st.just(1), pair(1, 3), bias=st.booleans()),
     st.builds(nn.Conv2d, channels, channels, st.just(3), padding=pair(0, 3), bias=st.booleans()),
-    st.builds(lambda c, *rest: nn.Conv2d(c, c, *rest, groups=c), channels, pair(1, 5), pair(1, 3), pair(0, 3)),
+    st.builds(
+        lambda c, *rest: nn.Conv2d(c, c, *rest, groups=c), channels, pair(1, 5), pair(1, 3), pair(0, 3)
+    ),
 )
 
 
@@ -37,7 +39,9 @@ def test_each_route_matches_float64(layer, batch, size):
     ours, theirs = only(layer, conv=True, channels_last=True)(x), exact(x.double())
     grad = torch.randn(ours.shape)
     close(ours.double(), theirs)
-    grads = (torch.autograd.grad(y, (x, *m.parameters()), grad.to(y)) for y, m in ((ours, layer), (theirs, exact)))
+    grads = (
+        torch.autograd.grad(y, (x, *m.parameters()), grad.to(y)) for y, m in ((ours, layer), (theirs, exact))
+    )
     for got, want in zip(*grads, strict=True):
         close(got, want.float())
     assert ran("conv")

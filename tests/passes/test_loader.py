@@ -196,7 +196,7 @@ def test_the_default_is_a_ceiling_lowered_to_spare_cpus(many_cpus):
 def test_on_cpu_the_model_keeps_its_cores(many_cpus, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
     assert tune(DataLoader(Slow())).num_workers == 0
-    assert budget.spare_cpus(Job(torch.device("cuda"))) == 4
+    assert budget.spare_cpus(Job("cuda")) == 4
 
 
 def test_a_containers_cpu_quota(many_cpus, host):

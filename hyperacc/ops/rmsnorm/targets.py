@@ -14,20 +14,14 @@ from hyperacc.ops import inspection, probe
 from hyperacc.ops.replacement import Gate, Replacement, Site, Unknown
 from hyperacc.ops.rmsnorm import reference, rms_norm
 from hyperacc.ops.sample import Maker
-from hyperacc.swapping import stand_in, stock_state
+from hyperacc.swapping import interceptor, stand_in, stock_state
 
 _F32, _BF16 = torch.float32, torch.bfloat16
 
 
-class FusedRMSNorm:
-    _hyperacc_rmsnorm: Gate | None = None
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and self._hyperacc_rmsnorm and len(args) == 1 and not kwargs:
-            result = self._hyperacc_rmsnorm(self, args[0], getattr(self, "weight", None))
-            if result is not None:
-                return result
-        return super().forward(*args, **kwargs)  # type: ignore[misc]
+@interceptor("rmsnorm")
+def _fused(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
+    return gate(module, args[0], getattr(module, "weight", None)) if len(args) == 1 and not kwargs else None
 
 
 @dataclass(frozen=True)
@@ -69,7 +63,7 @@ def find(model: nn.Module) -> Iterator[Site | Unknown]:
                 known[key] = _identify(module)
             variant = known[key]
         if variant:
-            yield Site(module, FusedRMSNorm, variant, key)
+            yield Site(module, _fused, variant, key)
         elif "rms" in type(module).__name__.lower():
             yield Unknown(type(module).__name__)
 

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from hyperacc import compat
 from hyperacc.ops import native
 from hyperacc.ops.operator import CPU
-from hyperacc.ops.replacement import Gate, Replacement, Site
-from hyperacc.swapping import stock_class
+from hyperacc.ops.replacement import Replacement, Site, with_weight_and_bias
+from hyperacc.swapping import interceptor, stock_class
 
 _LAST = torch.channels_last
 #: Below this many input values, the Python around a call costs more than a route saves.
@@ -57,7 +57,9 @@ class _Convolution(torch.autograd.Function):
         (x, weight), route, needs = ctx.saved_tensors, ctx.route, ctx.needs_input_grad
         if torch.is_grad_enabled() or compat.is_batched(grad):
             settings = route.stride, route.padding, (1, 1), False, (0, 0), route.groups
-            return *torch.ops.aten.convolution_backward(grad, x, weight, [len(weight)], *settings, needs[:3]), None
+            return *torch.ops.aten.convolution_backward(
+                grad, x, weight, [len(weight)], *settings, needs[:3]
+            ), None
         grad, x = grad.contiguous(memory_format=_LAST), x.contiguous(memory_format=_LAST)
         with torch.autocast("cpu", enabled=False):
             dx, dweight = route.backward(grad, x, weight, *needs[:2])
@@ -111,7 +113,9 @@ class Route(Replacement):
 
     def backend(self, *tensors: Any) -> str | None:
         x, weight, _ = tensors
-        exact = all(t is None or t.dtype == torch.float32 for t in tensors) and not torch.is_autocast_enabled("cpu")
+        exact = all(t is None or t.dtype == torch.float32 for t in tensors) and not torch.is_autocast_enabled(
+            "cpu"
+        )
         return CPU if exact and x.device.type == "cpu" and self._fits(x, weight) else None
 
     def excerpt(self, *tensors: Any) -> Any:
@@ -180,7 +184,9 @@ class _Winograd(Route):
             # The padding keeps the 36 planes out of one another's cache sets.
             tiles = image.new_empty_strided((36, rows, channels), (rows * channels + 48, channels, 1))
         padding = self.padding if side == 6 else (0, 0)
-        _winograd_transform(image, tiles, side, back, _struct(*image.shape, *counts, *padding, tiles.stride(0)))
+        _winograd_transform(
+            image, tiles, side, back, _struct(*image.shape, *counts, *padding, tiles.stride(0))
+        )
         return tiles
 
     def _filters(self, weight: Tensor) -> Tensor:
@@ -199,17 +205,7 @@ class _Winograd(Route):
         return dx, dweight
 
 
-class RoutedConv:
-    _hyperacc_conv: Gate | None = None
-    weight: Tensor
-    bias: Tensor | None
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling() and self._hyperacc_conv:
-            result = self._hyperacc_conv(self, input, self.weight, self.bias)
-            if result is not None:
-                return result
-        return super().forward(input)  # type: ignore[misc]
+_routed = interceptor("conv")(with_weight_and_bias)
 
 
 def _route_class(layer: nn.Conv2d) -> type[Route] | None:
@@ -222,12 +218,18 @@ def _route_class(layer: nn.Conv2d) -> type[Route] | None:
     if 1 < layer.groups == layer.in_channels == layer.out_channels and math.prod(layer.kernel_size) <= 121:
         return _Depthwise
     wide = min(layer.in_channels, layer.out_channels) >= 16
-    return _Winograd if wide and (layer.groups, layer.kernel_size, layer.stride) == (1, (3, 3), (1, 1)) else None
+    return (
+        _Winograd if wide and (layer.groups, layer.kernel_size, layer.stride) == (1, (3, 3), (1, 1)) else None
+    )
 
 
 def find(model: nn.Module) -> Iterator[Site]:
     for layer in model.modules():
-        if isinstance(layer, nn.Conv2d) and compat.is_plain_conv(stock_class(layer)) and (cls := _route_class(layer)):
+        if (
+            isinstance(layer, nn.Conv2d)
+            and compat.is_plain_conv(stock_class(layer))
+            and (cls := _route_class(layer))
+        ):
             shape = (layer.out_channels, layer.in_channels // layer.groups, *layer.kernel_size)
             route = cls(layer.stride, tuple(map(int, layer.padding)), layer.groups, shape)
-            yield Site(layer, RoutedConv, route, route)
+            yield Site(layer, _routed, route, route)

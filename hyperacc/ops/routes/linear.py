@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from hyperacc import compat
 from hyperacc.ops.operator import CPU
-from hyperacc.ops.replacement import Gate, Replacement, Site, leading_excerpt
-from hyperacc.swapping import stock_class
+from hyperacc.ops.replacement import Replacement, Site, leading_excerpt, with_weight_and_bias
+from hyperacc.swapping import interceptor, stock_class
 
 #: Below this many weights, the Python around a call costs more than any route saves.
 _SMALLEST = 1 << 15
@@ -145,21 +145,11 @@ class _Route(Replacement):
         return x[leading_excerpt(x, elements=1 << 15)], weight[:4096], None if bias is None else bias[:4096]
 
 
-class RoutedLinear:
-    _hyperacc_matmul: Gate | None = None
-    weight: Tensor
-    bias: Tensor | None
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling() and self._hyperacc_matmul:
-            result = self._hyperacc_matmul(self, input, self.weight, self.bias)
-            if result is not None:
-                return result
-        return super().forward(input)  # type: ignore[misc]
+_routed = interceptor("matmul")(with_weight_and_bias)
 
 
 def find(model: nn.Module, *, even_small: bool) -> Iterator[Site]:
     for m in model.modules():
         plain = stock_class(m).forward is nn.Linear.forward
         if plain and isinstance(m, nn.Linear) and (even_small or m.in_features * m.out_features >= _SMALLEST):
-            yield Site(m, RoutedLinear, _Route(), (m.in_features, m.out_features))
+            yield Site(m, _routed, _Route(), (m.in_features, m.out_features))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from hyperacc import compat, swapping
 from hyperacc.errors import ConfigError, StrictError, summary
+from hyperacc.hardware import devices
 from hyperacc.log import logger
 from hyperacc.options.kinds import suggestion
 from hyperacc.passes.base import DETERMINISTIC, Declined, Pass, Phase
@@ -40,7 +41,7 @@ class Compile(Pass):
             return "the model is already compiled"
         if self.must_keep_random_draws:
             return DETERMINISTIC
-        return self.job.hardware.against_compile() if self.auto else None
+        return devices.adapter(self.job.device, self.job.index).against_compile() if self.auto else None
 
     def apply(self, target: nn.Module) -> None:
         name = self.options["compile_backend"]

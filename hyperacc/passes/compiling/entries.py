@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from hyperacc.swapping import below
+
 #: `inside` is true while a compiled region runs in this thread.
 running = threading.local()
 
@@ -22,19 +24,19 @@ def own_code(function: Any, name: str) -> Any:
 @functools.lru_cache(maxsize=1024)
 def mixin_for(stock: Any, names: tuple[str, ...], eager: tuple[str, ...]) -> type:
     """Overrides `names` to go through the module's `_hyperacc_compile`, and hides `eager` from tracing."""
-    mixin: Any = type("Compiled", (), {"_hyperacc_compile": None})
+    mixin: Any = type("Compiled", (), {})
 
     def override(name: str) -> Any:
         def eagerly(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return getattr(super(mixin, self), name)(*args, **kwargs)
+            return below(mixin, self, name)(*args, **kwargs)
 
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             if (
                 torch.compiler.is_compiling()
-                or not self._hyperacc_compile
+                or "_hyperacc_compile" not in self.__dict__
                 or getattr(running, "inside", False)
             ):
-                return getattr(super(mixin, self), name)(*args, **kwargs)
+                return below(mixin, self, name)(*args, **kwargs)
             return self._hyperacc_compile(self, name, eagerly, args, kwargs)
 
         return functools.wraps(getattr(stock, name))(own_code(method, f"{stock.__name__}.{name}"))

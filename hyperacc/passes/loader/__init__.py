@@ -11,6 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from hyperacc import compat
+from hyperacc.hardware import devices
 from hyperacc.log import logger
 from hyperacc.passes.base import DETERMINISTIC, Declined, Pass, Phase, counted
 from hyperacc.passes.loader import budget, survey, trial
@@ -23,6 +24,8 @@ _WORKER_START = 0.05
 
 def copy_of(loader: Any) -> Any:
     """A shallow copy that keeps the subclass, dataset and samplers."""
+    if not isinstance(loader, DataLoader) or hasattr(loader, "base_dataloader"):
+        return loader  # the pass declines these
     twin = copy.copy(loader)
     compat.reset_loader(twin)
     return twin
@@ -57,6 +60,8 @@ class Loader(Pass):
     phase = Phase.LOADER
 
     def declines(self, target: Any) -> str | None:
+        if hasattr(target, "base_dataloader"):
+            return "Accelerate has already prepared the loader"
         return (
             None if isinstance(target, DataLoader) else f"{type(target).__name__} is not a torch DataLoader"
         )
@@ -102,7 +107,7 @@ class Loader(Pass):
             wanted["worker_init_fn"] = None
         if self.options["dataloader_no_pin_memory"]:
             wanted["pin_memory"] = False
-        elif workers and self.job.hardware.pins_memory and not loader.pin_memory:
+        elif workers and devices.adapter(self.job.device).pins_memory and not loader.pin_memory:
             wanted["pin_memory"] = (
                 not _is_stream(loader) and not self._hazard(loader) and self._trial().pinnable
             )
@@ -144,9 +149,7 @@ class Loader(Pass):
 
     def _against_more(self, loader: Any, affordable: int) -> str | None:
         if affordable <= loader.num_workers:
-            return "no further CPU is spare" + (
-                " beside the model's threads" * (self.job.device.type == "cpu")
-            )
+            return "no further CPU is spare" + (" beside the model's threads" * (self.job.device == "cpu"))
         if self.must_keep_random_draws:
             return DETERMINISTIC
         guarded = loader.num_workers or multiprocessing.parent_process() is not None

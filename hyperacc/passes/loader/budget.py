@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from hyperacc.hardware import limits
+from hyperacc.hardware import affinity, limits
 from hyperacc.passes.base import Job
 from hyperacc.passes.loader.trial import Trial
 
@@ -15,15 +15,16 @@ _SHARE = 0.5
 def ranks_on_host(job: Job) -> int:
     if job.ranks.local_size:
         return job.ranks.local_size
-    devices = getattr(torch, job.device.type).device_count() if job.device.type in ("cuda", "npu") else 0
+    devices = getattr(torch, job.device).device_count() if job.device in ("cuda", "npu") else 0
     return min(job.ranks.world_size, devices) if devices else job.ranks.world_size
 
 
 def spare_cpus(job: Job) -> int:
     """CPUs of this rank that neither the model nor the training loop needs."""
-    cpus = len(limits.allowed_cpus())
-    share = min(cpus, limits.cpu_quota() or cpus) // ranks_on_host(job)
-    return max(0, share - (torch.get_num_threads() if job.device.type == "cpu" else 1))
+    share = len(limits.allowed_cpus()) // (1 if affinity.is_bound() else ranks_on_host(job))
+    if quota := limits.cpu_quota():
+        share = min(share, quota // ranks_on_host(job))
+    return max(0, share - (torch.get_num_threads() if job.device == "cpu" else 1))
 
 
 def memory_limits(job: Job, trial: Trial, prefetch: int) -> dict[str, int]:

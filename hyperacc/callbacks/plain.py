@@ -1,0 +1,137 @@
+"""Finds the model, optimizer and loaders of a script that uses no framework.
+
+It imports no pass at first, because it may be loaded from inside the program's `import torch`.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
+
+from hyperacc import engine
+from hyperacc.importing import when_imported
+from hyperacc.passes import Job, Phase, host_only
+from hyperacc.patching import Edits
+
+Call = Callable[..., Any]
+
+_FRAMEWORKS = ("lightning", "pytorch_lightning", "accelerate")
+_WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel", "DataParallel")
+
+
+class PlainLoop:
+    def __init__(self, runner: engine.Engine) -> None:
+        self._engine = runner
+        self._watching = Edits()
+        self._is_watching = self._host_tuned = False
+        self._thread = threading.local()
+
+    def install(self) -> None:
+        edits = self._engine.edits
+        self._engine.follow_optimizers()
+        self._watch_calls()
+        edits.on_undo(self._stop_watching)
+        edits.wrap(torch.optim.Optimizer, "__init__", self._optimizer_made)
+        edits.on_undo(register_optimizer_step_pre_hook(self._optimizer_steps).remove)
+        edits.wrap(nn.parallel.DistributedDataParallel, "__init__", self._wrapper_made)
+
+        def hook_fsdp(fsdp: Any) -> None:
+            edits.wrap(fsdp.FullyShardedDataParallel, "__init__", self._wrapper_made)
+
+        edits.on_undo(when_imported("torch.distributed.fsdp", hook_fsdp))
+        if self._engine.options.enabled("dataloader"):
+            edits.wrap(DataLoader, "__init__", self._loader_made)
+            edits.wrap(DataLoader, "__iter__", self._loader_iterated)
+
+    # The model is whatever is called from outside any other module. Watching calls costs time, so it
+    # stops at the first optimizer step and starts again when another optimizer is made.
+
+    def _watch_calls(self) -> None:
+        if not self._is_watching:
+            self._is_watching = True
+            self._watching.wrap(nn.Module, "__call__", self._module_called)
+
+    def _stop_watching(self) -> None:
+        self._is_watching = False
+        self._watching.undo()
+
+    def _module_called(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or getattr(self._thread, "inside", False):
+            return call(module, *args, **kwargs)
+        self._thread.inside = True
+        try:
+            self._take(module)
+            return call(module, *args, **kwargs)
+        finally:
+            self._thread.inside = False
+
+    def _wrapper_made(
+        self, init: Call, wrapper: Any, /, module: nn.Module, *args: Any, **kwargs: Any
+    ) -> None:
+        # FSDP moves the model to `device_id` itself.
+        device = kwargs.get("device_id")
+        self._take(module, None if device is None else torch.device(device))
+        init(wrapper, module, *args, **kwargs)
+
+    def _take(self, model: Any, device: torch.device | None = None) -> None:
+        while type(model).__name__ in _WRAPPERS and not engine.was_given(model):
+            model = model.module
+        if engine.was_given(model) or self._stands_back() or next(model.parameters(), None) is None:
+            return
+        from hyperacc.hardware.devices import device_of, likely_device
+
+        foreign = type(model).__module__.split(".")[0] in ("deepspeed", "megatron")
+        job = Job.on(device or device_of(model), vetoes=host_only(type(model).__name__) if foreign else {})
+        # A call on CPU where there is a GPU may be a dry run, so the host waits for the optimizer.
+        if job.device == likely_device().type:
+            self._tune_host(job)
+        self._engine.run(Phase.MODEL, model, job)
+
+    def _tune_host(self, job: Job) -> None:
+        if not self._host_tuned:
+            self._host_tuned = True
+            self._engine.run(Phase.PROCESS, engine.PROCESS, job)
+
+    def _stands_back(self) -> bool:
+        """In a loader's worker, and while a framework's own entry point sees everything."""
+        return torch.utils.data.get_worker_info() is not None or engine.framework_is_live()
+
+    def _optimizer_made(self, init: Call, /, *args: Any, **kwargs: Any) -> None:
+        init(*args, **kwargs)
+        self._watch_calls()
+
+    def _optimizer_steps(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        # A closure runs inside the step, so its model may be still to come.
+        if engine.last_job() is not None:
+            self._stop_watching()
+        if not (engine.was_given(optimizer) or self._stands_back()):
+            from hyperacc.hardware.devices import device_of
+
+            job = Job.on(device_of(optimizer))
+            self._tune_host(job)
+            self._engine.run(Phase.OPTIMIZER, optimizer, job)
+
+    def _loader_made(self, init: Call, loader: Any, /, *args: Any, **kwargs: Any) -> None:
+        init(loader, *args, **kwargs)
+        # A subclass is not finished yet, and a framework will be given the loader with its own options.
+        if type(loader) is DataLoader and not any(name in sys.modules for name in _FRAMEWORKS):
+            self._tune(loader)
+
+    def _loader_iterated(self, iterate: Call, loader: Any, /) -> Any:
+        self._tune(loader)
+        return iterate(loader)
+
+    def _tune(self, loader: Any) -> None:
+        if not (engine.was_given(loader) or self._stands_back()):
+            from hyperacc.hardware.devices import likely_device
+
+            self._engine.run(Phase.LOADER, loader, engine.last_job() or Job.on(likely_device()))

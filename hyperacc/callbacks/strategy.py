@@ -1,0 +1,68 @@
+"""A DDP strategy that brings the callback."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from hyperacc.callbacks import flavours
+from hyperacc.callbacks.lightning import BY_STRATEGY, AddedCallback
+from hyperacc.options import resolve
+
+_DDP = flavours.classes("strategies", "DDPStrategy")
+_DDP_ARGUMENTS = {
+    *inspect.signature(_DDP[0]).parameters,
+    *inspect.signature(DistributedDataParallel).parameters,
+}
+
+
+@functools.cache
+def _flavoured(cls: type, bases: tuple[type, ...]) -> type:
+    return type(cls.__name__, (cls, *bases), {"_plain": cls, "__module__": cls.__module__})
+
+
+def _rebuild(cls: type, bases: tuple[type, ...]) -> Any:
+    return object.__new__(_flavoured(cls, bases))
+
+
+class HyperAccStrategy:
+    """Lightning's `DDPStrategy` with `HyperAccCallback`. Also available as `strategy="hyperacc"`.
+
+    It takes `config`, every hyperacc option, and the arguments of `DDPStrategy`. Gradients are views into
+    DDP's buckets unless you pass `gradient_as_bucket_view=False`, which saves a copy and their memory.
+    """
+
+    _plain: type
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # At first an instance derives from the DDPStrategy of each of Lightning's two packages.
+        return _rebuild(vars(cls).get("_plain", cls), _DDP)
+
+    def __init__(self, config: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        ddp = {name: options.pop(name) for name in _DDP_ARGUMENTS & options.keys()}
+        self.options = resolve(options, config)
+        if self.options.any_enabled:
+            ddp.setdefault("gradient_as_bucket_view", True)
+        super().__init__(**ddp)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # The accelerator that a Trainer hands over shows which package it comes from.
+        if name == "accelerator" and value is not None:
+            packages = {cls.__module__.split(".")[0] for cls in type(value).__mro__}
+            bases = tuple(base for base in _DDP if base.__module__.split(".")[0] in packages)
+            self.__class__ = _flavoured(self._plain, bases[:1] or _DDP)
+        super().__setattr__(name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        getstate = getattr(self, "__getstate__", lambda: vars(self))
+        return _rebuild, (self._plain, type(self).__bases__[1:]), getstate()
+
+    def connect(self, model: Any) -> None:
+        super().connect(model)  # type: ignore[misc]
+        callbacks = model.trainer.callbacks
+        if not any(isinstance(known, AddedCallback) and known.standing == BY_STRATEGY for known in callbacks):
+            callbacks.insert(0, AddedCallback(self.options, BY_STRATEGY))

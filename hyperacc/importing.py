@@ -1,0 +1,57 @@
+"""Calls a function when a module has been imported."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+Callback = Callable[[ModuleType], object]
+
+_waiting: dict[str, list[Callback]] = {}
+
+
+class _Finder:
+    """Finds nothing itself. It only makes the real loader tell us when it has finished."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
+        if not _waiting.get(name):
+            return None
+        finders = [f for f in sys.meta_path[sys.meta_path.index(cls) + 1 :] if hasattr(f, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def exec_module(self, module: Any) -> None:
+        name = module.__spec__.name
+        module.__spec__.loader = module.__loader__ = self._real
+        self._real.exec_module(module)
+        for callback in _waiting.pop(name, ()):
+            callback(sys.modules[name])
+
+
+def when_imported(name: str, callback: Callback) -> Callable[[], None]:
+    """Call `callback(module)` now if the module is loaded, otherwise once it is. Returns a way to cancel."""
+
+    def cancel() -> None:
+        if callback in _waiting.get(name, ()):
+            _waiting[name].remove(callback)
+
+    if sys.modules.get(name) is not None:
+        callback(sys.modules[name])
+    else:
+        _waiting.setdefault(name, []).append(callback)
+        if _Finder not in sys.meta_path:
+            sys.meta_path.insert(0, _Finder)
+    return cancel

@@ -1,0 +1,31 @@
+"""What hyperacc_startup.pth imports, in the processes where it imports anything."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+
+from hyperacc.importing import when_imported
+
+_ACCELERATE = (
+    "accelerate",
+    "accelerate-launch",
+    "accelerate.commands.launch",
+    "accelerate.commands.accelerate_cli",
+)
+#: These import torch without training anything.
+_HELPERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "hyperacc", "hyperacc.cli")
+
+
+def _start() -> None:
+    command = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else (sys.argv or [""])[0]
+    program = os.path.basename(command)
+    if program in _ACCELERATE:
+        when_imported("accelerate", lambda _: importlib.import_module(f"{__name__}.launch").rewrite(program))
+    elif program not in _HELPERS and "compile_worker" not in command:
+        # Waiting for torch leaves the command's other Python processes alone.
+        when_imported("torch", lambda _: importlib.import_module("hyperacc.auto"))
+
+
+_start()
