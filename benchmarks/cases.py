@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
+from transformers import activations
 from transformers.models.llama import modeling_llama
 
 from hyperacc import ops
@@ -18,15 +21,102 @@ class Case:
     inputs: Sequence[Tensor]
     eager: Callable[..., Any]
     ours: Callable[..., Any]
-    #: Bytes that forward and backward must read and write.
+    #: Bytes that forward and backward must read and write. Zero where arithmetic is the limit.
     least_bytes: int
+    #: Liger-Kernel's version, given its `transformers.functional` module.
+    liger: Callable[..., Any] | None = None
 
 
 def rmsnorm(make: Maker) -> Case:
     x, norm = make(4096, 2048), modeling_llama.LlamaRMSNorm(2048).to(make.device, make.dtype)
     return Case(
-        (x, norm.weight), lambda x, _: norm(x), lambda x, w: ops.rms_norm(x, w, cast="input"), 5 * x.nbytes
+        (x, norm.weight),
+        lambda x, _: norm(x),
+        lambda x, weight: ops.rms_norm(x, weight, cast="input"),
+        5 * x.nbytes,
+        lambda liger, x, weight: liger.liger_rms_norm(x, weight, 1e-6),
     )
 
 
-CASES = {case.__name__: case for case in (rmsnorm,)}
+def rope(make: Maker) -> Case:
+    q, k = (make(4, 1024, heads, 128, grad=False).transpose(1, 2).requires_grad_() for heads in (16, 4))
+    tables = make(1, 1024, 128, grad=False), make(1, 1024, 128, grad=False)
+    eager = modeling_llama.apply_rotary_pos_emb
+    return Case(
+        (q, k, *tables),
+        lambda *t: eager(*t),
+        ops.rope,
+        4 * (q.nbytes + k.nbytes),
+        lambda liger, *t: liger.liger_rope(*t),
+    )
+
+
+def new_gelu(make: Maker) -> Case:
+    x = make(4096, 2048)
+    return Case((x,), activations.NewGELUActivation(), ops.fast_gelu, 5 * x.nbytes)
+
+
+def torch_gelu(make: Maker) -> Case:
+    x = make(4096, 2048)
+    return Case((x,), lambda x: F.gelu(x, approximate="tanh"), ops.fast_gelu, 5 * x.nbytes)
+
+
+def swiglu(make: Maker) -> Case:
+    gate, up = make(4096, 2048), make(4096, 2048)
+    return Case(
+        (gate, up),
+        lambda g, u: F.silu(g) * u,
+        ops.swiglu,
+        8 * up.nbytes,
+        lambda liger, *t: liger.liger_swiglu(*t),
+    )
+
+
+def geglu(make: Maker) -> Case:
+    gate, up = make(4096, 2048), make(4096, 2048)
+    return Case(
+        (gate, up),
+        lambda g, u: F.gelu(g, approximate="tanh") * u,
+        ops.geglu,
+        8 * up.nbytes,
+        lambda liger, *t: liger.liger_geglu(*t),
+    )
+
+
+def dropout(make: Maker) -> Case:
+    x = make(4096, 2048)
+    return Case((x,), lambda x: F.dropout(x, 0.1), lambda x: ops.dropout(x, 0.1), 4 * x.nbytes)
+
+
+def cross_entropy(make: Maker) -> Case:
+    logits = make(1024, 32000)
+    return Case(
+        (logits, make.integers(32000, 1024)),
+        lambda logits, target: F.cross_entropy(logits.float(), target),
+        ops.cross_entropy,
+        3 * logits.nbytes,
+        lambda liger, *t: liger.liger_cross_entropy(*t),
+    )
+
+
+def linear_cross_entropy(make: Maker) -> Case:
+    weight = (make(32000, 384, grad=False) / 20).requires_grad_()
+    return Case(
+        (make(1024, 384), weight, make.integers(32000, 1024)),
+        lambda x, weight, target: F.cross_entropy(F.linear(x, weight).float(), target),
+        ops.linear_cross_entropy,
+        0,
+        lambda liger, *t: liger.liger_fused_linear_cross_entropy(*t),
+    )
+
+
+def torch_linear_cross_entropy(make: Maker) -> Case:
+    """The eager side is torch's own chunked version."""
+    options = torch.nn.LinearCrossEntropyOptions()
+    return replace(linear_cross_entropy(make), eager=lambda *t: F.linear_cross_entropy(*t, options=options))
+
+
+_ALL = [rmsnorm, rope, new_gelu, torch_gelu, swiglu, geglu, dropout, cross_entropy, linear_cross_entropy]
+if hasattr(torch.nn, "LinearCrossEntropyOptions"):
+    _ALL.append(torch_linear_cross_entropy)
+CASES = {case.__name__: case for case in _ALL}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import json
-import os
 import resource
 import sys
 import time
@@ -17,6 +16,8 @@ from torch.utils.data import DataLoader
 
 from benchmarks.workloads import WORKLOADS
 
+MARK = "turn: "
+
 
 @dataclass
 class Job:
@@ -25,8 +26,6 @@ class Job:
     precision: str
     device: str
     turns: int
-    #: The file descriptor on which the driver listens.
-    channel: int
     options: dict[str, Any]
     steps: int = 0
     started: float = 0.0
@@ -72,7 +71,7 @@ class Job:
         seconds = time.perf_counter() - self.started
         result = {"seconds": seconds, "peak": peak, "losses": [float(loss) for loss in self.losses]}
         self.losses.clear()
-        os.write(self.channel, json.dumps(result).encode() + b"\n")
+        print(f"\n{MARK}{json.dumps(result)}", flush=True)
         if not sys.stdin.readline():
             sys.exit()
         self.started = time.perf_counter()
@@ -92,17 +91,19 @@ def with_lightning(job: Job) -> None:
         def configure_optimizers(self) -> Any:
             return job.optimizer(self)
 
-    callbacks: list[Any] = []
-    if job.contender == "callback":
-        from hyperacc import HyperAccCallback
+    settings: dict[str, Any] = {}
+    if job.contender in ("callback", "strategy"):
+        from hyperacc import HyperAccCallback, HyperAccStrategy
 
-        callbacks.append(HyperAccCallback(**job.options))
+        ways = {"callback": ("callbacks", HyperAccCallback), "strategy": ("strategy", HyperAccStrategy)}
+        argument, cls = ways[job.contender]
+        settings[argument] = cls(**job.options)
     trainer = lightning.Trainer(
         accelerator=job.device,
         devices=1,
         precision=job.precision,  # type: ignore[arg-type]
         max_epochs=1,
-        callbacks=callbacks,
+        **settings,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
@@ -111,5 +112,40 @@ def with_lightning(job: Job) -> None:
     trainer.fit(Module(), job.loader())
 
 
+def with_loop(job: Job) -> None:
+    """Accelerate's loop for the plugin and its launcher, and otherwise a plain one."""
+    model = job.model()
+    optimizer, loader, backward = job.optimizer(model), job.loader(), Tensor.backward
+    if job.contender == "optimize":
+        import hyperacc
+
+        model, optimizer, loader = (
+            hyperacc.optimize(part, **job.options) for part in (model, optimizer, loader)
+        )
+    elif job.contender in ("plugin", "launch"):
+        from accelerate import Accelerator
+
+        accelerator = Accelerator(cpu=job.device == "cpu")
+        if job.contender == "plugin":
+            from hyperacc import HyperAccPlugin
+
+            HyperAccPlugin(**job.options).attach(accelerator)
+        (model, optimizer, loader), backward = (
+            accelerator.prepare(model, optimizer, loader),
+            accelerator.backward,
+        )
+    for batch in loader:
+        with torch.autocast(job.device, torch.bfloat16, enabled=job.precision == "bf16-mixed"):
+            loss = job.step(model, [tensor.to(job.device) for tensor in batch])
+        optimizer.zero_grad()
+        backward(loss)
+        optimizer.step()
+
+
 if __name__ == "__main__":
-    with_lightning(Job(**json.loads(sys.argv[1])))
+    given = Job(**json.loads(sys.argv[1]))
+    if given.contender == "auto":
+        import hyperacc.auto  # noqa: F401
+    (with_loop if given.contender in ("optimize", "plugin", "launch", "auto", "run") else with_lightning)(
+        given
+    )

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib.util
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,26 +23,36 @@ def forward_and_backward(function: Callable[..., Any], inputs: Sequence[torch.Te
     outputs = function(*inputs)
     grads = [torch.randn_like(y) for y in (outputs if isinstance(outputs, tuple) else (outputs,))]
     wanted = [t for t in inputs if t.requires_grad]
+    torch.autograd.grad(outputs, wanted, grads)  # compiles backward before anything is timed
     return lambda: torch.autograd.grad(function(*inputs), wanted, grads)
+
+
+def has_liger(device: str) -> bool:
+    return device != "cpu" and importlib.util.find_spec("liger_kernel") is not None
 
 
 def measure(name: str, dtype: str, device: str, rounds: int) -> None:
     case = CASES[name](Maker(DTYPES[dtype], device))
     functions = {"hyperacc": case.ours, "eager": case.eager, "compile": torch.compile(case.eager)}
+    if has_liger(device) and case.liger:
+        liger = importlib.import_module("liger_kernel.transformers.functional")
+        functions["liger"] = functools.partial(case.liger, liger)
     runs = {who: forward_and_backward(function, case.inputs) for who, function in functions.items()}
-    # The floor: a plain copy that moves as many bytes as the operator has to.
-    source = torch.ones(case.least_bytes // 8, device=device)
-    runs["floor"] = functools.partial(torch.empty_like(source).copy_, source)
-    clock = devices.adapter(device)
+    if case.least_bytes:
+        # The floor: a plain copy that moves as many bytes as the operator has to.
+        source = torch.ones(case.least_bytes // 8, device=device)
+        runs["floor"] = functools.partial(torch.empty_like(source).copy_, source)
+    clock, start = devices.adapter(device), time.perf_counter()
     times: dict[str, list[float]] = {who: [] for who in runs}
-    for _ in range(rounds + 2):
+    for done in range(rounds):
+        if done >= 3 and time.perf_counter() - start > 20:
+            break
         for who, run in runs.items():
             times[who].append(clock.seconds(run))
-    cells = [f"{statistics.median(times['hyperacc'][2:]) * 1e3:.2f}"]
-    for who in ("eager", "compile", "floor"):
-        ratios = [a / b for a, b in zip(times[who], times["hyperacc"], strict=True)][2:]
-        ratio = statistics.median(ratios)
-        cells.append(f"{1 / ratio if who == 'floor' else ratio:.2f}x")
+    cells = [f"{statistics.median(times['hyperacc']) * 1e3:.2f}"]
+    for who in ("eager", "compile", "floor", *["liger"] * has_liger(device)):
+        ratios = [a / b for a, b in zip(times.get(who, ()), times["hyperacc"], strict=False)]
+        cells.append(f"{statistics.median(ratios) ** (-1 if who == 'floor' else 1):.2f}x" if ratios else "")
     print(f"| {name} | {dtype} | {' | '.join(cells)} |", flush=True)
 
 
@@ -55,8 +67,9 @@ def main() -> None:
         parser.error(f"unknown operator {unknown.pop()!r}; choose from {', '.join(CASES)}")
     if not heap.foreign_allocator():
         heap.keep_mapped()  # for every contender, or page faults would be most of what is timed
-    print("| Operator | dtype | hyperacc, ms | Against eager | Against compiled | Time over floor |")
-    print("|---|---|---|---|---|---|")
+    header = ["Operator", "dtype", "hyperacc, ms", "Against eager", "Against compiled", "Time over floor"]
+    header += ["Against Liger"] * has_liger(arguments.device)
+    print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
     for name in arguments.operators or CASES:
         for dtype in arguments.dtypes:
             torch.compiler.reset()

@@ -12,13 +12,16 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from benchmarks.contender import MARK
 from benchmarks.workloads import WORKLOADS
 
 CONTENDERS = ("stock", "compile", "hand-tuned", "callback")
+OTHER_WAYS_IN = ("strategy", "flag", "plugin", "launch", "optimize", "auto", "run")
 WARM_UP = 4
 
 
@@ -26,33 +29,42 @@ class Process:
     def __init__(self, job: dict[str, Any]) -> None:
         self.name = job["contender"]
         self.turns: list[dict[str, Any]] = []
-        listen, speak = os.pipe()
-        self._channel = os.fdopen(listen)
-        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.contender", json.dumps(job | {"channel": speak})],
-            stdin=subprocess.PIPE,
-            stdout=self._log,
-            stderr=self._log,
-            pass_fds=[speak],
-            bufsize=0,
-        )
-        os.close(speak)
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        config = Path(self._folder.name, "hyperacc.yaml")
+        config.write_text(json.dumps({"hyperacc": job["options"]}))
+        python = [sys.executable, "-m"]
+        launchers = {
+            "launch": [*python, "accelerate.commands.launch", "--config", str(config), "--module"],
+            "run": [*python, "hyperacc.cli", "run", "--config", str(config), "--", *python],
+        }
+        flag = {"flag": "HA_USE_LIGHTNING", "auto": "HA_USE_ALL"}.get(self.name)
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [*launchers.get(self.name, python), "benchmarks.contender", json.dumps(job)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                bufsize=1,
+                env=os.environ | ({flag: "1", "HA_CONFIG": str(config)} if flag else {}),
+            )
 
     def wait(self) -> dict[str, Any]:
-        if not (line := self._channel.readline()):
-            sys.exit(f"{self.name} failed:\n{self.close()}")
-        return json.loads(line)
+        for line in self._process.stdout or ():
+            if line.startswith(MARK):
+                return json.loads(line.removeprefix(MARK))
+        sys.exit(f"{self.name} failed:\n{self.close()}")
 
     def take_turn(self) -> None:
         assert self._process.stdin
-        self._process.stdin.write(b"\n")
+        self._process.stdin.write("\n")
         self.turns.append(self.wait())
 
     def close(self) -> str:
         self._process.communicate()
-        self._log.seek(0)
-        return self._log.read()
+        with self._folder:
+            return self._log.read_text()
 
     def column(self, key: str) -> list[Any]:
         return [turn[key] for turn in self.turns]
@@ -92,7 +104,7 @@ def measure(workload: str, arguments: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS + OTHER_WAYS_IN, default=CONTENDERS)
     parser.add_argument("--precision", default="32-true", choices=("32-true", "bf16-mixed"))
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--turns", type=int, default=12, help=f"timed turns, after {WARM_UP} to warm up")

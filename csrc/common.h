@@ -175,6 +175,26 @@ HA_INLINE float sum_over(i64 size, Term term) {
   return sum((a + b) + (c + d));
 }
 
+// e^x to about one ulp. Below -87 it is 0, which also keeps slow subnormals out. Above 88 it saturates.
+HA_INLINE Vec exp(Vec x) {
+  const Vec clamped = 88.0f < x ? splat(88.0f) : x;
+  const Vec shifted = clamped * 1.44269504f + (0x1.8p23f + 127);  // the low bits now hold n + 127
+  const Vec n = shifted - (0x1.8p23f + 127);
+  const Vec r = clamped - n * 0.693359375f + n * 2.12194440e-4f;
+  const Vec r2 = r * r;
+  const Vec tail = (r * (1.0f / 6) + 0.5f) + r2 * ((r * (1.0f / 120) + 1.0f / 24) + r2 * (1.0f / 720));
+  return x < -87.0f ? Vec{} : (r2 * tail + r + 1.0f) * (Vec)((Bits)shifted << 23);
+}
+
+// Calls body(row, begin, end) on pieces of the rows, in parallel, so that one long row is shared too.
+template <class Body>
+Status parallel_spans(i64 rows, i64 width, Body body) {
+  const i64 pieces = (width + kGrain - 1) / kGrain;
+  return parallel_for(rows * pieces, row_grain(width), [&](i64 begin, i64 end) {
+    for (i64 i = begin; i < end; ++i) body(i / pieces, i % pieces * kGrain, std::min(width, (i % pieces + 1) * kGrain));
+  });
+}
+
 // Calls body with a value of the storage type that `dtype` names.
 template <class Body>
 Status with_dtype(i64 dtype, Body body) {

@@ -173,3 +173,17 @@ def is_compiled(module: torch.nn.Module) -> bool:
 
 def restart_error() -> type[Exception]:
     return _find("torch._dynamo.exc", "RestartAnalysis", _Never)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """True if calling the module does more than its class's `forward`."""
+    names = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return "forward" in vars(module) or any(getattr(module, name, True) for name in names)
+
+
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """True if this CPU has matrix instructions for the dtype."""
+    name = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}.get(
+        dtype
+    )
+    return name is None or (hasattr(torch.ops.mkldnn, name) and getattr(torch.ops.mkldnn, name)())

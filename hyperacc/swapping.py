@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copyreg
 import functools
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -68,13 +69,19 @@ def _metaclass(base: type) -> type:
     return type("Swapped", (base,), members)
 
 
+def own_code(function: Any, name: str) -> Any:
+    """A copy with its own code object, on which torch keeps compiled graphs and counts recompiles."""
+    code = function.__code__.replace(co_name=name)
+    return types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
+
+
 def _class_for(stock: type, mixins: tuple[type, ...]) -> type:
     if not mixins:
         return stock
     key = tuple(map(id, (stock, *mixins)))
     if (found := _classes.get(key)) is None:
         # Libraries look classes up by name (transformers' _no_split_modules), so the names stay.
-        members = {
+        members: dict[str, Any] = {
             "__module__": stock.__module__,
             "__qualname__": stock.__qualname__,
             "__doc__": stock.__doc__,
@@ -83,6 +90,9 @@ def _class_for(stock: type, mixins: tuple[type, ...]) -> type:
             "_hyperacc_stock": stock,
             "_hyperacc_mixins": mixins,
         }
+        if front := next(filter(None, (getattr(mixin, "forward", None) for mixin in mixins)), None):
+            # transformers reads the signature of `forward` to learn which inputs a model takes.
+            members["forward"] = functools.wraps(stock.forward)(own_code(front, front.__code__.co_name))
         found = _classes[key] = _metaclass(type(stock))(stock.__name__, (*mixins, stock), members)
     return found
 
@@ -166,8 +176,8 @@ def stock_classes(model: nn.Module) -> Iterator[None]:
                 module.__class__ = cls
 
 
-def stand_in(module: nn.Module, **parameters: Any) -> Any:
-    """A shallow stock twin with other parameters. Running it leaves the module's attributes alone."""
+def stand_in(module: nn.Module, /, **parameters: Any) -> Any:
+    """A shallow stock twin with other parameters or children. Running it leaves the module alone."""
     twin: Any = object.__new__(stock_class(module))
     vars(twin).update(stock_state(module))
     vars(twin).update(parameters)  # found before nn.Module looks among its registered parameters

@@ -4,11 +4,13 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
 
 import hyperacc
+from hyperacc.ops import probe
 
 ROOT = Path(__file__).parent.parent
 
@@ -40,25 +42,51 @@ def close(actual, expected, tolerance=1e-5):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale + 1e-7)
 
 
-def assert_matches(model, stock, run, tolerance=1e-5):
-    """`run(model)` gives the same output, gradients and buffers for both."""
-    outputs = []
-    for candidate in (model, stock):
-        torch.manual_seed(1)
-        candidate.zero_grad()
-        outputs.append(output := run(candidate))
-        output.backward(torch.randn(output.shape, generator=torch.Generator().manual_seed(2)).to(output))
-    close(*outputs, tolerance)
-    grads = [[p.grad for p in m.parameters()] for m in (model, stock)]
-    largest = max((float(g.abs().max()) for g in grads[1] if g is not None), default=0.0)
-    for got, want in zip(*grads, strict=True):
+def observe(model, run):
+    """The output of `run(model)`, and the model's gradients and buffers after it."""
+    torch.manual_seed(1)
+    model.zero_grad()
+    output = run(model)
+    output.backward(torch.randn(output.shape, generator=torch.Generator().manual_seed(2)).to(output))
+    return output, [p.grad for p in model.parameters()], list(model.buffers())
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    close(actual[0], expected[0], tolerance)
+    largest = max((float(g.abs().max()) for g in expected[1] if g is not None), default=0.0)
+    for got, want in zip(actual[1], expected[1], strict=True):
         assert (got is None) == (want is None)
         if want is not None:
             # A gradient that is zero in exact arithmetic holds only the rounding errors of the others.
             scale = max(float(want.abs().max()), largest * 0.02)
             torch.testing.assert_close(got, want, rtol=0, atol=tolerance * scale + 1e-7)
-    for got, want in zip(model.buffers(), stock.buffers(), strict=True):
+    for got, want in zip(actual[2], expected[2], strict=True):
         close(got, want, tolerance) if want.is_floating_point() else torch.testing.assert_close(got, want)
+
+
+def assert_matches(model, stock, run, tolerance=1e-5):
+    actual = observe(model, run)
+    # As in a probe, functions that are patched for the whole process take their original path.
+    with mock.patch.object(probe, "is_running", return_value=True):
+        expected = observe(stock, run)
+    assert_same(actual, expected, tolerance)
+
+
+def agree(ours, theirs, *inputs, tolerance=1e-5):
+    """Two functions give the same outputs and gradients, the second in float64."""
+    wide = [
+        t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t for t in inputs
+    ]
+
+    def grads(outputs):
+        return [
+            g.to(y) for g, y in zip(probe.random_grads([y.float() for y in outputs]), outputs, strict=True)
+        ]
+
+    for got, want in zip(
+        probe.evaluate(ours, inputs, grads), probe.evaluate(theirs, wide, grads), strict=True
+    ):
+        close(got.double(), want.double(), tolerance)
 
 
 def randomized(model):

@@ -13,14 +13,11 @@ from torch import Tensor
 from hyperacc.errors import summary
 from hyperacc.guard import selftest, timing
 from hyperacc.ops import probe
-from hyperacc.ops.operator import REFERENCE, TRITON, is_plain
+from hyperacc.ops.operator import REFERENCE, TRITON, autocast_dtype, is_plain
 from hyperacc.ops.replacement import Replacement
 from hyperacc.outcomes import Outcome
 
-_AUTOCAST = ("cpu", "cuda", "npu", "xpu")
 _deciding = threading.RLock()
-#: Calls made from inside a probe must all take the original path.
-_probing = threading.local()
 
 
 @dataclass(frozen=True)
@@ -40,30 +37,39 @@ class Guard:
     recomputes the same graph. Errors after that are the job's own (out of memory) and pass through.
     """
 
-    def __init__(self, replacement: Replacement, policy: Policy, label: str) -> None:
-        self._replacement, self._policy, self._label = replacement, policy, label
+    def __init__(self, replacement: Replacement | None, policy: Policy, label: str) -> None:
+        self.replacement: Any = replacement
+        self._policy, self._label = policy, label
+        self._variants: dict[Replacement, Guard] = {}
         self._verified: dict[Hashable, bool] = {}
         self._admitted: dict[Hashable, bool] = {}
 
+    def of(self, replacement: Replacement) -> Guard:
+        if (guard := self._variants.get(replacement)) is None:
+            guard = self._variants[replacement] = Guard(replacement, self._policy, self._label)
+        return guard
+
+    def leave_alone(self, reason: str) -> None:
+        if not probe.is_running():
+            self._policy.outcome.note(reason)
+            self._policy.outcome.waiting = False
+
     def __call__(self, owner: Any, *tensors: Any) -> Any:
         outcome = self._policy.outcome
-        if getattr(_probing, "active", False):
+        if probe.is_running():
             return None
         if not is_plain(tensors):
-            outcome.note("inputs that are not plain tensors take the original path")
-            outcome.waiting = False
+            self.leave_alone("inputs that are not plain tensors take the original path")
             return None
         x = tensors[0]
-        kind = x.device.type
-        autocast = kind in _AUTOCAST and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        signature = (x.device, autocast, self._replacement.form(*tensors))
+        signature = (x.device, autocast_dtype(x), self.replacement.form(*tensors))
         key = (signature, x.numel().bit_length())
         admitted = self._admitted.get(key)
         if admitted is None:
             admitted = self._decide(key, owner, tensors)
         if not admitted:
             return None
-        result = self._replacement.fused(owner, *tensors)
+        result = self.replacement.fused(owner, *tensors)
         if result is None:
             return None
         outcome.calls += 1
@@ -74,16 +80,12 @@ class Guard:
     def _decide(self, key: tuple[Hashable, int], owner: Any, tensors: Sequence[Any]) -> bool:
         with _deciding:
             if key not in self._admitted:
-                _probing.active = True
-                try:
-                    self._admitted[key] = self._admits(key[0], owner, tensors)
-                finally:
-                    _probing.active = False
+                self._admitted[key] = self._admits(key[0], owner, tensors)
                 self._policy.outcome.waiting = False
             return self._admitted[key]
 
     def _admits(self, signature: Hashable, owner: Any, tensors: Sequence[Any]) -> bool:
-        replacement, outcome, x = self._replacement, self._policy.outcome, tensors[0]
+        replacement, outcome, x = self.replacement, self._policy.outcome, tensors[0]
         backend = replacement.backend(*tensors)
         timed = self._policy.auto or replacement.is_always_timed(*tensors)
         where = f"{str(x.dtype).removeprefix('torch.')} on {x.device.type}"
@@ -107,12 +109,12 @@ class Guard:
 
     def _self_test(self, backend: str, device: torch.device) -> str | None:
         if backend == TRITON and self._policy.auto and device.type != "cpu":
-            return selftest.problem(self._replacement.operator, device)
+            return selftest.problem(self.replacement.operator, device)
         return None
 
     def _verify(self, owner: Any, tensors: Sequence[Any]) -> str | None:
         """None if both agree, otherwise how they differ. Empty if the original itself fails."""
-        replacement = self._replacement
+        replacement = self.replacement
         with probe.aside(tensors[0].device):
             try:
                 inputs = probe.leaves(replacement.excerpt(*tensors), replacement.constant)
@@ -126,27 +128,27 @@ class Guard:
                 actual = probe.evaluate(fused, inputs)
             except Exception as error:
                 return f"the replacement raised {summary(error)}"
-            return probe.disagreement(expected, actual, probe.tolerance(*inputs, *expected))
+            if actual[0] is None:
+                self._policy.outcome.note(f"no kernel for these shapes in {self._label}")
+                return ""
+            tolerance = max(probe.tolerance(*inputs, *expected), replacement.least_tolerance(*inputs))
+            return probe.disagreement(expected, actual, tolerance)
 
     def _is_fast(self, owner: Any, tensors: Sequence[Any]) -> bool:
         outcome = self._policy.outcome
         try:
-            share = timing.time_share(self._replacement, owner, tensors)
+            share = timing.time_share(self.replacement, owner, tensors)
         except Exception as error:  # out of memory, as a rule
             outcome.note(f"could not be timed at full size ({summary(error)})")
             return False
-        if share > self._replacement.slowest:
+        if share > self.replacement.slowest:
             outcome.count("sizes_left_to_original")
             outcome.note("kept the original at sizes where the replacement measured no faster")
-        return share <= self._replacement.slowest
+        return share <= self.replacement.slowest
 
     def _compare(self, owner: Any, tensors: Sequence[Any], result: Any) -> None:
-        _probing.active = True
-        try:
-            with probe.aside(tensors[0].device), torch.no_grad():
-                expected = self._replacement.expected(owner, *tensors)
-        finally:
-            _probing.active = False
+        with probe.aside(tensors[0].device), torch.no_grad():
+            expected = self.replacement.expected(owner, *tensors)
         if expected is not None:
             pairs = zip(probe.as_tuple(expected), probe.as_tuple(result), strict=True)
             with probe.aside():

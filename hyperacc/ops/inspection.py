@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from torch import nn
 
-from hyperacc.swapping import stock_class, stock_state
+from hyperacc import compat
+from hyperacc.swapping import stand_in, stock_class, stock_state
 
 _IRRELEVANT = {*vars(nn.Module()), "layer_idx", "_is_hf_initialized"}
 
@@ -45,3 +46,76 @@ def same_attributes(module: nn.Module, before: dict[str, Any]) -> bool:
     """False if running the module has set an attribute, which a replacement would not do."""
     after = vars(module)
     return after.keys() == before.keys() and all(after[name] is before[name] for name in before)
+
+
+def functions_of(module: nn.Module) -> Iterator[Any]:
+    """The Python functions of the module's own classes, without their decorators."""
+    for cls in stock_class(module).__mro__:
+        if cls is not nn.Module and issubclass(cls, nn.Module):
+            for member in vars(cls).values():
+                if inspect.isfunction(member) and inspect.isfunction(inner := inspect.unwrap(member)):
+                    yield inner
+
+
+def mentions(module: nn.Module, *words: str) -> bool:
+    """True if the module's code names one of the words. It keeps probes away from unrelated code."""
+    names = {name.lower() for function in functions_of(module) for name in function.__code__.co_names}
+    return any(word in name for name in names for word in words)
+
+
+def is_stateless(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is None and next(module.buffers(), None) is None
+
+
+class Stub:
+    """Stands for a child module: calls go to `answer`, and attributes to the child."""
+
+    def __init__(self, child: nn.Module, answer: Callable[..., Any]) -> None:
+        self._child, self._answer = child, answer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._answer(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._child, name)
+
+
+def with_stubs(module: nn.Module, answers: dict[str, Callable[..., Any]]) -> Any:
+    """A twin whose named children give these answers, which shows what the module computes between them."""
+    return stand_in(module, **{name: Stub(getattr(module, name), answer) for name, answer in answers.items()})
+
+
+def trace(module: nn.Module, outputs: dict[str, Any], *inputs: Any, training: bool = True) -> Any:
+    """Run the module with the named children returning `outputs`.
+
+    Returns its result and each child's one input in the order of the calls, or None if it raises, sets an
+    attribute, or does not call each child exactly once.
+    """
+    received: list[tuple[str, Any]] = []
+
+    def answer(name: str) -> Callable[[Any], Any]:
+        def record(value: Any) -> Any:
+            received.append((name, value))
+            return outputs[name]
+
+        return record
+
+    twin = with_stubs(module, {name: answer(name) for name in outputs})
+    twin.training = training
+    before = dict(vars(twin))
+    try:
+        result = twin.forward(*inputs)
+    except Exception:
+        return None
+    once_each = sorted(name for name, _ in received) == sorted(outputs)
+    return (result, dict(received)) if once_each and same_attributes(twin, before) else None
+
+
+def can_bypass(child: Any) -> bool:
+    """False for a child that we would skip although it is hooked or drops values."""
+    return not isinstance(child, nn.Module) or not (compat.has_hooks(child) or getattr(child, "p", 0))
+
+
+def eps_names(module: nn.Module) -> list[str]:
+    state = stock_state(module).items()
+    return [name for name, value in state if "eps" in name.lower() and isinstance(value, float | int | None)]

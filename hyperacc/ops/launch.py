@@ -23,3 +23,12 @@ def warps(block: int, per_thread: int = 16) -> int:
 
 def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+
+
+#: Values that one program of an element-wise kernel handles: 16 bytes or more for each of its 128 threads.
+SPAN = 1024
+
+
+def spans(rows: int, width: int) -> tuple[int]:
+    """The grid for a kernel whose programs each take one span of one row."""
+    return (rows * -(-width // SPAN),)

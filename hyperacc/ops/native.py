@@ -74,6 +74,11 @@ def describe() -> str:
     return _load()[1]
 
 
+def struct(*fields: int) -> Any:
+    """A C struct of 64-bit integers, to pass as a pointer."""
+    return (ctypes.c_int64 * len(fields))(*fields)
+
+
 class Kernel:
     """An exported C function. `signature` has a letter per argument: pointer, integer or float.
 

@@ -55,6 +55,13 @@ def is_plain(tensors: Sequence[Tensor | None]) -> bool:
     return device.type != "meta"
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype that autocast computes in on this tensor's device, if it is on."""
+    kind = x.device.type
+    enabled = kind in ("cpu", "cuda", "npu", "xpu") and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if enabled else None
+
+
 def _device_backend(device: torch.device) -> str:
     if _forced:
         return _forced[-1]
@@ -78,28 +85,36 @@ class Operator:
     """A differentiable operator whose folder `package` holds its three implementations.
 
     - `reference.forward(*arguments)` is the specification in plain PyTorch, and
-      `reference.allocate(*arguments)` returns the empty results followed by anything to stash for backward.
+      `reference.allocate(*arguments)` returns the empty result followed by anything to stash for backward.
     - `cpu` and `gpu` each have `forward(outputs, *arguments)`, which fills those tensors, and
-      `backward(grads, stash, needs, *arguments)`, which returns a new contiguous gradient (or None where
+      `backward(grad, stash, needs, *arguments)`, which returns a new contiguous gradient (or None where
       none is needed) for each tensor argument.
     - `samples.SAMPLES` feeds the contract suite and the self-test.
 
-    Tensor arguments come first in `schema`. An operator that is linear in its first `results` arguments
-    says so with `linear`; they are then not kept for backward, where the gradients stand in for them.
+    Tensor arguments come first in `schema`, and there is one result. If it is `linear` in its first
+    argument, that is not kept for backward, where the gradient stands in for it. With `residual`, the second
+    argument is only added to the result, and gets the incoming gradient as it is.
     """
 
     def __init__(
-        self, name: str, package: str, schema: str, *, results: int = 1, stash: int = 0, linear: bool = False
+        self,
+        name: str,
+        package: str,
+        schema: str,
+        *,
+        stash: int = 0,
+        linear: bool = False,
+        residual: bool = False,
     ) -> None:
-        self.name, self.package, self._results, self._linear = name, package, results, linear
+        self.name, self.package, self._linear, self._residual = name, package, linear, residual
         self._tensors = schema.count("Tensor")
-        self._single = results + stash == 1
+        self._single = stash == 0
         self._reference = self.module("reference")
-        returns = "Tensor" if self._single else f"({', '.join(['Tensor'] * (results + stash))})"
+        returns = "Tensor" if self._single else f"({', '.join(['Tensor'] * (1 + stash))})"
         self.registered = self._define(name, f"({schema}) -> {returns}", self._forward, self._fake_forward)
         self._registered_backward = self._define(
             f"{name}_backward",
-            f"(Tensor[] grads, Tensor[] stash, bool[] needs, {schema}) -> Tensor[]",
+            f"(Tensor grad, Tensor[] stash, bool[] needs, {schema}) -> Tensor[]",
             self._backward,
             self._fake_backward,
         )
@@ -112,9 +127,7 @@ class Operator:
         if backend_for(*arguments[: self._tensors]) == REFERENCE:
             return self._reference.forward(*arguments)
         outputs = self.registered(*arguments)
-        if self._single:
-            return outputs
-        return outputs[0] if self._results == 1 else outputs[: self._results]
+        return outputs if self._single else outputs[0]
 
     def module(self, name: str) -> ModuleType:
         return _import(f"{self.package}.{name}")
@@ -139,46 +152,56 @@ class Operator:
         self._kernels(arguments[0].device).forward(outputs, *arguments)
         return outputs[0] if self._single else outputs
 
-    def _fake_backward(self, grads: Any, stash: Any, needs: list[bool], *arguments: Any) -> list[Tensor]:
+    def _fake_backward(self, grad: Tensor, stash: Any, needs: list[bool], *arguments: Any) -> list[Tensor]:
         return [t.new_empty(t.shape) for t, needed in zip(arguments, needs, strict=False) if needed]
 
-    def _backward(self, grads: Any, stash: Any, needs: list[bool], *arguments: Any) -> list[Tensor]:
-        found = self._kernels(grads[0].device).backward(grads, stash, needs, *arguments)
-        return [grad for grad, needed in zip(found, needs, strict=True) if needed]
+    def _backward(self, grad: Tensor, stash: Any, needs: list[bool], *arguments: Any) -> list[Tensor]:
+        found = self._kernels(grad.device).backward(grad, stash, needs, *arguments)
+        return [found[index] for index, needed in enumerate(needs) if needed]
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        stash = () if self._single else output[self._results :]
+        stash = () if self._single else output[1:]
         ctx.mark_non_differentiable(*stash)
-        ctx.save_for_backward(*stash, *inputs[self._results if self._linear else 0 : self._tensors])
+        ctx.set_materialize_grads(False)  # or each stashed tensor would get a gradient of zeros
+        unneeded = self._linear + self._residual
+        ctx.save_for_backward(*stash, *[None] * unneeded, *inputs[unneeded : self._tensors])
         ctx.stashed, ctx.constants = len(stash), inputs[self._tensors :]
 
-    def _differentiate(self, ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        grads, saved = list(incoming[: self._results]), ctx.saved_tensors
-        stash, tensors = list(saved[: ctx.stashed]), [*(grads if self._linear else ()), *saved[ctx.stashed :]]
+    def _differentiate(self, ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        saved = list(ctx.saved_tensors)
+        stash, tensors = saved[: ctx.stashed], saved[ctx.stashed :]
         needs = list(ctx.needs_input_grad[: self._tensors])
-        if torch.is_grad_enabled() or compat.is_batched(grads[0]):
-            found = self._differentiate_reference(grads, tensors, needs, ctx.constants)
+        if self._linear:
+            tensors[0] = grad
+        if self._residual:
+            needs[1] = False
+        if not any(needs):
+            found: Sequence[Tensor] = ()
+        elif torch.is_grad_enabled() or compat.is_batched(grad):
+            found = self._differentiate_reference(grad, tensors, needs, ctx.constants)
         else:
-            found = self._registered_backward(grads, stash, needs, *tensors, *ctx.constants)
+            found = self._registered_backward(grad, stash, needs, *tensors, *ctx.constants)
         remaining = iter(found)
-        return tuple(next(remaining) if needed else None for needed in ctx.needs_input_grad)
+        grads = [next(remaining) if needed else None for needed in needs]
+        if self._residual and ctx.needs_input_grad[1]:
+            grads[1] = grad
+        return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
     def _differentiate_reference(
-        self, grads: list[Tensor], tensors: list[Tensor], needs: list[bool], constants: tuple[Any, ...]
+        self, grad: Tensor, tensors: list[Tensor], needs: list[bool], constants: tuple[Any, ...]
     ) -> Sequence[Tensor]:
         """For `create_graph=True` and batched gradients, which the backward kernels cannot serve."""
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             if self._linear:
-                for i, grad in enumerate(grads):
-                    tensors[i] = torch.zeros(
-                        grad.shape, dtype=grad.dtype, device=grad.device
-                    ).requires_grad_()
+                tensors[0] = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device).requires_grad_()
             # An alias each, so that a tensor passed twice gets each of its two gradients once.
             tensors = [t.view_as(t) if needed else t for t, needed in zip(tensors, needs, strict=True)]
-            results = self._reference.forward(*tensors, *constants)
+            result = self._reference.forward(*tensors, *constants)
         wanted = [t for t, needed in zip(tensors, needs, strict=True) if needed]
-        return torch.autograd.grad(results, wanted, grads, create_graph=create_graph)
+        return torch.autograd.grad(result, wanted, grad, create_graph=create_graph)
 
 
 _import = functools.cache(importlib.import_module)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,6 +15,14 @@ from hyperacc import compat
 
 #: The largest difference that rounding explains, relative to the largest value.
 TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+_state = threading.local()
+
+
+def is_running() -> bool:
+    """True inside a probe, where every replaced module and function must take its original path."""
+    return getattr(_state, "running", False)
 
 
 @contextlib.contextmanager
@@ -33,9 +42,11 @@ def aside(device: torch.device | None = None) -> Iterator[None]:
     ):
         warnings.simplefilter("ignore")
         torch.set_autocast_cache_enabled(False)  # or the cache would keep our clones alive
+        was_running, _state.running = is_running(), True
         try:
             yield
         finally:
+            _state.running = was_running
             torch.set_autocast_cache_enabled(caching)
 
 
@@ -87,7 +98,7 @@ def difference(expected: Tensor, actual: Tensor) -> float:
 
 def tolerance(*tensors: Any) -> float:
     """That of the coarsest dtype among the tensors."""
-    return max(TOLERANCE.get(getattr(t, "dtype", None), 0.0) for t in tensors)  # type: ignore[arg-type]
+    return max(TOLERANCE.get(t.dtype, 0.0) for t in tensors if isinstance(t, Tensor))
 
 
 def disagreement(expected: Sequence[Any], actual: Sequence[Any], allowed: float) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -51,6 +51,10 @@ class Replacement(ABC):
         """The backend that `fused` will use, or None if it cannot serve these tensors."""
         return backend_for(*tensors)
 
+    def least_tolerance(self, *tensors: Any) -> float:
+        """For a computation that rounds more coarsely than its inputs and results show."""
+        return 0.0
+
     def is_always_timed(self, *tensors: Any) -> bool:
         """True where the replacement must measure faster even when its feature is on."""
         return False
@@ -71,8 +75,16 @@ class Replacement(ABC):
 class Gate(Protocol):
     """What a swapped module sees of the guard."""
 
+    replacement: Any
+
     def __call__(self, owner: Any, *tensors: Any) -> Any:
         """The replacement's result, or None if this call must take the original path."""
+
+    def of(self, replacement: Replacement) -> Gate:
+        """The gate of a variant that only a call reveals. Equal replacements share one."""
+
+    def leave_alone(self, reason: str) -> None:
+        """Report why calls take the original path."""
 
 
 def with_weight_and_bias(gate: Gate, layer: Any, args: Any, kwargs: Any) -> Any:
@@ -86,8 +98,21 @@ class Site:
 
     module: nn.Module
     mixin: type
-    replacement: Replacement
-    variant: Hashable
+    #: None where the interceptor picks one for each call, through `Gate.of`.
+    replacement: Replacement | None = None
+    variant: Hashable = None
+
+
+@dataclass(frozen=True)
+class FunctionSite:
+    """A function to patch in a Python module, and so for every model that calls it."""
+
+    owner: Any
+    name: str
+    #: `intercept(gate, original, args, kwargs)` answers a call, or returns None to pass it on.
+    intercept: Callable[..., Any]
+    #: Its name in the report, where that is not `name`.
+    label: str = ""
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import torch
 from torch import nn
 
 from hyperacc import swapping
 from hyperacc.guard import Guard, Policy
 from hyperacc.ops import native
-from hyperacc.ops.replacement import Site, Unknown
+from hyperacc.ops.entropy import targets as cross_entropy
+from hyperacc.ops.gated import targets as gated_mlp
+from hyperacc.ops.gelu import targets as fast_gelu
+from hyperacc.ops.linear_entropy import targets as linear_cross_entropy
+from hyperacc.ops.masking import targets as dropout
+from hyperacc.ops.replacement import FunctionSite, Site, Unknown
 from hyperacc.ops.rmsnorm import targets as rmsnorm
+from hyperacc.ops.rotary import targets as rope
 from hyperacc.ops.routes import convolution, linear
-from hyperacc.passes.base import Declined, Pass, Phase, counted
+from hyperacc.passes.base import DETERMINISTIC, Declined, Pass, Phase, counted
+from hyperacc.patching import Edits, Shared
+
+Found = Site | FunctionSite | Unknown
+
+#: A function is patched once, however many models call it.
+_functions: dict[tuple[int, str], Shared] = {}
 
 
 class Fuse(Pass):
@@ -21,43 +34,119 @@ class Fuse(Pass):
 
     #: What is looked for, in the words of the report.
     sought: ClassVar[str]
-    find: ClassVar[Callable[[nn.Module], Iterable[Site | Unknown]]]
+    find: ClassVar[Callable[[nn.Module], Iterable[Found]]]
+    #: torch's own functions, which are patched only when the feature is on.
+    torch_functions: ClassVar[tuple[FunctionSite, ...]] = ()
+    #: A feature whose kernel does this one's work too.
+    absorbed_by: ClassVar[str | None] = None
     uses_kernels: ClassVar[bool] = True
 
-    def sites(self, model: nn.Module) -> Iterable[Site | Unknown]:
-        return type(self).find(model)
+    def sites(self, model: nn.Module) -> Iterable[Found]:
+        return *type(self).find(model), *(() if self.auto else self.torch_functions)
 
     def apply(self, target: nn.Module) -> None:
-        policy = Policy(self.outcome, self.auto, self.options["shift_compare"], self.fault)
-        guards: dict[Hashable, Guard] = {}
-        replaced, left_alone = 0, set()
+        self._policy = Policy(self.outcome, self.auto, self.options["shift_compare"], self.fault)
+        self._guards: dict[Hashable, Guard] = {}
+        modules, functions, left_alone = 0, set(), set()
         for site in list(self.sites(target)):
             if isinstance(site, Unknown):
                 left_alone.add(f"{site.name} (unknown variant)")
-            elif swapping.has_state(site.module, self.name):
-                continue
+            elif isinstance(site, FunctionSite):
+                self._patch(site)
+                functions.add(site.label or site.name)
             elif not swapping.can_swap(site.module):
                 left_alone.add(f"{type(site.module).__name__} (patched by other code)")
-            else:
-                guard = guards.setdefault(
-                    site.variant, Guard(site.replacement, policy, type(site.module).__name__)
-                )
-                swapping.swap(site.module, site.mixin, self.name, guard, self.edits)
-                replaced += 1
+            elif not swapping.has_state(site.module, self.name):
+                self._swap(site)
+                modules += 1
         notes = [f"left alone: {', '.join(sorted(left_alone))}"] if left_alone else []
-        if not replaced:
+        if not (modules or functions):
             raise Declined(notes[0] if notes else f"the model has no {self.sought}")
-        for note in (counted(replaced, "module"), *notes):
+        for note in (", ".join([counted(modules, "module")] * bool(modules) + sorted(functions)), *notes):
             self.outcome.note(note)
         self.outcome.waiting = True
         if self.uses_kernels and self.job.device == "cpu" and not native.available():
             self.outcome.note(f"only the reference is available: {native.describe()}")
+
+    def _swap(self, site: Site) -> None:
+        guard = Guard(site.replacement, self._policy, type(site.module).__name__)
+        swapping.swap(
+            site.module, site.mixin, self.name, self._guards.setdefault(site.variant, guard), self.edits
+        )
+
+    def _patch(self, site: FunctionSite) -> None:
+        guard, key = Guard(None, self._policy, site.label or site.name), (id(site.owner), site.name)
+
+        def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            result = None if torch.compiler.is_compiling() else site.intercept(guard, original, args, kwargs)
+            return original(*args, **kwargs) if result is None else result
+
+        def install(edits: Edits) -> None:
+            edits.on_undo(lambda: _functions.pop(key))
+            edits.wrap(site.owner, site.name, around)
+
+        _functions.setdefault(key, Shared(install)).acquire(self.edits)
+
+    def after_step(self) -> None:
+        if self.absorbed_by and self.outcome.status == "pending":
+            other = self.report.features[self.absorbed_by]
+            if other.calls:
+                self.outcome.done, self.outcome.backend = True, other.backend
+                self.outcome.note(f"computed inside {self.absorbed_by}")
 
 
 class RMSNorm(Fuse):
     name = "rmsnorm"
     sought = "RMSNorm"
     find = rmsnorm.find
+
+
+class Rope(Fuse):
+    name = "rope"
+    sought = "function that applies rotary embeddings"
+    find = rope.find
+
+
+class GatedMlp(Fuse):
+    name = "gated_mlp"
+    sought = "SwiGLU or GeGLU block"
+    find = gated_mlp.find
+
+
+class FastGelu(Fuse):
+    name = "fast_gelu"
+    sought = "GELU module of the tanh form"
+    find = fast_gelu.find
+    torch_functions = fast_gelu.FUNCTIONS
+    absorbed_by = "gated_mlp"
+
+
+class Dropout(Fuse):
+    name = "dropout"
+    sought = "Dropout module"
+    find = dropout.find
+    torch_functions = dropout.FUNCTIONS
+
+    def declines(self, target: nn.Module) -> str | None:
+        return DETERMINISTIC if self.must_keep_random_draws else None
+
+    def apply(self, target: nn.Module) -> None:
+        super().apply(target)
+        self.outcome.note("draws other masks than torch does")
+
+
+class CrossEntropy(Fuse):
+    name = "cross_entropy"
+    sought = "causal-LM loss or CrossEntropyLoss module"
+    find = cross_entropy.find
+    torch_functions = cross_entropy.FUNCTIONS
+    absorbed_by = "linear_cross_entropy"
+
+
+class LinearCrossEntropy(Fuse):
+    name = "linear_cross_entropy"
+    sought = "causal-LM loss behind a plain Linear layer"
+    find = linear_cross_entropy.find
 
 
 class _CpuRoute(Fuse):

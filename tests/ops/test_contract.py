@@ -81,7 +81,8 @@ def transposed(t):
 
 
 def expanded(t):
-    return t[:1].expand(t.shape) if t.dim() and t.numel() else t
+    # A matrix keeps its rows: with equal rows as a weight, the true gradient is zero.
+    return t[:1].expand(t.shape) if t.dim() not in (0, 2) and t.numel() else t
 
 
 @every_sample
@@ -150,4 +151,8 @@ def test_results_do_not_depend_on_the_thread_count(operator, sample):
         shared = probe.evaluate(operator, arguments)
     finally:
         torch.set_num_threads(1)
-    assert all(map(torch.equal, alone, shared))
+    for got, want in zip(shared, alone, strict=True):
+        # torch's matrix products do depend on it.
+        close(got, want) if operator.name == "linear_cross_entropy" else torch.testing.assert_close(
+            got, want, rtol=0, atol=0
+        )

@@ -138,3 +138,11 @@ def test_the_users_shape_error_passes_unchanged():
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         ops.rms_norm(**{"x": torch.ones(2, 4)} | arguments)
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (0, 2, 3, 1)])
+def test_the_result_has_the_layout_that_eager_code_would_give(order):
+    model, stock = with_twin(upstream("llama", "LlamaRMSNorm")(6), rmsnorm=True)
+    x = torch.randn(2, 6, 6, 6).permute(order)
+    assert_matches(model, stock, lambda m: m(x))
+    assert model(x).stride() == stock(x).stride()

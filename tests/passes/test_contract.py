@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import hyperacc
 from hyperacc.passes import Phase, passes_of
-from tests.helpers import Mixed, assert_matches, close, feature, images, only
+from tests.helpers import Mixed, assert_matches, close, feature, images, only, tiny_llama
 
 #: For each model pass: a model that it changes, and a function from the model to its output.
 MIXED = Mixed, lambda model: model(images()[0])
@@ -25,6 +25,10 @@ MODELS["conv"] = (
     lambda: nn.Conv2d(16, 16, 3),
     lambda model: model(images(96)[0].view(2, 24, 24, 16).permute(0, 3, 1, 2)),
 )
+TOKENS = torch.arange(24).view(2, 12)
+LLAMA = tiny_llama, lambda model: model(TOKENS, labels=TOKENS).loss
+MODELS |= dict.fromkeys(("rope", "gated_mlp", "cross_entropy", "linear_cross_entropy"), LLAMA)
+MODELS |= {"fast_gelu": MIXED, "dropout": (lambda: nn.Sequential(Mixed(), nn.Dropout()), MIXED[1])}
 OTHERS = {
     Phase.PROCESS: Mixed,
     Phase.OPTIMIZER: lambda: torch.optim.AdamW(Mixed().parameters()),
@@ -48,8 +52,8 @@ def accelerated(name):
     build, call = MODELS[name]
     stock = build()
     model = only(copy.deepcopy(stock), **{name: True}, **SETTINGS)
-    call(model).sum().backward()
     call(stock).sum().backward()
+    call(model).sum().backward()
     assert feature(name)["status"] == "applied"
     return model, stock, call
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from hyperacc.ops import layout
 from hyperacc.ops.operator import Operator
 from hyperacc.ops.rmsnorm.reference import CASTS
 
@@ -30,4 +31,4 @@ def rms_norm(
         raise ValueError(f"weight must be floating-point of shape [{x.shape[-1]}], got {got}")
     if cast not in CASTS:
         raise ValueError(f"cast must be one of {CASTS}, got {cast!r}")
-    return _operator(x, weight, float(eps), float(offset), cast)
+    return layout.rowwise(lambda rows: _operator(rows, weight, float(eps), float(offset), cast), x)

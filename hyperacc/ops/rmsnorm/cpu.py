@@ -23,7 +23,7 @@ def forward(
 
 
 def backward(
-    grads: Sequence[Tensor],
+    grad: Tensor,
     stash: Sequence[Tensor],
     needs: Sequence[bool],
     x: Tensor,
@@ -32,7 +32,7 @@ def backward(
     offset: float,
     cast: str,
 ) -> tuple[Tensor, Tensor | None]:
-    (grad,), (rstd,) = grads, stash
+    (rstd,) = stash
     rows, width = rstd.numel(), x.shape[-1]
     blocks = max(1, min(rows // 16, x.numel() // 32768, 128))
     dx = x.new_empty(x.shape)

@@ -114,7 +114,7 @@ def forward(
 
 
 def backward(
-    grads: Sequence[Tensor],
+    grad: Tensor,
     stash: Sequence[Tensor],
     needs: Sequence[bool],
     x: Tensor,
@@ -125,7 +125,7 @@ def backward(
 ) -> tuple[Tensor, Tensor | None]:
     rstd = stash[0].contiguous()
     rows, width = rstd.numel(), x.shape[-1]
-    inputs = grads[0].contiguous(), x.contiguous(), (x if weight is None else weight.contiguous()), rstd
+    inputs = grad.contiguous(), x.contiguous(), (x if weight is None else weight.contiguous()), rstd
     constants = _constants(x, weight, cast)
     means = rstd
     if constants["WIDE"]:

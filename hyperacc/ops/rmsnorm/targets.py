@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,16 +13,27 @@ from torch import Tensor, nn
 
 from hyperacc.ops import inspection, probe
 from hyperacc.ops.replacement import Gate, Replacement, Site, Unknown
-from hyperacc.ops.rmsnorm import reference, rms_norm
+from hyperacc.ops.rmsnorm import adaptive, reference, rms_norm
 from hyperacc.ops.sample import Maker
-from hyperacc.swapping import interceptor, stand_in, stock_state
+from hyperacc.swapping import interceptor, stand_in
 
 _F32, _BF16 = torch.float32, torch.bfloat16
 
 
-@interceptor("rmsnorm")
-def _fused(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
+def _intercept(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
     return gate(module, args[0], getattr(module, "weight", None)) if len(args) == 1 and not kwargs else None
+
+
+_fused = interceptor("rmsnorm")(_intercept)
+
+
+@interceptor("rmsnorm")
+def _fused_pair(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
+    """For openpi's norm, which returns a gate of None when it is given no condition."""
+    if not args or any(extra is not None for extra in (*args[1:], *kwargs.values())):
+        return None
+    result = _intercept(gate, module, args[:1], {})
+    return None if result is None else (result, None)
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,8 @@ class Variant(Replacement):
     eps_name: str
     offset: float
     cast: str
+    #: The module returns `(result, None)`.
+    pair: bool = False
 
     def eps(self, owner: Any) -> float:
         eps = getattr(owner, self.eps_name)
@@ -39,7 +53,11 @@ class Variant(Replacement):
 
     def original(self, owner: Any, *tensors: Any) -> Any:
         x, weight = tensors
-        return _twin(owner, weight).forward(x)
+        return self.unpack(_twin(owner, weight).forward(x))
+
+    def unpack(self, returned: Any) -> Any:
+        is_pair = type(returned) is tuple and len(returned) == 2 and returned[1] is None
+        return (returned[0] if is_pair else None) if self.pair else returned
 
     def fused(self, owner: Any, *tensors: Any) -> Any:
         x, weight = tensors
@@ -63,7 +81,9 @@ def find(model: nn.Module) -> Iterator[Site | Unknown]:
                 known[key] = _identify(module)
             variant = known[key]
         if variant:
-            yield Site(module, _fused, variant, key)
+            yield Site(module, _fused_pair if variant.pair else _fused, variant, key)
+        elif site := adaptive.identify(module):
+            yield site
         elif "rms" in type(module).__name__.lower():
             yield Unknown(type(module).__name__)
 
@@ -72,15 +92,10 @@ def _twin(module: nn.Module, weight: Tensor | None) -> Any:
     return stand_in(module) if weight is None else stand_in(module, weight=weight)
 
 
-def _eps_names(module: nn.Module) -> list[str]:
-    state = stock_state(module).items()
-    return [name for name, value in state if "eps" in name.lower() and isinstance(value, float | int | None)]
-
-
 def _could_be_norm(module: nn.Module) -> bool:
     parameters = dict(module.named_parameters(recurse=False))
     return (
-        bool(_eps_names(module))
+        bool(inspection.eps_names(module))
         and not isinstance(module, nn.LayerNorm | nn.GroupNorm)
         and next(module.children(), None) is None
         and all(name == "weight" for name, _ in module.named_buffers())
@@ -100,11 +115,10 @@ def _identify(module: nn.Module) -> Variant | None:
         # Small rows show where epsilon goes, and large ones any clamp.
         x = make(2, 4, shape[0], grad=False) * torch.tensor([[1e-4], [1e-2], [1.0], [1e3]], device="cpu")
         w = None if weight is None else make(shape[0], grad=False)
-        for name in _eps_names(module):
-            for offset in (0.0, 1.0):
-                if _matches(module, Variant(name, offset, "output"), x, w):
-                    variants = [Variant(name, offset, cast) for cast in ("output", "input", "weight")]
-                    return min(variants, key=lambda variant: _rounding_gap(module, variant, x, w))
+        for name, offset, pair in itertools.product(inspection.eps_names(module), (0.0, 1.0), (False, True)):
+            variants = [Variant(name, offset, cast, pair) for cast in ("output", "input", "weight")]
+            if _matches(module, variants[0], x, w):
+                return min(variants, key=lambda variant: _rounding_gap(module, variant, x, w))
     return None
 
 
@@ -119,7 +133,7 @@ def _matches(module: nn.Module, variant: Variant, x: Tensor, weight: Tensor | No
         twin.training = training
         before = dict(vars(twin))
         try:
-            expected = probe.evaluate(lambda x, _, twin=twin: twin.forward(x), tensors)
+            expected = probe.evaluate(lambda x, _, twin=twin: variant.unpack(twin.forward(x)), tensors)
         except Exception:
             return False
         actual = probe.evaluate(functools.partial(_reference, module, variant), tensors)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
 from abc import abstractmethod
@@ -28,10 +27,6 @@ _depthwise_forward = native.Kernel("ha_depthwise_forward", "pppp")
 _depthwise_input_grad = native.Kernel("ha_depthwise_input_grad", "pppp")
 _depthwise_weight_grad = native.Kernel("ha_depthwise_weight_grad", "pppip")
 _winograd_transform = native.Kernel("ha_winograd_transform", "ppiip")
-
-
-def _struct(*fields: int) -> Any:
-    return (ctypes.c_int64 * len(fields))(*fields)
 
 
 def _image(*shape: int) -> Tensor:
@@ -145,7 +140,7 @@ class _Pointwise(Route):
 
 class _Depthwise(Route):
     def geometry(self, x: Tensor, y: Tensor) -> Any:
-        return _struct(*x.shape, *y.shape[2:], *self.weight_shape[2:], *self.stride, *self.padding)
+        return native.struct(*x.shape, *y.shape[2:], *self.weight_shape[2:], *self.stride, *self.padding)
 
     def forward(self, x: Tensor, weight: Tensor, y: Tensor) -> None:
         _depthwise_forward(x, weight.flatten(1).t().contiguous(), y, self.geometry(x, y))
@@ -185,7 +180,7 @@ class _Winograd(Route):
             tiles = image.new_empty_strided((36, rows, channels), (rows * channels + 48, channels, 1))
         padding = self.padding if side == 6 else (0, 0)
         _winograd_transform(
-            image, tiles, side, back, _struct(*image.shape, *counts, *padding, tiles.stride(0))
+            image, tiles, side, back, native.struct(*image.shape, *counts, *padding, tiles.stride(0))
         )
         return tiles
 

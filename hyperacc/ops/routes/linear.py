@@ -8,7 +8,8 @@ products are exact in float32 and both ways accumulate there.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+import timeit
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -153,3 +154,26 @@ def find(model: nn.Module, *, even_small: bool) -> Iterator[Site]:
         plain = stock_class(m).forward is nn.Linear.forward
         if plain and isinstance(m, nn.Linear) and (even_small or m.in_features * m.out_features >= _SMALLEST):
             yield Site(m, _routed, _Route(), (m.in_features, m.out_features))
+
+
+@functools.cache
+def _onednn_wins() -> bool:
+    onednn = _onednn()
+    if onednn is None:
+        return False
+    x, weight = (torch.ones(rows, 512, dtype=torch.float32, device="cpu") for rows in (256, 2048))
+    with torch.autocast("cpu", enabled=False):
+        ours, theirs = (
+            min(timeit.repeat(functools.partial(f, x, weight), number=1)) for f in (onednn, F.linear)
+        )
+    return ours < 0.7 * theirs
+
+
+def faster_than_torch(x: Tensor) -> Callable[..., Tensor] | None:
+    """oneDNN's `linear`, without autograd, for float32 on a CPU where it is far ahead."""
+    eligible = x.device.type == "cpu" and x.dtype == torch.float32
+    return (
+        _onednn()
+        if eligible and not torch.are_deterministic_algorithms_enabled() and _onednn_wins()
+        else None
+    )

@@ -94,7 +94,7 @@ class Compile(Pass):
             if name != "forward" and not trained:
                 return eagerly(module, *args, **kwargs)
             self._compiled[key] = torch.compile(
-                entries.own_code(eagerly, f"{type(module).__name__}.{name}"),
+                swapping.own_code(eagerly, f"{type(module).__name__}.{name}"),
                 backend=self._backend,
                 fullgraph=self.options["compile_fullgraph"],
                 dynamic=self.options["compile_dynamic"],

@@ -4,21 +4,14 @@ from __future__ import annotations
 
 import functools
 import threading
-import types
 from typing import Any
 
 import torch
 
-from hyperacc.swapping import below
+from hyperacc.swapping import below, own_code
 
 #: `inside` is true while a compiled region runs in this thread.
 running = threading.local()
-
-
-def own_code(function: Any, name: str) -> Any:
-    """A copy with its own code object, on which torch keeps compiled graphs and counts recompiles."""
-    code = function.__code__.replace(co_name=name)
-    return types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
 
 
 @functools.lru_cache(maxsize=1024)

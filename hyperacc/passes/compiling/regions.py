@@ -67,6 +67,8 @@ def modules(root: nn.Module, threshold: int) -> Iterator[nn.Module]:
             bool(children) and _size(module) > threshold and (module is root or _has_repeated_blocks(module))
         )
         passive = isinstance(module, _CONTAINERS) or _is_wrapper(module)
+        # The fused output layer and loss run outside any graph, or the logits would be materialised.
+        passive |= any(swapping.has_state(inner, "linear_cross_entropy") for inner in module.modules())
         has_weights = next(module.parameters(), None) is not None
         if not (split or passive) and has_weights and (children or reached_directly):
             yield module

@@ -1,0 +1,27 @@
+"""Binds csrc/cross_entropy.cpp."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from hyperacc.ops.native import Kernel
+
+_forward = Kernel("ha_cross_entropy_forward", "ppppiiifi")
+_backward = Kernel("ha_cross_entropy_backward", "pppppiiifi")
+
+
+def forward(outputs: Sequence[Tensor], logits: Tensor, target: Tensor, *settings: Any) -> None:
+    _forward(logits.contiguous(), target.contiguous(), *outputs, *logits.shape, *settings, logits.dtype)
+
+
+def backward(
+    grad: Tensor, stash: Any, needs: Any, logits: Tensor, target: Tensor, *settings: Any, reuse: bool = False
+) -> Any:
+    """With `reuse`, the logits are the caller's own contiguous scratch, and become their gradient."""
+    result = logits if reuse else logits.new_empty(logits.shape)
+    inputs = (t.contiguous() for t in (grad, logits, target, stash[0]))
+    _backward(*inputs, result, *logits.shape, *settings, logits.dtype)
+    return (result,)

@@ -1,0 +1,63 @@
+"""The loop over chunks of rows: torch's products around a backend's cross-entropy kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperacc import compat
+from hyperacc.ops.entropy import reference as entropy
+from hyperacc.ops.routes import linear
+
+
+def rows_at_a_time(x: Tensor, weight: Tensor) -> int:
+    """An eighth of the logits or less, but enough rows to repay each pass over the weight."""
+    return max(256, min(len(x) // 8, (1 << 28) // len(weight)))
+
+
+def forward(
+    kernels: ModuleType,
+    outputs: Sequence[Tensor],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    *settings: Any,
+) -> None:
+    (total, dx, dweight, dbias), (*settings, wanted) = outputs, settings  # type: ignore[assignment]
+    if x.device.type == "cpu" and not compat.cpu_multiplies(x.dtype):
+        x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
+    onednn = linear.faster_than_torch(x)
+    product = onednn or torch.nn.functional.linear
+    step = rows_at_a_time(x, weight)
+    total.zero_(), dweight.zero_(), dbias.zero_()
+    with torch.autocast(x.device.type, enabled=False):
+        for start in range(0, len(x), step):
+            rows, labels = x[start : start + step].contiguous(), target[start : start + step]
+            logits = product(rows, weight, bias)
+            losses, stats = entropy.allocate(logits, labels, *settings)
+            kernels.forward((losses, stats), logits, labels, *settings)
+            total += losses.sum()
+            if not any(wanted):
+                continue
+            # The gradient of the sum, not of the mean, which would underflow in float16.
+            (grad,) = kernels.backward(losses.fill_(1), (stats,), None, logits, labels, *settings, reuse=True)
+            if wanted[0]:
+                dx[start : start + step] = product(grad, weight.t())
+            if wanted[1] and grad.dtype == dweight.dtype and not onednn:
+                dweight.addmm_(grad.t(), rows)
+            elif wanted[1]:
+                dweight += product(grad.t().contiguous() if onednn else grad.t(), rows.t())
+            if wanted[2]:
+                dbias += grad.sum(0, dtype=torch.float32)
+            del logits, grad  # before the next chunk's are made
+
+
+def backward(grad: Tensor, stash: Sequence[Tensor], needs: Sequence[bool], x: Tensor, *_: Any) -> Any:
+    return [
+        (stored * grad).to(x.dtype) if needed else None for stored, needed in zip(stash, needs, strict=False)
+    ]

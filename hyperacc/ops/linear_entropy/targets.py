@@ -1,0 +1,132 @@
+"""Joins the output layer of a transformers causal LM with its loss.
+
+While the model trains on labels, its output layer returns a placeholder. If the loss receives that untouched,
+the two are fused. Any other use (soft-capping, scaling) turns it into the real logits.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperacc import compat
+from hyperacc.ops import probe
+from hyperacc.ops.entropy.targets import CausalCall, Loss, has_causal_loss, loss_interceptor
+from hyperacc.ops.linear_entropy import linear_cross_entropy
+from hyperacc.ops.operator import autocast_dtype, is_plain
+from hyperacc.ops.replacement import Gate, Site
+from hyperacc.swapping import below, interceptor, stock_class
+
+_NAME = "linear_cross_entropy"
+
+#: `head` is the output layer that may defer its work in this thread.
+_deferring = threading.local()
+
+
+class _Deferred(Tensor):
+    inputs: tuple[Any, ...]
+    compute: Callable[[], Tensor]
+    logits: Tensor | None = None
+    fused = False
+
+    def real(self) -> Tensor:
+        if self.logits is None:
+            self.logits = self.compute()
+        return self.logits
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.float and args[0].logits is None:
+            return args[0]  # the loss computes in float32 anyway
+        return function(*_resolved(args), **_resolved(kwargs or {}))
+
+
+def _resolved(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_resolved, value))
+    if type(value) is dict:
+        return {key: _resolved(item) for key, item in value.items()}
+    return value.real() if isinstance(value, _Deferred) else value
+
+
+@dataclass(frozen=True)
+class _Fused(Loss):
+    """Its tensors are the layer's input, weight and bias, and the labels."""
+
+    operator = _NAME
+
+    kind: Hashable
+
+    def original(self, owner: Any, *tensors: Any) -> Any:
+        return owner.original(nn.functional.linear(*tensors[:3]), tensors[3])
+
+    def fused(self, owner: Any, *tensors: Any) -> Any:
+        x, weight, bias, labels = tensors
+        return owner.fused(functools.partial(linear_cross_entropy, x, weight, bias=bias), labels)
+
+    def backend(self, *tensors: Any) -> str | None:
+        return super().backend(*tensors) if tensors[0].element_size() < 8 else None
+
+    def least_tolerance(self, *tensors: Any) -> float:
+        return probe.TOLERANCE.get(autocast_dtype(tensors[0]) or torch.float32, 0.0)
+
+
+@interceptor(_NAME)
+def _head(gate: Gate, head: Any, args: Any, kwargs: Any) -> Any:
+    if getattr(_deferring, "head", None) is not head or len(args) != 1 or kwargs:
+        return None
+    if compat.has_hooks(head) or not is_plain((args[0], head.weight, head.bias)):
+        gate.leave_alone("the output layer is hooked or sharded, so its logits are computed")
+        return None
+    deferred = args[0].new_empty(0).as_subclass(_Deferred)
+    deferred.inputs = args[0], head.weight, head.bias
+    deferred.compute = functools.partial(below(_head, head, "forward"), args[0])
+    return deferred
+
+
+def _loss(gate: Gate, function: Any, args: Any, kwargs: Any) -> Any:
+    call, loss = CausalCall.of(function, args, kwargs), None
+    if call and isinstance(call.logits, _Deferred) and call.logits.logits is None:
+        x, weight, bias = call.logits.inputs
+        if len(weight) == call.vocab_size:
+            loss = gate.of(_Fused(call.kind))(call, x, weight, bias, call.labels.to(x.device))
+        call.logits.fused = loss is not None
+    elif getattr(_deferring, "head", None) is not None:
+        gate.leave_alone("the model changes its logits before the loss, so they are computed")
+    return function(*_resolved(args), **_resolved(kwargs)) if loss is None else loss
+
+
+@interceptor(_NAME)
+def _forward(gate: Gate, model: Any, args: Any, kwargs: Any) -> Any:
+    # Evaluation and generation need the logits.
+    if not (model.training and torch.is_grad_enabled()) or kwargs.get("labels") is None:
+        return None
+    outer, _deferring.head = getattr(_deferring, "head", None), model.get_output_embeddings()
+    try:
+        output = below(_forward, model, "forward")(*args, **kwargs)
+    finally:
+        _deferring.head = outer
+
+    def final(value: Any) -> Any:
+        return (None if value.fused else value.real()) if isinstance(value, _Deferred) else value
+
+    if isinstance(output, dict):
+        return type(output)(**{key: final(value) for key, value in output.items()})
+    return tuple(map(final, output)) if isinstance(output, tuple) else output
+
+
+_model = type("FusedHead", (_forward, loss_interceptor(_NAME, _loss)), {})
+
+
+def find(model: nn.Module) -> Iterator[Site]:
+    for module in filter(has_causal_loss, model.modules()):
+        head = module.get_output_embeddings()  # type: ignore[operator]
+        if isinstance(head, nn.Linear) and stock_class(head).forward is nn.Linear.forward:
+            yield Site(module, _model, variant=_NAME)
+            yield Site(head, _head, variant=_NAME)

@@ -1,0 +1,202 @@
+"""Finds dropout: `nn.Dropout`, `F.dropout`, attention on CPU, and dropout followed by a residual add."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperacc import compat
+from hyperacc.ops import inspection, probe
+from hyperacc.ops.masking import draw_seed, seeded
+from hyperacc.ops.operator import autocast_dtype, is_plain
+from hyperacc.ops.replacement import FunctionSite, Gate, Replacement, Site, leading_excerpt
+from hyperacc.ops.sample import Maker
+from hyperacc.swapping import interceptor, stock_class
+
+
+@dataclass(frozen=True)
+class _Dropout(Replacement):
+    """Its owner is the probability, and its tensors are the input and a residual or None."""
+
+    operator = "dropout"
+
+    def original(self, owner: Any, *tensors: Any) -> Any:
+        x, residual = tensors
+        return torch.dropout(x, owner, True) if residual is None else torch.dropout(x, owner, True) + residual
+
+    def fused(self, owner: Any, *tensors: Any) -> Any:
+        x, residual = tensors
+        return seeded(x, residual, draw_seed(x.device), owner)
+
+    def form(self, *tensors: Any) -> Hashable:
+        x, residual = tensors
+        return x.dtype, None if residual is None else (residual.dtype, residual.shape == x.shape)
+
+    def backend(self, *tensors: Any) -> str | None:
+        x, residual = tensors
+        fits = x.is_floating_point() and (residual is None or residual.shape == x.shape)
+        return super().backend(*tensors) if fits else None
+
+    def excerpt(self, *tensors: Any) -> Any:
+        return [None if t is None else t[leading_excerpt(tensors[0], keep=0)] for t in tensors]
+
+    def expected(self, owner: Any, *tensors: Any) -> Any:
+        return None
+
+    def check(self, owner: Any, *tensors: Any) -> tuple[Any, Any]:
+        """Dropout is held against its own mask, and the mask against the keep rate."""
+        x, seed = tensors[0], torch.tensor(0x0123_4567_89AB_CDEF, device=tensors[0].device)
+        kept = seeded(torch.ones_like(x), None, seed, owner) != 0
+        expected = x.numel() * (1 - owner)
+        plausible = abs(int(kept.sum()) - expected) <= 6 * math.sqrt(expected * owner) + 6
+
+        def masked(x: Tensor, residual: Tensor | None) -> Tensor:
+            dropped = x * kept * (1 / (1 - owner) if plausible else math.nan)
+            return dropped if residual is None else dropped + residual
+
+        return masked, lambda x, residual: seeded(x, residual, seed, owner)
+
+
+_DROPOUT = _Dropout()
+
+
+def _drop(gate: Gate, x: Any, p: Any, training: Any, inplace: Any = False, residual: Any = None) -> Any:
+    active = training and not inplace and isinstance(p, float) and 0 < p < 1
+    return gate.of(_DROPOUT)(p, x, residual) if active else None
+
+
+def _drop_and_add(gate: Gate, layer: Any, x: Tensor, residual: Tensor) -> Tensor:
+    result = None
+    if _is_dropout(layer) and not compat.has_hooks(layer):
+        result = _drop(gate, x, layer.p, layer.training, residual=residual)
+    return layer(x) + residual if result is None else result
+
+
+def _is_dropout(module: Any) -> bool:
+    return isinstance(module, nn.Dropout) and stock_class(module).forward is nn.Dropout.forward
+
+
+@interceptor("dropout")
+def _layer(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
+    return _drop(gate, args[0], module.p, module.training, module.inplace) if len(args) == 1 else None
+
+
+@interceptor("dropout")
+def _bert_output(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
+    """`LayerNorm(dropout(dense(h)) + x)`"""
+    if len(args) != 2 or kwargs or not module.training:
+        return None
+    return module.LayerNorm(_drop_and_add(gate, module.dropout, module.dense(args[0]), args[1]))
+
+
+@interceptor("dropout")
+def _mmcv_ffn(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
+    """`identity + layers(x)`, where the layers end in dropout."""
+    extra = (*args[1:], *kwargs.values())
+    if not args or len(extra) > 1 or kwargs.keys() - {"identity"} or not _is_plain_ffn(module):
+        return None
+    *body, last = module.layers
+    hidden = args[0]
+    for layer in body:
+        hidden = layer(hidden)
+    return _drop_and_add(gate, last, hidden, args[0] if not extra or extra[0] is None else extra[0])
+
+
+def _is_plain_ffn(module: Any) -> bool:
+    others = [child for name, child in module.named_children() if name != "layers"]
+    unhooked = not any(map(compat.has_hooks, (module.layers, *others)))
+    return module.add_identity and unhooked and all(isinstance(child, nn.Identity) for child in others)
+
+
+def _adds_residual(module: Any, outputs: tuple[str, ...], check: Any) -> bool:
+    make = Maker(torch.float32)
+    with probe.aside():
+        values = {name: make(2, 3, 4) for name in (*outputs, "first", "second")}
+        first, second = values.pop("first"), values.pop("second")
+        traced = inspection.trace(module, values, first, second)
+        return bool(traced and check(*traced, values, first, second))
+
+
+def _is_sum(total: Any, a: Tensor, b: Tensor) -> bool:
+    return not probe.disagreement([a + b], [total], 1e-6)
+
+
+def _behaves_as_bert(result: Any, inputs: Any, outputs: Any, hidden: Tensor, residual: Tensor) -> bool:
+    chained = (
+        inputs["dense"] is hidden and inputs["dropout"] is outputs["dense"] and result is outputs["LayerNorm"]
+    )
+    return chained and _is_sum(inputs["LayerNorm"], outputs["dropout"], residual)
+
+
+def _behaves_as_ffn(result: Any, inputs: Any, outputs: Any, x: Tensor, identity: Tensor) -> bool:
+    return inputs["layers"] is x and _is_sum(result, outputs["layers"], identity)
+
+
+def find(model: nn.Module) -> Iterator[Site]:
+    for module in model.modules():
+        children = dict(module.named_children())
+        if _is_dropout(module):
+            yield Site(module, _layer, variant="dropout")
+        elif children.keys() == {"dense", "dropout", "LayerNorm"}:
+            if _adds_residual(module, tuple(children), _behaves_as_bert):
+                yield Site(module, _bert_output, variant="dropout")
+        elif isinstance(layers := children.get("layers"), nn.Sequential) and hasattr(module, "add_identity"):
+            plain = (
+                len(layers)
+                and _is_dropout(layers[-1])
+                and stock_class(layers).forward is nn.Sequential.forward
+            )
+            if plain and _is_plain_ffn(module) and _adds_residual(module, ("layers",), _behaves_as_ffn):
+                yield Site(module, _mmcv_ffn, variant="dropout")
+
+
+def _functional(gate: Gate, original: Any, args: Any, kwargs: Any) -> Any:
+    def bound(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> tuple[Any, ...]:
+        return input, p, training, inplace
+
+    try:
+        arguments = bound(*args, **kwargs)
+    except TypeError:
+        return None
+    return _drop(gate, *arguments)
+
+
+def _attention(gate: Gate, original: Any, args: Any, kwargs: Any) -> Any:
+    """With dropout, torch's CPU attention builds all the weights anyway, and its mask is slow."""
+    p, mask, known = (
+        kwargs.get("dropout_p"),
+        kwargs.get("attn_mask"),
+        {"dropout_p", "attn_mask", "scale", "is_causal"},
+    )
+    if not p or len(args) != 3 or kwargs.keys() - known or probe.is_running() or not is_plain((*args, mask)):
+        return None
+    q, k, v = args
+    exact = all(t.dtype == torch.float32 and t.dim() > 1 for t in args) and not autocast_dtype(q)
+    if q.device.type != "cpu" or not exact or not 0 < p < 1:
+        return None
+    if mask is not None and (kwargs.get("is_causal") or mask.dtype not in (torch.bool, q.dtype)):
+        return None
+    scores = (q * (q.shape[-1] ** -0.5 if kwargs.get("scale") is None else kwargs["scale"])) @ k.mT
+    if kwargs.get("is_causal"):
+        scores += scores.new_full(scores.shape[-2:], -math.inf).triu(1)
+    if mask is None:
+        weights = scores.softmax(-1)
+    else:
+        bias = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
+        # A row that may attend to nothing gives zeros, as in torch.
+        blind = bias.isneginf().all(-1, keepdim=True)
+        weights = scores.add_(bias.masked_fill(blind, 0)).softmax(-1)
+        weights = weights.masked_fill(blind, 0) if blind.any() else weights
+    dropped = _drop(gate, weights, p, True)
+    return (torch.dropout(weights, p, True) if dropped is None else dropped) @ v
+
+
+FUNCTIONS = (
+    FunctionSite(nn.functional, "dropout", _functional),
+    FunctionSite(nn.functional, "scaled_dot_product_attention", _attention),
+)

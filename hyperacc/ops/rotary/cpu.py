@@ -1,0 +1,30 @@
+"""Binds csrc/rope.cpp."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from hyperacc.ops import native
+from hyperacc.ops.rotary.reference import geometry
+
+_kernel = native.Kernel("ha_rope", "pppppiii")
+
+
+def forward(
+    outputs: Sequence[Tensor],
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool,
+    transposed: bool = False,
+) -> None:
+    inputs, sizes = geometry(x, cos.float(), sin.float())
+    _kernel(*inputs, outputs[0], native.struct(*sizes), interleaved, transposed, x.dtype)
+
+
+def backward(grad: Tensor, stash: Any, needs: Any, _: Tensor, *rest: Any) -> Any:
+    forward(results := [grad.new_empty(grad.shape)], grad, *rest, transposed=True)
+    return results

@@ -1,0 +1,31 @@
+import peft
+import pytest
+import torch
+
+from tests.helpers import ROOT, randomized
+from tests.ops import architectures
+
+LLAMA_OPERATORS = ["rmsnorm", "rope", "gated_mlp", "cross_entropy"]
+
+
+@pytest.mark.parametrize("name", architectures.NAMES)
+def test_outputs_and_gradients_match_with_the_operators_that_the_docs_list(name):
+    assert architectures.row(name) in (ROOT / "docs/architectures.md").read_text().splitlines()
+
+
+@pytest.mark.parametrize("reentrant", [None, True, False])
+@pytest.mark.parametrize("lora", [False, True])
+def test_lora_and_activation_checkpointing(lora, reentrant):
+    model, call = architectures.build("llama")
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", lora_dropout=0.1))
+        randomized(torch.nn.ParameterList(p for p in model.parameters() if p.requires_grad))
+    assert architectures.check(model, call) == LLAMA_OPERATORS
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2"])
+def test_under_autocast(name):
+    model, call = architectures.build(name)
+    assert "cross_entropy" in architectures.check(model, torch.autocast("cpu")(call), tolerance=0.15)
