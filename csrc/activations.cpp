@@ -9,16 +9,28 @@ namespace {
 
 constexpr float kLinear = 1.5957691216f, kCubic = kLinear * 0.044715f;
 
-template <bool kGelu>
+// 2^t to 1e-4, which is 40 times finer than bfloat16 rounds. It saturates where sigmoid stays a normal number.
+HA_INLINE Vec rough_exp2(Vec t) {
+  t = at_least(-100, at_most(100, t));
+  const Vec shifted = t + 0x1.8p23f;  // the low bits now hold the nearest integer
+  const Vec r = t - (shifted - 0x1.8p23f);
+  const Vec power = ((0.05517167f * r + 0.24261112f) * r + 0.69326099f) * r + 0.99992807f;
+  return (Vec)((Bits)power + ((Bits)shifted << 23));
+}
+
+template <class T, bool kGelu>
 HA_INLINE Vec gate(Vec x) {
-  return 1.0f / (1.0f + exp(kGelu ? x * (-kLinear - kCubic * x * x) : -x));
+  constexpr bool kRough = std::is_same_v<T, BFloat16>;
+  constexpr float kUnit = kRough ? -1.44269504f : -1.0f;
+  const Vec t = kGelu ? x * (kUnit * kLinear + kUnit * kCubic * (x * x)) : kUnit * x;
+  return 1.0f / (1.0f + (kRough ? rough_exp2(t) : exp(t)));
 }
 
 // The derivative of x * s, where s = gate(x).
 template <bool kGelu>
 HA_INLINE Vec slope(Vec x, Vec s) {
   const Vec spread = x * s * (1.0f - s);
-  return s + (kGelu ? spread * (kLinear + 3 * kCubic * x * x) : spread);
+  return s + (kGelu ? spread * (kLinear + 3 * kCubic * (x * x)) : spread);
 }
 
 template <class Body>
@@ -40,10 +52,12 @@ HA_EXPORT int ha_activation_forward(const void* x, const void* up, void* y, i64 
       const T* xs = static_cast<const T*>(x) + row * x_stride;
       const T* ups = static_cast<const T*>(up) + row * up_stride;
       T* ys = static_cast<T*>(y) + row * width;
-      each_vector(begin, end, [&](i64 i, i64 n) HA_LAMBDA {
-        const Vec v = load(xs + i, n), act = v * gate<decltype(is_gelu)::value>(v);
-        store(ys + i, decltype(gated)::value ? act * load(ups + i, n) : act, n);
-      });
+      const auto body = [](const Vec* in, Vec* out, Bits) HA_LAMBDA {
+        out[0] = in[0] * gate<T, decltype(is_gelu)::value>(in[0]);
+        if constexpr (decltype(gated)::value) out[0] *= in[1];
+      };
+      if constexpr (decltype(gated)::value) map_values<T>(begin, end, {xs, ups}, {ys}, body);
+      else map_values<T>(begin, end, {xs}, {ys}, body);
     });
   });
 }
@@ -59,15 +73,13 @@ HA_EXPORT int ha_activation_backward(const void* grad, const void* x, const void
       const T* ups = static_cast<const T*>(up) + row * up_stride;
       T* dxs = static_cast<T*>(dx) + row * width;
       T* dups = up ? static_cast<T*>(dup) + row * width : nullptr;
-      each_vector(begin, end, [&](i64 i, i64 n) HA_LAMBDA {
-        const Vec v = load(xs + i, n), s = gate<kGelu>(v);
-        Vec g = load(grads + i, n);
-        if constexpr (decltype(gated)::value) {
-          store(dups + i, g * v * s, n);
-          g *= load(ups + i, n);
-        }
-        store(dxs + i, g * slope<kGelu>(v, s), n);
-      });
+      const auto body = [](const Vec* in, Vec* out, Bits) HA_LAMBDA {
+        const Vec s = gate<T, kGelu>(in[1]);
+        out[0] = in[0] * slope<kGelu>(in[1], s);
+        if constexpr (decltype(gated)::value) out[0] *= in[2], out[1] = in[0] * (in[1] * s);
+      };
+      if constexpr (decltype(gated)::value) map_values<T>(begin, end, {grads, xs, ups}, {dxs, dups}, body);
+      else map_values<T>(begin, end, {grads, xs}, {dxs}, body);
     });
   });
 }

@@ -61,6 +61,15 @@ struct Float16 { uint16_t bits; };
 
 HA_INLINE Vec splat(float value) { return value - Vec{}; }
 
+// Either gives `v` where that is NaN.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+HA_INLINE Vec at_most(float limit, Vec v) { return _mm256_min_ps(splat(limit), v); }
+HA_INLINE Vec at_least(float limit, Vec v) { return _mm256_max_ps(splat(limit), v); }
+#else
+HA_INLINE Vec at_most(float limit, Vec v) { return limit < v ? splat(limit) : v; }
+HA_INLINE Vec at_least(float limit, Vec v) { return limit > v ? splat(limit) : v; }
+#endif
+
 HA_INLINE float sum(Vec v) {
   float lanes[kLanes];
   std::memcpy(lanes, &v, sizeof v);
@@ -89,11 +98,11 @@ HA_INLINE Shorts narrow(Bits v) {
 #endif
 }
 
-// Round to nearest even, leaving the result in the upper half. A NaN must not carry into infinity.
-HA_INLINE Bits bfloat16_bits(Vec v) {
-  const Bits bits = (Bits)v;
-  return v == v ? bits + 0x7FFF + ((bits >> 16) & 1) : Bits{} + 0x7FC00000;
-}
+// Rounds to bfloat16, leaving the result in the upper half.
+HA_INLINE Bits nearest_even(Vec v) { return (Bits)v + 0x7FFF + (((Bits)v >> 16) & 1); }
+
+// The same for any NaN, whose lower half must not carry into the sign.
+HA_INLINE Bits bfloat16_bits(Vec v) { return v == v ? nearest_even(v) : Bits{} + 0x7FC00000; }
 
 HA_INLINE Vec from_float16(Shorts v) {
 #if defined(__AVX512F__)
@@ -177,13 +186,44 @@ HA_INLINE float sum_over(i64 size, Term term) {
 
 // e^x to about one ulp. Below -87 it is 0, which also keeps slow subnormals out. Above 88 it saturates.
 HA_INLINE Vec exp(Vec x) {
-  const Vec clamped = 88.0f < x ? splat(88.0f) : x;
+  const Vec clamped = at_most(88, x);
   const Vec shifted = clamped * 1.44269504f + (0x1.8p23f + 127);  // the low bits now hold n + 127
   const Vec n = shifted - (0x1.8p23f + 127);
   const Vec r = clamped - n * 0.693359375f + n * 2.12194440e-4f;
   const Vec r2 = r * r;
   const Vec tail = (r * (1.0f / 6) + 0.5f) + r2 * ((r * (1.0f / 120) + 1.0f / 24) + r2 * (1.0f / 720));
   return x < -87.0f ? Vec{} : (r2 * tail + r + 1.0f) * (Vec)((Bits)shifted << 23);
+}
+
+// Calls body(in, out, positions) across [begin, end), where `in` and `out` hold one vector for each array.
+// The order of the lanes is free, so bfloat16 is split into even and odd values, which needs no shuffles.
+// A NaN that comes from bfloat16 inputs has a clear lower half, and rounding leaves it a NaN.
+template <class T, size_t kIn, size_t kOut, class Body>
+HA_INLINE void map_values(i64 begin, i64 end, const T* const (&from)[kIn], T* const (&to)[kOut], Body body) {
+  Bits lanes;
+  for (i64 i = 0; i < kLanes; ++i) lanes[i] = i;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    for (; begin + 2 * kLanes <= end; begin += 2 * kLanes) {
+      Vec even[kIn], odd[kIn], even_out[kOut], odd_out[kOut];
+      for (size_t k = 0; k < kIn; ++k) {
+        Bits pairs;
+        std::memcpy(&pairs, from[k] + begin, sizeof pairs);
+        even[k] = (Vec)(pairs << 16), odd[k] = (Vec)(pairs & 0xFFFF0000);
+      }
+      body(even, even_out, 2 * lanes + uint32_t(begin));
+      body(odd, odd_out, 2 * lanes + uint32_t(begin + 1));
+      for (size_t k = 0; k < kOut; ++k) {
+        const Bits pairs = nearest_even(even_out[k]) >> 16 | (nearest_even(odd_out[k]) & 0xFFFF0000);
+        std::memcpy(static_cast<void*>(to[k] + begin), &pairs, sizeof pairs);
+      }
+    }
+  }
+  each_vector(begin, end, [&](i64 i, i64 n) HA_LAMBDA {
+    Vec in[kIn], out[kOut];
+    for (size_t k = 0; k < kIn; ++k) in[k] = load(from[k] + i, n);
+    body(in, out, lanes + uint32_t(i));
+    for (size_t k = 0; k < kOut; ++k) store(to[k] + i, out[k], n);
+  });
 }
 
 // Calls body(row, begin, end) on pieces of the rows, in parallel, so that one long row is shared too.

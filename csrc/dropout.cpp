@@ -3,15 +3,6 @@
 #include "common.h"
 
 namespace ha {
-namespace {
-
-HA_INLINE Bits mix(Bits h) {
-  h = (h ^ (h >> 16)) * 0x7FEB352D;
-  h = (h ^ (h >> 15)) * 0x846CA68B;
-  return h ^ (h >> 16);
-}
-
-}  // namespace
 
 // A value is kept where the upper 31 bits of its hash are at least `threshold`.
 HA_EXPORT int ha_dropout(const void* x, const void* residual, void* y, const i64* seed, i64 count, i64 threshold,
@@ -26,12 +17,16 @@ HA_EXPORT int ha_dropout(const void* x, const void* residual, void* y, const i64
       const uint32_t low_key = *seed, high_key = (*seed >> 32) + (begin >> 32);
       const int32_t least = threshold;
       const Vec kept = splat(scale);
-      Bits lanes;
-      for (i64 i = 0; i < kLanes; ++i) lanes[i] = i;
-      each_vector(begin, end, [&](i64 i, i64 n) HA_LAMBDA {
-        const Bits hash = mix(mix((lanes + uint32_t(i)) ^ low_key) + high_key);
-        const Vec v = load(xs + i, n) * ((Ints)(hash >> 1) >= least ? kept : Vec{});
-        store(ys + i, added ? v + load(added + i, n) : v, n);
+      const auto drop = [=](const Vec* in, Vec* out, Bits index) HA_LAMBDA {
+        Bits h = (index ^ low_key) * 0xED5AD4BB;
+        h = ((h ^ (h >> 16)) + high_key) * 0xAC4C1B51;
+        h = (h ^ (h >> 15)) * 0x31848BAB;
+        out[0] = in[0] * (least > (Ints)(h >> 1) ? Vec{} : kept);
+      };
+      if (!added) return map_values<T>(begin, end, {xs}, {ys}, drop);
+      map_values<T>(begin, end, {xs, added}, {ys}, [=](const Vec* in, Vec* out, Bits index) HA_LAMBDA {
+        drop(in, out, index);
+        out[0] += in[1];
       });
     });
   });

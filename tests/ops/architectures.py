@@ -122,8 +122,7 @@ def row(name):
 
 
 if __name__ == "__main__":
-    print(
-        f"| Architecture | {' | '.join(f'`{name}`' for name in OPERATORS)} |\n{'|---' * (len(OPERATORS) + 1)}|"
-    )
+    print(f"| Architecture | {' | '.join(f'`{name}`' for name in OPERATORS)} |")
+    print("|---" * (len(OPERATORS) + 1) + "|")
     for name in NAMES:
         print(row(name), flush=True)

@@ -79,6 +79,12 @@ def test_torchs_function_is_fused_where_it_can_be():
 def test_the_causal_loss_of_transformers(name, tied, extra):
     model, stock = with_twin(tiny_llama(tie_word_embeddings=tied), **{name: True})
     assert_matches(model, stock, lambda m: m(TOKENS, labels=LABELS, **extra).loss)
+    # Again with the last gradients still in place, which makes the fused head recompute its logits.
+    assert_matches(
+        model,
+        stock,
+        lambda m: (m(TOKENS, labels=LABELS, **extra).loss.backward(), m(TOKENS, labels=LABELS).loss)[1],
+    )
     assert ran(name)
     assert (model(TOKENS, labels=LABELS).logits is None) == (name == "linear_cross_entropy")
     for output in (model(TOKENS), model.eval()(TOKENS, labels=LABELS)):

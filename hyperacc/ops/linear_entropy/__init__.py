@@ -28,11 +28,13 @@ def linear_cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     num_items_in_batch: Tensor | int | None = None,
+    recompute: bool = False,
 ) -> Tensor:
     """`cross_entropy(F.linear(x, weight, bias), target, ...)` for x [..., D] and weight [classes, D].
 
     A mean or sum computes its gradients on the way, so it needs no more products than the unfused form.
-    `reduction="none"` computes the logits again in backward.
+    With `recompute`, and for `reduction="none"`, backward computes the logits again instead: a third more
+    arithmetic, and no gradient of the weight's size is held in between.
     """
     if (
         weight.dim() != 2
@@ -50,7 +52,8 @@ def linear_cross_entropy(
         )
     rows, labels = x.reshape(target.numel(), x.shape[-1]), target.flatten()
     if reduction != "none":
-        wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weight, bias)]
+        now = torch.is_grad_enabled() and not recompute
+        wanted = [now and t is not None and t.requires_grad for t in (x, weight, bias)]
         total = _operator(rows, weight, bias, labels, ignore_index, float(label_smoothing), wanted)
         return normalize(total, target, ignore_index, reduction, num_items_in_batch)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hyperacc import compat
 from hyperacc.ops.entropy import reference as entropy
+from hyperacc.ops.linear_entropy import reference
 from hyperacc.ops.routes import linear
 
 
@@ -33,7 +34,7 @@ def forward(
         x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
     onednn = linear.faster_than_torch(x)
     product = onednn or torch.nn.functional.linear
-    step = rows_at_a_time(x, weight)
+    step = rows_at_a_time(x, weight) // (1 if any(wanted) else 2)
     total.zero_(), dweight.zero_(), dbias.zero_()
     with torch.autocast(x.device.type, enabled=False):
         for start in range(0, len(x), step):
@@ -57,7 +58,15 @@ def forward(
             del logits, grad  # before the next chunk's are made
 
 
-def backward(grad: Tensor, stash: Sequence[Tensor], needs: Sequence[bool], x: Tensor, *_: Any) -> Any:
-    return [
-        (stored * grad).to(x.dtype) if needed else None for stored, needed in zip(stash, needs, strict=False)
-    ]
+def backward(
+    kernels: ModuleType, grad: Tensor, stash: Sequence[Tensor], needs: Sequence[bool], *arguments: Any
+) -> Any:
+    *given, wanted = arguments
+    dtype, needs = given[0].dtype, needs[:3]
+    if any(wanted):
+        return [
+            (part * grad).to(dtype) if needed else None for part, needed in zip(stash, needs, strict=True)
+        ]
+    again = *given, needs
+    forward(kernels, outputs := reference.allocate(*again), *again)
+    return [part.mul_(grad).to(dtype) for part in outputs[1:]]

@@ -6,4 +6,4 @@ from hyperacc.ops.entropy import gpu as kernels
 from hyperacc.ops.linear_entropy import chunks
 
 forward = functools.partial(chunks.forward, kernels)
-backward = chunks.backward
+backward = functools.partial(chunks.backward, kernels)

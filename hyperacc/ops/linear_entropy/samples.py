@@ -18,5 +18,8 @@ SAMPLES = (
     _sample("head", 6, 1024, 0.0, [True, True, False]),
     _sample("two-chunks", 261, 11, 0.1, [True, True, True]),
     _sample("frozen-head", 5, 33, 0.0, [True, False, False]),
+    Sample(
+        "recomputed", lambda make: (make(5, 4), make(9, 4), make(9), make.integers(9, 5), 3, 0.0, [False] * 3)
+    ),
     _sample("empty", 0, 8, 0.0, [True, True, False]),
 )

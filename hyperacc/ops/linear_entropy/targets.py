@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,7 @@ _NAME = "linear_cross_entropy"
 
 #: `head` is the output layer that may defer its work in this thread.
 _deferring = threading.local()
+_with_stale_gradients: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 class _Deferred(Tensor):
@@ -62,13 +64,16 @@ class _Fused(Loss):
     operator = _NAME
 
     kind: Hashable
+    recompute: bool
 
     def original(self, owner: Any, *tensors: Any) -> Any:
         return owner.original(nn.functional.linear(*tensors[:3]), tensors[3])
 
     def fused(self, owner: Any, *tensors: Any) -> Any:
         x, weight, bias, labels = tensors
-        return owner.fused(functools.partial(linear_cross_entropy, x, weight, bias=bias), labels)
+        return owner.fused(
+            functools.partial(linear_cross_entropy, x, weight, bias=bias, recompute=self.recompute), labels
+        )
 
     def backend(self, *tensors: Any) -> str | None:
         return super().backend(*tensors) if tensors[0].element_size() < 8 else None
@@ -90,12 +95,25 @@ def _head(gate: Gate, head: Any, args: Any, kwargs: Any) -> Any:
     return deferred
 
 
+def _should_recompute(x: Tensor, weight: Tensor) -> bool:
+    """Whether an early gradient of the weight would use up much of the memory that is saved.
+
+    It does if it is large beside the logits and the last gradient is still there, as in Lightning. The answer
+    never goes back to no, so that activation checkpointing repeats the same computation.
+    """
+    if weight.is_leaf and weight.grad is not None:
+        _with_stale_gradients[id(weight)] = weight
+    return id(weight) in _with_stale_gradients and 4 * x.shape[-1] > x.shape[:-1].numel()
+
+
 def _loss(gate: Gate, function: Any, args: Any, kwargs: Any) -> Any:
     call, loss = CausalCall.of(function, args, kwargs), None
     if call and isinstance(call.logits, _Deferred) and call.logits.logits is None:
         x, weight, bias = call.logits.inputs
         if len(weight) == call.vocab_size:
-            loss = gate.of(_Fused(call.kind))(call, x, weight, bias, call.labels.to(x.device))
+            loss = gate.of(_Fused(call.kind, _should_recompute(x, weight)))(
+                call, x, weight, bias, call.labels.to(x.device)
+            )
         call.logits.fused = loss is not None
     elif getattr(_deferring, "head", None) is not None:
         gate.leave_alone("the model changes its logits before the loss, so they are computed")

@@ -13,21 +13,15 @@ from hyperacc.ops.masking.reference import threshold
 
 
 @triton.jit
-def _mix(h):
-    h = (h ^ (h >> 16)) * tl.full((), 0x7FEB352D, tl.uint32)
-    h = (h ^ (h >> 15)) * tl.full((), 0x846CA68B, tl.uint32)
-    return h ^ (h >> 16)
-
-
-@triton.jit
 def _dropout(X, Residual, Y, Seed, count, least, scale, ADD: tl.constexpr, SPAN: tl.constexpr):
     start = tl.program_id(0).to(tl.int64) * SPAN
     index = start + tl.arange(0, SPAN)
     mask = index < count
     seed = tl.load(Seed)
-    hashed = _mix(
-        _mix(index.to(tl.uint32) ^ seed.to(tl.uint32)) + ((seed >> 32) + (start >> 32)).to(tl.uint32)
-    )
+    high_key = ((seed >> 32) + (start >> 32)).to(tl.uint32)
+    h = (index.to(tl.uint32) ^ seed.to(tl.uint32)) * tl.full((), 0xED5AD4BB, tl.uint32)
+    h = ((h ^ (h >> 16)) + high_key) * tl.full((), 0xAC4C1B51, tl.uint32)
+    hashed = (h ^ (h >> 15)) * tl.full((), 0x31848BAB, tl.uint32)
     y = tl.load(X + index, mask, other=0.0).to(tl.float32)
     y *= tl.where((hashed >> 1).to(tl.int32) >= least, scale, 0.0)
     if ADD:
