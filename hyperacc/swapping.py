@@ -75,7 +75,7 @@ def own_code(function: Any, name: str) -> Any:
     return types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
 
 
-def _class_for(stock: type, mixins: tuple[type, ...]) -> type:
+def _class_for(stock: Any, mixins: tuple[type, ...]) -> type:
     if not mixins:
         return stock
     key = tuple(map(id, (stock, *mixins)))
@@ -93,7 +93,7 @@ def _class_for(stock: type, mixins: tuple[type, ...]) -> type:
         if front := next(filter(None, (getattr(mixin, "forward", None) for mixin in mixins)), None):
             # transformers reads the signature of `forward` to learn which inputs a model takes.
             members["forward"] = functools.wraps(stock.forward)(own_code(front, front.__code__.co_name))
-        found = _classes[key] = _metaclass(type(stock))(stock.__name__, (*mixins, stock), members)
+        found = _classes[key] = _metaclass(stock.__class__)(stock.__name__, (*mixins, stock), members)
     return found
 
 

@@ -44,6 +44,9 @@ class Guard:
         self._verified: dict[Hashable, bool] = {}
         self._admitted: dict[Hashable, bool] = {}
 
+    def __deepcopy__(self, memo: Any) -> Guard:
+        return self  # parametrized modules copy their attributes themselves
+
     def of(self, replacement: Replacement) -> Guard:
         if (guard := self._variants.get(replacement)) is None:
             guard = self._variants[replacement] = Guard(replacement, self._policy, self._label)
@@ -65,7 +68,8 @@ class Guard:
         signature = (x.device, autocast_dtype(x), self.replacement.form(*tensors))
         key = (signature, x.numel().bit_length())
         admitted = self._admitted.get(key)
-        if admitted is None:
+        # A probe cannot run while the program captures a CUDA graph.
+        if admitted is None and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
             admitted = self._decide(key, owner, tensors)
         if not admitted:
             return None

@@ -113,7 +113,7 @@ def trace(module: nn.Module, outputs: dict[str, Any], *inputs: Any, training: bo
 
 def can_bypass(child: Any) -> bool:
     """False for a child that we would skip although it is hooked or drops values."""
-    return not isinstance(child, nn.Module) or not (compat.has_hooks(child) or getattr(child, "p", 0))
+    return not isinstance(child, nn.Module) or not (compat.has_hooks(child) or bool(getattr(child, "p", 0)))
 
 
 def eps_names(module: nn.Module) -> list[str]:

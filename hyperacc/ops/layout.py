@@ -19,7 +19,7 @@ def memory_order(x: Tensor, fixed: int = 0) -> list[int] | None:
     if x.is_contiguous():
         return None
     free = x.dim() - fixed
-    order = sorted(range(free), key=lambda axis: -x.stride(axis)) + list(range(free, x.dim()))
+    order = sorted(range(free), key=lambda axis: -x.stride()[axis]) + list(range(free, x.dim()))
     return None if order == sorted(order) or 0 in x.stride() else order
 
 

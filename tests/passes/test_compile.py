@@ -184,3 +184,19 @@ def test_an_unknown_backend_stops_before_training():
 def test_a_model_that_the_user_compiled_is_left_alone():
     hyperacc.optimize(torch.compile(Mixed(), backend="eager"), **EAGER)
     assert feature("compile")["reason"] == "the model is already compiled"
+
+
+def test_patched_torch_functions_break_no_graph():
+    def step(x):
+        x = nn.functional.gelu(nn.functional.dropout(x, 0.5), approximate="tanh")
+        x = nn.functional.scaled_dot_product_attention(x[None], x[None], x[None], dropout_p=0.1)[0]
+        return nn.functional.cross_entropy(x, torch.arange(4))
+
+    x = torch.randn(4, 4)
+    torch.manual_seed(0)
+    expected = step(x)
+    model = only(nn.Linear(1, 1), fast_gelu=True, dropout=True, cross_entropy=True)
+    torch.manual_seed(0)
+    torch.testing.assert_close(torch.compile(step, backend="aot_eager", fullgraph=True)(x), expected)
+    assert feature("dropout")["calls"] == 0
+    del model

@@ -151,3 +151,15 @@ def test_type_comparisons_still_hold(name):
         assert type(ours) in {type(theirs)}
         assert type(ours) in [type(theirs)]
     assert repr(model) == repr(stock)
+
+
+def test_a_layer_parametrized_after_the_swap_trains_copies_and_survives_undo():
+    model, stock = (nn.Sequential(nn.Conv2d(3, 4, 1), nn.Linear(8, 8)) for _ in range(2))
+    stock.load_state_dict(model.state_dict())
+    only(model, matmul=True, channels_last=True)
+    for layer in (*model, *stock):
+        nn.utils.parametrizations.weight_norm(layer)
+    for candidate in (model, copy.deepcopy(model)):
+        assert_matches(candidate, stock, MIXED[1])
+    hyperacc.undo()
+    assert_matches(model, stock, MIXED[1], 0)

@@ -116,6 +116,19 @@ def test_a_copy_keeps_subclass_sampler_and_order():
     assert epochs[0][0] != epochs[0][1]
 
 
+@pytest.mark.parametrize("argument", ["sampler", "batch_sampler"])
+def test_the_trial_does_not_run_the_users_sampler(argument, tmp_path):
+    class Collective(Numbers):
+        def __iter__(self):
+            (tmp_path / "iterated").touch()
+            return iter([])
+
+    assert (
+        tune(DataLoader(Numbers(), **{argument: Collective(size=8)}), dataloader_workers=1).num_workers == 1
+    )
+    assert not (tmp_path / "iterated").exists()
+
+
 def test_an_iterable_dataset_yields_each_item_once():
     assert [int(item) for item in tune(DataLoader(Stream()), dataloader_workers=4)] == list(range(10))
     assert "iterable" in feature("dataloader")["reason"]

@@ -154,10 +154,23 @@ class _Causal(Loss):
         return super().backend(*tensors) if tensors[0].element_size() < 8 else None
 
 
+class _Routed:
+    """What a swapped model's `loss_function` returns."""
+
+    def __init__(self, answer: Callable[..., Any], gate: Gate, function: Callable[..., Any]) -> None:
+        self._answer, self._gate, self.__wrapped__ = answer, gate, function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._answer(self._gate, self.__wrapped__, args, kwargs)
+        return self.__wrapped__(*args, **kwargs) if result is None else result
+
+
 def is_causal_loss(function: Any) -> bool:
-    function = getattr(function, "__wrapped__", function)
-    home = getattr(function, "__module__", None) or ""
-    return getattr(function, "__name__", "") == "ForCausalLMLoss" and home.startswith("transformers.")
+    """Judged by its code, because a wrapper that adds to the loss may have copied its name."""
+    while isinstance(function, _Routed):
+        function = function.__wrapped__
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.startswith("transformers.") and function.__code__.co_name == "ForCausalLMLoss"
 
 
 def has_causal_loss(module: Any) -> bool:
@@ -179,15 +192,8 @@ def loss_interceptor(name: str, answer: Callable[..., Any]) -> Any:
         if torch.compiler.is_compiling():
             return model._hyperacc_stock.loss_function.fget(model)
         function = super(mixin, model).loss_function
-        if (gate := vars(model).get(STATE_PREFIX + name)) is None:
-            return function
-
-        @functools.wraps(getattr(function, "__wrapped__", function))
-        def loss(*args: Any, **kwargs: Any) -> Any:
-            result = answer(gate, function, args, kwargs)
-            return function(*args, **kwargs) if result is None else result
-
-        return loss
+        gate = vars(model).get(STATE_PREFIX + name)
+        return function if gate is None else _Routed(answer, gate, function)
 
     def put(model: Any, function: Any) -> None:
         stock_class(model).loss_function.__set__(model, function)

@@ -123,8 +123,8 @@ def _identify(module: nn.Module, layers: dict[str, Any]) -> Variant | None:
             if result is not outputs[down] or any(inputs[name] is not x for name in projections):
                 return None
             variants = [
-                Variant(tuple(projections), down, *flags, bypassed)
-                for flags in itertools.product((True, False), repeat=2)
+                Variant(tuple(projections), down, gate_first, gelu, bypassed)
+                for gate_first, gelu in itertools.product((True, False), repeat=2)
             ]
             tensors = [outputs[name] for name in projections]
             matching = [v for v in variants if _agrees(inputs[down], v, tensors)]

@@ -67,6 +67,6 @@ def backward(
         return [
             (part * grad).to(dtype) if needed else None for part, needed in zip(stash, needs, strict=True)
         ]
-    again = *given, needs
+    again: list[Any] = [*given, needs]
     forward(kernels, outputs := reference.allocate(*again), *again)
     return [part.mul_(grad).to(dtype) for part in outputs[1:]]

@@ -37,7 +37,7 @@ class _Deferred(Tensor):
     logits: Tensor | None = None
     fused = False
 
-    def real(self) -> Tensor:
+    def materialize(self) -> Tensor:
         if self.logits is None:
             self.logits = self.compute()
         return self.logits
@@ -54,7 +54,7 @@ def _resolved(value: Any) -> Any:
         return type(value)(map(_resolved, value))
     if type(value) is dict:
         return {key: _resolved(item) for key, item in value.items()}
-    return value.real() if isinstance(value, _Deferred) else value
+    return value.materialize() if isinstance(value, _Deferred) else value
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class _Fused(Loss):
 
 @interceptor(_NAME)
 def _head(gate: Gate, head: Any, args: Any, kwargs: Any) -> Any:
-    if getattr(_deferring, "head", None) is not head or len(args) != 1 or kwargs:
+    if id(getattr(_deferring, "head", None)) != id(head) or len(args) != 1 or kwargs:
         return None
     if compat.has_hooks(head) or not is_plain((args[0], head.weight, head.bias)):
         gate.leave_alone("the output layer is hooked or sharded, so its logits are computed")
@@ -132,7 +132,7 @@ def _forward(gate: Gate, model: Any, args: Any, kwargs: Any) -> Any:
         _deferring.head = outer
 
     def final(value: Any) -> Any:
-        return (None if value.fused else value.real()) if isinstance(value, _Deferred) else value
+        return (None if value.fused else value.materialize()) if isinstance(value, _Deferred) else value
 
     if isinstance(output, dict):
         return type(output)(**{key: final(value) for key, value in output.items()})

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
 from hyperacc.ops import inspection, probe
 from hyperacc.ops.replacement import Gate, Replacement, Site, leading_excerpt
@@ -62,17 +61,17 @@ def _fused(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
     return gate(owner, *tensors) or variant.original(owner, *tensors)
 
 
-def identify(module: nn.Module) -> Site | None:
+def identify(module: Any) -> Site | None:
     children, names = dict(module.named_children()), inspection.eps_names(module)
     if len(children) != 1 or len(names) != 1 or not inspection.mentions(module, "rsqrt", "rms_norm"):
         return None
     ((name, layer),) = children.items()
     if getattr(layer, "out_features", 1) % 3 or next(module.parameters(recurse=False), None) is not None:
         return None
-    variant, make, width = Adaptive(names[0], name), Maker(torch.float32), layer.out_features // 3  # type: ignore[operator]
+    variant, make, width = Adaptive(names[0], name), Maker(torch.float32), layer.out_features // 3
     with probe.aside(), torch.autocast("cpu", enabled=False):
         x = make(2, 3, width, grad=False) * torch.tensor([[1e-3], [1.0], [1e3]], device="cpu")
-        owner, tensors = (module, make(2, layer.in_features)), probe.leaves((x, make(2, 3 * width)))  # type: ignore[arg-type]
+        owner, tensors = (module, make(2, layer.in_features)), probe.leaves((x, make(2, 3 * width)))
         traced = inspection.trace(module, {name: tensors[1]}, tensors[0], owner[1])
         if not traced or traced[1][name] is not owner[1]:
             return None
@@ -80,5 +79,5 @@ def identify(module: nn.Module) -> Site | None:
     return (
         None
         if probe.disagreement(expected, actual, 2e-5)
-        else Site(module, _fused, variant, (type(module), variant))
+        else Site(module, _fused, variant, (module.__class__, variant))
     )

@@ -25,6 +25,8 @@ def forward(
     _kernel(*inputs, outputs[0], native.struct(*sizes), interleaved, transposed, x.dtype)
 
 
-def backward(grad: Tensor, stash: Any, needs: Any, _: Tensor, *rest: Any) -> Any:
-    forward(results := [grad.new_empty(grad.shape)], grad, *rest, transposed=True)
+def backward(
+    grad: Tensor, stash: Any, needs: Any, _: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
+) -> Any:
+    forward(results := [grad.new_empty(grad.shape)], grad, cos, sin, interleaved, transposed=True)
     return results

@@ -80,6 +80,8 @@ def forward(
     )
 
 
-def backward(grad: Tensor, stash: Any, needs: Any, _: Tensor, *rest: Any) -> Any:
-    forward(results := [grad.new_empty(grad.shape)], grad, *rest, transposed=True)
+def backward(
+    grad: Tensor, stash: Any, needs: Any, _: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
+) -> Any:
+    forward(results := [grad.new_empty(grad.shape)], grad, cos, sin, interleaved, transposed=True)
     return results

@@ -119,7 +119,7 @@ class _Function:
         key = (*given.items(), *[(t.dtype, t.dim(), t.shape[-1:]) for t in tensors])
         if key not in self._variants:
             variant = _identify(Call(original, self._rotated, self._tables, tuple(given.items())), tensors)
-            self._variants[key] = variant and gate.of(variant)
+            self._variants[key] = gate.of(variant) if variant else None
             if variant is None:
                 gate.leave_alone(f"left alone: {self._label} (unknown variant)")
         chosen = self._variants[key]

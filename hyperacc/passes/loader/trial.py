@@ -9,12 +9,14 @@ import pickle
 import random
 import sys
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
 import torch
 from torch import Tensor
+from torch.utils.data import BatchSampler
 
 from hyperacc.errors import summary
 from hyperacc.passes.loader import survey
@@ -45,6 +47,20 @@ def _random_state() -> bytes:
     return pickle.dumps(
         (random.getstate(), torch.get_rng_state().tolist(), numpy and numpy.random.get_state())
     )
+
+
+def _first_indices(loader: Any) -> Iterable[Any]:
+    """What to fetch. A sampler of the user's own never runs in a worker, where it might call a collective."""
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    inner = sampler.sampler if type(sampler) is BatchSampler else sampler
+    torchs_own = type(inner).__module__.startswith("torch.utils.data") and not isinstance(inner, BatchSampler)
+    if torchs_own or isinstance(inner, list | range):
+        return sampler
+    size = len(loader.dataset)
+    if loader.batch_sampler is None and not isinstance(sampler, BatchSampler):
+        return range(min(size, _BATCHES))
+    each = getattr(sampler, "batch_size", None) or max(1, size // max(1, len(sampler)))
+    return BatchSampler(range(size), each, drop_last=False)
 
 
 def _measure(dataset: Any, sampler: Any, batched: bool, collate: Any) -> Trial:
@@ -114,9 +130,11 @@ def run(loader: Any) -> Trial:
     if multiprocessing.current_process().daemon:
         return Trial("this process is a daemon and cannot start workers")
     starter = context(loader)
+    try:
+        parts = loader.dataset, _first_indices(loader), loader.batch_sampler is not None, loader.collate_fn
+    except (TypeError, NotImplementedError):
+        return Trial("its size is not known")
     receiver, sender = starter.Pipe(duplex=False)
-    batched = loader.batch_sampler is not None
-    parts = loader.dataset, loader.batch_sampler if batched else loader.sampler, batched, loader.collate_fn
     worker = starter.Process(target=_work, args=(sender, *parts), daemon=True)
     with receiver:
         try:
