@@ -103,6 +103,7 @@ def with_lightning(job: Job) -> None:
         devices=1,
         precision=job.precision,  # type: ignore[arg-type]
         max_epochs=1,
+        use_distributed_sampler=False,  # it would shuffle
         **settings,
         logger=False,
         enable_checkpointing=False,

@@ -53,8 +53,13 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def is_sole_reference(tensor: torch.Tensor) -> bool:
-    """True if no view or autograd node refers to this tensor."""
-    return hasattr(tensor, "_use_count") and tensor._use_count() == 1
+    """True if no view, autograd node or detached alias refers to this tensor's memory."""
+    if not hasattr(tensor, "_use_count") or tensor._use_count() != 1:
+        return False
+    if tensor.grad_fn is not None:
+        return True  # its storage may also be held as a saved output, which nobody writes to
+    count, storage = getattr(torch._C, "_storage_Use_Count", None), tensor.untyped_storage()
+    return count is not None and count(storage._cdata) == 2  # the tensor, and `storage` here
 
 
 def version(tensor: torch.Tensor) -> int:

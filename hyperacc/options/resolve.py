@@ -16,6 +16,8 @@ from hyperacc.options.table import FEATURES, OPTIONS, SETTINGS, Feature
 DISABLE, CONFIG = "HA_DISABLE", "HA_CONFIG"
 #: Set by `hyperacc run` and `accelerate launch --config`: load the shim, with the default set on auto.
 LAUNCHED = "HYPERACC_LAUNCHED"
+#: Set by `accelerate launch --config` when the user has not chosen a number of CPU threads.
+THREADS_UNSET = "HYPERACC_THREADS_UNSET"
 _DEFAULT = "default"
 _MASTER_SOURCES = ("HA_USE_ALL", "all (", "all_hooks (")
 

@@ -11,7 +11,8 @@ import psutil
 from hyperacc.hardware import affinity, limits, locate, topology
 from hyperacc.hardware.plan import plan
 from hyperacc.hardware.topology import Cpus, Unsure
-from hyperacc.passes.base import Declined, Job, Pass, Phase
+from hyperacc.options.resolve import THREADS_UNSET
+from hyperacc.passes.base import Declined, Job, Pass, Phase, counted
 
 #: Variables through which something else binds CPUs, each with its values that mean off.
 _OTHER_BINDERS = {
@@ -51,6 +52,14 @@ def _parent(fact: str, default: Any) -> Any:
         return default
 
 
+def _one_thread_by_launcher() -> bool:
+    """torchrun and `accelerate launch` set one thread when the user sets nothing, which starves a CPU rank."""
+    by_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and "OMP_NUM_THREADS" not in _parent(
+        "environ", os.environ
+    )
+    return os.environ.get("OMP_NUM_THREADS") == "1" and (by_torchrun or THREADS_UNSET in os.environ)
+
+
 class NumaBind(Pass):
     name = "numabind"
     phase = Phase.PROCESS
@@ -74,7 +83,7 @@ class NumaBind(Pass):
         kind = self.job.device or locate.present()
         try:
             indices = device_indices(self.job, kind)
-            if kind == "cpu" and len(indices) == 1:
+            if kind == "cpu" and len(indices) == 1 and not _one_thread_by_launcher():
                 raise Unsure("a lone CPU process keeps all its cores")
             cpus = plan(kind, indices, affinity.job_cpus())[self.job.ranks.local_rank]
         except Unsure as reason:
@@ -85,11 +94,11 @@ class NumaBind(Pass):
                 return
             raise Declined(str(reason)) from None
         affinity.bind(cpus, self.edits)
-        self._size_pools(cpus, kind)
-        self.outcome.note(f"CPUs {topology.format_cpus(cpus)}")
+        threads = self._size_pools(cpus, kind)
+        self.outcome.note(f"CPUs {topology.format_cpus(cpus)}, {counted(threads, 'thread')}")
         self.outcome.done = True
 
-    def _size_pools(self, cpus: Cpus, kind: str) -> None:
+    def _size_pools(self, cpus: Cpus, kind: str) -> int:
         """One thread a core, unless the user asked for fewer."""
         threads = len(topology.cores(cpus))
         if quota := limits.cpu_quota():
@@ -97,14 +106,11 @@ class NumaBind(Pass):
         asked = os.environ.get("OMP_NUM_THREADS", "")
         torch = sys.modules.get("torch")
         now = torch.get_num_threads() if torch else int(asked) if asked.isdecimal() else None
-        # torchrun sets one thread when the user has set nothing, which starves a CPU rank.
-        by_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and "OMP_NUM_THREADS" not in _parent(
-            "environ", os.environ
-        )
-        if now is not None and not (kind == "cpu" and by_torchrun and asked == "1" and now == 1):
+        if now is not None and not (kind == "cpu" and now == 1 and _one_thread_by_launcher()):
             threads = min(threads, now)
         if torch is None:
             self.edits.set_variable("OMP_NUM_THREADS", str(threads))
         elif threads != now:
             torch.set_num_threads(threads)
             self.edits.on_undo(lambda: torch.set_num_threads(now))
+        return threads

@@ -15,7 +15,7 @@ import yaml
 
 from hyperacc.errors import ConfigError
 from hyperacc.options import files, resolve
-from hyperacc.options.resolve import CONFIG, LAUNCHED
+from hyperacc.options.resolve import CONFIG, LAUNCHED, THREADS_UNSET
 
 _OURS, _THEIRS = "--config", "--config_file"
 _FLAGS = (_OURS, _THEIRS, "--config-file")
@@ -40,6 +40,9 @@ def rewrite(program: str) -> None:
         arguments[span] = replacement
         sys.argv[start:] = arguments
         os.environ.update({CONFIG: os.path.abspath(os.path.expanduser(path)), LAUNCHED: "1"})
+        said = " ".join([*arguments, files.read_text(path)]).lower().replace("-", "_")
+        if "OMP_NUM_THREADS" not in os.environ and "num_cpu_threads_per_process" not in said:
+            os.environ[THREADS_UNSET] = "1"
     elif flag == _OURS:
         print(
             f"hyperacc: {path} has no `hyperacc:` section, so --config is left to Accelerate.",

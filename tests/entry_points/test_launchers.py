@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from hyperacc.cli import main
+from hyperacc.hardware import limits, topology
 from hyperacc.startup import launch
 from tests.helpers import python, run
 
@@ -92,6 +93,18 @@ def test_the_real_launcher_as_a_module_and_with_the_hook_off():
     assert "RuntimeWarning" not in done.stderr
     done = run("accelerate", "launch", *arguments, env={"HA_DISABLE": "1"}, check=False)
     assert "unrecognized arguments: --config" in done.stderr
+
+
+@pytest.mark.parametrize("asked", [[], ["--num_cpu_threads_per_process", "1"]])
+def test_a_cpu_job_gets_its_cores_unless_the_user_chose_one_thread(asked):
+    Path("a.yaml").write_text("hyperacc:\n")
+    script = "import accelerate, torch\naccelerate.Accelerator(cpu=True).prepare(torch.nn.Linear(1, 1))\n"
+    Path("threads.py").write_text(script + "print(torch.get_num_threads())")
+    done = run(
+        "accelerate", "launch", "--config", "a.yaml", *asked, "threads.py", env={"OMP_NUM_THREADS": None}
+    )
+    cores = len(topology.cores(frozenset(os.sched_getaffinity(0))))
+    assert int(done.stdout) == (1 if asked else min(cores, limits.cpu_quota() or cores))
 
 
 def test_the_hook_imports_nothing_of_ours_elsewhere():

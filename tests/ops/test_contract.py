@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import Tensor
 
+from hyperacc.guard import selftest
 from hyperacc.ops import probe
 from hyperacc.ops.operator import OPERATORS, backend_for, use_backend
 from hyperacc.ops.sample import Maker
@@ -156,3 +157,9 @@ def test_results_do_not_depend_on_the_thread_count(operator, sample):
         close(got, want) if operator.name == "linear_cross_entropy" else torch.testing.assert_close(
             got, want, rtol=0, atol=0
         )
+
+
+@every_operator
+@pytest.mark.skipif("triton" not in BACKENDS, reason="needs Triton")
+def test_the_self_test_passes(operator):
+    assert selftest.run_samples(operator.name, DEVICES["triton"]) is None

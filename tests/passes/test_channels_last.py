@@ -51,8 +51,9 @@ def test_a_view_outside_the_model_works_too():
     assert_matches(model, stock, lambda m: m(images()[0]).view(-1))
 
 
-def test_a_view_that_cannot_stay_an_alias_ends_the_conversion():
-    model, stock = with_twin(Tail(lambda x: x[:, :4].view(len(x), -1)), channels_last=True, strict=False)
+@pytest.mark.parametrize("tail", [lambda x: x[:, :4].view(4, -1), lambda x: x * x.detach().view(-1)[0]])
+def test_a_view_that_cannot_stay_an_alias_ends_the_conversion(tail):
+    model, stock = with_twin(Tail(tail), channels_last=True, strict=False)
     for _ in range(3):
         assert_matches(model, stock, lambda m: m(images()[0]), 1e-4)
     assert (feature("channels_last")["status"], feature("channels_last")["calls"]) == ("reverted", 1)
