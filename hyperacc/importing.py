@@ -48,7 +48,8 @@ def when_imported(name: str, callback: Callback) -> Callable[[], None]:
         if callback in _waiting.get(name, ()):
             _waiting[name].remove(callback)
 
-    if sys.modules.get(name) is not None:
+    # A module that is loaded and still has waiters is in the middle of its own import.
+    if sys.modules.get(name) is not None and not _waiting.get(name):
         callback(sys.modules[name])
     else:
         _waiting.setdefault(name, []).append(callback)

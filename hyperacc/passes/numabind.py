@@ -53,7 +53,7 @@ def _parent(fact: str, default: Any) -> Any:
 
 
 def _one_thread_by_launcher() -> bool:
-    """torchrun and `accelerate launch` set one thread when the user sets nothing, which starves a CPU rank."""
+    """torchrun and `accelerate launch` default to one thread, which starves a CPU rank."""
     by_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and "OMP_NUM_THREADS" not in _parent(
         "environ", os.environ
     )

@@ -24,6 +24,9 @@ def _start() -> None:
     if program in _ACCELERATE:
         when_imported("accelerate", lambda _: importlib.import_module(f"{__name__}.launch").rewrite(program))
     elif program not in _HELPERS and "compile_worker" not in command:
+        # One of these may be what imports torch. A waiter now lets the shim wait for the end of its import.
+        for library in ("accelerate", "lightning.pytorch", "pytorch_lightning"):
+            when_imported(library, lambda _: None)
         # Waiting for torch leaves the command's other Python processes alone.
         when_imported("torch", lambda _: importlib.import_module("hyperacc.auto"))
 

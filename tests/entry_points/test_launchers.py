@@ -103,6 +103,7 @@ def test_a_cpu_job_gets_its_cores_unless_the_user_chose_one_thread(asked):
     done = run(
         "accelerate", "launch", "--config", "a.yaml", *asked, "threads.py", env={"OMP_NUM_THREADS": None}
     )
+    assert "Could not hook" not in done.stderr  # although Accelerate was imported before torch
     cores = len(topology.cores(frozenset(os.sched_getaffinity(0))))
     assert int(done.stdout) == (1 if asked else min(cores, limits.cpu_quota() or cores))
 
