@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import Any
 
 from hyperacc.importing import when_imported
@@ -13,11 +14,16 @@ PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 def classes(module: str, name: str) -> tuple[Any, ...]:
     """The class `name` from each installed package's `module`."""
     found, errors = [], []
+    # Each package points their shared messages at its own logger, and the user may have silenced theirs.
+    shared: Any = sys.modules.get("lightning_utilities.core.rank_zero")
+    logger = shared.log if shared and any(package in sys.modules for package in PACKAGES) else None
     for package in PACKAGES:
         try:
             found.append(getattr(importlib.import_module(f"{package}.{module}"), name))
         except Exception as error:  # a stale copy of the package that the user does not use
             errors.append(error)
+    if logger:
+        shared.log = logger
     if not found:
         raise ImportError("This entry point needs Lightning: pip install lightning") from errors[0]
     return tuple(dict.fromkeys(found))

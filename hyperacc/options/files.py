@@ -79,7 +79,10 @@ def read_text(path: str) -> str:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ConfigError(f"{path}, line {line}: holds a NUL byte. Save the file as UTF-8 text.")
-    return re.sub(r"[ \t\xa0]+$", "", text.replace("\ufeff", "").rstrip("\x1a\n"), flags=re.M) + "\n"
+    # Text pasted from a web page has no-break spaces where the syntax needs plain ones.
+    gaps = r"(?:^|(?<=[:=]))[ \xa0]+|\xa0(?==)"
+    text = re.sub(gaps, lambda gap: " " * len(gap[0]), text, flags=re.M) if "\xa0" in text else text
+    return "".join(line.rstrip() + "\n" for line in text.replace("\ufeff", "").rstrip("\x1a\n").split("\n"))
 
 
 def compose_yaml(path: str, text: str) -> yaml.MappingNode | None:

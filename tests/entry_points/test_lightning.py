@@ -294,9 +294,11 @@ def test_the_users_own_callback_beats_the_flag(monkeypatch):
 
 def test_the_flag_needs_no_import():
     code = """
-        import lightning, torch
+        import lightning, logging
+        logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
         from lightning.pytorch.demos.boring_classes import BoringModel
         lightning.Trainer(accelerator="cpu", max_steps=2, logger=False).fit(BoringModel())
     """
-    python(code, env={"HA_USE_LIGHTNING": "1", "HA_REPORT": "report.json"})
+    done = python(code, env={"HA_USE_LIGHTNING": "1", "HA_REPORT": "report.json"})
+    assert "GPU available" not in done.stderr  # loading the other package must not undo the silencing
     assert json.loads(Path("report.json").read_text())["features"]["optimizer"]["calls"] == 2

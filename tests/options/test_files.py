@@ -23,6 +23,7 @@ def read(name, content):
     [
         str.encode,
         str.upper,
+        lambda text: text.replace(" ", "\xa0"),
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
         lambda text: text.encode("cp1252"),
