@@ -37,7 +37,8 @@ HA_INLINE void sum_products(float* out, i64 channels, i64 pairs, Pair pair) {
 template <bool kBackward>
 HA_INLINE i64 linked(i64 at, i64 k, i64 stride, i64 pad, i64 size) {
   i64 from = kBackward ? at + pad - k : at * stride - pad + k;
-  if (kBackward && stride > 1 && from >= 0) from = uint32_t(from) % uint32_t(stride) ? -1 : uint32_t(from) / uint32_t(stride);
+  if (kBackward && stride > 1 && from >= 0)
+    from = uint32_t(from) % uint32_t(stride) ? -1 : uint32_t(from) / uint32_t(stride);
   return from >= 0 && from < size ? from : -1;
 }
 
