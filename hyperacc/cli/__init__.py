@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 
 from hyperacc import __version__
@@ -27,3 +28,6 @@ def main(arguments: list[str] | None = None) -> int:
     except ConfigError as error:
         print(f"hyperacc: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # as in `hyperacc doctor | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
