@@ -1,13 +1,14 @@
-"""The `hyperacc` command."""
+"""The `hyperacc` command. Each public module here is a subcommand, and imports torch only when it runs."""
 
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
+import pkgutil
 import sys
 
 from hyperacc import __version__
-from hyperacc.cli import doctor, run
 from hyperacc.errors import ConfigError
 
 
@@ -15,11 +16,9 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hyperacc", description="Makes PyTorch training jobs faster.")
     parser.add_argument("--version", action="version", version=f"hyperacc {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (run, doctor):
-        command = commands.add_parser(
-            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
-        )
-        command.add_argument("--config", metavar="FILE", help="a YAML or TOML file of options")
+    for name in (found.name for found in pkgutil.iter_modules(__path__) if not found.name.startswith("_")):
+        module = importlib.import_module(f"{__name__}.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(main=module.main)
         module.add_arguments(command)
     parsed = parser.parse_args(arguments)

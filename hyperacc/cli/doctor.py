@@ -17,6 +17,8 @@ _PACKAGES = ("torch", "triton", "torch_npu", "lightning", "pytorch-lightning", "
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a YAML or TOML file of options")
+
     def count(text: str) -> int:
         if not 0 < int(text) <= 4096:
             raise ValueError(text)

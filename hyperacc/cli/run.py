@@ -13,6 +13,7 @@ from hyperacc.options.resolve import CONFIG, LAUNCHED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a YAML or TOML file of options")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
 
 

@@ -64,7 +64,7 @@ def run_samples(name: str, device: str) -> str | None:
     """Compare the Triton kernel with the reference on the operator's samples, in this process."""
     operator = OPERATORS[name]
     for sample in operator.module("samples").SAMPLES:
-        for dtype in (torch.float32, torch.float16):
+        for dtype in (d for d in (torch.float32, torch.float16) if d in operator.dtypes):
             arguments = sample.arguments(Maker(dtype, device))
             expected = probe.evaluate(operator.module("reference").forward, arguments)
             with use_backend(TRITON):

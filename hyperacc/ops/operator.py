@@ -93,7 +93,9 @@ class Operator:
 
     Tensor arguments come first in `schema`, and there is one result. If it is `linear` in its first
     argument, that is not kept for backward, where the gradient stands in for it. With `residual`, the second
-    argument is only added to the result, and gets the incoming gradient as it is.
+    argument is only added to the result, and gets the incoming gradient as it is. The caller casts floating-
+    point tensors to one of `dtypes` or to float64. An operator that `gathers` reads scattered values, so its
+    kernels are not held to wide loads.
     """
 
     def __init__(
@@ -105,7 +107,10 @@ class Operator:
         stash: int = 0,
         linear: bool = False,
         residual: bool = False,
+        dtypes: Sequence[torch.dtype] = tuple(native.DTYPES),
+        gathers: bool = False,
     ) -> None:
+        self.dtypes, self.gathers = dtypes, gathers
         self.name, self.package, self._linear, self._residual = name, package, linear, residual
         self._tensors = schema.count("Tensor")
         self._single = stash == 0

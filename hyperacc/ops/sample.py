@@ -20,6 +20,10 @@ class Maker:
         values = torch.randn(shape, generator=self.generator, device="cpu", dtype=torch.float32)
         return values.to(self.device, dtype or self.dtype).requires_grad_(grad)
 
+    def uniform(self, low: float, high: float, *shape: int, grad: bool = True) -> torch.Tensor:
+        values = torch.rand(shape, generator=self.generator, device="cpu", dtype=torch.float32)
+        return (low + (high - low) * values).to(self.device, self.dtype).requires_grad_(grad)
+
     def integers(self, high: int, *shape: int) -> torch.Tensor:
         return torch.randint(high, shape, generator=self.generator, device="cpu").to(self.device)
 

@@ -26,6 +26,7 @@ TARGETS = {
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.int64: "*i64"}
+POINTERS |= {torch.int32: "*i32", torch.uint8: "*u8", torch.bool: "*i1", torch.float64: "*fp64"}
 
 
 def source(kernel, arguments, constants):
@@ -80,7 +81,8 @@ def main(target):
                 )
 
             launch.run = compile_instead
-            for dtype in (torch.bfloat16, torch.float32, torch.float16)[: 1 if index else 3]:
+            dtypes = [d for d in (torch.bfloat16, torch.float32, torch.float16) if d in operator.dtypes]
+            for dtype in dtypes[: 1 if index else 3]:
                 with use_backend("triton"):
                     probe.evaluate(operator, sample.arguments(Maker(dtype)))
     print("\n".join(map(json.dumps, rows)))

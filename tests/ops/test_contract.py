@@ -69,6 +69,8 @@ def check(operator, arguments, backend, tolerance, layout=lambda t: t):
 @every_backend
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 def test_values_and_gradients_match_float64(operator, sample, backend, dtype):
+    if dtype not in operator.dtypes:
+        pytest.skip("its public function casts this dtype")
     check(operator, sample.arguments(Maker(dtype, DEVICES[backend])), backend, TOLERANCE[dtype])
 
 

@@ -20,7 +20,9 @@ def test_every_kernel_compiles(target):
     if target == "sm_90":
         assert [row for row in rows if row["spilled"]] == []
         # Each operator's first sample has sizes that are usual in training.
-        usual = {(name, op.module("samples").SAMPLES[0].name) for name, op in OPERATORS.items()}
+        usual = {
+            (name, op.module("samples").SAMPLES[0].name) for name, op in OPERATORS.items() if not op.gathers
+        }
         assert [
             row for row in rows if (row["operator"], row["sample"]) in usual and not row["wide_loads"]
         ] == []
