@@ -21,7 +21,7 @@ namespace ha {
 
 using i64 = int64_t;
 
-enum Status : int { kOk = 0, kBadDtype = 1, kPoolFailed = 2, kBadIndex = 3 };
+enum Status : int { kOk = 0, kBadDtype = 1, kPoolFailed = 2, kBadIndex = 3, kNoMemory = 4 };
 enum Dtype : i64 { kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2 };
 
 // Threads

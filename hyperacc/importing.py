@@ -12,6 +12,12 @@ Callback = Callable[[ModuleType], object]
 _waiting: dict[str, list[Callback]] = {}
 
 
+def find_after(finder: Any, name: str, path: Any, target: Any) -> Any:
+    """The spec that the finders behind this one give."""
+    later = [f for f in sys.meta_path[sys.meta_path.index(finder) + 1 :] if hasattr(f, "find_spec")]
+    return next(filter(None, (other.find_spec(name, path, target) for other in later)), None)
+
+
 class _Finder:
     """Finds nothing itself. It only makes the real loader tell us when it has finished."""
 
@@ -19,10 +25,9 @@ class _Finder:
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
         if not _waiting.get(name):
             return None
-        finders = [f for f in sys.meta_path[sys.meta_path.index(cls) + 1 :] if hasattr(f, "find_spec")]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        spec = find_after(cls, name, path, target)
         if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader)
         return spec
 
 

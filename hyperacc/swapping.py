@@ -125,10 +125,11 @@ def below(mixin: type, module: Any, name: str) -> Any:
     return getattr(type(module), name).__get__(module)
 
 
-def interceptor(name: str) -> Callable[[Callable[..., Any]], type]:
+def interceptor(name: str, traced: Callable[..., Any] | None = None) -> Callable[[Callable[..., Any]], type]:
     """Turns `function(state, module, args, kwargs)` into a mixin for `swap`.
 
     The function answers a call of `forward`, or returns None to pass it on. The compiler never sees it.
+    It sees `traced(module, args, kwargs)` instead, if the state has been `rehearsed`.
     """
     attribute = STATE_PREFIX + name
 
@@ -136,6 +137,10 @@ def interceptor(name: str) -> Callable[[Callable[..., Any]], type]:
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling() and attribute in self.__dict__:
                 result = function(self.__dict__[attribute], self, args, kwargs)
+                if result is not None:
+                    return result
+            elif traced is not None and attribute in self.__dict__ and self.__dict__[attribute].rehearsed:
+                result = traced(self, args, kwargs)
                 if result is not None:
                     return result
             return below(mixin, self, "forward")(*args, **kwargs)

@@ -14,7 +14,7 @@ from hyperacc.errors import summary
 from hyperacc.guard import selftest, timing
 from hyperacc.ops import probe
 from hyperacc.ops.operator import REFERENCE, TRITON, autocast_dtype, is_plain
-from hyperacc.ops.replacement import Replacement
+from hyperacc.ops.replacement import Rehearsal, Replacement
 from hyperacc.outcomes import Outcome
 
 _deciding = threading.RLock()
@@ -43,6 +43,8 @@ class Guard:
         self._variants: dict[Replacement, Guard] = {}
         self._verified: dict[Hashable, bool] = {}
         self._admitted: dict[Hashable, bool] = {}
+        #: Whether compiled regions may use the replacement. None until it has been rehearsed.
+        self.rehearsed: bool | None = None
 
     def __deepcopy__(self, memo: Any) -> Guard:
         return self  # parametrized modules copy their attributes themselves
@@ -57,13 +59,23 @@ class Guard:
             self._policy.outcome.note(reason)
             self._policy.outcome.waiting = False
 
-    def __call__(self, owner: Any, *tensors: Any) -> Any:
-        outcome = self._policy.outcome
+    def rehearse(self, rehearsal: Rehearsal, device: torch.device) -> None:
+        if self.rehearsed is None:
+            self.rehearsed = self.of(rehearsal.replacement).admits(
+                rehearsal.owner, *rehearsal.tensors(device)
+            )
+            if self.rehearsed:
+                self._policy.outcome.done = True
+                self._policy.outcome.note(
+                    "verified beforehand for compiled regions, whose calls are not counted"
+                )
+
+    def admits(self, owner: Any, *tensors: Any) -> bool:
         if probe.is_running():
-            return None
+            return False
         if not is_plain(tensors):
             self.leave_alone("inputs that are not plain tensors take the original path")
-            return None
+            return False
         x = tensors[0]
         signature = (x.device, autocast_dtype(x), self.replacement.form(*tensors))
         key = (signature, x.numel().bit_length())
@@ -71,12 +83,15 @@ class Guard:
         # A probe cannot run while the program captures a CUDA graph.
         if admitted is None and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
             admitted = self._decide(key, owner, tensors)
-        if not admitted:
+        return bool(admitted)
+
+    def __call__(self, owner: Any, *tensors: Any) -> Any:
+        if not self.admits(owner, *tensors):
             return None
         result = self.replacement.fused(owner, *tensors)
         if result is None:
             return None
-        outcome.calls += 1
+        self._policy.outcome.calls += 1
         if self._policy.shift_compare:
             self._compare(owner, tensors, result)
         return result

@@ -1,5 +1,6 @@
 """Fused operators. Each is usable alone, differentiable, and runs on any device."""
 
+from hyperacc.ops.deform_attn import ms_deform_attn
 from hyperacc.ops.entropy import cross_entropy
 from hyperacc.ops.gated import geglu, swiglu
 from hyperacc.ops.gelu import fast_gelu
@@ -17,6 +18,7 @@ __all__ = [
     "fast_gelu",
     "geglu",
     "linear_cross_entropy",
+    "ms_deform_attn",
     "rms_norm",
     "rope",
     "swiglu",

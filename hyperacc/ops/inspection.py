@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -55,6 +56,16 @@ def functions_of(module: nn.Module) -> Iterator[Any]:
             for member in vars(cls).values():
                 if inspect.isfunction(member) and inspect.isfunction(inner := inspect.unwrap(member)):
                     yield inner
+
+
+def globals_used(model: nn.Module) -> Iterator[tuple[Any, str, Any]]:
+    """The Python module, name and value of each global that the model's own code refers to."""
+    one_of_each = {type(module): module for module in model.modules()}.values()
+    callers = {function for module in one_of_each for function in functions_of(module)}
+    used = {(f.__globals__.get("__name__", ""), name) for f in callers for name in f.__code__.co_names}
+    for home, name in sorted(used):
+        if (owner := sys.modules.get(home)) and not home.startswith("torch.") and name in vars(owner):
+            yield owner, name, vars(owner)[name]
 
 
 def mentions(module: nn.Module, *words: str) -> bool:

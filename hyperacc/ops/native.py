@@ -20,6 +20,7 @@ _ERRORS = {
     1: (TypeError, "unsupported dtype"),
     2: (RuntimeError, "torch's thread pool failed"),
     3: (IndexError, "index out of bounds"),
+    4: (MemoryError, "not enough memory for its working buffers"),
 }
 _CTYPES: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
 _BY_CAPABILITY = {"AVX512": ("avx512", "avx2", "baseline"), "AVX2": ("avx2", "baseline")}
@@ -83,10 +84,11 @@ class Kernel:
     """An exported C function. `signature` has a letter per argument: pointer, integer or float.
 
     Tensors are passed as pointers and dtypes as their codes. The caller vouches for shapes and strides.
+    `bad_index` says what is wrong when the kernel refuses an index that it read from the data.
     """
 
-    def __init__(self, name: str, signature: str) -> None:
-        self.name, self.signature = name, signature
+    def __init__(self, name: str, signature: str, bad_index: str = "") -> None:
+        self.name, self.signature, self._bad_index = name, signature, bad_index
 
     @functools.cached_property
     def _function(self) -> Any:
@@ -101,4 +103,5 @@ class Kernel:
         ]
         if status := self._function(*raw):
             error, message = _ERRORS[status]
+            message = (error is IndexError and self._bad_index) or message
             raise error(f"{self.name.removeprefix('ha_')}: {message}")

@@ -62,6 +62,12 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if enabled else None
 
 
+def is_ruled_out(operator: Operator) -> bool:
+    """True where the Triton kernel would make a run depend on the order of its atomic additions."""
+    return operator.atomic and torch.are_deterministic_algorithms_enabled()
+
+
+@torch.compiler.assume_constant_result
 def _device_backend(device: torch.device) -> str:
     if _forced:
         return _forced[-1]
@@ -95,7 +101,8 @@ class Operator:
     argument, that is not kept for backward, where the gradient stands in for it. With `residual`, the second
     argument is only added to the result, and gets the incoming gradient as it is. The caller casts floating-
     point tensors to one of `dtypes` or to float64. An operator that `gathers` reads scattered values, so its
-    kernels are not held to wide loads.
+    kernels are not held to wide loads. If its Triton kernel is `atomic`, deterministic algorithms take the
+    reference. An `opaque` one stays a kernel under `torch.compile`, which otherwise traces the reference.
     """
 
     def __init__(
@@ -109,8 +116,10 @@ class Operator:
         residual: bool = False,
         dtypes: Sequence[torch.dtype] = tuple(native.DTYPES),
         gathers: bool = False,
+        atomic: bool = False,
+        opaque: bool = False,
     ) -> None:
-        self.dtypes, self.gathers = dtypes, gathers
+        self.dtypes, self.gathers, self.atomic, self._opaque = dtypes, gathers, atomic, opaque
         self.name, self.package, self._linear, self._residual = name, package, linear, residual
         self._tensors = schema.count("Tensor")
         self._single = stash == 0
@@ -129,10 +138,33 @@ class Operator:
         OPERATORS[name] = self
 
     def __call__(self, *arguments: Any) -> Any:
-        if backend_for(*arguments[: self._tensors]) == REFERENCE:
+        if not self._takes_kernel(arguments[: self._tensors]):
             return self._reference.forward(*arguments)
         outputs = self.registered(*arguments)
         return outputs if self._single else outputs[0]
+
+    def _takes_kernel(self, tensors: Sequence[Any]) -> bool:
+        if self._opaque and tensors[0].is_meta:
+            return True  # whose shape needs no values, unlike the reference
+        if self._opaque and torch.compiler.is_compiling():
+            given = [t for t in tensors if t is not None]
+            served = all(t.numel() and (t.dtype in self.dtypes or not t.is_floating_point()) for t in given)
+            backend = _device_backend(tensors[0].device) if served else REFERENCE
+        else:
+            backend = backend_for(*tensors)
+        return backend != REFERENCE and not (backend == TRITON and is_ruled_out(self))
+
+    def gradients(self, grad: Tensor, *arguments: Any, stash: Sequence[Tensor] = ()) -> list[Any]:
+        """Backward alone: for each tensor argument its gradient, or None if it is not floating-point."""
+        tensors, constants = arguments[: self._tensors], arguments[self._tensors :]
+        needs = [t is not None and t.is_floating_point() for t in tensors]
+        if self._takes_kernel(tensors):
+            found = self._registered_backward(grad, list(stash), needs, *arguments)
+        else:
+            leaves = [t.detach().requires_grad_() if n else t for t, n in zip(tensors, needs, strict=True)]
+            found = self._differentiate_reference(grad, leaves, needs, constants)
+        remaining = iter(found)
+        return [next(remaining) if needed else None for needed in needs]
 
     def module(self, name: str) -> ModuleType:
         return _import(f"{self.package}.{name}")

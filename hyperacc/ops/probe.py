@@ -88,6 +88,25 @@ def evaluate(
         return [*outputs, *torch.autograd.grad(live, inputs, grads(live), allow_unused=True)]
 
 
+def in_float32(function: Callable[..., Any], like: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` on widened inputs, with the dtypes of `like`'s results, for code that is unsound in 16 bits."""
+
+    def is_narrow(t: Any) -> bool:
+        return isinstance(t, Tensor) and t.dtype in (torch.float16, torch.bfloat16)
+
+    def widened(*tensors: Any) -> Any:
+        if not any(map(is_narrow, tensors)):
+            return function(*tensors)
+        with torch.no_grad():
+            models = as_tuple(like(*tensors))
+        results = as_tuple(function(*(t.float() if is_narrow(t) else t for t in tensors)))
+        return [
+            y.to(model.dtype) if is_narrow(model) else y for y, model in zip(results, models, strict=False)
+        ]
+
+    return widened
+
+
 def difference(expected: Tensor, actual: Tensor) -> float:
     """The largest absolute difference. Equal infinities and NaNs agree; unequal ones differ infinitely."""
     expected, actual = expected.detach().float(), actual.detach().float()
@@ -112,6 +131,9 @@ def disagreement(expected: Sequence[Any], actual: Sequence[Any], allowed: float)
                 return f"{what} is {type(got).__name__} instead of {type(want).__name__}"
         elif (want.shape, want.dtype) != (got.shape, got.dtype):
             return f"{what} is {got.dtype}{list(got.shape)} instead of {want.dtype}{list(want.shape)}"
+        elif not want.is_floating_point():
+            if not torch.equal(want, got):
+                return f"{what} differs in {int((want != got).sum())} of {want.numel()} integers"
         elif want.numel():
             scale = float(want.detach().float().nan_to_num(0.0, 0.0, 0.0).abs().max())
             # Subnormal float16 values are further apart than their size suggests.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from hyperacc.ops.operator import backend_for
@@ -80,6 +81,9 @@ class Gate(Protocol):
     def __call__(self, owner: Any, *tensors: Any) -> Any:
         """The replacement's result, or None if this call must take the original path."""
 
+    def admits(self, owner: Any, *tensors: Any) -> bool:
+        """Whether a call with these tensors would be served."""
+
     def of(self, replacement: Replacement) -> Gate:
         """The gate of a variant that only a call reveals. Equal replacements share one."""
 
@@ -93,6 +97,15 @@ def with_weight_and_bias(gate: Gate, layer: Any, args: Any, kwargs: Any) -> Any:
 
 
 @dataclass(frozen=True)
+class Rehearsal:
+    """A call that proves a replacement beforehand, for a compiled region, in which nothing can be probed."""
+
+    replacement: Replacement
+    owner: Any
+    tensors: Callable[[torch.device], Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
 class Site:
     """A module to swap. Sites with equal `variant` share one guard and its decisions."""
 
@@ -101,6 +114,7 @@ class Site:
     #: None where the interceptor picks one for each call, through `Gate.of`.
     replacement: Replacement | None = None
     variant: Hashable = None
+    rehearsal: Rehearsal | None = None
 
 
 @dataclass(frozen=True)
@@ -113,6 +127,9 @@ class FunctionSite:
     intercept: Callable[..., Any]
     #: Its name in the report, where that is not `name`.
     label: str = ""
+    rehearsal: Rehearsal | None = None
+    #: `traced(args, kwargs)` answers under the compiler, once the rehearsal has passed.
+    traced: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,24 @@ __all__ = ["Declined", "Job", "Pass", "Phase", "host_only", "passes_of"]
 
 # By name, because the process passes must load without torch.
 _ORDER = {
-    Phase.PROCESS: ("numabind:NumaBind", "collector:Collector", "thp:HugePages", "malloc:KeepMapped"),
+    Phase.PROCESS: (
+        "numabind:NumaBind",
+        "collector:Collector",
+        "thp:HugePages",
+        "malloc:KeepMapped",
+        "perception:Voxel",
+        "perception:DeformAttn",
+        "perception:DeformAgg",
+        "perception:FocalLoss",
+        "perception:Rasterizer",
+    ),
     Phase.MODEL: (
         "fuse:RMSNorm",
         "fuse:Rope",
         "fuse:GatedMlp",
         "fuse:FastGelu",
         "fuse:Dropout",
+        "fuse:DeformAttn",
         "fuse:Matmul",
         "fuse:Conv",
         "fuse:CrossEntropy",

@@ -11,6 +11,7 @@ from torch import nn
 from hyperacc import swapping
 from hyperacc.guard import Guard, Policy
 from hyperacc.ops import native
+from hyperacc.ops.deform_attn import targets as deform_attn
 from hyperacc.ops.entropy import targets as cross_entropy
 from hyperacc.ops.gated import targets as gated_mlp
 from hyperacc.ops.gelu import targets as fast_gelu
@@ -40,6 +41,8 @@ class Fuse(Pass):
     #: A feature whose kernel does this one's work too.
     absorbed_by: ClassVar[str | None] = None
     uses_kernels: ClassVar[bool] = True
+    #: A pass in `perception` serves the same feature, so that finding nothing here may not matter.
+    has_extensions: ClassVar[bool] = False
 
     def sites(self, model: nn.Module) -> Iterable[Found]:
         return *type(self).find(model), *(() if self.auto else self.torch_functions)
@@ -48,7 +51,7 @@ class Fuse(Pass):
         self._policy = Policy(self.outcome, self.auto, self.options["shift_compare"], self.fault)
         self._guards: dict[Hashable, Guard] = {}
         modules, functions, left_alone = 0, set(), set()
-        for site in list(self.sites(target)):
+        for site in self.sites(target):
             if isinstance(site, Unknown):
                 left_alone.add(f"{site.name} (unknown variant)")
             elif isinstance(site, FunctionSite):
@@ -61,6 +64,8 @@ class Fuse(Pass):
                 modules += 1
         notes = [f"left alone: {', '.join(sorted(left_alone))}"] if left_alone else []
         if not (modules or functions):
+            if self.has_extensions and self.outcome.status in ("pending", "applied"):
+                return
             raise Declined(notes[0] if notes else f"the model has no {self.sought}")
         for note in (", ".join([counted(modules, "module")] * bool(modules) + sorted(functions)), *notes):
             self.outcome.note(note)
@@ -70,15 +75,27 @@ class Fuse(Pass):
 
     def _swap(self, site: Site) -> None:
         guard = Guard(site.replacement, self._policy, type(site.module).__name__)
-        swapping.swap(
-            site.module, site.mixin, self.name, self._guards.setdefault(site.variant, guard), self.edits
+        guard = self._guards.setdefault(site.variant, guard)
+        self._rehearse(guard, site)
+        swapping.swap(site.module, site.mixin, self.name, guard, self.edits)
+
+    def _rehearse(self, guard: Guard, site: Site | FunctionSite) -> None:
+        may_compile = self.options.is_on("compile") or (
+            self.options.enabled("compile") and self.job.device != "cpu"
         )
+        if site.rehearsal and may_compile:
+            guard.rehearse(site.rehearsal, torch.device(self.job.device, self.job.index))
 
     def _patch(self, site: FunctionSite) -> None:
         guard, key = Guard(None, self._policy, site.label or site.name), (id(site.owner), site.name)
+        self._rehearse(guard, site)
+        traced = site.traced if guard.rehearsed else None
 
         def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            result = None if torch.compiler.is_compiling() else site.intercept(guard, original, args, kwargs)
+            if not torch.compiler.is_compiling():
+                result = site.intercept(guard, original, args, kwargs)
+            else:
+                result = None if traced is None else traced(args, kwargs)
             return original(*args, **kwargs) if result is None else result
 
         def install(edits: Edits) -> None:
@@ -149,6 +166,13 @@ class LinearCrossEntropy(Fuse):
     find = linear_cross_entropy.find
 
 
+class DeformAttn(Fuse):
+    name = "deform_attn"
+    sought = "deformable attention"
+    find = deform_attn.find
+    has_extensions = True
+
+
 class _CpuRoute(Fuse):
     uses_kernels = False
 
@@ -161,7 +185,7 @@ class Matmul(_CpuRoute):
     sought = "Linear layer that is large enough to gain"
 
     def sites(self, model: nn.Module) -> Iterable[Site]:
-        return linear.find(model, even_small=not self.auto)
+        return list(linear.find(model, even_small=not self.auto))
 
 
 class Conv(_CpuRoute):

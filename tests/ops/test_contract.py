@@ -57,7 +57,7 @@ def check(operator, arguments, backend, tolerance, layout=lambda t: t):
     before = [t.detach().clone() for t in watched]
     with use_backend(backend):
         tensors = [a for a in arguments if isinstance(a, Tensor)]
-        assert backend_for(*tensors) == (backend if tensors[0].numel() else "reference")
+        assert backend_for(*tensors) == (backend if all(t.numel() for t in tensors) else "reference")
         actual = probe.evaluate(operator, arguments, lambda _: grads)
     for got, like, want in zip(actual, expected_types, exact(operator, arguments, grads), strict=True):
         assert got.dtype == like.dtype

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-import sys
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -172,12 +171,7 @@ def _roles(function: Any) -> tuple[list[str], tuple[str, ...], tuple[str, ...]] 
 
 
 def find(model: nn.Module) -> Iterator[FunctionSite]:
-    one_of_each = {type(module): module for module in model.modules()}.values()
-    callers = {function for module in one_of_each for function in inspection.functions_of(module)}
-    used = {(f.__globals__.get("__name__", ""), name) for f in callers for name in f.__code__.co_names}
-    for home, name in sorted(used):
-        owner: Any = sys.modules.get(home)
-        function = vars(owner).get(name) if owner and not home.startswith("torch.") else None
+    for owner, name, function in inspection.globals_used(model):
         attribute, inner = name, [function]
         if isinstance(function, nn.Module) and inspect.isfunction(type(function).forward):
             # With the `kernels` package, transformers turns the function into a module that closes over it.

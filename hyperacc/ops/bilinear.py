@@ -1,0 +1,42 @@
+"""What the two deformable operators share: sampling from the levels of a flattened pyramid."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def level(rows: Tensor, shape: list[int], start: int) -> Tensor:
+    """The [N, C, H, W] map that begins at row `start` of [N, rows, C]."""
+    height, width = shape
+    if min(height, width) < 1 or start < 0 or start + height * width > rows.shape[1]:
+        raise IndexError(
+            f"a level of {height}x{width} that starts at row {start} does not fit in {rows.shape[1]} rows"
+        )
+    return rows[:, start : start + height * width].transpose(1, 2).unflatten(2, (height, width))
+
+
+def sample(maps: Tensor, locations: Tensor) -> Tensor:
+    """[N, C, A, B] from [N, C, H, W] at normalised (x, y) [N, A, B, 2]. Off the map or NaN gives zero."""
+    near = torch.where(locations.abs() < 4, locations, -4.0)
+    return F.grid_sample(maps, 2 * near - 1, mode="bilinear", padding_mode="zeros", align_corners=False)
+
+
+def check_levels(shapes: Tensor, starts: Tensor, counts: tuple[int, ...]) -> None:
+    if shapes.shape != (*counts, 2) or starts.shape != counts:
+        raise ValueError(
+            f"the level shapes must be {[*counts, 2]} and their starts {list(counts)}, "
+            f"got {list(shapes.shape)} and {list(starts.shape)}"
+        )
+    if shapes.is_floating_point() or starts.is_floating_point():
+        raise TypeError(f"level shapes and starts must be integers, got {shapes.dtype} and {starts.dtype}")
+
+
+def on_borders(locations: Tensor, sizes: Tensor) -> Tensor:
+    """Where a location lies between two cells of a map of `sizes` (W, H), which rounding chooses between.
+
+    Each side has its own slope, so two correct kernels may differ there. Models start exactly there.
+    """
+    position = locations.detach().float() * sizes - 0.5
+    return ((position - position.round()).abs() < 1e-3).any(-1, keepdim=True)

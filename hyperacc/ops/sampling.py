@@ -1,0 +1,38 @@
+"""Bilinear sampling for the Triton kernels of the deformable operators. Importing this needs Triton."""
+
+# mypy: disable-error-code="no-untyped-def"
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def load_level(Shapes, Starts, index, rows):
+    """Height, width and first row of a level, and NaN if it does not fit in `rows`, otherwise 0."""
+    height, width, start = (
+        tl.load(Shapes + 2 * index),
+        tl.load(Shapes + 2 * index + 1),
+        tl.load(Starts + index),
+    )
+    fits = (height > 0) & (width > 0) & (height <= rows) & (width <= rows) & (start >= 0) & (start <= rows)
+    fits = fits & (start + height * width <= rows)
+    height, width = tl.where(fits, height, 0).to(tl.int32), tl.where(fits, width, 0).to(tl.int32)
+    return height, width, start, tl.where(fits, 0.0, float("nan"))
+
+
+@triton.jit
+def cell(x, size):
+    """The pixel to the left of a normalised coordinate and the distance from it, as grid_sample rounds them."""
+    position = ((x - 0.5) + 0.5) * size - 0.5
+    position = tl.where((position >= -1.0) & (position < size), position, -2.0)
+    left = tl.floor(position)
+    return left.to(tl.int32), position - left
+
+
+@triton.jit
+def corner(left, top, across, down, height, width, CORNER: tl.constexpr):
+    """One of four neighbours: its row in the level, if it is on the map, and its shares along x and y."""
+    column, line = left + CORNER % 2, top + CORNER // 2
+    inside = (column >= 0) & (column < width) & (line >= 0) & (line < height)
+    share_x = across if CORNER % 2 else 1.0 - across
+    share_y = down if CORNER // 2 else 1.0 - down
+    return line.to(tl.int64) * width + column, inside, share_x, share_y
