@@ -127,7 +127,7 @@ def main(arguments: argparse.Namespace) -> int:
     for section, entries in facts.items():
         print(section.replace("_", " "))
         for name, value in entries.items():
-            print(f"  {name:<28} {'none' if value in (None, []) else value}")
+            print(f"  {name:<38} {'none' if value in (None, []) else value}")
     for warning in options.warnings:
         print(f"warning: {warning}")
     return 0

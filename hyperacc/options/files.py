@@ -12,6 +12,9 @@ from typing import Any
 import yaml
 
 from hyperacc.errors import ConfigError
+from hyperacc.options.kinds import integer
+from hyperacc.options.sections import SECTIONS
+from hyperacc.options.table import OPTIONS
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -19,9 +22,9 @@ else:
     import tomli as tomllib
 
 SECTION = "hyperacc"
+FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
 MAX_NODES = 100_000
-_TORCHTITAN_SECTIONS = {"job", "training"}
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -37,6 +40,8 @@ class Entry:
     value: Any
     #: "file, line N"
     place: str
+    #: From a section that another program reads too, where keys that we do not know are no error.
+    shared: bool = False
 
 
 def plain_key(key: str) -> str:
@@ -48,21 +53,55 @@ def is_toml(path: str) -> bool:
 
 
 def read_options(path: str | os.PathLike[str]) -> list[Entry]:
-    """The file's hyperacc options: its `hyperacc` section if it has one, otherwise its top level."""
+    """The file's hyperacc options, weakest first.
+
+    They are its top level, unless it has a `hyperacc` section or is a torchtitan job. Then they are that
+    section and the sections that we share with torchtitan.
+    """
     path = os.fspath(path)
     text = read_text(path)
     try:
         top = _read_toml(path, text) if is_toml(path) else _read_yaml(path, text)
     except RecursionError:
         raise ConfigError(f"{path}: nested too deeply to be a config file.") from None
-    if SECTION not in top:
-        return [] if _TORCHTITAN_SECTIONS & top.keys() else list(top.values())
-    section = top[SECTION]
-    if section.value is None:
-        return []
+    if SECTION not in top and not _is_torchtitan_job(top):
+        return _of_known_version(top)
+    shared = [
+        Entry(f"{name}.{entry.key}", entry.value, entry.place, shared=True)
+        for name in SECTIONS
+        if name in top and isinstance(top[name].value, dict)
+        for entry in top[name].value.values()
+    ]
+    section = top.get(SECTION)
+    if section is None or section.value is None:
+        return shared
     if not isinstance(section.value, dict):
         raise ConfigError(f"{section.place}: `{SECTION}` must be a section of `name: value` options.")
-    return list(section.value.values())
+    return shared + _of_known_version(section.value)
+
+
+def _is_torchtitan_job(top: dict[str, Entry]) -> bool:
+    # `job` is a section of ours too. A job file has nothing but sections at its top level.
+    ours = any(key in OPTIONS and not isinstance(entry.value, dict) for key, entry in top.items())
+    only_our_key = (
+        "job" in top and isinstance(top["job"].value, dict) and [*top["job"].value] == ["dump_folder"]
+    )
+    return "training" in top or ("job" in top and not (ours and only_our_key))
+
+
+def _of_known_version(entries: dict[str, Entry]) -> list[Entry]:
+    entry = entries.get("version")
+    if entry and entry.value is not None:
+        try:
+            version = integer(1).parse(entry.value)
+        except ValueError:
+            raise ConfigError(f"{entry.place}: version must be a whole number from 1.") from None
+        if version > FORMAT_VERSION:
+            raise ConfigError(
+                f"{entry.place}: this file has version {version}, so it was written by a newer hyperacc. "
+                f"This one reads version {FORMAT_VERSION}. Upgrade hyperacc, or write the file anew."
+            )
+    return [entry for key, entry in entries.items() if key != "version"]
 
 
 def read_text(path: str) -> str:

@@ -26,6 +26,19 @@ class Kind:
     words: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Setting:
+    #: A section's key is "section.key".
+    name: str
+    kind: Kind
+    default: Any
+    doc: str
+
+    @property
+    def variable(self) -> str:
+        return f"HA_{self.name.upper().replace('.', '_')}"
+
+
 def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence naming the nearest spelling, or nothing when none is near."""
     spellings = {name.lower(): name for name in known}
@@ -54,6 +67,22 @@ def _text(value: Any) -> str:
 
 def _path(value: Any) -> str:
     return os.path.expanduser(_text(os.fspath(value) if isinstance(value, os.PathLike) else value))
+
+
+def _file_name(value: Any) -> str:
+    if {"/", os.sep} & set(_text(value)):
+        raise ValueError(value)
+    return value
+
+
+def _ranks(value: Any) -> list[int]:
+    if isinstance(value, str):
+        value = value.removeprefix("[").removesuffix("]").replace(",", " ").split()
+    items = value if isinstance(value, list | tuple | set | range) else [value]
+    ranks = sorted({integer(-1).parse(item) for item in items})
+    if not ranks or (-1 in ranks and len(ranks) > 1):
+        raise ValueError(value)
+    return ranks
 
 
 def choice(*words: str) -> Kind:
@@ -93,3 +122,5 @@ BOOLEAN = Kind(_BOOLEANS, _boolean, _TRUE + _FALSE)
 SWITCH = Kind(f"{_BOOLEANS}, auto", _switch, (*_TRUE, *_FALSE, AUTO))
 TEXT = Kind("text", _text)
 PATH = Kind("a path", _path)
+FILE_NAME = Kind("a file name without a folder", _file_name)
+RANKS = Kind("a list of ranks, or -1 for all", _ranks)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from hyperacc.options.table import FEATURES, MASTERS, SETTINGS, Setting
+from hyperacc.options.kinds import Setting
+from hyperacc.options.table import FEATURES, MASTERS, SETTINGS
 
 MARKER = "<!-- `make docs` writes the rest of this page from hyperacc/options/table.py. -->"
 

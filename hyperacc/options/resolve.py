@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import reprlib
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from hyperacc.errors import ConfigError
 from hyperacc.options.kinds import AUTO, BOOLEAN, OFF, ON, Kind, suggestion
+from hyperacc.options.sections import SECTIONS, check_window, recorder_entries
 from hyperacc.options.table import FEATURES, OPTIONS, SETTINGS, Feature
 
 DISABLE, CONFIG = "HA_DISABLE", "HA_CONFIG"
@@ -47,6 +48,19 @@ class Options:
     def any_enabled(self) -> bool:
         return any(self.enabled(feature.name) for feature in FEATURES)
 
+    @property
+    def diagnoses(self) -> bool:
+        """True if a diagnostic was asked for by name."""
+        switches = ("profiling.enable_profiling", "profiling.enable_memory_snapshot")
+        timeouts = ("comm.init_timeout_seconds", "comm.train_timeout_seconds")
+        timed = self["step_times"] and self.was_set("step_times")
+        return timed or recorder_entries(self.values) > 0 or any(self[name] for name in switches + timeouts)
+
+    @property
+    def active(self) -> bool:
+        """True if there is anything to do."""
+        return self.any_enabled or self.diagnoses
+
 
 def is_disabled(environ: Mapping[str, str] = os.environ) -> bool:
     return bool(_parse(BOOLEAN, DISABLE, environ.get(DISABLE), "variable"))
@@ -70,12 +84,14 @@ def resolve(
         off: Layer = {feature.name: (OFF, DISABLE) for feature in FEATURES}
         return _options(_defaults() | off, ())
     variables = _variables(environ)
-    file = _file(config if config is not None else environ.get(CONFIG, "").strip())
+    file, warnings = _file(config if config is not None else environ.get(CONFIG, "").strip())
     chosen = _defaults() | file | variables | given
     for feature in FEATURES:
         if feature.name not in chosen:
             chosen[feature.name] = _inherit(feature, (given, file, variables), default_set)
-    return _options(chosen, _near_misses(environ))
+    options = _options(chosen, (*warnings, *_near_misses(environ)))
+    check_window(options.values, options.sources)
+    return options
 
 
 def for_framework(feature: str) -> Options | None:
@@ -86,7 +102,7 @@ def for_framework(feature: str) -> Options | None:
     options = resolve(default_set=is_launched())
     if options.is_on(feature):
         return resolve()
-    through_shim = "hyperacc.auto" in sys.modules and options.any_enabled
+    through_shim = "hyperacc.auto" in sys.modules and options.active
     turned_off = options.was_set(feature) and not options.sources[feature].startswith(_MASTER_SOURCES)
     return options if options.enabled(feature) or (through_shim and not turned_off) else None
 
@@ -126,12 +142,36 @@ def _parse(kind: Kind, name: str, value: Any, place: str) -> Any:
         raise ConfigError(f"{place}: {name} cannot be {shown}. Allowed: {kind.allowed}.{hint}") from None
 
 
+def _flat(entries: Iterable[tuple[str, Any, str]]) -> Iterator[tuple[str, Any, str]]:
+    """Opens each section into entries named "section.key"."""
+    for name, value, place in entries:
+        if name not in SECTIONS:
+            yield name, value, place
+        elif isinstance(value, Mapping):
+            for key, inner in value.items():
+                # A file's entries know their own line.
+                content, where = (inner.value, inner.place) if hasattr(inner, "place") else (inner, place)
+                yield f"{name}.{key}", content, where
+        elif value is not None:
+            raise ConfigError(f"{place}: {name} cannot be {reprlib.repr(value)}. Allowed: a section of keys.")
+
+
+def _hint(name: str) -> str:
+    section, dot, key = name.partition(".")
+    if dot and section in SECTIONS:
+        keys = [known.partition(".")[2] for known in OPTIONS if known.startswith(f"{section}.")]
+        return suggestion(key, keys) or f" The keys of `{section}` are: {', '.join(keys)}."
+    if homes := [known.partition(".")[0] for known in OPTIONS if known.endswith(f".{name}")]:
+        return f" It belongs in the section `{'` or `'.join(homes)}`."
+    names = [*(known for known in OPTIONS if "." not in known), *SECTIONS]
+    return suggestion(name, names) or f" The options are: {', '.join(names)}."
+
+
 def _layer(entries: Iterable[tuple[str, Any, str]]) -> Layer:
     layer: Layer = {}
-    for name, value, place in entries:
+    for name, value, place in _flat(entries):
         if name not in OPTIONS:
-            hint = suggestion(name, OPTIONS) or f" The options are: {', '.join(OPTIONS)}."
-            raise ConfigError(f"{place}: unknown option {reprlib.repr(name)}.{hint}")
+            raise ConfigError(f"{place}: unknown option {name[:80]!r}.{_hint(name)}")
         if (parsed := _parse(OPTIONS[name].kind, name, value, place)) is not None:
             layer[name] = parsed, place
     return layer
@@ -146,14 +186,21 @@ def _variables(environ: Mapping[str, str]) -> Layer:
     return layer
 
 
-def _file(path: str | os.PathLike[str]) -> Layer:
+def _file(path: str | os.PathLike[str]) -> tuple[Layer, list[str]]:
+    """What the file sets, and warnings about it."""
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"keyword: config cannot be {reprlib.repr(path)}. Allowed: a YAML or TOML path.")
     if not path:
-        return {}
+        return {}, []
     from hyperacc.options.files import read_options  # PyYAML is slow to import
 
-    return _layer((entry.key, entry.value, entry.place) for entry in read_options(path))
+    ours, warnings = [], []
+    for entry in read_options(path):
+        if entry.key in OPTIONS or not entry.shared:
+            ours.append((entry.key, entry.value, entry.place))
+        elif hint := suggestion(entry.key, OPTIONS, cutoff=0.93):
+            warnings.append(f"{entry.place}: {entry.key} is not a hyperacc option and has no effect.{hint}")
+    return _layer(ours), warnings
 
 
 def _near_misses(environ: Mapping[str, str]) -> tuple[str, ...]:

@@ -3,21 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
-from hyperacc.options.kinds import BOOLEAN, PATH, SWITCH, TEXT, Kind, choice, integer
-
-
-@dataclass(frozen=True)
-class Setting:
-    name: str
-    kind: Kind
-    default: Any
-    doc: str
-
-    @property
-    def variable(self) -> str:
-        return f"HA_{self.name.upper()}"
+from hyperacc.options.kinds import BOOLEAN, PATH, SWITCH, TEXT, Kind, Setting, choice, integer
+from hyperacc.options.sections import SECTION_SETTINGS
 
 
 @dataclass(frozen=True)
@@ -146,6 +134,13 @@ SETTINGS = (
         None,
         "Write the report as JSON to this path when training ends. Ranks above 0 add their number.",
     ),
+    Setting(
+        "step_times",
+        BOOLEAN,
+        True,
+        "Report where the step's time goes. Set to true, it does so even when every feature is off.",
+    ),
+    *SECTION_SETTINGS,
 )
 
 OPTIONS: dict[str, Feature | Setting] = {

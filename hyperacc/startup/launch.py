@@ -16,6 +16,7 @@ import yaml
 from hyperacc.errors import ConfigError
 from hyperacc.options import files, resolve
 from hyperacc.options.resolve import CONFIG, LAUNCHED, THREADS_UNSET
+from hyperacc.options.sections import SECTIONS
 
 _OURS, _THEIRS = "--config", "--config_file"
 _FLAGS = (_OURS, _THEIRS, "--config-file")
@@ -84,11 +85,11 @@ def _take_section(path: str, must_be_ours: bool) -> list[str] | None:
         resolve(config=path)
         return []
     root = files.compose_yaml(path, text)
-    rest = [
-        pair for pair in (root.value if root else []) if files.plain_key(str(pair[0].value)) != files.SECTION
-    ]
-    if root is None or len(rest) == len(root.value):
+    keys = [files.plain_key(str(key.value)) for key, _ in (root.value if root else [])]
+    ours = {files.SECTION, *SECTIONS}
+    if root is None or not (files.SECTION in keys or (must_be_ours and keys and ours >= set(keys))):
         return None
+    rest = [pair for key, pair in zip(keys, root.value, strict=True) if key not in ours]
     resolve(config=path)
     if not rest:
         return []
