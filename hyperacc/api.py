@@ -35,7 +35,7 @@ def optimize(target: Target, *, config: str | os.PathLike[str] | None = None, **
     runner = next((known for known in _engines if known.options == resolved), None)
     if runner is None:
         _engines.append(runner := engine.Engine(resolved))
-    if resolved.any_enabled:
+    if resolved.active:
         runner.follow_optimizers()
     if isinstance(target, DataLoader):
         return runner.tuned(target, engine.last_job() or Job.on(likely_device()))

@@ -105,7 +105,41 @@ def start_workers_eagerly(loader: Any) -> None:
     vars(loader).pop("_get_iterator", None)
 
 
+def loader_waits() -> list[tuple[type, str]]:
+    """The methods in which a loop waits for its DataLoader: for a batch, and for workers to start."""
+    names = {"_BaseDataLoaderIter": "__next__", "_MultiProcessingDataLoaderIter": "__init__"}
+    found = [(_find("torch.utils.data.dataloader", cls), method) for cls, method in names.items()]
+    return [(cls, method) for cls, method in found if cls]
+
+
+# torch.distributed
+
+_C10D = "torch.distributed.distributed_c10d"
+
+
+def default_store() -> Any:
+    """The default process group's key-value store, or None without a group."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    return _find(_C10D, "_get_default_store", lambda: None)()
+
+
 # torch.compile
+
+#: Loaded once anything may be compiled.
+COMPILER = "torch._dynamo"
+
+
+def skip_frames(*functions: Any) -> None:
+    """Keeps the compiler from starting a graph at these functions. It may still inline them."""
+    if skip := _find("torch._dynamo.eval_frame", "skip_code"):
+        for function in functions:
+            skip(function.__code__)
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, without loading the compiler before the first call."""
+    return getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
 
 
 def _patch_config(module: str, name: str, value: Any) -> AbstractContextManager[Any]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hyperacc import outcomes, ranks
+from hyperacc.diagnostics import Diagnostics
 from hyperacc.errors import ConfigError, StrictError, summary
 from hyperacc.log import logger
 from hyperacc.options import FEATURES, Options
@@ -39,6 +40,7 @@ class Engine:
         self.options = options
         #: The entry point's own edits, undone after the passes.
         self.edits = Edits()
+        self.diagnostics = Diagnostics(options)
         self._applied: list[_Applied] = []
         self._phases: set[Phase] = set()
         self._report: outcomes.Report | None = None
@@ -89,6 +91,8 @@ class Engine:
             if self.options.enabled(cls.name) and not _is_applied(cls, target):
                 work = cls(self.options, job, report)
                 changed |= (bool(job.device) or work.can_apply_at_import()) and self._apply(work, target)
+        if self._follows and phase in (Phase.MODEL, Phase.OPTIMIZER):
+            self.diagnostics.begin(job, target if phase is Phase.MODEL else None)
         return changed
 
     def was_given(self, target: Any) -> bool:
@@ -104,6 +108,8 @@ class Engine:
         from hyperacc.passes import loader
 
         self.start()
+        if self._follows:
+            self.diagnostics.begin(Job("cpu", ranks=job.ranks))  # a loader's device is only a guess
         if not hasattr(type(original), "__weakref__") or _is_applied(loader.Loader, original):
             return original  # such as a list of batches
         self._given[id(original)] = original
@@ -203,6 +209,7 @@ class Engine:
         if self not in live:
             return
         live.remove(self)
+        self.diagnostics.close()
         self.write_report()
         while self._applied:
             self._applied.pop().work.edits.undo()

@@ -13,6 +13,7 @@ from hyperacc.log import logger
 from hyperacc.options import FEATURES
 
 FORMAT_VERSION = 1
+STEP_PARTS = ("data", "forward", "backward", "optimizer", "gc", "other")
 _MAX_REASONS = 12
 
 
@@ -73,6 +74,29 @@ class Outcome:
         return record | json.loads(json.dumps(self.details))
 
 
+class Steps:
+    """Where the step's time goes. This one has measured nothing."""
+
+    def to_dict(self) -> dict[str, Any]:
+        shares = dict.fromkeys(STEP_PARTS, 0.0)
+        return {
+            "count": 0,
+            "seconds": 0.0,
+            "shares": shares,
+            "bottleneck": None,
+            "straggler": None,
+            "advice": [],
+        }
+
+    def __str__(self) -> str:
+        steps = self.to_dict()
+        if not steps["count"]:
+            return ""
+        shares = ", ".join(f"{part} {share:.0%}" for part, share in steps["shares"].items())
+        head = f"Where the step goes ({steps['seconds'] * 1000:.1f} ms, mean of {steps['count']}): {shares}"
+        return "\n  ".join([head, *steps["advice"]])
+
+
 class Report:
     """What ran, on which backend and how often, and why the rest did not. Prints as a table."""
 
@@ -80,6 +104,7 @@ class Report:
         self.features = {feature.name: Outcome(feature.name) for feature in FEATURES}
         #: Changes that neither the end of a run nor `undo()` can take back.
         self.irreversible: list[str] = []
+        self.steps = Steps()
         self.logged = False
         #: None until this process has been given something to train.
         self.rank: int | None = None
@@ -89,6 +114,7 @@ class Report:
             "version": FORMAT_VERSION,
             "features": {name: outcome.to_dict() for name, outcome in self.features.items()},
             "irreversible": list(self.irreversible),
+            "steps": self.steps.to_dict(),
         }
 
     def __repr__(self) -> str:
@@ -101,7 +127,8 @@ class Report:
             start = head(o.name, o.status, o.backend or "", o.calls or "")
             text = "; ".join([o.reason, *figures])
             lines += textwrap.wrap(text, 120, initial_indent=start, subsequent_indent=" " * len(start))
-        return "\n".join(lines + [f"cannot be undone: {item}" for item in self.irreversible])
+        lines += [f"cannot be undone: {item}" for item in self.irreversible]
+        return "\n".join(lines + str(self.steps).splitlines())
 
     def write(self, path: str, rank: int) -> None:
         """Save as JSON. A failure costs the file and a warning, never the run."""

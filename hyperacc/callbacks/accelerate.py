@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from hyperacc import engine, ranks
+from hyperacc import diagnostics, engine, ranks
 from hyperacc.options import Options, resolve
 from hyperacc.passes import Job, Phase, host_only
 from hyperacc.patching import Edits, Shared
@@ -139,6 +139,8 @@ def _install(edits: Edits) -> None:
     edits.wrap(cls, "prepare_optimizer", _before(Phase.OPTIMIZER, "optimizer"))
     edits.wrap(cls, "prepare_data_loader", _before(Phase.LOADER, "data_loader"))
     edits.wrap(cls, "end_training", _end_training)
+    for name in ("save_state", "save_model"):
+        edits.wrap(cls, name, diagnostics.as_pause)
 
 
 _patch = Shared(_install)

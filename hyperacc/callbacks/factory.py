@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 
 def lightning_callbacks() -> list[Any]:
-    if not any(name.startswith(("HA_USE_", "HA_CONFIG", "HYPERACC_")) for name in os.environ):
+    flagged = any(name.startswith(("HA_USE_", "HA_CONFIG", "HYPERACC_")) for name in os.environ)
+    if not (flagged or "hyperacc.auto" in sys.modules):
         return []
     from hyperacc.options.resolve import for_framework
 

@@ -9,6 +9,8 @@ from typing import Any
 from hyperacc.importing import when_imported
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+#: Each framework's feature, and its top-level packages.
+FRAMEWORKS = {"lightning": ("lightning", "pytorch_lightning"), "accelerate": ("accelerate",)}
 
 
 def classes(module: str, name: str) -> tuple[Any, ...]:

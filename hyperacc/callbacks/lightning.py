@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from hyperacc import outcomes, swapping
+from hyperacc import diagnostics, outcomes, swapping
 from hyperacc.callbacks import flavours
 from hyperacc.engine import Engine
 from hyperacc.options import Options, resolve
@@ -107,6 +107,29 @@ class HyperAccCallback(_Callback):
         for around in (setup, setup_optimizers, process_dataloader, predict_step):
             engine.edits.wrap(strategy, around.__name__, around)
 
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if not self._running:
+            return
+        engine = self._engine
+        engine.diagnostics.begin(_job(trainer), pl_module, trainer.global_step)
+        if loop := diagnostics.loop:
+            # Every training batch comes through this class, whatever kind of iterable made it.
+            for combined in flavours.classes("utilities", "CombinedLoader"):
+                loop.time_loading(combined, "__next__", engine.edits)
+            engine.edits.wrap(trainer, "save_checkpoint", diagnostics.as_pause)
+
+    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        if self._running and diagnostics.loop:
+            diagnostics.loop.batch_begins()
+
+    def on_validation_start(self, *args: Any) -> None:
+        if self._running and diagnostics.loop:
+            diagnostics.loop.pause(True)
+
+    def on_validation_end(self, *args: Any) -> None:
+        if self._running and diagnostics.loop:
+            diagnostics.loop.pause(False)
+
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         if self._running:
             self._engine.step_ended()
@@ -125,6 +148,8 @@ class HyperAccCallback(_Callback):
             self._stop()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._running and diagnostics.loop:
+            diagnostics.loop.failed(exception)
         self._stop()
 
     def _stop(self) -> None:

@@ -16,13 +16,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
 from hyperacc import engine
+from hyperacc.callbacks.flavours import FRAMEWORKS
 from hyperacc.importing import when_imported
 from hyperacc.passes import Job, Phase, host_only
 from hyperacc.patching import Edits
 
 Call = Callable[..., Any]
 
-_FRAMEWORKS = ("lightning", "pytorch_lightning", "accelerate")
 _WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel", "DataParallel")
 
 
@@ -123,7 +123,8 @@ class PlainLoop:
     def _loader_made(self, init: Call, loader: Any, /, *args: Any, **kwargs: Any) -> None:
         init(loader, *args, **kwargs)
         # A subclass is not finished yet, and a framework will be given the loader with its own options.
-        if type(loader) is DataLoader and not any(name in sys.modules for name in _FRAMEWORKS):
+        framework = any(package in sys.modules for packages in FRAMEWORKS.values() for package in packages)
+        if type(loader) is DataLoader and not framework:
             self._tune(loader)
 
     def _loader_iterated(self, iterate: Call, loader: Any, /) -> Any:

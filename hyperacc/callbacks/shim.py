@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from hyperacc.callbacks.flavours import PACKAGES
+from hyperacc.callbacks.flavours import FRAMEWORKS, PACKAGES
 from hyperacc.errors import StrictError, summary
 from hyperacc.importing import when_imported
 from hyperacc.options import FEATURES, resolve
@@ -21,18 +21,17 @@ if TYPE_CHECKING:
     from hyperacc.engine import Engine
 
 _logger = logging.getLogger("hyperacc.auto")
-_FRAMEWORKS = {"lightning": ("lightning", "pytorch_lightning"), "accelerate": ("accelerate",)}
 
 
 def activate() -> None:
     options = resolve(default_set=is_launched())
-    if not (options.any_enabled or options.warnings):
+    if not (options.active or options.warnings):
         return
     from hyperacc import engine, outcomes, passes
 
     runner = engine.Engine(options)
     runner.start()
-    if not options.any_enabled:
+    if not options.active:
         runner.close()  # it has warned about the mistyped flag
         return
     runner.run(passes.Phase.PROCESS, engine.PROCESS, passes.Job())
@@ -54,7 +53,7 @@ class _Shim:
 
     def register(self) -> None:
         self._name_what_is_too_late()
-        plain = [name for name in self.registered if name not in _FRAMEWORKS]
+        plain = [name for name in self.registered if name not in FRAMEWORKS]
         self._when("torch", plain, self._hook_torch)
         if for_framework("accelerate"):
             self._when("accelerate", ["accelerate"], self._hook_accelerate)
@@ -110,7 +109,7 @@ class _Shim:
             (str(cls.__module__).split(".")[0], cls.__name__) for kind in kinds for cls in kind.__mro__
         }
         for feature, (name, consequence) in late.items():
-            if any((package, name) in classes for package in _FRAMEWORKS[feature]):
+            if any((package, name) in classes for package in FRAMEWORKS[feature]):
                 note = f"a {name} was made before `import hyperacc.auto`: {consequence}"
                 outcomes.current().features[feature].note(note)
                 _logger.warning("Too late: %s.", note)

@@ -1,0 +1,103 @@
+"""Adds up the steps' parts in constant memory, and says what would help."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from statistics import median_low
+from typing import Any
+
+from hyperacc import outcomes
+from hyperacc.options import Options
+from hyperacc.outcomes import STEP_PARTS, Steps
+
+#: A step is judged against the others of its block.
+_BLOCK = 64
+_PROFILE = "profiling.enable_profiling=true shows the operators"
+
+
+def _usual(block: list[list[float]]) -> list[list[float]]:
+    """The steps without a pause that nobody announced: a checkpoint, an evaluation, a recompilation.
+
+    Long waits for data or for the collector come in bursts by their nature, so they rule out no step.
+    """
+    if not block:
+        return block
+    work = [step[1] + step[2] + step[3] for step in block]
+    other, batches = (median_low([step[column] for step in block]) for column in (5, 6))
+    usual = median_low(work) + other + median_low([step[0] for step in block])
+    # A rank that waits for another's burst of loading does so in backward, which gets more room.
+    return [
+        step
+        for step, worked in zip(block, work, strict=True)
+        if step[5] <= 2 * other + usual
+        and worked - step[2] <= 4 * usual
+        and step[2] <= 20 * usual
+        and step[6] <= 2 * batches + 1
+    ]
+
+
+class Breakdown(Steps):
+    """A step is its seconds in the order of STEP_PARTS, and then its number of batches."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, self._features = options, outcomes.current().features
+        self._count, self._sums = 0, [0.0] * (len(STEP_PARTS) + 1)
+        self._block: list[list[float]] = []
+        #: A rank, and the part in which it loses most.
+        self.straggler: tuple[int, str] | None = None
+
+    def add(self, step: list[float]) -> None:
+        self._block.append(step)
+        # Half stays, so that the latest steps always have others to be judged against.
+        if len(self._block) == 2 * _BLOCK:
+            self._count, self._sums = self._with(self._block[:_BLOCK])
+            del self._block[:_BLOCK]
+
+    def _with(self, block: list[list[float]]) -> tuple[int, list[float]]:
+        kept = _usual(block)
+        return self._count + len(kept), [sum(column) for column in zip(self._sums, *kept, strict=True)]
+
+    def totals(self) -> tuple[int, list[float]]:
+        return self._with(self._block)
+
+    def to_dict(self) -> dict[str, Any]:
+        count, (*parts, batches) = self.totals()
+        if not (total := sum(parts)):
+            return super().to_dict()
+        shares = {name: seconds / total for name, seconds in zip(STEP_PARTS, parts, strict=True)}
+        bottleneck = max(shares, key=shares.__getitem__)
+        return {
+            "count": count,
+            "seconds": total / count,
+            "shares": shares,
+            "bottleneck": bottleneck,
+            "straggler": self.straggler[0] if self.straggler else None,
+            "advice": list(self._advice(shares, bottleneck, batches > 0)),
+        }
+
+    def _advice(self, shares: dict[str, float], bottleneck: str, saw_loader: bool) -> Iterator[str]:
+        def unused(feature: str) -> bool:
+            return self._features[feature].status in ("off", "skipped")
+
+        if self.straggler:
+            rank, part = self.straggler
+            yield (
+                f"The other ranks wait for rank {rank}, which takes longer in `{part}`. Check its data and "
+                f"its host, or profile it with profiling.profile_ranks=[{rank}]."
+            )
+        if shares["data"] >= 0.1:
+            tuner = self._features["dataloader"]
+            verdict = f" (dataloader: {tuner.reason})" if tuner.enabled else ", or set dataloader=True"
+            yield f"{shares['data']:.0%} of the step waits for data. Raise dataloader_workers{verdict}."
+        if shares["gc"] >= 0.03:
+            remedy = "Set gc=True" if unused("gc") else f"Raise gc_gen0 above {self._options['gc_gen0']}"
+            yield f"{shares['gc']:.0%} of the step collects garbage. {remedy}."
+        if shares["optimizer"] >= 0.15 and self._features["optimizer"].status == "off":
+            yield f"{shares['optimizer']:.0%} of the step is the optimizer. Set optimizer=True."
+        if shares["other"] >= 0.25:
+            yield f"{shares['other']:.0%} of the step is other work, such as logging; {_PROFILE}."
+        if bottleneck in ("forward", "backward") and not self.straggler:
+            remedy = "Try compile=True" if unused("compile") else "Try compile_mode=max-autotune"
+            yield f"The model takes most of the step. {remedy}; {_PROFILE}."
+        if not saw_loader:
+            yield "No DataLoader was seen, so any time spent on making batches counts as forward."

@@ -1,0 +1,35 @@
+"""The shape that every diagnostic shares."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, ClassVar
+
+from hyperacc.options import Options
+from hyperacc.patching import Edits
+
+if TYPE_CHECKING:
+    from hyperacc.diagnostics.loop import Loop
+
+
+class Instrument(ABC):
+    """Listens to the training loop. One that raises is stopped with a warning, and training goes on."""
+
+    name: ClassVar[str]
+
+    def __init__(self, options: Options, loop: Loop) -> None:
+        self.options, self.loop = options, loop
+        self.edits = Edits()
+
+    @abstractmethod
+    def start(self) -> None:
+        """Record in `self.edits` what stopping takes."""
+
+    def step_ended(self) -> None:  # noqa: B027
+        """Step number `loop.step` has ended."""
+
+    def step_begins(self) -> None:  # noqa: B027
+        """Step number `loop.step + 1` is next. Every instrument has seen the end of the one before."""
+
+    def failed(self, error: BaseException) -> None:  # noqa: B027
+        """An exception is on its way up. The same one may be seen several times."""

@@ -1,0 +1,194 @@
+"""Sees the training loop through torch itself, so that every way in has the same steps.
+
+A step ends when its last optimizer has stepped. The model is not touched.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from hyperacc import compat
+from hyperacc.diagnostics.instrument import Instrument
+from hyperacc.errors import summary
+from hyperacc.hardware.devices import device_of
+from hyperacc.importing import when_imported
+from hyperacc.log import logger
+from hyperacc.patching import Edits
+
+#: What a stretch of time was spent on. A pause belongs to no step.
+DATA, FORWARD, BACKWARD, OPTIMIZER, GC, OTHER, PAUSE = range(7)
+
+
+def _ignore(part: int) -> None:
+    pass
+
+
+class Loop:
+    def __init__(self) -> None:
+        self.instruments: list[Instrument] = []
+        self.device = torch.device("cpu")
+        #: Steps that have ended, those before a resume included where the framework tells.
+        self.step = 0
+        #: Batches that this step has fetched.
+        self.batches = 0
+        #: When the loop last ended a step or fetched a batch to evaluate.
+        self.progressed = time.monotonic()
+        #: Is told what the time since its last call was spent on.
+        self.mark: Callable[[int], None] = _ignore
+        self.paused = False
+        #: The next step is slowed by a profiler.
+        self.distorted = False
+        self._thread: int | None = None
+        self._busy = self._evaluating = self._trained = self._stepping = self._overdue = False
+        self._model: Callable[[], Any] = lambda: None
+        self._training = True
+        self._last: Callable[[], Any] = lambda: None
+        self._last_ended = False
+        #: Optimizers after which another one steps on the same gradients.
+        self._followed: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def install(self, edits: Edits) -> None:
+        def before(*_: Any) -> None:
+            if not torch.compiler.is_compiling():
+                self._before_optimizer()
+
+        def after(optimizer: Any, *_: Any) -> None:
+            if torch.compiler.is_compiling():
+                self._overdue = True  # compiled code repeats this, and the next event ends the step
+            else:
+                self._after_optimizer(optimizer)
+
+        def uncaught(hook: Callable[..., Any], kind: Any, error: BaseException, traceback: Any) -> None:
+            self.failed(error)
+            hook(kind, error, traceback)
+
+        edits.on_undo(register_optimizer_step_pre_hook(before).remove)
+        edits.on_undo(register_optimizer_step_post_hook(after).remove)
+        edits.wrap(sys, "excepthook", uncaught)
+        edits.on_undo(lambda: setattr(self, "_busy", True))  # a wrapper that stays only forwards
+        backward = self._time(torch.autograd, "backward", BACKWARD, edits)
+        for owner, name in compat.loader_waits():
+            self.time_loading(owner, name, edits)
+        # After a graph break, the compiler would take each of these for a function to compile.
+        skip = functools.partial(compat.skip_frames, before, after, backward)
+        edits.on_undo(when_imported(compat.COMPILER, lambda _: skip()))
+
+    def time_loading(self, owner: Any, name: str, edits: Edits) -> None:
+        self._time(owner, name, DATA, edits)
+
+    def meet(self, device: torch.device, model: Any = None) -> None:
+        if device.type != "cpu" and (device.index is not None or self.device.type == "cpu"):
+            self.device = device
+        if model is not None and self._model() is None:
+            self._model = weakref.ref(model)
+
+    def _time(self, owner: Any, name: str, part: int, edits: Edits) -> Callable[..., Any]:
+        original, is_batch = getattr(owner, name), name == "__next__"
+
+        @functools.wraps(original)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or self._busy or self._thread != threading.get_ident():
+                return original(*args, **kwargs)
+            spent_on = self._enter(part, torch.is_grad_enabled())
+            try:
+                result = original(*args, **kwargs)
+                self.batches += is_batch and spent_on == DATA
+                return result
+            except (RuntimeError, MemoryError) as error:
+                self.failed(error)
+                raise
+            finally:
+                self._busy = False
+                self.mark(spent_on)
+
+        edits.set_attribute(owner, name, timed)
+        return timed
+
+    def _enter(self, part: int, grad_enabled: bool) -> int:
+        if self._overdue:
+            self.mark(OPTIMIZER if part == DATA else FORWARD)
+            self._end_step()
+        self._busy = True
+        training = getattr(self._model(), "training", True)
+        if part == BACKWARD:
+            self.mark(PAUSE if self.paused else FORWARD)
+            self._trained, self._training, self._evaluating = True, training, False
+            return PAUSE if self.paused else BACKWARD
+        evaluating = self.paused or not grad_enabled or (self._training and not training)
+        self.mark(PAUSE if evaluating or self._evaluating else OTHER)
+        self._evaluating = evaluating
+        if evaluating:
+            self.progressed = time.monotonic()
+        return PAUSE if evaluating else DATA
+
+    def batch_begins(self) -> None:
+        """From a framework that knows where the forward pass starts."""
+        self.mark(PAUSE if self._evaluating else OTHER)
+        self._evaluating = False
+
+    def pause(self, paused: bool) -> None:
+        """From a framework that knows when it validates or saves."""
+        self.mark(PAUSE if self.paused else OTHER)
+        self.paused, self._evaluating, self.progressed = paused, False, time.monotonic()
+
+    def claim_thread(self) -> None:
+        self._thread = threading.get_ident()
+
+    def _before_optimizer(self) -> None:
+        # Before a backward pass, this is the start of a step with a closure.
+        if self._trained and not self._stepping:
+            self.mark(OTHER)
+        self._stepping = True
+
+    @compat.never_compiled
+    def _after_optimizer(self, optimizer: Any) -> None:
+        last, stepping, trained = self._last(), self._stepping, self._trained
+        self._stepping = self._trained = False
+        if self._busy or self.paused or (optimizer is last and not stepping):
+            return  # a step inside backward or validation, or a subclass's call of `super().step`
+        self.claim_thread()
+        self.mark(OPTIMIZER)
+        if optimizer is last:
+            self._followed.discard(optimizer)
+        else:
+            self._last = weakref.ref(optimizer)
+            if last is None:
+                self.meet(device_of(optimizer))
+            elif not trained:
+                self._followed.add(last)
+                self._followed.discard(optimizer)
+                if self._last_ended:
+                    return
+        self._last_ended = optimizer not in self._followed
+        if self._last_ended:
+            self._end_step()
+
+    @compat.never_compiled
+    def _end_step(self) -> None:
+        self.step, self._overdue = self.step + 1, False
+        self.tell("step_ended")
+        self.tell("step_begins")
+        self.batches, self.progressed = 0, time.monotonic()
+
+    def failed(self, error: BaseException) -> None:
+        self.tell("failed", error)
+
+    def tell(self, event: str, *args: Any, only: Instrument | None = None) -> None:
+        for instrument in [only] if only else tuple(self.instruments):
+            try:
+                getattr(instrument, event)(*args)
+            except Exception as error:
+                self.drop(instrument, error)
+
+    def drop(self, instrument: Instrument, error: Exception) -> None:
+        logger.warning("[%s] Stopped, because it raised %s", instrument.name, summary(error))
+        instrument.edits.undo()
