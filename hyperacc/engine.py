@@ -223,6 +223,10 @@ def _is_applied(cls: type[Pass], target: Any) -> bool:
 
 
 def _optimizer_stepped(*_: Any) -> None:
+    import torch
+
+    if torch.compiler.is_compiling():
+        return
     for engine in [engine for engine in live if engine._follows]:
         first = not engine._stepped
         engine.step_ended()

@@ -60,6 +60,7 @@ class Loop:
         def before(*_: Any) -> None:
             if not torch.compiler.is_compiling():
                 self._before_optimizer()
+            self._stepping = True
 
         def after(optimizer: Any, *_: Any) -> None:
             if torch.compiler.is_compiling():
@@ -147,7 +148,6 @@ class Loop:
         # Before a backward pass, this is the start of a step with a closure.
         if self._trained and not self._stepping:
             self.mark(OTHER)
-        self._stepping = True
 
     @compat.never_compiled
     def _after_optimizer(self, optimizer: Any) -> None:

@@ -166,7 +166,8 @@ def test_memory_stays_flat():
     for _ in range(10):
         for _ in range(1024):
             spend(1)
-            loop._before_optimizer(), loop._after_optimizer(optimizer)
+            loop._stepping = True
+            loop._after_optimizer(optimizer)
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert steps()["count"] == 10238
