@@ -37,11 +37,13 @@ Status sum_rows(const T* grad, const T* x, const float* mean, float* partial, co
         const auto row = [&](i64 r) HA_LAMBDA { return load(x + std::min(tile.first + r, tile.last - 1) * width + c, n); };
         store(centres + c, kMoments ? ((row(0) + row(1)) + (row(2) + row(3))) * 0.25f : load(mean + c, n), n);
       });
+      // Rows are added in pairs, one from each half, because the prefetcher follows only one stream in a page.
+      const i64 half = (tile.last - tile.first) / 2;
       const auto add = [&](i64 row, i64 rows) HA_LAMBDA {
         each_vector(0, width, [&](i64 c, i64 n) HA_LAMBDA {
           Vec total{}, product{};
           for (i64 r = 0; r < rows; ++r) {
-            const i64 at = (row + r) * width + c;
+            const i64 at = (row + r * half) * width + c;
             const Vec d = load(x + at, n) - load(centres + c, n), w = kMoments ? d : load(grad + at, n);
             total += w, product += w * d;
           }
@@ -49,9 +51,8 @@ Status sum_rows(const T* grad, const T* x, const float* mean, float* partial, co
           store(products + c, load(products + c, n) + product, n);
         });
       };
-      i64 row = tile.first;
-      for (; row + 2 <= tile.last; row += 2) add(row, 2);
-      if (row < tile.last) add(row, 1);
+      for (i64 row = tile.first; row < tile.first + half; ++row) add(row, 2);
+      if (tile.first + 2 * half < tile.last) add(tile.last - 1, 1);
     }
   });
 }
@@ -136,10 +137,12 @@ Status map_channels(void* out, const Shape s, i64 dtype, Body body) {
     return parallel_for(s.outer, row_grain(s.channels), [=](i64 begin, i64 end) {
       const auto own = put;  // a copy that no store can alias, so that its pointers stay in registers
       const i64 width = s.channels;
-      for (i64 row = begin; row < end; ++row)
-        each_vector(0, width, [&](i64 c, i64 n) HA_LAMBDA {
-          own(row * width + c, n, [&](const float* from) HA_LAMBDA { return load(from + c, n); });
-        });
+      // The last rows go first: the sums have just read them, so they are still in cache.
+      for (const i64 step = 4 * row_grain(width); end > begin; end -= step)
+        for (i64 row = std::max(begin, end - step); row < end; ++row)
+          each_vector(0, width, [&](i64 c, i64 n) HA_LAMBDA {
+            own(row * width + c, n, [&](const float* from) HA_LAMBDA { return load(from + c, n); });
+          });
     });
   });
 }

@@ -15,7 +15,6 @@ from hyperacc.ops.replacement import Site
 from hyperacc.passes.fuse import Fuse
 from hyperacc.patching import Shared
 
-
 _NO_KERNEL = "there is no kernel for this device"
 
 

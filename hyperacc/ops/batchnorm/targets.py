@@ -1,4 +1,4 @@
-"""Finds torch's BatchNorm and SyncBatchNorm layers. The guard sees one rank's arithmetic, never a collective."""
+"""Finds BatchNorm and SyncBatchNorm layers. The guard sees one rank's arithmetic, never a collective."""
 
 from __future__ import annotations
 
