@@ -1,8 +1,8 @@
-// Tile transforms of Winograd's F(4x4, 3x3) in float32, and their adjoints. The products between them are
-// torch's. Images are [N, H, W, C], and transformed tiles are [36, tiles, C] with a padded first stride.
+// Tile transforms of Winograd's F(4x4, 3x3) in float32, and their adjoints. The products between them are in
+// winograd_products.cpp. Images are [N, H, W, C], and transformed tiles are [36, tiles, C] with a padded first stride.
 //
 // Y = At [(G g Gt) * (Bt d B)] A, interpolating at 0, 1, -1, 1/2, -2 and infinity. These points round less
-// than the usual 0, +-1, +-2. G stands in hyperacc/ops/routes/convolution.py.
+// than the usual 0, +-1, +-2.
 #include "common.h"
 
 namespace ha {
@@ -16,7 +16,7 @@ template <> constexpr float kMatrix<6>[6][6] = {
 template <> constexpr float kMatrix<4>[6][4] = {
     {1, 0, 0, 0}, {1, 1, 1, 1}, {1, -1, 1, -1}, {1, 0.5f, 0.25f, 0.125f}, {1, -2, 4, -8}, {0, 0, 0, 1}};
 
-// Mirrors `_Winograd.transform`. Tile (ty, tx) starts at pixel (4 ty - pad_h, 4 tx - pad_w).
+// Mirrors `Winograd.transform`. Tile (ty, tx) starts at pixel (4 ty - pad_h, 4 tx - pad_w).
 struct Geometry {
   i64 n, c, h, w, tiles_h, tiles_w, pad_h, pad_w, plane;
 };

@@ -2,14 +2,18 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 
 import hyperacc
 from hyperacc import outcomes
-from hyperacc.ops.routes import convolution
-from tests.helpers import assert_matches, close, feature, only, ran, with_twin
+from hyperacc.ops import probe
+from hyperacc.ops.routes import route
+from hyperacc.ops.routes.depthwise import Depthwise
+from hyperacc.ops.routes.direct import Direct, Pointwise
+from hyperacc.ops.routes.winograd import Winograd
+from tests.helpers import agree, assert_matches, close, feature, only, ran, with_twin
 
 
 def pair(least, most):
@@ -20,6 +24,7 @@ channels = st.integers(16, 70)
 LAYERS = st.one_of(
     st.builds(nn.Conv2d, channels, channels, st.just(1), pair(1, 3), bias=st.booleans()),
     st.builds(nn.Conv2d, channels, channels, st.just(3), padding=pair(0, 3), bias=st.booleans()),
+    st.builds(nn.Conv2d, channels, channels, pair(1, 5), pair(1, 3), pair(0, 3)),
     st.builds(
         lambda c, *rest: nn.Conv2d(c, c, *rest, groups=c), channels, pair(1, 5), pair(1, 3), pair(0, 3)
     ),
@@ -28,7 +33,7 @@ LAYERS = st.one_of(
 
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch):
-    monkeypatch.setattr(convolution, "_SMALLEST", 1)
+    monkeypatch.setattr(route, "_SMALLEST", 1)
 
 
 @given(LAYERS, st.integers(1, 3), pair(5, 14))
@@ -45,6 +50,38 @@ def test_each_route_matches_float64(layer, batch, size):
     for got, want in zip(*grads, strict=True):
         close(got, want.float())
     assert ran("conv")
+
+
+def on_threads(count, function):
+    torch.set_num_threads(count)
+    try:
+        return function()
+    finally:
+        torch.set_num_threads(1)
+
+
+@given(st.just(Direct), pair(1, 40), pair(1, 4), pair(1, 4), pair(0, 5), pair(4, 9))
+@example(Direct, (530, 410), (1, 1), (1, 1), (0, 0), (3, 2))  # several blocks of terms and of channels
+@example(Direct, (270, 200), (3, 3), (2, 2), (1, 1), (1, 2))  # taps that reach only padding
+@example(Direct, (5, 7), (2, 1), (1, 1), (0, 0), (47, 45))  # several shares of pixels
+@example(Pointwise, (9, 5), (1, 1), (2, 3), (0, 0), (7, 8))
+@example(Winograd, (150, 139), (3, 3), (1, 1), (1, 1), (5, 3))
+@example(Winograd, (17, 50), (3, 3), (1, 1), (0, 2), (41, 38))
+@example(Depthwise, (37, 37), (3, 5), (2, 1), (1, 2), (30, 31))
+def test_kernels_match_float64_on_any_number_of_threads(cls, widths, kernel, stride, padding, size):
+    groups = widths[0] if cls is Depthwise else 1
+    x = torch.randn(3, widths[0], *size, requires_grad=True)
+    weight = torch.randn(widths[1], widths[0] // groups, *kernel, requires_grad=True)
+    chosen = cls(stride, padding, groups, tuple(weight.shape))
+    layer = nn.Conv2d(1, 1, 1, stride, padding)
+
+    def ours(x, weight):
+        return chosen.fused(layer, x, weight, None)
+
+    agree(ours, lambda *t: chosen.original(layer, *t, None), x, weight, tolerance=2e-5)
+    alone, shared = (on_threads(count, lambda: probe.evaluate(ours, (x, weight))) for count in (1, 3))
+    for got, want in zip(shared, alone, strict=True):
+        close(got, want, 1e-5 if cls is Pointwise else 0)  # torch's products do depend on the threads
 
 
 def test_a_resnet_block_with_in_place_activations_and_a_gradient_penalty():

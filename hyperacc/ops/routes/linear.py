@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperacc import compat
-from hyperacc.ops.operator import CPU
+from hyperacc.ops.operator import CPU, autocast_dtype
 from hyperacc.ops.replacement import Replacement, Site, leading_excerpt, with_weight_and_bias
 from hyperacc.swapping import interceptor, stock_class
 
@@ -107,8 +107,8 @@ def _plain_backward(ctx: Any, grad: Tensor, x: Tensor, weight: Tensor) -> tuple[
 def _computed_in(tensors: tuple[Any, ...]) -> torch.dtype | None:
     """The dtype in which torch would multiply, or None if it would raise."""
     dtypes = {t.dtype for t in tensors if t is not None}
-    if torch.is_autocast_enabled("cpu") and dtypes <= {torch.float32, torch.bfloat16, torch.float16}:
-        return torch.get_autocast_dtype("cpu")
+    if (cast := autocast_dtype(tensors[0])) and dtypes <= {torch.float32, torch.bfloat16, torch.float16}:
+        return cast
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
