@@ -2,32 +2,11 @@
 #pragma once
 
 #include <atomic>
-#include <cstdlib>
 
 #include "common.h"
+#include "scratch.h"
 
 namespace ha {
-
-// Zeroed and aligned. False if there was no memory.
-template <class T>
-class Scratch {
- public:
-  explicit Scratch(i64 count) {
-    const size_t bytes = (count * sizeof(T) / 64 + 1) * 64;
-    if ((data = static_cast<T*>(std::aligned_alloc(64, bytes)))) std::memset(data, 0, bytes);
-  }
-  Scratch(const Scratch&) = delete;
-  ~Scratch() { std::free(data); }
-  operator T*() const { return data; }
-
- private:
-  T* data;
-};
-
-template <class T>
-HA_INLINE void prefetch(const T* first, i64 count) {
-  for (i64 i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(first + i);
-}
 
 // `shapes` holds (height, width) pairs. A side must also be exact as a float.
 inline bool levels_fit(const i64* shapes, const i64* starts, i64 levels, i64 rows) {

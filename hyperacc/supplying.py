@@ -18,21 +18,23 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 class StandIn(ModuleType):
-    """Has every name, because mmcv checks for all its functions at import. They raise until supplied."""
+    """An extension that is missing. The passes put into it the functions that they supply."""
 
     #: Why the real module is not in use.
     __reason__ = "is not installed"
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name[:1].isupper():
-            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        problem = (
+            f"{self.__name__}.{name} is not available: {self.__name__} {self.__reason__}, and hyperacc "
+            "supplies only the operators whose flag is on (HA_USE_VOXEL, HA_USE_DEFORM_ATTN, "
+            "HA_USE_DEFORM_AGG, HA_USE_FOCAL_LOSS, HA_USE_RASTERIZER). Others need the real extension."
+        )
+        if name.startswith("_") or self.__name__ != "mmcv._ext":
+            raise AttributeError(problem)
 
+        # mmcv checks for all its functions at import.
         def missing(*args: Any, **kwargs: Any) -> None:
-            raise NotImplementedError(
-                f"{self.__name__}.{name} is not available: {self.__name__} {self.__reason__}, and hyperacc "
-                "supplies only the operators whose flag is on (HA_USE_VOXEL, HA_USE_DEFORM_ATTN, "
-                "HA_USE_DEFORM_AGG, HA_USE_FOCAL_LOSS, HA_USE_RASTERIZER). Others need the real extension."
-            )
+            raise NotImplementedError(problem)
 
         return missing
 

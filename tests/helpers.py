@@ -1,4 +1,6 @@
 import copy
+import importlib.util
+import json
 import os
 import subprocess
 import sys
@@ -6,6 +8,7 @@ import textwrap
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 
@@ -138,3 +141,17 @@ def run(*command, env=None, check=True, timeout=240):
 
 def python(code, **kwargs):
     return run(sys.executable, "-c", textwrap.dedent(code), **kwargs)
+
+
+def upstream_vectors(name):
+    """Third parties' test numbers, which are kept beside the checkout and may be absent."""
+    file = ROOT.parent / "shared/reference/upstream_vectors.json"
+    if not file.exists():
+        pytest.skip("the upstream vectors are not here")
+    return json.loads(file.read_text())[name]
+
+
+#: What `use_backend` takes, and the device on which each runs here.
+DEVICES = {"cpu": "cpu", "reference": "cpu"}
+if importlib.util.find_spec("triton"):
+    DEVICES["triton"] = "cuda" if torch.cuda.is_available() else "cpu"

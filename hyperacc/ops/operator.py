@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from hyperacc import compat
 from hyperacc.hardware.devices import has_triton
+from hyperacc.importing import when_imported
 from hyperacc.ops import native
 
 CPU, TRITON, REFERENCE = "cpu", "triton", "reference"
@@ -67,13 +68,16 @@ def is_ruled_out(operator: Operator) -> bool:
     return operator.atomic and torch.are_deterministic_algorithms_enabled()
 
 
-@torch.compiler.assume_constant_result
 def _device_backend(device: torch.device) -> str:
     if _forced:
         return _forced[-1]
     if device.type == "cpu":
         return CPU if native.available() else REFERENCE
     return TRITON if device.type == "cuda" and has_triton() else REFERENCE
+
+
+# Not as a decorator, which would import the compiler.
+when_imported("torch._dynamo", lambda _: torch.compiler.assume_constant_result(_device_backend))
 
 
 def backend_for(*tensors: Tensor | None) -> str:
@@ -154,10 +158,12 @@ class Operator:
             backend = backend_for(*tensors)
         return backend != REFERENCE and not (backend == TRITON and is_ruled_out(self))
 
-    def gradients(self, grad: Tensor, *arguments: Any, stash: Sequence[Tensor] = ()) -> list[Any]:
-        """Backward alone: for each tensor argument its gradient, or None if it is not floating-point."""
+    def gradients(
+        self, grad: Tensor, *arguments: Any, stash: Sequence[Tensor] = (), constant: Sequence[int] = ()
+    ) -> list[Any]:
+        """Backward alone: for each tensor argument its gradient, or None for integers and at `constant`."""
         tensors, constants = arguments[: self._tensors], arguments[self._tensors :]
-        needs = [t is not None and t.is_floating_point() for t in tensors]
+        needs = [t is not None and t.is_floating_point() and i not in constant for i, t in enumerate(tensors)]
         if self._takes_kernel(tensors):
             found = self._registered_backward(grad, list(stash), needs, *arguments)
         else:

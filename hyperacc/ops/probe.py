@@ -68,7 +68,7 @@ def leaves(tensors: Sequence[Tensor | None], constant: Sequence[int] = ()) -> li
 
 def random_grads(outputs: Sequence[Tensor]) -> list[Tensor]:
     # An unusual seed: a gradient drawn like the input is parallel to it, and a norm's gradient then cancels.
-    generator = torch.Generator(outputs[0].device).manual_seed(0x5EED1E55)
+    generator = torch.Generator(outputs[0].device if outputs else "cpu").manual_seed(0x5EED1E55)
     return [torch.randn(y.shape, generator=generator, device=y.device, dtype=y.dtype) for y in outputs]
 
 

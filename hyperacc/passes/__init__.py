@@ -29,6 +29,7 @@ _ORDER = {
         "fuse:FastGelu",
         "fuse:Dropout",
         "fuse:DeformAttn",
+        "fuse:FocalLoss",
         "fuse:Matmul",
         "fuse:Conv",
         "fuse:CrossEntropy",

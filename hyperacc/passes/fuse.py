@@ -13,6 +13,7 @@ from hyperacc.guard import Guard, Policy
 from hyperacc.ops import native
 from hyperacc.ops.deform_attn import targets as deform_attn
 from hyperacc.ops.entropy import targets as cross_entropy
+from hyperacc.ops.focal import targets as focal_loss
 from hyperacc.ops.gated import targets as gated_mlp
 from hyperacc.ops.gelu import targets as fast_gelu
 from hyperacc.ops.linear_entropy import targets as linear_cross_entropy
@@ -171,6 +172,15 @@ class DeformAttn(Fuse):
     sought = "deformable attention"
     find = deform_attn.find
     has_extensions = True
+
+
+class FocalLoss(Fuse):
+    name = "focal_loss"
+    sought = "use of torchvision's focal loss"
+    has_extensions = True
+
+    def sites(self, model: nn.Module) -> Iterable[FunctionSite]:
+        return list(focal_loss.find(model, everywhere=not self.auto))
 
 
 class _CpuRoute(Fuse):

@@ -25,6 +25,8 @@ every_sample = pytest.mark.parametrize(
     ],
 )
 every_operator = pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)
+DIFFERENTIABLE = {name: operator for name, operator in OPERATORS.items() if name != "voxel_cells"}
+every_differentiable = pytest.mark.parametrize("operator", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
@@ -61,7 +63,7 @@ def check(operator, arguments, backend, tolerance, layout=lambda t: t):
         actual = probe.evaluate(operator, arguments, lambda _: grads)
     for got, like, want in zip(actual, expected_types, exact(operator, arguments, grads), strict=True):
         assert got.dtype == like.dtype
-        close(got.double(), want, tolerance)
+        close(got.double(), want.double(), tolerance)
     assert all(map(torch.equal, watched, before)), "an input or an incoming gradient was overwritten"
 
 
@@ -110,7 +112,7 @@ def test_one_graph_under_compile(operator, fresh_compiler):
         close(got, want)
 
 
-@every_operator
+@every_differentiable
 def test_double_backward(operator):
     def penalty(function):
         def run(*arguments):
@@ -124,7 +126,7 @@ def test_double_backward(operator):
         close(got, want, 1e-4)
 
 
-@every_operator
+@every_differentiable
 def test_function_transforms_and_batched_gradients(operator):
     x, *rest = first_sample(operator)
 

@@ -1,0 +1,30 @@
+"""Deformable aggregation in plain PyTorch."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from hyperacc.ops import bilinear
+
+
+def forward(features: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+    batch, anchors, channels, groups = *weights.shape[:2], features.shape[2], weights.shape[-1]
+    if not (weights.numel() and channels):
+        return features.new_zeros(batch, anchors, channels) + sum(
+            t[:0].sum() for t in (features, locations, weights)
+        )
+    seen = ((locations > 0) & (locations < 1)).all(-1)
+    weights = weights.masked_fill(~seen[..., None, None], 0)
+    total = features.new_zeros(batch, groups, channels // groups, anchors)
+    for camera, levels in enumerate(zip(shapes.tolist(), starts.tolist(), strict=True)):
+        for index, (shape, start) in enumerate(zip(*levels, strict=True)):
+            samples = bilinear.sample(bilinear.level(features, shape, start), locations[:, :, :, camera])
+            shares = weights[:, :, :, camera, index].permute(0, 3, 1, 2)[:, :, None]
+            total = total + (samples.unflatten(1, (groups, -1)) * shares).sum(-1)
+    return total.flatten(1, 2).transpose(1, 2).contiguous()
+
+
+def allocate(
+    features: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
+) -> tuple[Tensor]:
+    return (features.new_empty((*weights.shape[:2], features.shape[2])),)

@@ -1,0 +1,42 @@
+import importlib
+import sys
+import textwrap
+
+import pytest
+from torch import nn
+
+from hyperacc.ops.operator import use_backend
+from tests.helpers import DEVICES, only
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    """Forces each backend in turn, and gives its device."""
+    with use_backend(request.param):
+        yield DEVICES[request.param]
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """Writes Python files that can be imported, and are forgotten after the test."""
+    monkeypatch.syspath_prepend(tmp_path)
+    tops = set()
+
+    def write(files):
+        for name, text in files.items():
+            tops.add(name.split("/")[0].removesuffix(".py"))
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(textwrap.dedent(text))
+        importlib.invalidate_caches()
+
+    yield write
+    for name in [n for n in sys.modules if n.split(".")[0] in {*tops, "MultiScaleDeformableAttention"}]:
+        del sys.modules[name]
+
+
+@pytest.fixture
+def mmcv_ops():
+    """mmcv's own Python classes, over the extension that hyperacc supplies."""
+    pytest.importorskip("mmcv")
+    only(nn.Identity(), voxel=True, focal_loss=True, deform_attn=True, strict=False)
+    return importlib.import_module("mmcv.ops")
