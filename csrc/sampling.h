@@ -30,7 +30,8 @@ HA_INLINE Cells cells(Vec x, Vec size) {
   Vec position = ((x - 0.5f) + 0.5f) * size - 0.5f;
   const Ints near = (position >= -1.0f) & (position < size);
   position = near ? position : Vec{};
-  const Ints index = __builtin_convertvector(position, Ints) + (position < 0.0f);  // true is -1
+  const Ints whole = __builtin_convertvector(position, Ints);
+  const Ints index = whole + (position < __builtin_convertvector(whole, Vec));  // true is -1
   return {index, position - __builtin_convertvector(index, Vec), near};
 }
 

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hyperacc import ops
+from hyperacc.ops import probe
 from hyperacc.ops.deform_agg import samples as aggregation
 from hyperacc.ops.deform_attn import samples as attention
 from hyperacc.ops.operator import use_backend
@@ -92,6 +93,17 @@ def test_property_aggregation(levels, anchors, cameras, each, groups, wild, over
     arguments = aggregation.arguments(Maker(torch.float32, seed=each), levels, views, each * groups, groups)
     with use_backend(backend):
         agree(ops.deformable_aggregation, aggregate, *spoiled(arguments, wild, overlap))
+
+
+@pytest.mark.parametrize("size", [3, 4, 25, 100])
+def test_property_samples_exactly_on_pixels_take_grid_samples_slope(size):
+    steps = (((torch.arange(size) + 0.5) / size)[:, None] + torch.arange(-3, 4) / size).flatten()
+    locations = torch.stack([steps, steps.flip(0)], -1).view(1, -1, 1, 1, 1, 2).requires_grad_()
+    tables = torch.tensor([[size, size]]), torch.tensor([0])
+    arguments = torch.randn(1, size * size, 1, 4), *tables, locations, torch.ones(locations.shape[:-1])
+    actual = probe.evaluate(ops.ms_deform_attn, arguments)
+    with use_backend("reference"):
+        assert probe.disagreement(probe.evaluate(ops.ms_deform_attn, arguments), actual, 1e-5) is None
 
 
 def small(device):

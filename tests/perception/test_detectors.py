@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import hyperacc
-from tests.helpers import assert_matches, feature, observe, only, ran, with_twin
+from hyperacc.ops.deform_attn.samples import arguments
+from hyperacc.ops.sample import Maker
+from tests.helpers import agree, assert_matches, feature, observe, only, ran, with_twin
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("scipy")
@@ -118,10 +120,6 @@ def test_the_kernel_stays_under_compile_and_adds_no_graph(build, fresh_compiler)
 
 def test_mmcvs_module_and_function(mmcv_ops):
     from mmcv.ops import multi_scale_deform_attn as home
-
-    from hyperacc.ops.deform_attn.samples import arguments
-    from hyperacc.ops.sample import Maker
-    from tests.helpers import agree
 
     tensors = arguments(Maker(torch.float32), [(5, 4), (2, 3)], 3, 7, 2, 8, 4)
     agree(
