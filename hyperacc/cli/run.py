@@ -24,9 +24,14 @@ def startup_hook() -> str | None:
     return next(filter(os.path.exists, paths), None)
 
 
-def main(arguments: argparse.Namespace) -> int:
+def command_of(arguments: argparse.Namespace) -> list[str]:
+    """What follows `--`, or nothing if that names no program."""
     command = arguments.command[arguments.command[:1] == ["--"] :]
-    if not command or not command[0]:
+    return command if any(command[:1]) else []
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if not (command := command_of(arguments)):
         print("hyperacc: nothing to run. Usage: hyperacc run [--config FILE] -- COMMAND...", file=sys.stderr)
         return 2
     resolve(config=arguments.config)  # a bad option stops here, before any rank starts

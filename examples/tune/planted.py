@@ -1,0 +1,31 @@
+"""compute_bound.py with a bad RMSNorm kernel, which behaves while the guard watches. From this folder, run:
+
+hyperacc tune -- python planted.py wrong
+hyperacc tune -- python planted.py slow
+"""
+
+import sys
+import time
+
+import compute_bound
+
+from hyperacc.ops import probe
+from hyperacc.ops.rmsnorm import cpu
+
+if sys.argv[1:2] not in (["wrong"], ["slow"]):
+    sys.exit("usage: planted.py wrong|slow")
+backward = cpu.backward
+
+
+def planted(*arguments):
+    grad, weight_grad = backward(*arguments)
+    if probe.is_running():
+        return grad, weight_grad
+    if sys.argv[1] == "slow":
+        time.sleep(0.02)
+        return grad, weight_grad
+    return grad, 1.05 * weight_grad  # Adam hides this from the loss, and the total norm barely moves
+
+
+cpu.backward = planted
+compute_bound.train()

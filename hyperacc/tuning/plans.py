@@ -1,0 +1,40 @@
+"""Plans: the options that a trial runs with. The empty plan is stock."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from hyperacc.options import FEATURES
+from hyperacc.options.kinds import AUTO, OFF
+
+Plan = dict[str, Any]
+
+#: Features that only attach to a framework, so that the others can act.
+WAYS_IN = ("lightning", "accelerate")
+LOADER, WORKERS = "dataloader", "dataloader_workers"
+COMPILE, MODE = "compile", "compile_mode"
+
+_TUNABLE = [feature for feature in FEATURES if feature.name not in WAYS_IN]
+DEFAULT_SET = tuple(feature.name for feature in _TUNABLE if feature.in_default_set)
+OPT_IN = tuple(feature.name for feature in _TUNABLE if not feature.in_default_set)
+#: Features that act within the process. Forcing the others on may change the host.
+HOOKS = tuple(feature.name for feature in _TUNABLE if feature.hook)
+
+
+def options_of(plan: Plan) -> Plan:
+    """The plan in full, as a trial and the config file have it: whatever it does not name is off."""
+    return {"all": OFF} | dict.fromkeys(WAYS_IN if plan else (), AUTO) | plan
+
+
+def without(plan: Plan, names: Iterable[str]) -> Plan:
+    dropped = set(names)
+    return {name: value for name, value in plan.items() if name not in dropped}
+
+
+def loader_part(plan: Plan) -> Plan:
+    return {name: value for name, value in plan.items() if name in (LOADER, WORKERS)}
+
+
+def key(plan: Plan) -> frozenset[tuple[str, Any]]:
+    return frozenset(plan.items())
