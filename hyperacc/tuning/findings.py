@@ -64,6 +64,5 @@ class Findings:
             if row.verdict == KEPT and not row.change.items() <= self.plan.items():
                 replaced = row.change.keys() <= self.plan.keys()
                 row.verdict = DROPPED
-                row.note = (
-                    "another value is faster" if replaced else "the plan that it was in did not hold up"
-                )
+                why = "another value is faster" if replaced else "the plan that it was in did not hold up"
+                row.note = "; ".join(filter(None, (row.note, why)))

@@ -89,9 +89,8 @@ class Group:
 
     def _prune(self, whole: Row) -> None:
         # A trial cannot show a gain in a part that is smaller than the noise.
-        waiting = sorted((n for n in self._features if self._reach(n) > self._lab.noise), key=self._reach)[
-            ::-1
-        ]
+        waiting = [name for name in self._features if self._reach(name) > self._lab.noise]
+        waiting.sort(key=self._reach, reverse=True)
         rows = {n: Row(self._label(n), NOT_TRIED, _ALONE, {n: value}) for n, value in self._features.items()}
         for name in rows.keys() - waiting:
             rows[name].verdict, rows[name].note = NO_GAIN, f"its part is {self._reach(name):.1%} of the step"

@@ -42,19 +42,20 @@ class Runner:
         #: Seconds of silence that count as a hang, once stock has shown what is usual.
         self.patience = math.inf
         self._deadline = time.monotonic() + job.budget
+        self._reserve: Callable[[], float] = float
 
     @property
     def remaining(self) -> float:
-        return self._deadline - time.monotonic()
+        return self._deadline - time.monotonic() - self._reserve()
 
     @contextlib.contextmanager
-    def leaving(self, seconds: float) -> Iterator[None]:
+    def leaving(self, seconds: Callable[[], float]) -> Iterator[None]:
         """Keep that much of the budget for later."""
-        self._deadline -= seconds
+        self._reserve = seconds
         try:
             yield
         finally:
-            self._deadline += seconds
+            self._reserve = float
 
     @contextlib.contextmanager
     def running(self, entries: Entries) -> Iterator[list[Trial]]:

@@ -73,12 +73,17 @@ class _Search:
             self._findings.cut_short = "the budget ended"
 
     def _stage(self, name: str, work: Callable[[], None], spare: float = 0.0) -> None:
-        confirmation = min(
-            1.2 * self._lab.cost([{}, self._findings.plan], 15), 0.3 * self._lab.runner.job.budget
-        )
+        runner = self._lab.runner
+        for_later_stages = spare * runner.remaining
+
+        def reserve() -> float:
+            if not (plan := self._findings.plan):
+                return 0.0
+            return max(for_later_stages, min(self._lab.cost([{}, plan], 15), 0.3 * runner.job.budget))
+
         rows = list(self._findings.rows)
         try:
-            with self._lab.runner.leaving(max(confirmation, spare * self._lab.runner.remaining)):
+            with runner.leaving(reserve):
                 work()
         except OutOfTime:
             self._findings.cut_short = "the budget ended"

@@ -30,7 +30,7 @@ _NO_MEMORY = re.compile(
     r"out ?of ?memory|MemoryError|can(no|')t allocate memory|bad_alloc|insufficient shared memory|Bus error",
     re.I,
 )
-_ERROR = re.compile(r"^(?:\[rank\d+\]: )?((?:\w+\.)*\w*(?:Error|Exception): .*)", re.M)
+_ERROR = re.compile(r"^(?:\[rank\d+\]: )?((?:\w+\.)*\w*(?:Error|Exception)(?:: .*)?)$", re.M)
 _NOT_LOADED = (
     "the command did not load hyperacc. It must run the Python of an environment that hyperacc is installed "
     "in, on this host, with the variables that it is given."

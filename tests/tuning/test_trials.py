@@ -1,0 +1,203 @@
+"""Trials as real processes: each framework, each way to fail, and nothing left behind."""
+
+import io
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from hyperacc.cli import main
+from hyperacc.options import resolve
+from hyperacc.tuning import plans, summary
+from hyperacc.tuning.checking import Checker
+from hyperacc.tuning.findings import Findings
+from hyperacc.tuning.lab import Lab
+from hyperacc.tuning.progress import Progress
+from hyperacc.tuning.protocol import VARIABLE, Spec
+from hyperacc.tuning.results import OutOfTime
+from hyperacc.tuning.runner import Job, Runner
+
+JOB = str(Path(__file__).with_name("job.py"))
+BIN = Path(sys.executable).parent
+#: Leaves a child in another session that ignores polite signals, and one without our variables.
+STUBBORN = """
+import os, signal, subprocess, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+children = [subprocess.Popen(["sleep", "600"], **how) for how in ({"start_new_session": True}, {"env": {}})]
+print(os.getpid(), *(child.pid for child in children), file=open("pids.new", "w"), flush=True)
+os.rename("pids.new", "pids")
+"""
+
+
+def is_alive(process):
+    try:
+        return psutil.Process(process).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path_factory, monkeypatch):
+    """Where trials keep their files. No process of theirs may outlive the test."""
+    folder = tmp_path_factory.mktemp("trials")
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    yield folder
+    found = psutil.process_iter(["environ"])
+    left = [p.pid for p in found if (p.info["environ"] or {}).get(VARIABLE, "").startswith(str(folder))]
+    left += map(int, Path("pids").read_text().split()) if Path("pids").exists() else []
+    assert not list(filter(is_alive, left))
+
+
+@pytest.fixture
+def lab_for(scratch):
+    def make(*command, budget=600, timeout=None):
+        job = Job(list(map(str, command)), budget, 96, timeout)
+        return Lab(Runner(job, scratch, Progress(Findings([]), budget, io.StringIO()), bool))
+
+    return make
+
+
+def tuner(scratch, *command):
+    arguments = [BIN / "hyperacc", "tune", "--budget=900", "--steps=11", "--html=page.html", "--", *command]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(arguments, env=os.environ | {"TMPDIR": str(scratch)}, **pipes)
+
+
+def files():
+    return sorted(str(path) for path in Path().rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize(
+    ("code", "failure", "cause"),
+    [
+        ("raise ValueError('bad shape')", "crashed", "ValueError: bad shape"),
+        ("os.kill(os.getpid(), signal.SIGSEGV)", "crashed", "Segmentation fault"),
+        ("bytearray(2**60)", "out of memory", "MemoryError"),
+        ("raise RuntimeError('CUDA out of memory.')", "out of memory", "RuntimeError: CUDA out of memory."),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "out of memory", "Killed"),
+        ("time.sleep(600)", "hung", "no step for 3 s"),
+    ],
+)
+def test_a_failure_is_a_result(code, failure, cause, lab_for):
+    result = lab_for(sys.executable, "-c", STUBBORN + code, timeout=3 if failure == "hung" else None).trace(
+        {}
+    )
+    assert (result.failure, result.cause) == (failure, cause)
+
+
+def test_a_trial_is_ended_before_it_takes_the_last_memory(lab_for, monkeypatch):
+    monkeypatch.setattr("hyperacc.hardware.limits.memory", lambda: (1000, 1))
+    assert lab_for(sys.executable, "-c", STUBBORN + "time.sleep(600)").trace({}).failure == "out of memory"
+
+
+def test_the_budget_ends_a_trial(lab_for):
+    with pytest.raises(OutOfTime):
+        lab_for(sys.executable, "-c", STUBBORN + "time.sleep(600)", budget=1).survey()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (["./missing"], "cannot run './missing'"),
+        (["true"], "did not load hyperacc"),
+        ([sys.executable, "-c", "pass"], "no step with a torch optimizer"),
+        (
+            [sys.executable, "-c", "print('no data'); exit(3)"],
+            "(exit status 3). Its output ends with:\nno data",
+        ),
+    ],
+)
+def test_a_command_that_does_not_train(command, message, capsys, scratch):
+    assert main(["tune", "--", *command]) == 1
+    assert message in capsys.readouterr().err
+    assert files() == os.listdir(scratch) == []
+
+
+def test_a_killed_tuner_leaves_nothing(scratch):
+    with tuner(scratch, sys.executable, "-c", STUBBORN + "time.sleep(600)") as process:
+        while not Path("pids").exists():
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(0.05)
+        process.kill()
+        process.communicate()  # the janitor holds the pipes until it is done
+    assert os.listdir(scratch) == []
+
+
+def test_a_wrong_kernel_is_rejected_and_ctrl_c_ends_with_what_is_known(scratch):
+    with tuner(scratch, sys.executable, JOB, "plain", "wrong") as process:
+        assert any("rmsnorm: wrong" in line for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        printed, _ = process.communicate()
+    assert process.returncode == 130
+    assert "the gradient norm of one parameter differs by 5.0e-02 in step 1" in printed
+    assert "trials took turns" in printed and "the search was interrupted" in printed
+    assert not resolve(config="hyperacc.yaml").enabled("rmsnorm")
+    assert files() == ["hyperacc.yaml", "page.html"]
+
+
+def test_other_random_draws_are_compared_with_randomness_off(lab_for):
+    lab = lab_for(sys.executable, JOB, "plain", "random", "short")
+    stock = lab.trace({})
+    checker = Checker(lab, stock, [stock])
+    fused = lab.trace({"dropout": "on"})
+    # Its workers must stand still while it waits.
+    workers = {"dataloader": "auto", "dataloader_workers": 2}
+    with lab.runner.running([(workers, Spec(plans.options_of(workers), freeze=True))]) as (trial,):
+        lab.runner.advance(trial, 5)
+        family = [p for p in psutil.Process().children(recursive=True) if JOB in p.cmdline()]
+        assert len(family) == 3
+        while any(member.status() != psutil.STATUS_STOPPED for member in family):
+            psutil.wait_procs(family[1:], timeout=0.05)
+        lab.runner.advance(trial, 99)
+    assert trial.result.ended and len(trial.result.losses) == 20
+    for result, feature in ((fused, "dropout"), (trial.result, "dataloader")):
+        assert result.applied == [feature] and result.losses[0] != stock.losses[0]
+        check = checker.check(result)
+        assert (check.fault, check.agreement.calm) == ("", True)
+
+
+def test_lightning_with_its_own_callback_and_variables(lab_for, monkeypatch):
+    monkeypatch.setenv("HA_USE_RMSNORM", "1")
+    monkeypatch.setenv("HA_USE_ALL", "1")
+    monkeypatch.setenv("HA_GC_GEN0", "777")
+    lab = lab_for(sys.executable, JOB, "lightning")
+    stock = lab.survey()
+    assert {found["status"] for found in stock.features.values()} == {"off"}
+    assert (stock.facts["length"], lab.steps, len(stock.losses)) == (11, 11, 11)
+    assert "bfloat16" in stock.facts["precisions"] and sum(stock.shares.values()) == pytest.approx(1)
+    tuned = lab.trace({"rmsnorm": "on", "gc": "auto"})
+    assert tuned.applied == ["gc", "rmsnorm"] and "777" in tuned.features["gc"]["reason"]
+    assert Checker(lab, stock, [stock]).check(tuned).fault == ""
+    assert "ignored HA_USE_RMSNORM, the script's `optimizer=`," in summary.advice(Findings([], stock))[0]
+    assert files() == []
+
+
+def test_accelerate_launch_with_a_config_of_its_own(lab_for):
+    Path("own.yaml").write_text("distributed_type: 'NO'\nnum_processes: 1\nhyperacc:\n  optimizer: on\n")
+    lab = lab_for(BIN / "accelerate", "launch", "--config", "own.yaml", JOB, "accelerate")
+    result = lab.trace({"rmsnorm": "on"})
+    assert result.applied == ["rmsnorm"], result.output
+    assert result.features["rmsnorm"]["calls"] == 10 and len(result.losses) == 5
+    assert files() == ["own.yaml"]
+
+
+def test_transformers_trainer(lab_for):
+    result = lab_for(sys.executable, JOB, "trainer").trace({"rmsnorm": "on"})
+    assert result.applied == ["rmsnorm"], result.output
+    assert result.facts["length"] == 40
+    assert files() == []
+
+
+def test_torchrun(lab_for):
+    lab = lab_for(
+        BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", JOB, "plain"
+    )
+    stock = lab.survey()
+    assert (len(stock.losses), lab.lanes, stock.applied) == (12, 1, [])
+    assert min(map(max, stock.norms)) > 0.01  # taken before clipping
+    assert files() == []
