@@ -26,6 +26,13 @@ def _expect(name: str, tensor: Tensor | None, *shape: int | str) -> None:
         )
 
 
+def _expect_degree(degree: int, stored: int) -> None:
+    if degree not in range(4):
+        raise ValueError(f"the degree of the harmonics must be 0 to 3, got {degree}")
+    if stored < (degree + 1) ** 2:
+        raise ValueError(f"harmonics of degree {degree} need {(degree + 1) ** 2} coefficients, got {stored}")
+
+
 class Scene(NamedTuple):
     means: Tensor
     opacities: Tensor
@@ -37,7 +44,7 @@ class Scene(NamedTuple):
     background: Tensor | None
     means2d: Tensor | None
 
-    def checked(self, camera: Camera) -> Scene:
+    def checked(self, camera: Camera, degree: int) -> Scene:
         """In one dtype of at least float32, with opacities [N]."""
         if (self.colors is None) == (self.harmonics is None):
             raise ValueError("give exactly one of colors and spherical harmonics")
@@ -51,12 +58,14 @@ class Scene(NamedTuple):
         _expect("covariances", self.covariances, count, 6)
         _expect("colors", self.colors, count, 3)
         _expect("harmonics", self.harmonics, count, "K", 3)
+        if self.harmonics is not None:
+            _expect_degree(degree, self.harmonics.shape[1])
         _expect("background", self.background, 3)
         _expect("the camera's view", camera.view, 4, 4)
         _expect("the camera's projection", camera.projection, 4, 4)
         _expect("the camera's position", camera.position, 3)
         if self.means2d is not None and self.means2d.requires_grad:
-            _expect("means2d", self.means2d, count, max([2, *self.means2d.shape[1:2]]))
+            _expect("means2d", self.means2d, count, 2 if self.means2d.shape[1:] == (2,) else 3)
         for name, tensor in zip(self._fields, self, strict=True):
             if tensor is not None and tensor.device != device and name != "background":
                 raise ValueError(f"{name} is on {tensor.device}, but means is on {device}")

@@ -17,7 +17,7 @@ _LEAST_SHARE = 4096
 
 def lists(splats: Tensor, width: int, height: int) -> tuple[Tensor, Tensor]:
     """int64 `offsets` and int32 `ids`. Tile t, counted along the rows, has ids[offsets[t] : offsets[t + 1]]."""
-    return (_by_counting if backend_for(splats) == CPU else by_sorting)(splats.detach(), width, height)
+    return (_by_counting if backend_for(splats) == CPU else by_sorting)(splats, width, height)
 
 
 def _by_counting(splats: Tensor, width: int, height: int) -> tuple[Tensor, Tensor]:

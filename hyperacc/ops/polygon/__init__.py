@@ -11,13 +11,14 @@ from hyperacc.ops.operator import Operator
 
 MODES = ("boundary", "mask", "hard_mask")
 
-_operator = Operator(
+operator = Operator(
     "soft_polygon",
     __name__,
     "Tensor vertices, int width, int height, float tau, int mode, bool upstream",
     stash=2,
     dtypes=(torch.float32,),
     gathers=True,
+    opaque=True,
 )
 
 
@@ -55,5 +56,5 @@ def soft_polygon(
     if mode not in MODES:
         raise ValueError(f"mode must be one of {MODES}, got {mode!r}")
     vertices = vertices.to(torch.promote_types(vertices.dtype, torch.float32))
-    draw = _operator if width and height else _operator.module("reference").forward
+    draw = operator if width and height else operator.module("reference").forward
     return draw(vertices, int(width), int(height), float(inv_smoothness), MODES.index(mode), upstream_gradient)

@@ -13,4 +13,5 @@ blend = Operator(
     stash=2,
     dtypes=(torch.float32,),
     gathers=True,
+    opaque=True,
 )

@@ -15,10 +15,8 @@ _BATCH = {"cpu": 2**11}
 _LARGE_BATCH = 2**17
 
 
-def _batches(counts: Tensor, longest: int) -> list[tuple[int, int]]:
+def _batches(counts: Tensor) -> list[tuple[int, int]]:
     """How many tiles each batch has, and the length that their lists are padded to. `counts` is falling."""
-    if torch.compiler.is_compiling() or counts.is_meta:
-        return [(len(counts), max(longest, 1))]
     batches, start, budget = [], 0, _BATCH.get(counts.device.type, _LARGE_BATCH)
     while start < len(counts):
         length = max(int(counts[start]), 1)
@@ -50,7 +48,7 @@ def forward(splats: Tensor, colors: Tensor, offsets: Tensor, ids: Tensor, width:
     table = F.pad(torch.cat([splats[:, :DEPTH], colors, 1 / torch.where(depth == 0, 1, depth)], 1), (0, 0, 0, 1))
     padded = F.pad(ids.long(), (0, 1), value=len(splats))
     counts, order = offsets.diff().sort(descending=True, stable=True)
-    batches = _batches(counts, len(splats))
+    batches = _batches(counts)
     groups, entries = order.split([tiles for tiles, _ in batches]), []
     for group, (_, length) in zip(groups, batches, strict=True):
         places = offsets[group, None] + torch.arange(length, device=ids.device)
