@@ -143,7 +143,8 @@ i64 unblend(const Lists& lists, const Tile& tile, const float* grad, const float
       const Vec through = 1 / (1 - alpha), before = light[block] *= through, weight = alpha * before;
       Vec worth{};
       for (i64 c = 0; c < kValues; ++c) worth += g[block][c] * s.values[c], to_values[c] += weight * g[block][c];
-      const Vec pull = (alpha > 0) & (alpha < kMostAlpha) ? falloff * (before * worth - behind[block] * through) : Vec{};
+      const Vec to_alpha = before * worth - behind[block] * through;
+      const Vec pull = (alpha > 0) & (alpha < kMostAlpha) ? falloff * to_alpha : Vec{};
       behind[block] += weight * worth;
       const Vec along_x = pull * dx, along_y = pull * dy;
       total += pull, by_x += along_x, by_y += along_y;
@@ -151,7 +152,8 @@ i64 unblend(const Lists& lists, const Tile& tile, const float* grad, const float
     });
     const float x = -s.opacity * sum(by_x), y = -s.opacity * sum(by_y);
     to[kX] = s.xx * x + s.xy * y, to[kY] = s.xy * x + s.yy * y;
-    to[kXX] = -0.5f * s.opacity * sum(by_xx), to[kXY] = -s.opacity * sum(by_xy), to[kYY] = -0.5f * s.opacity * sum(by_yy);
+    to[kXX] = -0.5f * s.opacity * sum(by_xx), to[kYY] = -0.5f * s.opacity * sum(by_yy);
+    to[kXY] = -s.opacity * sum(by_xy);
     to[kOpacity] = sum(total), to[kDepth] = -s.values[3] * s.values[3] * sum(to_values[3]);
     for (i64 c = 0; c < 3; ++c) to[kRadius + c] = sum(to_values[c]);
   }

@@ -50,7 +50,8 @@ HA_EXPORT int ha_gaussian_harmonics_forward(float* colors, bool* lit, const floa
     const Direction d(means + 3 * i, eye, visible + i, n);
     Vec3 total{splat(0.5f), splat(0.5f), splat(0.5f)};
     each_harmonic(degree, [&](i64 k, i64 m) HA_LAMBDA {
-      total = total + d.cubic(table + 4 * k) * d.around(m) * columns(coefficients + 3 * (i * stored + k), 3 * stored, n);
+      const Vec basis = d.cubic(table + 4 * k) * d.around(m);
+      total = total + basis * columns(coefficients + 3 * (i * stored + k), 3 * stored, n);
     });
     const Vec channels[3] = {total.x, total.y, total.z};
     for (i64 c = 0; c < 3; ++c) {

@@ -19,7 +19,9 @@ HA_INLINE bool any(Ints mask) {
 #elif defined(__AVX2__)
   return _mm256_movemask_ps((__m256)mask);
 #else
-  return mask[0] | mask[1] | mask[2] | mask[3];
+  int32_t joined = 0;
+  for (i64 i = 0; i < kLanes; ++i) joined |= mask[i];
+  return joined;
 #endif
 }
 

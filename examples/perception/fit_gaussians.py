@@ -114,7 +114,9 @@ def main():
         optimizer.step()
         schedule.step()
         if step % 50 == 0 or step == args.steps - 1:
-            print(f"step {step:4}  PSNR {-10 * loss.log10().item():.2f} dB  {time.perf_counter() - start:.1f} s")
+            print(
+                f"step {step:4}  PSNR {-10 * loss.log10().item():.2f} dB  {time.perf_counter() - start:.1f} s"
+            )
 
     both = torch.cat([photo, draw(rasterizer, gaussians).detach().clamp(0, 1)], 2)
     Image.fromarray((both * 255).round().byte().permute(1, 2, 0).cpu().numpy()).save(args.output)

@@ -55,6 +55,7 @@ class Rasterization(Binding):
     antialiasing: bool | None
 
     operator = "gaussian_blend"
+    companions = ("gaussian_project", "gaussian_harmonics")
     constant = (7, 9, 10, 11, 12)  # the background and the camera
 
     def _render(self, tensors: Sequence[Any], stages: Stages) -> Any:
@@ -114,5 +115,7 @@ class Rasterization(Binding):
             scene = scene._replace(means=camera.position + ahead)
             chosen = _drawn(scene, camera)
         chosen = chosen[:: max(1, -(-len(chosen) // _EXCERPT_GAUSSIANS))]
-        rows = {name: t[chosen] for name, t in scene._asdict().items() if t is not None and name != "background"}
+        rows = {
+            name: t[chosen] for name, t in scene._asdict().items() if t is not None and name != "background"
+        }
         return pack(scene._replace(**rows), camera)

@@ -27,7 +27,9 @@ class Camera:
 
     def __post_init__(self) -> None:
         if any(size < 1 or size != int(size) for size in (self.width, self.height)):
-            raise ValueError(f"the image must be at least 1 x 1 whole pixels, got {self.width} x {self.height}")
+            raise ValueError(
+                f"the image must be at least 1 x 1 whole pixels, got {self.width} x {self.height}"
+            )
         if not (0 < self.tan_x < math.inf and 0 < self.tan_y < math.inf):
             raise ValueError(
                 f"the field of view's tangents must be positive and finite, got {self.tan_x} and {self.tan_y}"
@@ -45,7 +47,9 @@ class Camera:
         """From focal lengths and a principal point in pixels. The first pixel's middle is at (0.5, 0.5)."""
         fx, fy = focal if isinstance(focal, tuple | list) else (focal, focal)
         if view.shape != (4, 4) or not view.is_floating_point():
-            raise ValueError(f"view must be floating-point of shape [4, 4], got {view.dtype}{list(view.shape)}")
+            raise ValueError(
+                f"view must be floating-point of shape [4, 4], got {view.dtype}{list(view.shape)}"
+            )
         if not (fx > 0 and fy > 0):
             raise ValueError(f"focal must be positive, got {focal}")
         cx, cy = center or (width / 2, height / 2)

@@ -65,7 +65,9 @@ def to_splats(scene: Scene, camera: Camera, antialiasing: bool, stages: Stages =
     return stages.project(scene.means, scene.opacities, *shapes, *matrices, *lens, bool(antialiasing))
 
 
-def render(scene: Scene, camera: Camera, degree: int, antialiasing: bool, stages: Stages = KERNELS) -> Rendering:
+def render(
+    scene: Scene, camera: Camera, degree: int, antialiasing: bool, stages: Stages = KERNELS
+) -> Rendering:
     """`rasterize_gaussians` for a checked scene, with the quaternions taken as they are."""
     if torch.compiler.is_compiling():
         # The lists' lengths depend on the data, so no graph can hold them.
@@ -81,5 +83,9 @@ def render(scene: Scene, camera: Camera, degree: int, antialiasing: bool, stages
         planes = stages.blend(splats, colors, *stages.lists(splats.detach(), *size), *size)
         image, inverse_depth, light = planes.split([3, 1, 1])
         # Copies, because the results of a split cannot be changed in place.
-        image = image.clone() if scene.background is None else image.addcmul(light, scene.background[:, None, None])
+        image = (
+            image.clone()
+            if scene.background is None
+            else image.addcmul(light, scene.background[:, None, None])
+        )
         return Rendering(image, radii, inverse_depth.clone(), light.clone())

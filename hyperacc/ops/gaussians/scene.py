@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,4 +71,5 @@ class Scene(NamedTuple):
                 raise ValueError(f"{name} is on {tensor.device}, but means is on {device}")
         dtype = torch.promote_types(self.means.dtype, torch.float32)
         flat = self._replace(opacities=self.opacities.flatten())
-        return self._make(None if tensor is None else tensor.to(device, dtype) for tensor in flat)
+        cast: list[Any] = [None if tensor is None else tensor.to(device, dtype) for tensor in flat]
+        return Scene(*cast)

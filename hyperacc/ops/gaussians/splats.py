@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-#: The centre in pixels, the inverse covariance, the opacity, the depth, and the radius, which has no gradient.
+#: The centre in pixels, the inverse covariance, opacity, depth, and the radius, which has no gradient.
 X, Y, XX, XY, YY, OPACITY, DEPTH, RADIUS = range(8)
 FIELDS = 8
 

@@ -29,7 +29,7 @@ class GaussianRasterizationSettings(NamedTuple):
     campos: Tensor
     prefiltered: bool = False
     debug: bool = False
-    #: Code that gives it, true or false, is written for the later interface, which also returns inverse depth.
+    #: Code that gives it, true or false, expects the later interface, which also returns inverse depth.
     antialiasing: bool | None = None
 
 
@@ -54,8 +54,15 @@ def _members() -> dict[str, Any]:
 
 def _camera(settings: Any) -> Camera:
     """Callers often leave a batch axis of one on these tensors."""
-    view, projection = (m.detach().squeeze().transpose(0, -1) for m in (settings.viewmatrix, settings.projmatrix))
-    lens = int(settings.image_width), int(settings.image_height), float(settings.tanfovx), float(settings.tanfovy)
+    view, projection = (
+        m.detach().squeeze().transpose(0, -1) for m in (settings.viewmatrix, settings.projmatrix)
+    )
+    lens = (
+        int(settings.image_width),
+        int(settings.image_height),
+        float(settings.tanfovx),
+        float(settings.tanfovy),
+    )
     return Camera(*lens, view, projection, settings.campos.detach().squeeze())
 
 

@@ -16,7 +16,7 @@ _LEAST_SHARE = 4096
 
 
 def lists(splats: Tensor, width: int, height: int) -> tuple[Tensor, Tensor]:
-    """int64 `offsets` and int32 `ids`. Tile t, counted along the rows, has ids[offsets[t] : offsets[t + 1]]."""
+    """int64 `offsets` and int32 `ids`. Tile t, counted by rows, has ids[offsets[t] : offsets[t + 1]]."""
     return (_by_counting if backend_for(splats) == CPU else by_sorting)(splats, width, height)
 
 
@@ -49,5 +49,7 @@ def by_sorting(splats: Tensor, width: int, height: int) -> tuple[Tensor, Tensor]
     within = torch.arange(len(owners), device=splats.device) - (areas.cumsum(0) - areas)[owners]
     corners, wide = (low[:, 1] * across + low[:, 0])[owners], spans[owners, 0]
     tiles, by_tile = (corners + within // wide * across + within % wide).int().sort(stable=True)
-    bounds = torch.searchsorted(tiles, torch.arange(across * down + 1, dtype=torch.int32, device=tiles.device))
+    bounds = torch.searchsorted(
+        tiles, torch.arange(across * down + 1, dtype=torch.int32, device=tiles.device)
+    )
     return bounds, order[owners[by_tile]].int()

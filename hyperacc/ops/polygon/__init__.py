@@ -57,4 +57,6 @@ def soft_polygon(
         raise ValueError(f"mode must be one of {MODES}, got {mode!r}")
     vertices = vertices.to(torch.promote_types(vertices.dtype, torch.float32))
     draw = operator if width and height else operator.module("reference").forward
-    return draw(vertices, int(width), int(height), float(inv_smoothness), MODES.index(mode), upstream_gradient)
+    return draw(
+        vertices, int(width), int(height), float(inv_smoothness), MODES.index(mode), upstream_gradient
+    )

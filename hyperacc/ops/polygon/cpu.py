@@ -26,7 +26,9 @@ def pull(grad: Tensor, image: Tensor, edges: Tensor, vertices: Tensor, tau: floa
     bands = -(-height // _BAND_ROWS)
     sums = vertices.new_zeros((polygons, bands, count, 2), dtype=torch.float64)
     result = vertices.new_empty(vertices.shape)
-    _backward(grad, image, edges, vertices, sums, result, polygons, bands, count, width, height, tau, logistic)
+    _backward(
+        grad, image, edges, vertices, sums, result, polygons, bands, count, width, height, tau, logistic
+    )
     return result
 
 

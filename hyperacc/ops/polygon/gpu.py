@@ -25,7 +25,12 @@ def _pixels(width, height, BLOCK: tl.constexpr):
 @triton.jit
 def _ends(V, count, edge):
     after = (edge + 1) % count
-    return tl.load(V + 2 * edge), tl.load(V + 2 * edge + 1), tl.load(V + 2 * after), tl.load(V + 2 * after + 1)
+    return (
+        tl.load(V + 2 * edge),
+        tl.load(V + 2 * edge + 1),
+        tl.load(V + 2 * after),
+        tl.load(V + 2 * after + 1),
+    )
 
 
 @triton.jit
@@ -65,7 +70,9 @@ def _forward(V, Image, Edges, count, width, height, tau, MODE: tl.constexpr, BLO
 
 
 @triton.jit
-def _backward(G, Image, Edges, V, Sums, count, width, height, tau, LOGISTIC: tl.constexpr, BLOCK: tl.constexpr):
+def _backward(
+    G, Image, Edges, V, Sums, count, width, height, tau, LOGISTIC: tl.constexpr, BLOCK: tl.constexpr
+):
     polygon, at, mask, x, y = _pixels(width, height, BLOCK)
     value = tl.load(Image + at, mask, other=0.0)
     if LOGISTIC:

@@ -152,4 +152,6 @@ def _backward(
     return grad_vertices.add_(serve(_Backward(*settings), vertices, image, contribution_map.int(), grad))
 
 
-EXTENSIONS = (Extension("native_rasterizer", {"forward_rasterize": _forward, "backward_rasterize": _backward}),)
+EXTENSIONS = (
+    Extension("native_rasterizer", {"forward_rasterize": _forward, "backward_rasterize": _backward}),
+)

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from hyperacc.ops.native import Kernel, struct
 
-_forward = Kernel("ha_gaussian_blend_forward", "pppp")
-_backward = Kernel("ha_gaussian_blend_backward", "pppppppp")
+_BAD_LISTS = "the tiles' lists disagree with the splats"
+_forward = Kernel("ha_gaussian_blend_forward", "pppp", _BAD_LISTS)
+_backward = Kernel("ha_gaussian_blend_backward", "pppppppp", _BAD_LISTS)
 
 
 def _run(kernel: Kernel, tensors: Sequence[Tensor], arguments: Sequence[Any]) -> None:

@@ -30,7 +30,9 @@ def _tile(Offsets, width, height):
 @triton.jit
 def _cover(Splat, x, y):
     dx, dy = tl.load(Splat) - x, tl.load(Splat + 1) - y
-    power = (-0.5 * tl.load(Splat + 2) * dx - tl.load(Splat + 3) * dy) * dx - 0.5 * tl.load(Splat + 4) * dy * dy
+    power = (-0.5 * tl.load(Splat + 2) * dx - tl.load(Splat + 3) * dy) * dx - 0.5 * tl.load(
+        Splat + 4
+    ) * dy * dy
     falloff = tl.exp(tl.minimum(power, 0.0))
     alpha = tl.minimum(tl.load(Splat + 5) * falloff, 0.99)
     return dx, dy, falloff, tl.where((alpha >= 1 / 255) & (power <= 0), alpha, 0.0)
@@ -83,7 +85,9 @@ def _backward(G, Light, Stops, Sums, Splats, Colors, Offsets, Ids, width, height
         alpha, inverse = tl.where(stop > i, alpha, 0.0), 1 / tl.load(Splat + 6)
         light /= 1 - alpha
         weight = alpha * light
-        worth = red * tl.load(Color) + green * tl.load(Color + 1) + blue * tl.load(Color + 2) + nearness * inverse
+        worth = (
+            red * tl.load(Color) + green * tl.load(Color + 1) + blue * tl.load(Color + 2) + nearness * inverse
+        )
         pull = tl.where((alpha > 0) & (alpha < 0.99), falloff * (light * worth - behind / (1 - alpha)), 0.0)
         behind += weight * worth
         along_x, along_y = -tl.load(Splat + 5) * pull * dx, -tl.load(Splat + 5) * pull * dy

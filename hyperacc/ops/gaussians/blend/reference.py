@@ -45,7 +45,9 @@ def _blend(rows: Tensor, left: Tensor, top: Tensor) -> Tensor:
 def forward(splats: Tensor, colors: Tensor, offsets: Tensor, ids: Tensor, width: int, height: int) -> Tensor:
     across, down, depth = tiles_in(width), tiles_in(height), splats[:, DEPTH, None]
     # Lists are padded with a last entry that names a last, transparent splat.
-    table = F.pad(torch.cat([splats[:, :DEPTH], colors, 1 / torch.where(depth == 0, 1, depth)], 1), (0, 0, 0, 1))
+    table = F.pad(
+        torch.cat([splats[:, :DEPTH], colors, 1 / torch.where(depth == 0, 1, depth)], 1), (0, 0, 0, 1)
+    )
     padded = F.pad(ids.long(), (0, 1), value=len(splats))
     counts, order = offsets.diff().sort(descending=True, stable=True)
     batches = _batches(counts)

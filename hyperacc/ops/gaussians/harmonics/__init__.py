@@ -1,4 +1,4 @@
-"""Each Gaussian's colour: its spherical harmonics plus a half, at least zero, and zero if it is not visible."""
+"""Each Gaussian's colour: its spherical harmonics plus a half, at least zero, and zero if not visible."""
 
 from __future__ import annotations
 

@@ -44,7 +44,9 @@ def _basis(Table, x, y, z):
 
 
 @triton.jit
-def _forward(Colors, Lit, Coefficients, Means, Eye, Visible, Table, count, stored, degree, BLOCK: tl.constexpr):
+def _forward(
+    Colors, Lit, Coefficients, Means, Eye, Visible, Table, count, stored, degree, BLOCK: tl.constexpr
+):
     row, keep, x, y, z, _ = _direction(Means, Eye, Visible, count, BLOCK)
     basis, _, _, _ = _basis(Table, x, y, z)
     k = tl.arange(0, 16)[None, :]
@@ -52,7 +54,9 @@ def _forward(Colors, Lit, Coefficients, Means, Eye, Visible, Table, count, store
     for channel in tl.static_range(3):
         weights = tl.load(Coefficients + 3 * (row * stored + k) + channel, used, other=0.0)
         color = tl.sum(basis * weights, 1)[:, None] + 0.5
-        tl.store(Colors + 3 * row + channel, tl.where(keep, tl.where(color < 0, 0.0, color), 0.0), row < count)
+        tl.store(
+            Colors + 3 * row + channel, tl.where(keep, tl.where(color < 0, 0.0, color), 0.0), row < count
+        )
         tl.store(Lit + 3 * row + channel, keep & (color >= 0), row < count)
 
 

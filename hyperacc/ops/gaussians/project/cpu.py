@@ -19,7 +19,7 @@ def _pointers(tensors: Sequence[Tensor | None]) -> Any:
 
 def forward(outputs: Sequence[Tensor], *arguments: Any) -> None:
     inputs = [t if t is None else t.contiguous() for t in arguments[:7]]
-    _forward(*outputs, _pointers(inputs), len(inputs[0]), *arguments[7:])
+    _forward(*outputs, _pointers(inputs), len(outputs[0]), *arguments[7:])
 
 
 def backward(grad: Tensor, stash: Any, needs: Any, *arguments: Any) -> Any:

@@ -105,8 +105,8 @@ def _ellipse(Shapes, Rotations, row, t0, t1, GIVEN: tl.constexpr):
 
 @triton.jit
 def _forward(
-    Splats, Visible, Means, Opacities, Shapes, Rotations, View, Projection, count, width, height, tan_x, tan_y,
-    ANTIALIAS: tl.constexpr, GIVEN: tl.constexpr, BLOCK: tl.constexpr,
+    Splats, Visible, Means, Opacities, Shapes, Rotations, View, Projection,
+    count, width, height, tan_x, tan_y, ANTIALIAS: tl.constexpr, GIVEN: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, mask = _rows(count, BLOCK)
     mean, opacity = _load(Means + 3 * row), tl.load(Opacities + row)
@@ -154,7 +154,8 @@ def _pull_mean(View, Projection, mean, size, tangent, to_pixel, to_row, AXIS: tl
 
 @triton.jit
 def _backward(
-    G, Visible, DMeans, DOpacities, DShapes, DRotations, Means, Opacities, Shapes, Rotations, View, Projection,
+    G, Visible, DMeans, DOpacities, DShapes, DRotations,
+    Means, Opacities, Shapes, Rotations, View, Projection,
     count, width, height, tan_x, tan_y, ANTIALIAS: tl.constexpr, GIVEN: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, mask = _rows(count, BLOCK)
