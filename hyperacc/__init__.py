@@ -13,6 +13,7 @@ from hyperacc.errors import ConfigError, StrictError
 if TYPE_CHECKING:
     from hyperacc.api import optimize
     from hyperacc.callbacks import HyperAccCallback, HyperAccPlugin, HyperAccStrategy
+    from hyperacc.hardware.hccl import hccl_options
     from hyperacc.outcomes import Report
 
 __version__ = "0.1.0"
@@ -22,13 +23,15 @@ __all__ = [
     "HyperAccPlugin",
     "HyperAccStrategy",
     "StrictError",
+    "hccl_options",
     "optimize",
     "report",
     "undo",
 ]
 
 # Loaded on first use, so that importing hyperacc does not import torch.
-_LAZY = {"optimize": "hyperacc.api"} | dict.fromkeys(callbacks.__all__, "hyperacc.callbacks")
+_LAZY = {"optimize": "hyperacc.api", "hccl_options": "hyperacc.hardware.hccl"}
+_LAZY |= dict.fromkeys(callbacks.__all__, "hyperacc.callbacks")
 
 flavours.register_strategy()
 

@@ -6,8 +6,10 @@ import contextlib
 import functools
 import importlib
 import re
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from types import CodeType
 from typing import Any
 
@@ -115,6 +117,7 @@ def loader_waits() -> list[tuple[type, str]]:
 # torch.distributed
 
 _C10D = "torch.distributed.distributed_c10d"
+LIGHTNING_SIGTERM_HANDLER = "_sigterm_notifier_fn"
 
 
 def default_store() -> Any:
@@ -122,6 +125,88 @@ def default_store() -> Any:
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return None
     return _find(_C10D, "_get_default_store", lambda: None)()
+
+
+def _groups() -> dict[Any, Any]:
+    """Each process group, with its members' global ranks."""
+    return dict(getattr(_find(_C10D, "_world"), "pg_group_ranks", {}))
+
+
+def process_groups() -> list[tuple[str, str, list[int]]]:
+    """Each group's name, description and members."""
+    return [(g.group_name, getattr(g, "group_desc", ""), list(ranks)) for g, ranks in _groups().items()]
+
+
+def set_collective_timeouts(timeout: timedelta) -> Callable[[], None]:
+    """Sets the timeout of every process group, and returns the inverse."""
+
+    def assign(backend: Any, value: timedelta) -> None:
+        (getattr(backend, "_set_default_timeout", None) or backend.set_timeout)(value)
+
+    def backends() -> dict[tuple[str, str], Any]:
+        return {(g.group_name, on.type): g._get_backend(on) for g in _groups() for on in g._device_types}
+
+    # By name, because a backend that outlives `destroy_process_group` keeps its threads and sockets.
+    before = {key: getattr(getattr(b, "options", None), "_timeout", None) for key, b in backends().items()}
+    for backend in backends().values():
+        assign(backend, timeout)
+
+    def restore() -> None:
+        for key, backend in backends().items():
+            if earlier := before.get(key):
+                assign(backend, earlier)
+
+    return restore
+
+
+def recorded_collectives() -> list[bytes]:
+    """The flight recorders' pickles. Gloo, NCCL and HCCL each have their own."""
+    c10d = getattr(torch._C, "_distributed_c10d", None)
+    dumpers = [getattr(c10d, "_dump_fr_trace", None), getattr(c10d, "_dump_nccl_trace", None)]
+    if "torch_npu" in sys.modules:
+        dumpers.append(getattr(sys.modules["torch_npu"]._C._distributed_c10d, "_dump_hccl_trace", None))
+    return [dump() for dump in dumpers if dump]
+
+
+def collective_logger() -> Any:
+    """Logs a dict with the key "error" for each collective that raises."""
+    return _find("torch.distributed.c10d_logger", "_c10d_logger")
+
+
+def hccl_group_options() -> Any:
+    return sys.modules["torch_npu"]._C._distributed_c10d.ProcessGroupHCCL.Options()
+
+
+# Memory history and profilers
+
+
+def record_allocations(kind: str, entries: int) -> None:
+    """Has the device's allocator keep its last so many events. 0 stops that."""
+    record = getattr(torch, kind).memory._record_memory_history
+    record("all", stacks="python", max_entries=entries) if entries else record(None)
+
+
+def allocator_snapshot(kind: str) -> dict[str, Any]:
+    return getattr(torch, kind).memory._snapshot()  # torch_npu's `_dump_snapshot` may start a profiler
+
+
+def observe_out_of_memory(kind: str, observer: Callable[..., None]) -> None:
+    extension = sys.modules["torch_npu" if kind == "npu" else "torch"]._C
+    if attach := getattr(extension, f"_{kind}_attach_out_of_memory_observer", None):
+        attach(observer)
+
+
+def profile_as_snapshot(profile: Any) -> dict[str, Any]:
+    return _find("torch.cuda._memory_viz", "_profile_to_snapshot")(profile)
+
+
+def is_profiling() -> bool:
+    return getattr(torch.autograd, "_profiler_enabled", bool)()
+
+
+def npu_utilisation_metrics(profiler: Any) -> Any:
+    level, metrics = profiler.ProfilerLevel.Level1, profiler.AiCMetrics.ArithmeticUtilization
+    return profiler._ExperimentalConfig(profiler_level=level, aic_metrics=metrics)
 
 
 # torch.compile

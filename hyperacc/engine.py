@@ -8,11 +8,10 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from hyperacc import outcomes, ranks
-from hyperacc.diagnostics import Diagnostics
+from hyperacc import diagnostics, outcomes, ranks
 from hyperacc.errors import ConfigError, StrictError, summary
 from hyperacc.log import logger
-from hyperacc.options import FEATURES, Options
+from hyperacc.options import Options
 from hyperacc.passes import Declined, Job, Pass, Phase, passes_of
 from hyperacc.patching import Edits, Shared
 
@@ -40,7 +39,7 @@ class Engine:
         self.options = options
         #: The entry point's own edits, undone after the passes.
         self.edits = Edits()
-        self.diagnostics = Diagnostics(options)
+        self.diagnostics = diagnostics.Diagnostics(options)
         self._applied: list[_Applied] = []
         self._phases: set[Phase] = set()
         self._report: outcomes.Report | None = None
@@ -54,6 +53,7 @@ class Engine:
         """Join the live engines. One that starts again continues its report, as `test` does after `fit`."""
         if self in live:
             return
+        self.diagnostics.prepare()
         if not live and self._report is not outcomes.current():
             outcomes.begin()
         self._report, self._pid = outcomes.current(), os.getpid()
@@ -65,13 +65,7 @@ class Engine:
         if ranks.current().rank == 0:
             for warning in self.options.warnings:
                 logger.warning("%s", warning)
-        for feature in FEATURES:
-            outcome = self._report.features[feature.name]
-            if self.options.enabled(feature.name):
-                outcome.enabled = True
-                outcome.default_reason = "had nothing to act on"
-            elif not outcome.enabled and self.options.was_set(feature.name):
-                outcome.default_reason = f"turned off by {self.options.sources[feature.name]}"
+        self._report.expect(self.options)
 
     def run(self, phase: Phase, target: Any, job: Job) -> bool:
         """Apply the phase's passes to the target in place. True if any did something."""
@@ -109,7 +103,7 @@ class Engine:
 
         self.start()
         if self._follows:
-            self.diagnostics.begin(Job("cpu", ranks=job.ranks))  # a loader's device is only a guess
+            self.diagnostics.begin(job, guessed=True)
         if not hasattr(type(original), "__weakref__") or _is_applied(loader.Loader, original):
             return original  # such as a list of batches
         self._given[id(original)] = original
@@ -136,7 +130,7 @@ class Engine:
             work.edits.undo()
             work.outcome.note(str(declined))
             if work.phase in (Phase.PROCESS, Phase.MODEL):  # a job may have several of the others
-                self._demand_effect(work.name)
+                outcomes.current().demand_effect(work.name, self.options)
             return False
         except Exception as error:
             work.edits.undo()
@@ -187,17 +181,11 @@ class Engine:
             report.logged = True
             logger.info("HyperAcc report after the first step:\n%s", report)
 
-    def _demand_effect(self, feature: str) -> None:
-        outcome = outcomes.current().features[feature]
-        idle = outcome.status != "applied" and not outcome.delegated
-        if self.options["strict"] and self.options.is_on(feature) and idle:
-            raise StrictError(f"{feature} is on but did nothing: {outcome.reason}")
-
     def demand_effects(self) -> None:
         """Under `strict`, raise if a feature that is on has had its chance and done nothing."""
         for phase in self._phases:
             for cls in passes_of(phase):
-                self._demand_effect(cls.name)
+                outcomes.current().demand_effect(cls.name, self.options)
 
     def write_report(self) -> None:
         # A launcher or a worker that never met a job must not overwrite the report of a rank that did.
@@ -206,10 +194,10 @@ class Engine:
 
     def close(self) -> None:
         """Write the report and take every edit back."""
+        self.diagnostics.close()
         if self not in live:
             return
         live.remove(self)
-        self.diagnostics.close()
         self.write_report()
         while self._applied:
             self._applied.pop().work.edits.undo()
@@ -260,6 +248,7 @@ def was_given(target: Any) -> bool:
 def undo() -> None:
     for engine in live[::-1]:
         engine.close()
+    diagnostics.undo()
 
 
 @atexit.register

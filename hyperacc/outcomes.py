@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hyperacc.errors import StrictError
 from hyperacc.log import logger
-from hyperacc.options import FEATURES
+from hyperacc.options import FEATURES, Options
 
 FORMAT_VERSION = 1
 STEP_PARTS = ("data", "forward", "backward", "optimizer", "gc", "other")
@@ -108,6 +109,22 @@ class Report:
         self.logged = False
         #: None until this process has been given something to train.
         self.rank: int | None = None
+
+    def expect(self, options: Options) -> None:
+        """Give each feature the reason that stands until something happens to it."""
+        for name, outcome in self.features.items():
+            if options.enabled(name):
+                outcome.enabled = True
+                outcome.default_reason = "had nothing to act on"
+            elif not outcome.enabled and options.was_set(name):
+                outcome.default_reason = f"turned off by {options.sources[name]}"
+
+    def demand_effect(self, feature: str, options: Options) -> None:
+        """Under `strict`, raise if the feature is on and has done nothing."""
+        outcome = self.features[feature]
+        idle = outcome.status != "applied" and not outcome.delegated
+        if options["strict"] and options.is_on(feature) and idle:
+            raise StrictError(f"{feature} is on but did nothing: {outcome.reason}")
 
     def to_dict(self) -> dict[str, Any]:
         return {

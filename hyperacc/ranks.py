@@ -28,12 +28,15 @@ def _read(field: str) -> int | None:
     return next((int(value) for value in values if value.isdecimal()), None)
 
 
+def has_group() -> bool:
+    return getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)()
+
+
 def current() -> Ranks:
     """Ask the process group if there is one, and otherwise the launcher's variables."""
     rank, world_size = _read("rank") or 0, _read("world_size") or 1
-    distributed = sys.modules.get("torch.distributed")
-    if getattr(distributed, "is_initialized", bool)():
-        assert distributed is not None
+    if has_group():
+        distributed = sys.modules["torch.distributed"]
         rank, world_size = distributed.get_rank(), distributed.get_world_size()
     local_rank = _read("local_rank") or 0
     alone = world_size == 1 and local_rank == 0

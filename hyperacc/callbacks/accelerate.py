@@ -32,6 +32,7 @@ class HyperAccPlugin:
 
     def __init__(self, config: str | os.PathLike[str] | None = None, **options: Any) -> None:
         self._engine = engine.Engine(resolve(options, config))
+        self._engine.diagnostics.prepare()  # an Accelerator makes the process group as it is made
 
     @property
     def options(self) -> Options:

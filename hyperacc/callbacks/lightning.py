@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -44,6 +45,13 @@ def _job(trainer: Any) -> Job:
     )
 
 
+def _steps(trainer: Any) -> float:
+    """The run's optimizer steps. Infinite where the module steps by itself, or may get other loaders."""
+    if not trainer.lightning_module.automatic_optimization or trainer.reload_dataloaders_every_n_epochs:
+        return math.inf
+    return trainer.estimated_stepping_batches
+
+
 def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous() if tensor.layout is torch.strided and not tensor.is_nested else tensor
 
@@ -63,6 +71,7 @@ class HyperAccCallback(_Callback):
         self.options = options
         self._engine = Engine(options)
         self._running = False
+        self._engine.diagnostics.prepare()  # Lightning makes the process group before it calls any callback
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_engine"}
@@ -76,10 +85,12 @@ class HyperAccCallback(_Callback):
         if self is not min(ours, key=lambda callback: callback.standing, default=self):
             return
         engine, strategy = self._engine, trainer.strategy
-        engine.close()  # in case the last run was killed before its teardown
+        if self._running:  # the last run was killed before its teardown
+            engine.close()
         engine.start()
         self._running = True
         engine.attached("lightning", "attached to the Trainer")
+        engine.diagnostics.record()
         job = _job(trainer)
 
         # No callback hook lies between `configure_model` and the DDP or FSDP wrap, but this call does.
@@ -111,6 +122,7 @@ class HyperAccCallback(_Callback):
         if not self._running:
             return
         engine = self._engine
+        engine.diagnostics.check_window(lambda: _steps(trainer))
         engine.diagnostics.begin(_job(trainer), pl_module, trainer.global_step)
         if loop := diagnostics.loop:
             # Every training batch comes through this class, whatever kind of iterable made it.
@@ -134,9 +146,18 @@ class HyperAccCallback(_Callback):
         if self._running:
             self._engine.step_ended()
 
-    on_test_batch_end = on_predict_batch_end = on_train_batch_end
+    def on_test_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._evaluated()
+        self.on_train_batch_end()
+
+    on_predict_batch_end = on_test_batch_end
+
+    def _evaluated(self) -> None:
+        if self._running and diagnostics.loop:
+            diagnostics.loop.progress()
 
     def on_validation_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        self._evaluated()
         if not trainer.sanity_checking:
             self.on_train_batch_end()
 

@@ -43,7 +43,7 @@ def _versions() -> dict[str, Any]:
 def _hardware() -> dict[str, Any]:
     import torch
 
-    from hyperacc.hardware import devices, heap, topology
+    from hyperacc.hardware import devices, hccl, heap, topology
 
     kind = devices.likely_device().type
     runtime = getattr(torch, kind)
@@ -53,6 +53,7 @@ def _hardware() -> dict[str, Any]:
         "numa_nodes": {node: topology.format_cpus(cpus) for node, cpus in topology.nodes().items()},
         "huge_pages": heap.huge_page_mode(),
         "device": kind,
+        "atlas_product": hccl.product(),
         "devices": []
         if kind == "cpu"
         else [runtime.get_device_name(i) for i in range(runtime.device_count())],

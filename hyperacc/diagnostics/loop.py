@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from hyperacc import compat
 from hyperacc.diagnostics.instrument import Instrument
+from hyperacc.diagnostics.rounds import Rounds
 from hyperacc.errors import summary
 from hyperacc.hardware.devices import device_of
 from hyperacc.importing import when_imported
@@ -47,14 +48,15 @@ class Loop:
         self.paused = False
         #: The next step is slowed by a profiler.
         self.distorted = False
-        self._thread: int | None = None
-        self._busy = self._evaluating = self._trained = self._stepping = self._overdue = False
+        self._thread = threading.get_ident()
+        self._deferring = 0
+        #: Inside a timed call; after a batch for evaluation; after a backward pass; inside an optimizer.
+        self._busy = self._evaluating = self._trained = self._stepping = False
+        #: The step's last optimizer is done, but the instruments have not been told.
+        self._overdue = False
         self._model: Callable[[], Any] = lambda: None
         self._training = True
-        self._last: Callable[[], Any] = lambda: None
-        self._last_ended = False
-        #: Optimizers after which another one steps on the same gradients.
-        self._followed: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._rounds = Rounds()
 
     def install(self, edits: Edits) -> None:
         def before(*_: Any) -> None:
@@ -128,8 +130,11 @@ class Loop:
         self.mark(PAUSE if evaluating or self._evaluating else OTHER)
         self._evaluating = evaluating
         if evaluating:
-            self.progressed = time.monotonic()
+            self.progress()
         return PAUSE if evaluating else DATA
+
+    def progress(self) -> None:
+        self.progressed = time.monotonic()
 
     def batch_begins(self) -> None:
         """From a framework that knows where the forward pass starts."""
@@ -141,8 +146,30 @@ class Loop:
         self.mark(PAUSE if self.paused else OTHER)
         self.paused, self._evaluating, self.progressed = paused, False, time.monotonic()
 
-    def claim_thread(self) -> None:
-        self._thread = threading.get_ident()
+    def end_steps_outside_optimizer(self, edits: Edits) -> None:
+        """Optimizer hooks run inside a profiler range, which must end in the recording that it began in."""
+
+        def leave(original: Callable[..., Any], scope: Any, *args: Any) -> Any:
+            result = original(scope, *args)
+            if (
+                not torch.compiler.is_compiling()
+                and self._overdue
+                and scope.name.startswith("Optimizer.step")
+            ):
+                self._end_step()
+            return result
+
+        edits.wrap(torch.profiler.record_function, "__exit__", leave)
+        self._deferring += 1
+        edits.on_undo(lambda: setattr(self, "_deferring", self._deferring - 1))
+
+    def state(self) -> list[Any]:
+        """The model's and the optimizer's tensors."""
+        model, optimizer = self._model(), self._rounds.last()
+        tensors = [*model.parameters(), *model.buffers()] if model is not None else []
+        tensors += [tensor.grad for tensor in tensors if tensor.is_leaf]
+        states = getattr(optimizer, "state", {}).values()
+        return tensors + [value for state in states if isinstance(state, dict) for value in state.values()]
 
     def _before_optimizer(self) -> None:
         # Before a backward pass, this is the start of a step with a closure.
@@ -151,31 +178,23 @@ class Loop:
 
     @compat.never_compiled
     def _after_optimizer(self, optimizer: Any) -> None:
-        last, stepping, trained = self._last(), self._stepping, self._trained
+        last, stepping, trained = self._rounds.last(), self._stepping, self._trained
         self._stepping = self._trained = False
         if self._busy or self.paused or (optimizer is last and not stepping):
             return  # a step inside backward or validation, or a subclass's call of `super().step`
-        self.claim_thread()
+        self._thread = threading.get_ident()
         self.mark(OPTIMIZER)
-        if optimizer is last:
-            self._followed.discard(optimizer)
-        else:
-            self._last = weakref.ref(optimizer)
-            if last is None:
-                self.meet(device_of(optimizer))
-            elif not trained:
-                self._followed.add(last)
-                self._followed.discard(optimizer)
-                if self._last_ended:
-                    return
-        self._last_ended = optimizer not in self._followed
-        if self._last_ended:
+        if last is None:
+            self.meet(device_of(optimizer))
+        self._overdue = self._rounds.ends_with(optimizer, trained)
+        if self._overdue and not self._deferring:
             self._end_step()
 
     @compat.never_compiled
     def _end_step(self) -> None:
         self.step, self._overdue = self.step + 1, False
         self.tell("step_ended")
+        self.distorted = False
         self.tell("step_begins")
         self.batches, self.progressed = 0, time.monotonic()
 
@@ -183,7 +202,7 @@ class Loop:
         self.tell("failed", error)
 
     def tell(self, event: str, *args: Any, only: Instrument | None = None) -> None:
-        for instrument in [only] if only else tuple(self.instruments):
+        for instrument in [found for found in self.instruments if only in (None, found)]:
             try:
                 getattr(instrument, event)(*args)
             except Exception as error:

@@ -45,7 +45,7 @@ class Job:
 
 def host_only(framework: str) -> dict[str, str]:
     """Vetoes for a framework that replaces the model's parameters or step in ways that we have not run."""
-    safe = ("gc", "thp", "malloc", "numabind", "dataloader")
+    safe = ("gc", "thp", "malloc", "numabind", "collectives", "dataloader")
     return {f.name: f"not known to be safe under {framework}" for f in FEATURES if f.name not in safe}
 
 

@@ -1,0 +1,46 @@
+"""Where diagnostics are written, and writing that cannot end a run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from hyperacc.errors import ConfigError, summary
+from hyperacc.log import logger
+from hyperacc.options import Options
+
+DUMPS, TRACES = "comm.save_traces_folder", "profiling.save_traces_folder"
+SNAPSHOTS = "profiling.save_memory_snapshot_folder"
+
+
+def make(options: Options, key: str) -> Path:
+    """The folder that a setting names, created and shown to be writable."""
+    folder = Path(options["job.dump_folder"], options[key]).absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder):
+            return folder
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write to {folder}: {error.strerror}. Set job.dump_folder or {key} to a writable folder."
+        ) from None
+
+
+def save(path: Path, write: Callable[[Path], object]) -> bool:
+    """Have `write` fill a file that appears whole or not at all. A failure costs a warning."""
+    # torchfrtrace reads every file whose name holds the dumps' prefix.
+    partial = path.with_name(f".{os.getpid()}-{threading.get_native_id()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(partial)
+        partial.replace(path)
+    except Exception as error:
+        logger.warning("Could not write %s (%s). Training goes on.", path, summary(error))
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        return False
+    return True
