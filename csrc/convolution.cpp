@@ -53,9 +53,6 @@ class Links {
   i64 dy_, dx_, top_, bottom_, left_, right_, image_ = 0, y_ = 0, x_;
 };
 
-// The most pixels in one pass over a weight's gradient.
-constexpr i64 kDepthOfPixels = 192;
-
 // A task owns some rows and some channels of the result. Backward, the source is the output's gradient.
 template <bool kBackward>
 Status correlate(const float* source, const float* weight, float* result, const Geometry g) {
@@ -98,7 +95,7 @@ HA_EXPORT int ha_convolution_input_grad(const float* grad, const float* weight, 
 HA_EXPORT int ha_convolution_weight_grad(const float* grad, const float* x, float* partial, i64 shares,
                                          const Geometry* geometry) {
   const Geometry g = *geometry;
-  const i64 rows = g.n * g.out_h, width = even_piece(g.c, kBlock / kDepthOfPixels, kPanel), blocks = ceil_div(g.c, width);
+  const i64 rows = g.n * g.out_h, width = even_piece(g.c, kBlock / kStripDepth, kPanel), blocks = ceil_div(g.c, width);
   const i64 matrices = shares * g.taps(), parts = parts_for(matrices * blocks, g.threads);
   const i64 height = ceil_div(g.out_c, parts * kRows) * kRows;
   return parallel_products(matrices * blocks * parts, [&](Workspace& space, i64 task) {
@@ -109,8 +106,8 @@ HA_EXPORT int ha_convolution_weight_grad(const float* grad, const float* x, floa
     Links links(g, matrix % g.taps(), rows * share / shares, rows * (share + 1) / shares, false);
     for (i64 r = 0; !links.count && r < count; ++r) std::fill_n(to + r * g.c, size, 0.0f);
     for (i64 k = 0, length; k < links.count; k += length) {
-      length = even_piece(links.count - k, kDepthOfPixels);
-      std::pair<i64, i64> pairs[kDepth];
+      length = even_piece(links.count - k, kStripDepth);
+      std::pair<i64, i64> pairs[kStripDepth];
       for (i64 i = 0; i < length; ++i) pairs[i] = links.next();
       pack_rows(space.block, length, size, [&](i64 i) HA_LAMBDA { return x + pairs[i].first + n; });
       multiply_transposed(space, count, length, size, k > 0, to, g.c,

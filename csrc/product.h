@@ -16,9 +16,9 @@ namespace ha {
 // A tile of C fills the registers.
 constexpr i64 kRows = 6, kVectors = kLanes == 16 ? 4 : 2, kPanel = kVectors * kLanes;
 // The most terms of one pass over C, and the most values in a packed block of B.
-constexpr i64 kDepth = 256, kBlock = 48 * 1024;
-// Rows of a transposed A that are packed at a time: whole cache lines, and whole tiles.
-constexpr i64 kStrip = 48;
+constexpr i64 kDepth = 512, kBlock = 64 * 1024;
+// A transposed A is packed in strips: whole cache lines and whole tiles wide, and at most this deep.
+constexpr i64 kStrip = 48, kStripDepth = 256;
 
 HA_INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
@@ -31,7 +31,7 @@ HA_INLINE i64 even_piece(i64 total, i64 most, i64 unit = 1) {
 HA_INLINE i64 parts_for(i64 tasks, i64 threads) { return tasks >= 8 * threads ? 1 : threads / std::gcd(threads, tasks); }
 
 struct alignas(64) Workspace {
-  float block[kBlock], strip[kStrip * kDepth];
+  float block[kBlock], strip[kStrip * kStripDepth];
 };
 
 // Packs B, whose row k starts at row(k), as [panels, depth, kPanel]. Columns beyond `width` are zero.
@@ -94,48 +94,49 @@ struct Rows {
   i64 count;
 };
 
-// One tile of C, at `column`. A row of A has its values kStep apart.
-template <i64 kStep>
+// One tile of C, at `column`, with at most kHeight rows. A row of A has its values kStep apart.
+template <i64 kStep, i64 kHeight>
 HA_INLINE void multiply_tile(const Rows& rows, const float* panel, i64 depth, i64 column, i64 width, bool add) {
-  Vec sums[kRows][kVectors] = {};
-  for (i64 r = 0; r < kRows; ++r) __builtin_prefetch(rows.c[r] + column + kPanel - 1, 1);
+  Vec sums[kHeight][kVectors] = {};
+  for (i64 r = 0; r < kHeight; ++r) __builtin_prefetch(rows.c[r] + column + kPanel - 1, 1);
 #pragma GCC unroll 4
   for (i64 k = 0; k < depth; ++k) {
     Vec b[kVectors];
     for (i64 v = 0; v < kVectors; ++v) b[v] = load(panel + k * kPanel + v * kLanes);
 #pragma GCC unroll 6
-    for (i64 r = 0; r < kRows; ++r) {
+    for (i64 r = 0; r < kHeight; ++r) {
       const Vec a = splat(kStep == 1 ? rows.a[r][k] : rows.a[0][k * kStep + r]);
       for (i64 v = 0; v < kVectors; ++v) sums[r][v] += a * b[v];
     }
   }
-  if (rows.count == kRows && column + kPanel <= width) {
+  if (rows.count == kHeight && column + kPanel <= width) {
 #pragma GCC unroll 6
-    for (i64 r = 0; r < kRows; ++r)
-      for (i64 v = 0; v < kVectors; ++v) {
-        float* to = rows.c[r] + column + v * kLanes;
-        store(to, add ? sums[r][v] + load(to) : sums[r][v]);
-      }
+    for (i64 r = 0; r < kHeight; ++r) {
+      float* to = rows.c[r] + column;
+      for (i64 v = 0; v < kVectors; ++v) store(to + v * kLanes, add ? sums[r][v] + load(to + v * kLanes) : sums[r][v]);
+    }
     return;
   }
-  float edge[kRows][kPanel];
+  float edge[kHeight][kPanel];
 #pragma GCC unroll 6
-  for (i64 r = 0; r < kRows; ++r)
+  for (i64 r = 0; r < kHeight; ++r)
     for (i64 v = 0; v < kVectors; ++v) store(edge[r] + v * kLanes, sums[r][v]);
   for (i64 r = 0; r < rows.count; ++r)
-    for (i64 n = 0; n < std::min(kPanel, width - column); ++n)
-      rows.c[r][column + n] = edge[r][n] + (add ? rows.c[r][column + n] : 0);
+    each_vector(0, std::min(kPanel, width - column), [&](i64 i, i64 n) HA_LAMBDA {
+      float* to = rows.c[r] + column + i;
+      store(to, add ? load(edge[r] + i) + load(to, n) : load(edge[r] + i), n);
+    });
 }
 
 // Multiplies rows by a packed block, and meanwhile fetches the rows of A that come `next`.
 template <i64 kStep>
 __attribute__((noinline)) void multiply_rows(const Rows& rows, const Rows& next, const float* block, i64 depth,
                                              i64 width, bool add) {
-  const i64 share = ceil_div(depth, 16 * ceil_div(width, kPanel)) * 16;
   for (i64 column = 0, k = 0; column < width; column += kPanel) {
-    for (const i64 end = std::min(depth, k + share); kStep == 1 && k < end; k += 16)
+    for (; kStep == 1 && k < depth && k * width < (column + kPanel) * depth; k += 16)
       for (i64 r = 0; r < kRows; ++r) __builtin_prefetch(next.a[r] + k, 0, 2);
-    multiply_tile<kStep>(rows, block + column * depth, depth, column, width, add);
+    if (rows.count > 4) multiply_tile<kStep, kRows>(rows, block + column * depth, depth, column, width, add);
+    else multiply_tile<kStep, 4>(rows, block + column * depth, depth, column, width, add);
   }
 }
 

@@ -20,7 +20,8 @@ struct Sizes {
 };
 
 // The filters in one block.
-constexpr i64 kFilters = 6144;
+constexpr i64 kFilters = 8192;
+static_assert(kFilters / kStrip * kStripDepth <= kBlock);
 
 // A block's filters at each stage of the transform. Taps are interleaved by whole vectors.
 struct Filters {
@@ -52,6 +53,19 @@ HA_INLINE void spread(const float* __restrict from, float* __restrict to, i64 fi
         store(to + y * kLine + x, factors[y] * load(from + x) + (add ? load(to + y * kLine + x) : Vec{}));
 }
 
+// Writes a vector for each of the nine taps of `count` filters that lie `stride` apart. Other lanes are zero.
+HA_INLINE void gather_taps(const float* from, i64 stride, i64 count, float* to) {
+  i64 done = 0;
+  if (kLanes < 9 && count == kLanes) {
+    Vec square[kLanes];
+    for (i64 i = 0; i < kLanes; ++i) square[i] = load(from + i * stride);
+    transpose(square);
+    for (; done < kLanes; ++done) store(to + done * kLanes, square[done]);
+  }
+  for (i64 t = done; t < 9; ++t)
+    for (i64 i = 0; i < kLanes; ++i) to[t * kLanes + i] = i < count ? from[i * stride + t] : 0;
+}
+
 }  // namespace
 
 // The output's tiles from the input's or, with `back`, the reverse for their gradients.
@@ -72,11 +86,8 @@ HA_EXPORT int ha_winograd_multiply(const float* source, const float* weight, flo
         for (i64 row = 0; row < length; ++row) {
           float* to = &space.tap(column / kPanel * kPanel * length + row * kPanel + column % kPanel, 0);
           const float* from = weight + (k + row) * k_stride + (n + column) * n_stride;
-          if (column + kLanes > size) std::fill_n(to, 9 * kLanes, 0.0f);
-          for (i64 i = 0; i < std::min(kLanes, size - column); ++i) {
-            __builtin_prefetch(from + i * n_stride + 8 * k_stride);
-            for (i64 t = 0; t < 9; ++t) to[t * kLanes + i] = from[i * n_stride + t];
-          }
+          gather_taps(from, n_stride, std::clamp<i64>(size - column, 0, kLanes), to);
+          for (i64 i = 0; i < kLanes; ++i) __builtin_prefetch(from + i * n_stride + (back ? 2 : 16) * k_stride);
         }
       for (i64 plane = 0; plane < 36; ++plane) {
         if (plane % 6 == 0) combine<3>(space.taps, space.lines, length * padded, kG[plane / 6]);
@@ -98,7 +109,7 @@ HA_EXPORT int ha_winograd_weight_grad(const float* grad, const float* x, float* 
   const i64 width = even_piece(s.inputs, kFilters / kStrip, kPanel), blocks = ceil_div(s.inputs, width);
   i64 strips = ceil_div(s.outputs, kFilters / width / kRows * kRows);
   while (strips * blocks % s.threads && strips * blocks < 8 * s.threads) ++strips;
-  const i64 height = ceil_div(s.outputs, strips * kRows) * kRows, depth = even_piece(s.tiles, kDepth);
+  const i64 height = ceil_div(s.outputs, strips * kRows) * kRows, depth = even_piece(s.tiles, kStripDepth);
   return parallel_products<FilterSpace>(strips * blocks, [&](FilterSpace& space, i64 task) {
     const i64 m = task % strips * height, count = std::min(height, s.outputs - m);
     const i64 n = task / strips * width, size = std::min(width, s.inputs - n);

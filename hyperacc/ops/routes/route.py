@@ -16,7 +16,7 @@ from hyperacc.ops.operator import CPU, autocast_dtype
 from hyperacc.ops.replacement import Replacement
 
 _LAST = torch.channels_last
-#: Below this many input values, the Python around a call costs more than a route saves.
+#: With fewer values in both the input and the weight, a call's Python costs more than a route saves.
 _SMALLEST = 1 << 14
 
 
@@ -93,7 +93,7 @@ class Route(Replacement):
             and weight.shape == self.weight_shape
             and x.shape[1] == weight.shape[1] * self.groups
             and x.is_contiguous(memory_format=_LAST)
-            and x.numel() >= _SMALLEST
+            and max(x.numel(), weight.numel()) >= _SMALLEST
             and min(self.output_size(x, weight)) > 0
         )
 
