@@ -44,7 +44,7 @@ class SyncBatchNorm(Fuse):
 
     def apply(self, target: nn.Module) -> None:
         if others := targets.other_variants(target):
-            self.outcome.note(f"left alone, to compute their own statistics: {', '.join(others)}")
+            self.outcome.note(f"left alone, because they compute in their own way: {', '.join(others)}")
         super().apply(target)
         _ddp_on_cpu.acquire(self.edits)
 

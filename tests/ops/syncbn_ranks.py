@@ -30,7 +30,7 @@ LAYERS = {
 }
 RULES = [*dict.fromkeys(BACKENDS), "mixed", "swapped", "penalty"]
 CASES = [(name, rule) for name in LAYERS for rule in RULES] + [
-    ("uneven", "compiled"),
+    ("channels-last", "compiled"),
     ("first-empty", "compiled"),
 ]
 SPLIT = (2, 5)
@@ -72,7 +72,7 @@ def layer_on_rank(name, rule, rank):
     backend = BACKENDS[rank] if rule == "mixed" else rule if rule in BACKENDS else "cpu"
     own = batches.split(LAYERS[name][0], 2)[rank]
     with use_backend(backend):
-        return run_layer(layer, own, rule == "penalty", name == "channels-last" and rule != "compiled")
+        return run_layer(layer, own, rule == "penalty", name == "channels-last")
 
 
 def traffic(rank):
@@ -147,13 +147,16 @@ def through_ddp(way, rank):
     else:
         if way == "optimize":
             hyperacc.optimize(model, strict=True, numabind=False)
+        elif way == "compile":
+            torch.compiler.reset()
+            only(model, syncbn=True, compile=True, compile_backend="aot_eager", compile_fullgraph=True)
         elif way == "shim":
             os.environ["HA_USE_SYNCBN"] = "1"
             importlib.import_module("hyperacc.auto")
         wrapped = DistributedDataParallel(model)
     assert isinstance(wrapped, DistributedDataParallel)
     train(wrapped, steps(rank))
-    return {"state": model.state_dict(), "report": feature("syncbn")}
+    return {"state": model.state_dict(), "report": feature("syncbn"), "compile": feature("compile")}
 
 
 def through_lightning(rank):
@@ -197,7 +200,8 @@ def main():
     cases = {case: functools.partial(layer_on_rank, *case) for case in CASES}
     cases |= {"traffic": traffic, "groups": odd_groups, "refusal": refusal, "lightning": through_lightning}
     cases |= {
-        way: functools.partial(through_ddp, way) for way in ("module", "optimize", "accelerate", "shim")
+        way: functools.partial(through_ddp, way)
+        for way in ("module", "optimize", "compile", "accelerate", "shim")
     }
     rank, seen = dist.get_rank(), {}
     for key, case in cases.items():

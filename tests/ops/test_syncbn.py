@@ -39,7 +39,7 @@ def test_two_ranks_equal_batchnorm_on_the_joined_batch(ranks, name, rule):
             close(got.double(), want.double())
 
 
-@pytest.mark.parametrize("way", ["lightning", "accelerate", "optimize", "shim", "module"])
+@pytest.mark.parametrize("way", ["lightning", "accelerate", "optimize", "shim", "compile", "module"])
 def test_each_way_in_trains_like_one_process(ranks, way):
     model = job.network().double()
     job.train(model, [x.double() for x in job.steps()], ranks=1)
@@ -47,12 +47,14 @@ def test_each_way_in_trains_like_one_process(ranks, way):
         assert list(seen[way]["state"]) == list(model.state_dict())
         for got, want in zip(seen[way]["state"].values(), model.state_dict().values(), strict=True):
             close(got.double(), want.double(), 1e-4)
-        report = seen[way]["report"]
-        assert way == "module" or (report["status"], report["backend"], report["calls"]) == (
-            "applied",
-            "cpu",
-            6,
-        )
+        if way == "compile":
+            assert seen[way]["compile"]["graphs"] == 1
+        elif way != "module":
+            assert [seen[way]["report"][key] for key in ("status", "backend", "calls")] == [
+                "applied",
+                "cpu",
+                6,
+            ]
         assert way != "lightning" or seen[way]["reverted"]
 
 
@@ -117,7 +119,7 @@ def test_other_variants_and_plain_batchnorm_keep_their_own():
     only(nn.ModuleList([*others, nn.SyncBatchNorm(3)]), syncbn=True)
     assert [id(type(layer)) for layer in others] == classes
     reason = feature("syncbn")["reason"]
-    assert "own statistics: mmcv's SyncBatchNorm, tests's NaiveSyncBatchNorm1d; 1 module" in reason
+    assert "own way: mmcv's SyncBatchNorm, tests's NaiveSyncBatchNorm1d; 1 module" in reason
 
 
 def test_a_wrong_kernel_is_refused(monkeypatch):

@@ -104,7 +104,10 @@ _LOCAL = _Local()
 
 
 def _alone(gate: Gate, layer: Any, x: Any) -> Any:
-    served = layer.training and layer.eps > 0 and x.shape[1] == layer.num_features
+    if not layer.training:
+        gate.leave_alone("evaluation is left to torch")
+        return None
+    served = layer.eps > 0 and x.shape[1] == layer.num_features
     return gate(layer, x, layer.weight, layer.bias) if served else None
 
 
