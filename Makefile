@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint docs
+.PHONY: setup demo test lint docs sanitize packages versions
 
 setup: $(VENV)/.installed
 
@@ -26,3 +26,29 @@ lint: setup
 
 docs: setup
 	$(BIN)/python -m hyperacc.options.page docs/options.md
+
+# The C++ kernels' property tests under AddressSanitizer and UBSan.
+sanitize: setup
+	scripts/sanitize $(BIN)/python
+
+# A wheel, an sdist and a git URL each install outside the checkout and train.
+packages: setup
+	scripts/check-packages $(BIN)/python
+
+# The tests on other versions. uv finds or fetches each Python, and each environment takes about 6 GB.
+floor_PYTHON := 3.10
+floor_PINS := torch==2.4.* torchvision==0.19.* transformers==4.53.2 'peft<0.18' 'numpy<2.3'
+openpi_PYTHON := 3.11
+openpi_PINS := torch==2.7.1 torchvision==0.22.1 transformers==4.53.2 'peft<0.18'
+newest_PYTHON := 3.13
+
+versions: test-floor test-openpi test-newest
+
+.PRECIOUS: .venv-%/.installed
+.venv-%/.installed: $(VENV)/.installed
+	$(BIN)/uv venv --quiet --seed --allow-existing --python $($*_PYTHON) .venv-$*
+	$(BIN)/uv pip install --quiet --python .venv-$* --reinstall-package hyperacc --editable ".[dev]" $($*_PINS)
+	touch $@
+
+test-%: .venv-%/.installed
+	.venv-$*/bin/python -m pytest -q -n 2 --dist worksteal $(TESTS)

@@ -37,29 +37,60 @@ struct Problem {
   float weight(i64 target) const { return weights && target >= 0 && target < classes ? weights[target] : 1; }
 };
 
+HA_INLINE void transpose(Vec (&v)[kLanes]) {
+  Vec t[kLanes];
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  for (i64 i = 0; i < 8; i += 2) t[i] = _mm256_unpacklo_ps(v[i], v[i + 1]), t[i + 1] = _mm256_unpackhi_ps(v[i], v[i + 1]);
+  Vec u[kLanes];
+  for (i64 i = 0; i < 4; ++i) {
+    const i64 from = i / 2 * 4 + i % 2;
+    u[2 * i] = _mm256_shuffle_ps(t[from], t[from + 2], 0x44), u[2 * i + 1] = _mm256_shuffle_ps(t[from], t[from + 2], 0xEE);
+  }
+  for (i64 i = 0; i < 4; ++i)
+    v[i] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x20), v[i + 4] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x31);
+#else
+  for (i64 i = 0; i < kLanes; ++i)
+    for (i64 j = 0; j < kLanes; ++j) t[i][j] = v[j][i];
+  std::copy_n(t, kLanes, v);
+#endif
+}
+
+// Calls body(column, rows, columns) on squares that cover [count, width]. The last may overlap the one before.
+template <class Body>
+HA_INLINE void each_square(i64 count, i64 width, Body body) {
+  if (count == kLanes && width >= kLanes)
+    for (i64 c = 0; c < width; c += kLanes) body(std::min(c, width - kLanes), kLanes, kLanes);
+  else
+    for (i64 c = 0; c < width; c += kLanes) body(c, count, std::min(kLanes, width - c));
+}
+
 // Each lane takes a row, because there are often fewer classes than lanes. Rows are read through a transposed tile.
 template <class T>
 void softmax_rows(const Problem& in, i64 first, i64 count) {
   constexpr i64 kTile = 256;
   const T* x = static_cast<const T*>(in.logits) + first * in.classes;
-  Vec tile[kTile], chosen{}, weight{};
-  Ints target{};
+  const i64 classes = in.classes;
+  alignas(64) float chosen_values[kLanes] = {}, weights[kLanes] = {}, targets[kLanes] = {};
   for (i64 row = 0; row < count; ++row) {
-    target[row] = std::max<i64>(in.targets[first + row], -1);
-    chosen[row] = load(x + row * in.classes + std::max(target[row], 0), 1)[0], weight[row] = in.weight(target[row]);
+    const i64 t = std::max<i64>(in.targets[first + row], -1);
+    targets[row] = t, weights[row] = in.weight(t), chosen_values[row] = load(x + row * classes + std::max<i64>(t, 0), 1)[0];
   }
+  Vec tile[kTile];
   const auto read = [&](i64 begin, i64 width) HA_LAMBDA {
-    if (count < kLanes) std::fill_n(tile, width, Vec{});
-    for (i64 row = 0; row < count; ++row)
-      for (i64 c = 0; c < width; ++c) {
-        if constexpr (sizeof(T) == 4) reinterpret_cast<float*>(tile)[c * kLanes + row] = x[row * in.classes + begin + c];
-        else tile[c][row] = load(x + row * in.classes + begin + c, 1)[0];
-      }
+    each_square(count, width, [&](i64 c, i64 rows, i64 columns) HA_LAMBDA {
+      Vec square[kLanes];
+      for (i64 row = 0; row < kLanes; ++row) square[row] = row < rows ? load(x + row * classes + begin + c, columns) : Vec{};
+      transpose(square);
+      for (i64 k = 0; k < kLanes; ++k) tile[c + k] = square[k];
+    });
   };
+  read(0, std::min(kTile, classes));
+  const Vec chosen = load(chosen_values), weight = load(weights);
+  const Ints target = __builtin_convertvector(load(targets), Ints);
   Vec top = at_least(-FLT_MAX, chosen), rest{};
   for (i64 begin = 0; begin < in.classes; begin += kTile) {
     const i64 width = std::min(kTile, in.classes - begin);
-    read(begin, width);
+    if (begin) read(begin, width);
     const Vec before = top;
     for (i64 c = 0; c < width; ++c) top = tile[c] > top ? tile[c] : top;
     Vec part{};
@@ -78,11 +109,13 @@ void softmax_rows(const Problem& in, i64 first, i64 count) {
       read(begin, width);
       for (i64 c = 0; c < width; ++c) tile[c] = exp(tile[c] - top);
     }
-    T results[kTile][kLanes];
-    for (i64 c = 0; c < width; ++c)
-      store(results[c], target < 0 ? Vec{} : target == int32_t(begin + c) ? slope * q : others * tile[c]);
-    for (i64 row = 0; row < count; ++row)
-      for (i64 c = 0; c < width; ++c) dx[row * in.classes + begin + c] = results[c][row];
+    for (i64 c = 0; c < width; ++c) tile[c] = target < 0 ? Vec{} : target == int32_t(begin + c) ? slope * q : others * tile[c];
+    each_square(count, width, [&](i64 c, i64 rows, i64 columns) HA_LAMBDA {
+      Vec square[kLanes];
+      for (i64 k = 0; k < kLanes; ++k) square[k] = tile[c + k];
+      transpose(square);
+      for (i64 row = 0; row < rows; ++row) store(dx + row * classes + begin + c, square[row], columns);
+    });
   }
 }
 
@@ -121,7 +154,7 @@ HA_EXPORT int ha_softmax_focal_loss(const void* logits, const i64* targets, cons
                                     const float* grad, void* out, i64 rows, i64 classes, double gamma, double alpha,
                                     i64 dtype) {
   const Problem in{logits, targets, nullptr, weights, grad, out, rows, classes, float(gamma), float(alpha)};
-  if (!targets || classes > INT32_MAX || in.has_class_above(classes - 1)) return kBadIndex;
+  if (!targets || classes > 1 << 24 || in.has_class_above(classes - 1)) return kBadIndex;
   return with_dtype(dtype, [&](auto type) {
     return parallel_for((rows + kLanes - 1) / kLanes, row_grain(classes * kLanes), [&](i64 begin, i64 end) {
       for (i64 i = begin; i < end; ++i) softmax_rows<decltype(type)>(in, i * kLanes, std::min(kLanes, rows - i * kLanes));

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
-def level(rows: Tensor, shape: list[int], start: int) -> Tensor:
-    """The [N, C, H, W] map that begins at row `start` of [N, rows, C]."""
-    height, width = shape
-    if min(height, width) < 1 or start < 0 or start + height * width > rows.shape[1]:
-        raise IndexError(
-            f"a level of {height}x{width} that starts at row {start} does not fit in {rows.shape[1]} rows"
-        )
-    return rows[:, start : start + height * width].transpose(1, 2).unflatten(2, (height, width))
+def levels(rows: Tensor, shapes: Tensor, starts: Tensor) -> list[Tensor]:
+    """The [N, C, H, W] maps that begin at the rows `starts` of [N, rows, C]."""
+    sides, firsts, count = shapes.reshape(-1, 2).tolist(), starts.flatten().tolist(), rows.shape[1]
+    sizes = [height * width for height, width in sides]
+    for (height, width), first in zip(sides, firsts, strict=True):
+        if min(height, width) < 1 or not 0 <= first <= count - height * width:
+            raise IndexError(
+                f"a level of {height}x{width} that starts at row {first} does not fit in {count} rows"
+            )
+    if [*firsts, count] == [0, *itertools.accumulate(sizes)]:
+        parts = rows.split(sizes, 1)  # whose backward fills one gradient, not one for each slice
+    else:
+        parts = [rows[:, first : first + size] for first, size in zip(firsts, sizes, strict=True)]
+    return [part.transpose(1, 2).unflatten(2, side) for part, side in zip(parts, sides, strict=True)]
 
 
 def sample(maps: Tensor, locations: Tensor) -> Tensor:

@@ -16,11 +16,10 @@ def forward(features: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor,
     seen = ((locations > 0) & (locations < 1)).all(-1)
     weights = weights.masked_fill(~seen[..., None, None], 0)
     total = features.new_zeros(batch, groups, channels // groups, anchors)
-    for camera, levels in enumerate(zip(shapes.tolist(), starts.tolist(), strict=True)):
-        for index, (shape, start) in enumerate(zip(*levels, strict=True)):
-            samples = bilinear.sample(bilinear.level(features, shape, start), locations[:, :, :, camera])
-            shares = weights[:, :, :, camera, index].permute(0, 3, 1, 2)[:, :, None]
-            total = total + (samples.unflatten(1, (groups, -1)) * shares).sum(-1)
+    each_level = weights.permute(3, 4, 0, 5, 1, 2).flatten(0, 1).unbind()
+    for index, maps in enumerate(bilinear.levels(features, shapes, starts)):
+        samples = bilinear.sample(maps, locations[:, :, :, index // weights.shape[4]])
+        total = total + (samples.unflatten(1, (groups, -1)) * each_level[index][:, :, None]).sum(-1)
     return total.flatten(1, 2).transpose(1, 2).contiguous()
 
 

@@ -16,8 +16,8 @@ def forward(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, we
     if not (weights.numel() and width):
         total = total + rows[:, :0].sum() + where[:, :0].sum() + shares[:, :0].sum()
     else:
-        for index, (shape, start) in enumerate(zip(shapes.tolist(), starts.tolist(), strict=True)):
-            samples = bilinear.sample(bilinear.level(rows, shape, start), where[:, :, index])
+        for index, maps in enumerate(bilinear.levels(rows, shapes, starts)):
+            samples = bilinear.sample(maps, where[:, :, index])
             total = total + (samples * shares[:, None, :, index]).sum(-1)
     return total.view(batch, heads * width, weights.shape[1]).transpose(1, 2).contiguous().to(value.dtype)
 

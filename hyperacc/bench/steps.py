@@ -1,0 +1,146 @@
+"""Times training steps against stock Lightning, or without Lightning against a plain loop.
+
+Each contender is one live process. They take turns, and a speed-up is the median of the paired ratios.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from hyperacc.bench.contender import MARK, has_lightning
+from hyperacc.bench.workloads import WORKLOADS
+from hyperacc.hardware import devices
+
+WARM_UP = 4
+
+
+class ContenderFailed(Exception):
+    pass
+
+
+class Process:
+    def __init__(self, job: dict[str, Any]) -> None:
+        self.name = job["contender"]
+        self.turns: list[dict[str, Any]] = []
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        config = Path(self._folder.name, "hyperacc.yaml")
+        config.write_text(json.dumps({"hyperacc": job["options"]}))
+        python = [sys.executable, "-m"]
+        launchers = {
+            "launch": [*python, "accelerate.commands.launch", "--config", str(config), "--module"],
+            "run": [*python, "hyperacc.cli", "run", "--config", str(config), "--", *python],
+        }
+        flag = {"flag": "HA_USE_LIGHTNING", "auto": "HA_USE_ALL"}.get(self.name)
+        # The user's own flags would reach the stock contender too.
+        variables = {name: value for name, value in os.environ.items() if not name.startswith("HA_")}
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [*launchers.get(self.name, python), "hyperacc.bench.contender", json.dumps(job)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                bufsize=1,
+                env=variables | ({flag: "1", "HA_CONFIG": str(config)} if flag else {}),
+            )
+
+    def wait(self) -> dict[str, Any]:
+        for line in self._process.stdout or ():
+            if line.startswith(MARK):
+                return json.loads(line.removeprefix(MARK))
+        raise ContenderFailed(f"the contender {self.name} ended with:\n{self.log()[-2000:]}")
+
+    def take_turn(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.write("\n")
+        self.turns.append(self.wait())
+
+    def log(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    def close(self) -> None:
+        with contextlib.suppress(BrokenPipeError), self._folder:
+            self._process.communicate()
+
+    def column(self, key: str) -> list[Any]:
+        return [turn[key] for turn in self.turns]
+
+
+def _floor(workload: str, arguments: argparse.Namespace) -> float:
+    """The seconds of the step's matrix products and convolutions, at the best rate of a large product."""
+    job, device = WORKLOADS[workload], arguments.device
+    model, batch = job.model().to(device), [tensor.to(device) for tensor in job.batch()]
+    with FlopCounterMode(display=False) as counter:
+        job.loss(model, *batch).backward()
+    side, half = (1536, False) if device == "cpu" else (8192, arguments.precision == "bf16-mixed")
+    square = torch.randn(side, side, device=device, dtype=torch.bfloat16 if half else torch.float32)
+    best = min(devices.adapter(device).seconds(lambda: square @ square) for _ in range(5))
+    return counter.get_total_flops() / (2 * side**3) * best
+
+
+def _names(workload: str, arguments: argparse.Namespace) -> list[str]:
+    has_liger = workload == "llama" and arguments.device != "cpu" and importlib.util.find_spec("liger_kernel")
+    renamed = {"peers": "liger" if has_liger else "stock"}
+    if not has_lightning():
+        renamed |= dict.fromkeys(("callback", "strategy", "flag"), "optimize")
+    return list(dict.fromkeys(renamed.get(name, name) for name in ["stock", *arguments.contenders]))
+
+
+def measure(workload: str, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    floor, turns = _floor(workload, arguments), WARM_UP + arguments.turns
+    job = {key: getattr(arguments, key) for key in ("precision", "device")}
+    job |= {"workload": workload, "turns": turns, "options": dict(arguments.set)}
+    with contextlib.ExitStack() as stack:
+        processes = [
+            stack.enter_context(contextlib.closing(Process(job | {"contender": name})))
+            for name in _names(workload, arguments)
+        ]
+        for process in processes:
+            process.wait()
+        for turn in range(turns):
+            for process in processes[:: -1 if turn % 2 else 1]:
+                process.take_turn()
+        if arguments.verbose:
+            print(processes[-1].log(), file=sys.stderr)
+    rows = [
+        {"workload": workload} | _compared(process, processes[0], WORKLOADS[workload].steps_per_turn)
+        for process in processes
+    ]
+    yield from rows
+    yield dict.fromkeys(rows[0]) | {
+        "workload": workload,
+        "contender": "floor",
+        "seconds": floor,
+        "speedup": rows[0]["seconds"] / floor,
+    }
+
+
+def _compared(process: Process, stock: Process, steps_per_turn: int) -> dict[str, Any]:
+    seconds = process.column("seconds")
+    ratios = [a / b for a, b in zip(stock.column("seconds"), seconds, strict=True)][WARM_UP:]
+    low, middle, high = statistics.quantiles(ratios, n=4)
+    pairs = zip(stock.column("losses"), process.column("losses"), strict=True)
+    return {
+        "contender": process.name,
+        "seconds": statistics.median(seconds[WARM_UP:]) / steps_per_turn,
+        "speedup": middle,
+        "quartiles": [low, high],
+        "peak_bytes": process.turns[-1]["peak"],
+        "first_turn_seconds": seconds[0],
+        "loss_gap": max(abs(a - b) / abs(a) for turn in pairs for a, b in zip(*turn, strict=True)),
+    }

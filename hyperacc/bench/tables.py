@@ -1,0 +1,58 @@
+"""Shows the benchmark's rows as Markdown tables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+Row = dict[str, Any]
+
+
+def _cell(key: str, form: str = "{}", unit: float | None = None) -> Callable[[Row], str]:
+    return lambda row: "" if row[key] is None else form.format(row[key] if unit is None else row[key] / unit)
+
+
+def _times(key: str) -> Callable[[Row], str]:
+    return _cell(key, "{:.2f}x")
+
+
+def _megabytes(key: str) -> Callable[[Row], str]:
+    return _cell(key, "{:.0f}", 2**20)
+
+
+COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
+    "operators": {
+        "Operator": _cell("operator"),
+        "dtype": _cell("dtype"),
+        "hyperacc, ms": _cell("seconds", "{:.2f}", 1e-3),
+        "Against eager": _times("against_eager"),
+        "Against compiled": _times("against_compile"),
+        "Against peers": lambda row: ", ".join(f"{who} {x:.2f}x" for who, x in row["against_peers"].items()),
+        "Time over floor": _times("over_floor"),
+        "Peak, MB": _megabytes("peak_bytes"),
+        "Eager's peak, MB": _megabytes("eager_peak_bytes"),
+    },
+    "steps": {
+        "Workload": _cell("workload"),
+        "Contender": _cell("contender"),
+        "Step, ms": _cell("seconds", "{:.1f}", 1e-3),
+        "Speed-up": _times("speedup"),
+        "Quartiles": _cell("quartiles", "{0[0]:.2f}-{0[1]:.2f}"),
+        "Peak, MB": _megabytes("peak_bytes"),
+        "First turn, s": _cell("first_turn_seconds", "{:.1f}"),
+        "Loss gap": _cell("loss_gap", "{:.0e}"),
+    },
+    "memory": {
+        "Contender": _cell("contender"),
+        "Peak tensor memory, MB": _megabytes("peak_bytes"),
+        "Against stock": _times("against_stock"),
+    },
+}
+
+
+def header(kind: str) -> str:
+    return f"\n| {' | '.join(COLUMNS[kind])} |\n{'|---' * len(COLUMNS[kind])}|"
+
+
+def line(kind: str, row: Row) -> str:
+    return f"| {' | '.join(cell(row) for cell in COLUMNS[kind].values())} |"
