@@ -1,3 +1,4 @@
+import importlib
 import logging
 import os
 
@@ -16,6 +17,10 @@ from hyperacc.hardware import limits
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+if sanitized := os.environ.get("SANITIZED_KERNELS"):  # set by `make sanitize`
+    hyperacc.__path__.insert(0, sanitized)
+    assert importlib.import_module("hyperacc.ops.native")._load()[0]._name.startswith(sanitized)
 
 hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")

@@ -1,0 +1,44 @@
+"""Whole models on the best device that there is, which on a GPU means Triton and the compiler."""
+
+import copy
+
+import pytest
+import torch
+
+import hyperacc
+from tests.helpers import assert_matches, feature, ran, tiny_llama, with_twin
+
+DEVICE, BACKEND = ("cuda", "triton") if torch.cuda.is_available() else ("cpu", "cpu")
+FEATURES = ("rmsnorm", "rope", "gated_mlp", "cross_entropy")
+
+
+def loss_of(model):
+    tokens = torch.arange(64, device=DEVICE).view(2, 32)
+    return model(tokens, labels=tokens).loss
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_the_kernels_match_stock(half):
+    model, stock = with_twin(tiny_llama().to(DEVICE), **dict.fromkeys(FEATURES, True))
+    run = torch.autocast(DEVICE, torch.bfloat16, enabled=half)(loss_of)
+    assert_matches(model, stock, run, 5e-2 if half else 1e-4)
+    assert all(ran(name, BACKEND) for name in FEATURES)
+
+
+def test_the_default_set_follows_stock(fresh_compiler):
+    def losses(model, change):
+        model, optimizer = change(model), change(torch.optim.AdamW(model.parameters(), 1e-2))
+        for _ in range(4):
+            optimizer.zero_grad()
+            (loss := loss_of(model)).backward()
+            optimizer.step()
+            yield loss.item()
+
+    stock = tiny_llama().to(DEVICE)
+    model = copy.deepcopy(stock)
+    expected = list(losses(stock, lambda part: part))
+    assert list(losses(model, lambda part: hyperacc.optimize(part, strict=True))) == pytest.approx(
+        expected, rel=1e-3
+    )
+    assert feature("optimizer")["status"] == "applied"
+    assert (feature("compile")["status"] == "applied") == (DEVICE == "cuda")
