@@ -87,9 +87,10 @@ def _differentiate_formula(ctx: Any, grad: Tensor, tensors: list[Any], count: Te
     create_graph, needs = torch.is_grad_enabled(), ctx.needs_input_grad[:3]
     with torch.enable_grad():
         # An alias each, or a layer that is used twice would also count its weight's earlier use here.
-        x, weight, bias = (t if t is None else t.view_as(t) for t in tensors)
+        tensors = [t if t is None else t.view_as(t) for t in tensors]
+        x, weight, bias = tensors
         y = reference.forward(x, weight, bias, ctx.eps, average)
-    wanted = [t for t, needed in zip((x, weight, bias), needs, strict=True) if needed]
+    wanted = [t for t, needed in zip(tensors, needs, strict=True) if needed]
     found = iter(torch.autograd.grad(y, wanted, grad, create_graph=create_graph))
     return [next(found) if needed else None for needed in needs]
 
