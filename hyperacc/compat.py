@@ -223,8 +223,11 @@ def skip_frames(*functions: Any) -> None:
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable`, without loading the compiler before the first call."""
-    return getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
+    """`torch.compiler.disable` for hooks, which is cheap while no compiled function is running."""
+    disabled = getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
+    frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    compiler = getattr(frames, "get_eval_frame_callback", lambda: True)
+    return lambda *args: function(*args) if compiler() is None else disabled(*args)
 
 
 def _patch_config(module: str, name: str, value: Any) -> AbstractContextManager[Any]:

@@ -104,7 +104,9 @@ class Diagnostics:
         if step is not None:
             watched.step = step
         if not guessed or options[_PROFILE] or options[_SNAPSHOT]:
-            watched.meet(torch.device(job.device, job.index), model)
+            watched.meet(
+                torch.device(job.device if job.index is None else f"{job.device}:{job.index}"), model
+            )
         self.record()
         on_cpu = watched.device.type == "cpu"
         # In this order: snapshots may use the profiler's trace, and the timer leaves out the time of both.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import median_low
 from typing import Any
 
@@ -39,7 +39,9 @@ def _usual(block: list[list[float]]) -> list[list[float]]:
 class Breakdown(Steps):
     """A step is its seconds in the order of STEP_PARTS, and then its number of batches."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, catch_up: Callable[[], None]) -> None:
+        #: Adds the steps that are still queued.
+        self._catch_up = catch_up
         self._options, self._features = options, outcomes.current().features
         self._count, self._sums = 0, [0.0] * (len(STEP_PARTS) + 1)
         self._block: list[list[float]] = []
@@ -58,6 +60,7 @@ class Breakdown(Steps):
         return self._count + len(kept), [sum(column) for column in zip(self._sums, *kept, strict=True)]
 
     def totals(self) -> tuple[int, list[float]]:
+        self._catch_up()
         return self._with(self._block)
 
     def to_dict(self) -> dict[str, Any]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from hyperacc.options import Options
 from hyperacc.patching import Edits
@@ -33,3 +35,10 @@ class Instrument(ABC):
 
     def failed(self, error: BaseException) -> None:  # noqa: B027
         """An exception is on its way up. The same one may be seen several times."""
+
+    def watch_uncaught_errors(self) -> None:
+        def uncaught(hook: Callable[..., Any], kind: Any, error: BaseException, traceback: Any) -> None:
+            self.loop.tell("failed", error, only=self)
+            hook(kind, error, traceback)
+
+        self.edits.wrap(sys, "excepthook", uncaught)

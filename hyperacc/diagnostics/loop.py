@@ -6,7 +6,6 @@ A step ends when its last optimizer has stepped. The model is not touched.
 from __future__ import annotations
 
 import functools
-import sys
 import threading
 import time
 import weakref
@@ -70,13 +69,8 @@ class Loop:
             else:
                 self._after_optimizer(optimizer)
 
-        def uncaught(hook: Callable[..., Any], kind: Any, error: BaseException, traceback: Any) -> None:
-            self.failed(error)
-            hook(kind, error, traceback)
-
         edits.on_undo(register_optimizer_step_pre_hook(before).remove)
         edits.on_undo(register_optimizer_step_post_hook(after).remove)
-        edits.wrap(sys, "excepthook", uncaught)
         edits.on_undo(lambda: setattr(self, "_busy", True))  # a wrapper that stays only forwards
         backward = self._time(torch.autograd, "backward", BACKWARD, edits)
         for owner, name in compat.loader_waits():
@@ -202,7 +196,7 @@ class Loop:
         self.tell("failed", error)
 
     def tell(self, event: str, *args: Any, only: Instrument | None = None) -> None:
-        for instrument in [found for found in self.instruments if only in (None, found)]:
+        for instrument in {only} & {*self.instruments} if only else self.instruments[:]:
             try:
                 getattr(instrument, event)(*args)
             except Exception as error:

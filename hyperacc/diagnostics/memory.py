@@ -52,6 +52,7 @@ class Snapshots(Instrument):
             "_exit": collections.deque(),
         }
         self._failed_in: int | None = None
+        self.watch_uncaught_errors()
         self._record()
 
     def _record(self) -> None:

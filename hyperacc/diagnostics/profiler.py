@@ -39,6 +39,7 @@ class Profiler(Instrument):
         self._given_up = range(0)
         self._reached = self._failed = False
         self.loop.end_steps_outside_optimizer(self.edits)
+        self.watch_uncaught_errors()
         self.edits.on_undo(self._close)
 
     def step_begins(self) -> None:

@@ -76,6 +76,7 @@ class Recorder(Instrument):
         signals.listen(self.dump, self.edits)
         signals.before_terminate(self.dump, self.edits)
         self._watch_collectives()
+        self.watch_uncaught_errors()
         if self.options["comm.train_timeout_seconds"]:
             threading.Thread(target=self._watch_steps, name="hyperacc-watchdog", daemon=True).start()
         if hccl.is_present() and ranks.current().rank == 0:

@@ -20,6 +20,8 @@ _WARM_UP = 2
 #: A step with more marks than this is an evaluation that never ends, or the like.
 _MAX_MARKS = 4096
 _WORTH_LOGGING = 10
+#: A step leaves the caches cold, so adding up many at once is several times cheaper.
+_BATCH = 32
 
 #: What the time since the mark before was spent on, a time or a device event, and GC seconds so far.
 Mark = tuple[int, Any, float]
@@ -29,7 +31,7 @@ class StepTimes(Instrument):
     name = "step_times"
 
     def start(self) -> None:
-        self._report, self._breakdown = outcomes.current(), Breakdown(self.options)
+        self._report, self._breakdown = outcomes.current(), Breakdown(self.options, self._add_finished)
         self._exchange = stragglers.Exchange(self._breakdown)
         self._marks: list[Mark] = []
         #: Steps whose last event the device has not reached yet, each with its number of batches.
@@ -69,7 +71,8 @@ class StepTimes(Instrument):
             self._choose_clock()
         elif self._whole and len(self._marks) < _MAX_MARKS:
             self._queued.append((self._marks, self.loop.batches))
-            self._add_finished()
+            if self._runtime or len(self._queued) >= _BATCH:
+                self._add_finished()
         self._exchange.step_ended(self._seen)
 
     def step_begins(self) -> None:
@@ -101,6 +104,7 @@ class StepTimes(Instrument):
             self._breakdown.add(seconds)
 
     def _finish(self) -> None:
-        self._add_finished()
-        if self._breakdown.totals()[0] >= _WORTH_LOGGING and ranks.current().rank == 0:
+        count, _ = self._breakdown.totals()
+        self._queued.clear()
+        if count >= _WORTH_LOGGING and ranks.current().rank == 0:
             logger.info("%s", self._breakdown)

@@ -38,10 +38,6 @@ def find(means: list[dict[str, float]]) -> tuple[int, str] | None:
     return None
 
 
-def _is_round(step: int) -> bool:
-    return step >= 4 and (step % _PERIOD == 0 or step & (step - 1) == 0)
-
-
 class Exchange:
     """A round takes three steps: every rank writes, rank 0 judges, and the others read its verdict."""
 
@@ -51,7 +47,7 @@ class Exchange:
         self._began = -len(self._stages)
 
     def step_ended(self, step: int) -> None:
-        if _is_round(step):
+        if step % 4 == 0 and (step % _PERIOD == 0 or step & (step - 1) == 0):
             self._began = step
         if step - self._began >= len(self._stages):
             return

@@ -65,6 +65,8 @@ def test_each_product_and_scenario(soc, preset, expected, ascend):
     names = ("CONNECT_TIMEOUT", "OP_EXPANSION_MODE", "DETERMINISTIC", "INTRA_ROCE_ENABLE")
     assert tuple(map(variables().get, names)) == expected
     assert outcome["status"] == ("applied" if any(expected) else "skipped")
+    once = variables()
+    assert (apply(collectives=True, comm={"preset": preset}), variables()) == (outcome, once)
     hyperacc.undo()
     assert not variables()
 
@@ -138,8 +140,9 @@ def train_on_npu_5(monkeypatch):
     def train(steps, **profiling):
         runner = engine.Engine(resolve({"all": False, "step_times": False, "profiling": profiling}))
         runner.start()
+        npu = SimpleNamespace(type="npu", index=5)
         with monkeypatch.context() as patch:  # torch knows no such device without the real extension
-            patch.setattr(torch, "device", lambda kind, index=None: SimpleNamespace(type=kind, index=index))
+            patch.setattr(torch, "device", {"npu:5": npu, "cpu": torch.device("cpu")}.get)
             runner.diagnostics.begin(Job("npu", 5))
         for _ in range(steps):
             optimizer.step()

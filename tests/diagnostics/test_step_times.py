@@ -134,6 +134,22 @@ def test_lightning_with_accumulation_validation_and_checkpoints():
     assert (steps()["count"], steps()["seconds"], steps()["shares"]) == (6, 20, EXPECTED)
 
 
+def test_accelerate_with_a_checkpoint_after_every_step():
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    accelerator, model = hyperacc.HyperAccPlugin(**TIMED).attach(Accelerator(cpu=True)), Net()
+    accelerator.register_save_state_pre_hook(lambda *_: spend(3))
+    model, optimizer, loader = accelerator.prepare(model, sgd(*model.parameters()), DataLoader(Slow()))
+    for x, _ in loader:
+        accelerator.backward(model(x).sum())
+        optimizer.step()
+        accelerator.save_state("state")
+    AcceleratorState._reset_state(reset_partial_state=True)
+    # Accelerate loads one batch ahead, so the last of the six steps loads none.
+    assert (steps()["count"], steps()["seconds"] * 6, steps()["shares"]["other"]) == (6, 55, 0)
+
+
 def test_it_is_on_by_default_and_leaves_nothing_behind():
     def hooks():
         return torch.autograd.backward, type(iter(DataLoader([]))).__next__, list(gc.callbacks)
