@@ -25,3 +25,9 @@ def test_the_accelerate_example():
 def test_the_trainer_example():
     done = run(sys.executable, ROOT / "examples/accelerate/train_with_trainer.py", "--steps=2")
     assert re.search(r"^accelerate +applied", done.stderr, re.M)
+
+
+def test_the_pillar_example_learns_through_the_supplied_operators():
+    printed = run(sys.executable, ROOT / "examples/perception/train_pillars.py", "--steps=200").stdout
+    assert float(re.findall(r"IoU (\S+)", printed)[-1]) > 0.6
+    assert all(re.search(rf"^{name} +applied +cpu ", printed, re.M) for name in ("voxel", "focal_loss"))

@@ -1,16 +1,11 @@
 """What holds for the package as a whole: optional dependencies, long runs, and the README."""
 
-import re
-import sys
-import textwrap
-from pathlib import Path
-
-from tests.helpers import ROOT, python, run
+from tests.helpers import python
 
 WITHOUT_EXTRAS = """
     import sys
-    absent = "lightning pytorch_lightning lightning_utilities accelerate triton transformers torchvision numpy"
-    sys.modules.update(dict.fromkeys(absent.split()))
+    absent = "lightning pytorch_lightning lightning_utilities accelerate triton transformers torchvision"
+    sys.modules.update(dict.fromkeys([*absent.split(), "numpy"]))
     import torch, hyperacc
     from hyperacc.cli import main
 
@@ -50,9 +45,11 @@ FOOTPRINT = """
         print(psutil.Process().memory_info().rss, len(gc.get_objects()) + gc.get_freeze_count())
 """
 MANY_STEPS = """
-    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.RMSNorm(8), torch.nn.GELU("tanh"), torch.nn.Dropout())
+    from torch import nn
+    model = nn.Sequential(nn.Linear(8, 8), nn.RMSNorm(8), nn.GELU("tanh"), nn.Dropout())
     options = {"rmsnorm": True, "fast_gelu": True, "dropout": True, "gc_monitor": True}
-    model, optimizer = (hyperacc.optimize(part, **options) for part in (model, torch.optim.AdamW(model.parameters())))
+    model = hyperacc.optimize(model, **options)
+    optimizer = hyperacc.optimize(torch.optim.AdamW(model.parameters()), **options)
     for step in range(11_001):
         optimizer.zero_grad()
         model(torch.randn(1 + step % 97, 8)).sum().backward()
@@ -76,10 +73,10 @@ MANY_FITS = """
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
 
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    from tests.lightning_job import QUIET
     for fit in range(56):
         callback = hyperacc.HyperAccCallback(rmsnorm=True, log_level="error")
-        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, callbacks=[callback], **quiet)
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, callbacks=[callback], **QUIET)
         trainer.fit(Module(), torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*images()), 2))
         assert hyperacc.report().features["rmsnorm"].calls == 2
         if fit in (5, 55):

@@ -125,6 +125,8 @@ def with_lightning(job: Job) -> None:
 def with_loop(job: Job) -> None:
     """Accelerate's loop for the plugin and its launcher, and otherwise a plain one."""
     model = job.model()
+    optimizer: Any
+    loader: Any
     optimizer, loader, backward = job.optimizer(model), job.loader(), Tensor.backward
     if job.contender == "optimize":
         import hyperacc

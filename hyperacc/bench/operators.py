@@ -12,13 +12,17 @@ from typing import Any
 
 import torch
 
-from hyperacc.bench import memory, perception_cases, transformer_cases
+from hyperacc.bench import memory, perception_cases, rasterizer_cases, transformer_cases
 from hyperacc.bench.case import Case
 from hyperacc.hardware import devices, heap
 from hyperacc.ops import probe
 from hyperacc.ops.sample import Maker
 
-CASES: dict[str, Callable[..., Case]] = {**transformer_cases.CASES, **perception_cases.CASES}
+CASES: dict[str, Callable[..., Case]] = {
+    **transformer_cases.CASES,
+    **perception_cases.CASES,
+    **rasterizer_cases.CASES,
+}
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
 #: After this many seconds, three rounds are enough.
 _PATIENCE = 12

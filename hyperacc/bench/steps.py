@@ -117,7 +117,7 @@ def measure(workload: str, arguments: argparse.Namespace) -> Iterator[dict[str, 
                 process.take_turn()
         if arguments.verbose:
             print(processes[-1].log(), file=sys.stderr)
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"workload": workload} | _compared(process, processes[0], WORKLOADS[workload].steps_per_turn)
         for process in processes
     ]

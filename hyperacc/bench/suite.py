@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import importlib.metadata
 import json
@@ -45,7 +46,8 @@ def _chosen(names: list[str]) -> list[tuple[str, str]]:
 def _machine(device: str) -> dict[str, Any]:
     versions = {"hyperacc": __version__, "torch": torch.__version__}
     for package in ("triton", "lightning", "transformers", "liger_kernel", "mmcv"):
-        versions |= {package: found.version for found in importlib.metadata.distributions(name=package)}
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
     kernels = native.describe() if device == "cpu" else "triton"
     return {
         "device": devices.adapter(device).name,

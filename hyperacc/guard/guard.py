@@ -128,7 +128,8 @@ class Guard:
 
     def _self_test(self, backend: str, device: torch.device) -> str | None:
         if backend == TRITON and self._policy.auto and device.type != "cpu":
-            return selftest.problem(self.replacement.operator, device)
+            names = self.replacement.operator, *self.replacement.companions
+            return next(filter(None, (selftest.problem(name, device) for name in names)), None)
         return None
 
     def _verify(self, owner: Any, tensors: Sequence[Any]) -> str | None:

@@ -46,7 +46,7 @@ class Binding(Replacement):
     upstream_gradients: Any = None
 
     def gradients(self, grad: Tensor, *tensors: Any) -> Sequence[Tensor | None]:
-        """For each tensor its gradient or None, given that of the first result. Override to spare a forward."""
+        """Each tensor's gradient or None, given that of the first result. Override to spare a forward."""
         return self.by_autograd(lambda *t: self.fused(None, *t), grad, tensors)
 
     def by_autograd(self, function: Callable[..., Any], grad: Tensor, tensors: Sequence[Any]) -> list[Any]:

@@ -89,7 +89,7 @@ def evaluate(
 
 
 def in_float32(function: Callable[..., Any], like: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` on widened inputs, with the dtypes of `like`'s results, for code that is unsound in 16 bits."""
+    """For code that is unsound in 16 bits: `function` on widened inputs, with the result dtypes of `like`."""
 
     def is_narrow(t: Any) -> bool:
         return isinstance(t, Tensor) and t.dtype in (torch.float16, torch.bfloat16)

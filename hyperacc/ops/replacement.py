@@ -31,6 +31,8 @@ class Replacement(ABC):
 
     #: The operator's name, for its self-test.
     operator: str = ""
+    #: Further operators that it runs, which are self-tested too.
+    companions: tuple[str, ...] = ()
     #: Auto keeps the original where the replacement takes more than this share of its time.
     slowest: float = 1.1
     #: Positions of the floating-point tensors that get no gradient.

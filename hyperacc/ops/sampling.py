@@ -21,7 +21,7 @@ def load_level(Shapes, Starts, index, rows):
 
 @triton.jit
 def cell(x, size):
-    """The pixel to the left of a normalised coordinate and the distance from it, as grid_sample rounds them."""
+    """The pixel before a normalised coordinate and the distance from it, as grid_sample rounds them."""
     position = ((x - 0.5) + 0.5) * size - 0.5
     position = tl.where((position >= -1.0) & (position < size), position, -2.0)
     left = tl.floor(position)

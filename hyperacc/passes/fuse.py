@@ -10,6 +10,7 @@ from torch import nn
 
 from hyperacc import swapping
 from hyperacc.guard import Guard, Policy
+from hyperacc.hardware import devices
 from hyperacc.ops import native
 from hyperacc.ops.deform_attn import targets as deform_attn
 from hyperacc.ops.entropy import targets as cross_entropy
@@ -85,7 +86,7 @@ class Fuse(Pass):
             self.options.enabled("compile") and self.job.device != "cpu"
         )
         if site.rehearsal and may_compile:
-            guard.rehearse(site.rehearsal, torch.device(self.job.device, self.job.index))
+            guard.rehearse(site.rehearsal, devices.adapter(self.job.device, self.job.index).device)
 
     def _patch(self, site: FunctionSite) -> None:
         guard, key = Guard(None, self._policy, site.label or site.name), (id(site.owner), site.name)

@@ -161,7 +161,8 @@ def test_the_second_generation_of_aggregation_in_half_precision(device):
             locations[:, :, 0],
             weights[:, :, 0],
         )
-        assert (result := ops.deformable_aggregation(*tensors)).dtype == torch.float32
+        result = ops.deformable_aggregation(*tensors)
+        assert result.dtype == torch.float32
         return result
 
     agree(

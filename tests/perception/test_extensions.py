@@ -135,7 +135,8 @@ def dynamic_voxelize(points, coors, size, limits, dimensions):
     coors[:] = ops.voxelization(points, size, limits, -1, order=ORDER)
 
 def hard_voxelize(points, voxels, coors, counts, size, limits, max_points, max_voxels, dimensions):
-    for buffer, part in zip((voxels, coors, counts), ops.voxelization(points, size, limits, max_points, max_voxels, order=ORDER)):
+    found = ops.voxelization(points, size, limits, max_points, max_voxels, order=ORDER)
+    for buffer, part in zip((voxels, coors, counts), found):
         buffer[: len(part)] = part
     return len(part)
 
@@ -181,8 +182,8 @@ def test_one_flag_makes_mmcv_lite_voxelize_and_the_rest_says_why_not():
         import torch
         print(Voxelization([1, 1, 1], [0, 0, 0, 4, 4, 4], 2)(torch.tensor([[0.5, 1.5, 2.5]]))[1].tolist())
         print(hyperacc.report().features["voxel"].backend)
-        boxes = torch.rand(2, 4)
-        for call in (lambda: nms(boxes, boxes[:, 0], 0.5), lambda: sigmoid_focal_loss(boxes, torch.tensor([0, 1]))):
+        x, classes = torch.rand(2, 4), torch.tensor([0, 1])
+        for call in (lambda: nms(x, x[:, 0], 0.5), lambda: sigmoid_focal_loss(x, classes)):
             try:
                 call()
             except NotImplementedError as error:

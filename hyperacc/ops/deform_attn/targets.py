@@ -35,7 +35,7 @@ class _Attention(Binding):
         return operator.gradients(grad, *prepare(*tensors))
 
     def excerpt(self, *tensors: Any) -> Any:
-        value, shapes, starts, locations, weights = prepare(*tensors)
+        value, shapes, _, locations, weights = prepare(*tensors)
         every = max(1, weights.shape[1] // 256)
         locations, weights = locations[:1, ::every], weights[:1, ::every]
         sizes = shapes.flip(-1)[:, None]
@@ -182,9 +182,9 @@ def _is_named_so(name: str) -> bool:
 def find(model: nn.Module) -> Iterator[Site | FunctionSite | Unknown]:
     for module in model.modules():
         cls = stock_class(module)
-        if _is_named_so(cls.__name__) and inspection.is_stateless(module):
-            if inspection.required_arguments(cls.forward) == 8:
-                yield Site(module, _module_called, None, cls, Rehearsal(_Sampled(), module, _usual_call))
+        likely = _is_named_so(cls.__name__) and inspection.is_stateless(module)
+        if likely and inspection.required_arguments(cls.forward) == 8:
+            yield Site(module, _module_called, None, cls, Rehearsal(_Sampled(), module, _usual_call))
     for owner, name, function in inspection.globals_used(model):
         if inspect.isfunction(function) and _is_named_so(name):
             if len(inspect.signature(function).parameters) == 4:

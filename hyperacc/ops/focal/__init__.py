@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -41,40 +39,48 @@ def reduced(losses: Tensor, reduction: str) -> Tensor:
     )
 
 
-def _loss(softmax: bool, doc: str) -> Callable[..., Tensor]:
-    def loss(
-        input: Tensor,
-        target: Tensor,
-        gamma: float = 2.0,
-        alpha: float = 0.25,
-        weight: Tensor | None = None,
-        reduction: str = "mean",
-    ) -> Tensor:
-        check(input, target, gamma, weight, reduction)
-        weight = (
-            None if weight is None else weight.detach().to(torch.promote_types(input.dtype, torch.float32))
-        )
-        return reduced(operator(input, target, weight, float(gamma), float(alpha), softmax), reduction).to(
-            input.dtype
-        )
-
-    loss.__name__ = loss.__qualname__ = f"{'softmax' if softmax else 'sigmoid'}_focal_loss"
-    loss.__doc__ = doc
-    return loss
+def _loss(
+    softmax: bool,
+    logits: Tensor,
+    target: Tensor,
+    gamma: float,
+    alpha: float,
+    weight: Tensor | None,
+    reduction: str,
+) -> Tensor:
+    check(logits, target, gamma, weight, reduction)
+    weight = None if weight is None else weight.detach().to(torch.promote_types(logits.dtype, torch.float32))
+    losses = operator(logits, target, weight, float(gamma), float(alpha), softmax)
+    return reduced(losses, reduction).to(logits.dtype)
 
 
-softmax_focal_loss = _loss(
-    True,
-    """`-alpha * weight[t] * (1 - p)^gamma * log(p)` with `p = softmax(input)[t]`, for input [N, C] and classes t [N].
+def softmax_focal_loss(
+    input: Tensor,
+    target: Tensor,
+    gamma: float = 2.0,
+    alpha: float = 0.25,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """`-alpha * weight[t] * (1 - p)^gamma * log(p)` with `p = softmax(input)[t]`, for [N, C] and classes [N].
 
-    "mean" divides by N. A negative class gives zero. One from C on raises IndexError on CPU, and gives NaN on a GPU.
-    """,
-)
-sigmoid_focal_loss = _loss(
-    False,
+    "mean" divides by N. A negative class gives zero. One from C on raises IndexError on CPU, and gives NaN on
+    a GPU.
+    """
+    return _loss(True, input, target, gamma, alpha, weight, reduction)
+
+
+def sigmoid_focal_loss(
+    input: Tensor,
+    target: Tensor,
+    gamma: float = 2.0,
+    alpha: float = 0.25,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+) -> Tensor:
     """The binary focal loss of each of input [N, C] against classes t [N], each row scaled by `weight[t]`.
 
-    "mean" divides by N. Class C or a negative one is background, with weight 1. One above C raises IndexError on
-    CPU, and gives NaN on a GPU.
-    """,
-)
+    "mean" divides by N. Class C or a negative one is background, with weight 1. One above C raises IndexError
+    on CPU, and gives NaN on a GPU.
+    """
+    return _loss(False, input, target, gamma, alpha, weight, reduction)

@@ -48,7 +48,7 @@ def hard(
     by_reference: bool = False,
     into: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`limits` are the most points in a voxel and the most voxels. The CPU kernel may fill the zeroed `into`."""
+    """`limits` are `max_points` and `max_voxels`. The CPU kernel may put the voxels in the zeroed `into`."""
     check(points)
     if min(limits) < 0 or max(limits) >= 2**31:
         raise ValueError(f"max_points and max_voxels must be -1, or from 0 to 2^31 - 1, got {limits}")

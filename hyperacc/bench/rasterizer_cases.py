@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.cases import Case
 from hyperacc import ops
+from hyperacc.bench.case import Case
 from hyperacc.ops.operator import REFERENCE, use_backend
 from hyperacc.ops.sample import Maker
 
@@ -20,7 +20,7 @@ def _against_reference(draw: Callable[..., Tensor], *inputs: Tensor) -> Case:
         with use_backend(REFERENCE):
             return draw(*tensors)
 
-    return Case([t.detach().requires_grad_() for t in inputs], eager, draw, 0)
+    return Case([t.detach().requires_grad_() for t in inputs], eager, draw, 0, compiles=False)
 
 
 def soft_lanes(make: Maker, scale: int = 1) -> Case:
@@ -55,3 +55,6 @@ def gaussians(make: Maker, scale: int = 1) -> Case:
     means, opacities = make.uniform(-1.3, 1.3, count, 3), (2 * make(count)).sigmoid()
     scales = 0.006 * (0.6 * make(count, 3)).exp()
     return _against_reference(draw, means, opacities, scales, make(count, 4), 0.3 * make(count, 16, 3))
+
+
+CASES = {case.__name__: case for case in (soft_lanes, soft_masks, gaussians)}
