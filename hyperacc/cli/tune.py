@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--budget", type=_seconds, default=300.0, metavar="SECONDS", help="for all trials (default: 300)")
     add("--out", default="hyperacc.yaml", metavar="FILE", help="the config to write (default: %(default)s)")
     add("--html", metavar="FILE", help="also save a page with the table and charts")
-    add("--steps", type=int, default=96, metavar="N", help="the most steps of a trial (default: %(default)s)")
+    add("--steps", type=int, metavar="N", help="the most steps of a trial (default: from stock)")
     add(
         "--timeout",
         type=_seconds,
@@ -52,7 +52,7 @@ def _job(arguments: argparse.Namespace) -> Job:
         raise ConfigError(
             "nothing to tune. Usage: hyperacc tune [--budget SECONDS] [--out FILE] -- COMMAND..."
         )
-    if arguments.steps < LEAST_STEPS:
+    if arguments.steps is not None and arguments.steps < LEAST_STEPS:
         raise ConfigError(f"--steps cannot be {arguments.steps}. A trial needs at least {LEAST_STEPS}.")
     if (hook := startup_hook()) is None or protocol.VARIABLE not in Path(hook).read_text():
         raise ConfigError(

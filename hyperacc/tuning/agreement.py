@@ -12,7 +12,7 @@ from hyperacc.tuning.results import Result
 
 QUANTITIES = ("loss", "gradient norm", "gradient norm of one parameter")
 #: The least relative tolerance for each of the quantities.
-FLOORS = {
+FLOORS: dict[str, tuple[float, ...]] = {
     "float64": (1e-6, 1e-5, 1e-4),
     "float32": (1e-4, 1e-3, 1e-2),
     "tf32": (2e-3, 1e-2, 5e-2),
@@ -63,10 +63,12 @@ def _gaps(stock: Result, other: Result) -> Iterator[tuple[float, ...]]:
 def tolerances(stock: Result, repeats: Iterable[Result]) -> Gaps:
     """The floor of the coarsest precision in use, or more where stock's repeats have drifted that far."""
     limits = max(FLOORS.get(name, FLOORS["float32"]) for name in stock.facts.get("precisions") or ["float32"])
-    found = []
+    found: Gaps = []
     for step in zip(*(_gaps(stock, repeat) for repeat in repeats), strict=False):
-        spread = [_largest(gaps) for gaps in zip(*step, strict=True)]
-        found.append(limits := tuple(max(a, MARGIN * b) for a, b in zip(limits, spread, strict=True)))
+        loss, total, each = (_largest(gaps) for gaps in zip(*step, strict=True))
+        # In a job that amplifies rounding, one number can still agree by chance, but not every parameter's.
+        drift = max(MARGIN * loss, each if found else each / 100), max(MARGIN * total, each), MARGIN * each
+        found.append(limits := tuple(map(max, limits, drift)))
     return found
 
 

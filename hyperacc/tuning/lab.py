@@ -14,7 +14,7 @@ from hyperacc.tuning.plans import COMPILE, WORKERS, Plan
 from hyperacc.tuning.protocol import CHECKED_STEPS, Spec
 from hyperacc.tuning.results import Match, OutOfTime, Result, TuneError
 from hyperacc.tuning.runner import Runner
-from hyperacc.tuning.schedule import LEAST_STEPS, Schedule, lanes_for, schedule
+from hyperacc.tuning.schedule import ASSUMED_STEPS, LEAST_STEPS, Schedule, lanes_for, most_steps, schedule
 
 _SURVEY_STEPS = 12
 #: The share of the budget for one trial's timed turns.
@@ -28,7 +28,7 @@ class Lab:
         self.runner = runner
         #: How many trials may be alive at once.
         self.lanes = 1
-        self.steps = runner.job.steps
+        self.steps = runner.job.steps or ASSUMED_STEPS
         self.noise = speed.LEAST_NOISE
         #: The job has run to its own end.
         self.finished = False
@@ -54,6 +54,8 @@ class Lab:
         if stock.failure:
             raise TuneError(stock.complaint("without any change"))
         self._learn(stock)
+        if not (self.runner.job.steps or self.finished):
+            self.steps = most_steps(stock)
         self.lanes = lanes_for(stock, limits.memory()[1])
         # In the first step, an accelerator's kernels are built and tested.
         least = 20 if stock.facts["device"] == "cpu" else 120

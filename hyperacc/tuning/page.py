@@ -29,7 +29,7 @@ pre { background: var(--fill); padding: .7rem 1rem; border-radius: 6px; white-sp
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { text-align: left; vertical-align: top; padding: .4rem 1rem .4rem 0;
   border-bottom: 1px solid var(--line) }
-td:not(:first-child, :last-child) { white-space: nowrap }
+th, td:not(:first-child, :last-child) { white-space: nowrap }
 .good { color: var(--good) } .bad { color: var(--bad) } .hint { color: var(--hint) }
 .charts { display: flex; flex-wrap: wrap; gap: 1.5rem; margin-top: 2rem }
 figure { flex: 1 1 340px; margin: 0 } figcaption { font-weight: 600 }

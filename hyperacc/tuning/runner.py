@@ -27,8 +27,8 @@ Entries = Sequence[tuple[Plan, Spec]]
 class Job:
     command: list[str]
     budget: float
-    #: The most steps of a trial.
-    steps: int
+    #: The most steps of a trial. None derives them from stock.
+    steps: int | None = None
     #: Seconds of silence that count as a hang. None derives them from stock.
     timeout: float | None = None
     #: The config file to write. If it exists, its other settings apply.

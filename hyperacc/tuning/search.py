@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from hyperacc.options.kinds import AUTO, ON
 from hyperacc.options.table import OPTIONS, SETTINGS
-from hyperacc.tuning import agreement, plans, speed
+from hyperacc.tuning import plans, speed
 from hyperacc.tuning.checking import Checker
 from hyperacc.tuning.findings import KEPT, NO_EFFECT, NO_GAIN, NOT_TRIED, SUGGESTED, Findings, Row
 from hyperacc.tuning.groups import Group
@@ -21,8 +21,8 @@ from hyperacc.tuning.schedule import STEPS_PER_WORKER
 #: Workers are tried where the step waits this much for data, and before all else from the second share on.
 _SOME_WAIT, _LONG_WAIT = 0.05, 0.25
 _MOST_WORKERS = next(setting.default for setting in SETTINGS if setting.name == WORKERS)
-#: Stock runs that differ by this much from the start say little about a kernel.
-_UNREPEATABLE = 0.05
+#: A tolerance for the loss beyond this says little about a kernel.
+_LOOSE = 0.05
 _NO_TIME = "the budget had no room for it"
 
 
@@ -40,10 +40,15 @@ def search(lab: Lab, findings: Findings, progress: Progress) -> None:
     findings.calibration, findings.took_turns = same, lab.lanes > 1
     findings.noise = lab.noise = speed.noise_of(same.speedup or speed.Speedup(), findings.took_turns)
     checker = Checker(lab, stock, [same.before, same.after])
-    if max(checker.tolerances[0][:2]) > agreement.MARGIN * _UNREPEATABLE:
+    if checker.tolerances[0][0] > _LOOSE:
         findings.notes.append(
             "Two seeded stock runs already differ in their first step, so the check catches only gross "
             "errors. The job may seed itself from the clock, or resume from what an earlier trial saved."
+        )
+    elif checker.tolerances[-1][0] > _LOOSE:
+        findings.notes.append(
+            "This job amplifies rounding errors, so two stock runs soon drift apart. Only its first step "
+            "could be checked closely."
         )
     _Search(Judge(lab, checker, findings, progress), stock).run()
 
@@ -62,7 +67,7 @@ class _Search:
             self._stage(LOADER, self._loader)
         # On an accelerator, compiling is too likely to pay to be left without time.
         self._stage("default set", self._default_set, spare=0.0 if self._on_cpu else 0.5)
-        self._stage(LOADER, self._loader)
+        self._stage("more workers" if WORKERS in self._findings.plan else LOADER, self._loader)
         later = [(", ".join(plans.OPT_IN), self._opt_in), ("features that auto declines", self._forced)]
         later.insert(len(later) if self._on_cpu else 0, (COMPILE, self._compile))
         for name, stage in later:

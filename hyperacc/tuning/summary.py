@@ -57,7 +57,9 @@ def method(findings: Findings) -> list[str]:
         "A feature's figures compare the plan of that moment with it and without it."
     ]
     if any(row.agreement and row.agreement.calm for row in rows(findings)):
-        lines.append("* Compared with randomness off, because the random draws differ from stock's.")
+        lines.append(
+            "* Compared with randomness off, after a difference that other random draws could explain."
+        )
     return lines
 
 

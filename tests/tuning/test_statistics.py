@@ -53,7 +53,7 @@ def test_a_schedule_has_enough_turns_within_the_steps(seconds, steps, workers, e
 
 
 def test_a_turn_holds_whole_bursts_of_workers_and_whole_short_epochs():
-    assert schedule.schedule(0.03, 960, [0, 6], 10_000) == schedule.Schedule(12, 6, 158)
+    assert schedule.schedule(0.03, 960, [0, 6], 10_000) == schedule.Schedule(12, 12, 79)
     assert schedule.schedule(0.03, 96, [0, 4], 10).turn == 10
 
 
@@ -91,3 +91,24 @@ def test_values_that_are_missing_or_not_finite():
     assert problem(trial(norms=[(4.0, 0.1)] * 2))
     overflowed = trial(norms=[(math.inf, 0.1, 0.0), (4.0, 0.1, 0.0)])  # as under a gradient scaler
     assert problem(overflowed, overflowed) == ""
+
+
+def test_a_chaotic_job_is_not_held_to_a_number_that_agreed_by_chance():
+    # As in an untrained ResNet-50: in step 2 single gradients are 30% apart, and the total happens not to be.
+    repeat = trial((2.0, 1.001), [(4.0, 0.103, 0.0), (4.0, 0.13, 0.0)])
+    assert problem(trial((2.0, 1.04), [(4.001, 0.101, 0.0), (4.4, 0.07, 0.0)]), repeat=repeat) == ""
+    assert "step 1" in problem(trial((2.0, 1.0), [(4.4, 0.11, 0.0)] * 2), repeat=repeat)
+
+
+@pytest.mark.parametrize(
+    ("facts", "steps"),
+    [
+        ({}, 96),
+        ({"epoch": 30}, 96),
+        ({"epoch": 1600, "batches": 4}, 200),
+        ({"epoch": 10**6}, 2000),
+        ({"length": 40}, 40),
+    ],
+)
+def test_a_trial_runs_longer_only_where_the_job_shows_more_steps(facts, steps):
+    assert schedule.most_steps(Result({}, turns=[0.01], facts=facts)) == steps

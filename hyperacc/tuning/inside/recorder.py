@@ -130,6 +130,7 @@ class Recorder:
         if self._steps == 1:
             self._watching.remove()
             distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+            self._facts["batches"] = max(1, len(self._losses[-1]))
             self._facts |= {"device": self._device.type, "distributed": distributed}
             self._facts |= {"length": frameworks.job_length(), "precisions": sorted(self._precisions)}
         if self._steps <= self._spec.warm_up or self._steps - self._recorded == self._spec.turn:

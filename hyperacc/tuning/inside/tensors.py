@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 #: About what another order of summation does to a float32 result.
-_NUDGE = 2e-6
+_NUDGE = 4e-6
 
 
 def local(tensor: Any) -> Tensor:
