@@ -1,6 +1,6 @@
 """Many architectures at tiny size, under the default set.
 
-`python -m tests.ops.architectures` prints the table of docs/architectures.md.
+`python -m tests.ops.architectures` prints the table of docs/models.md.
 """
 
 import copy

@@ -10,7 +10,7 @@ LLAMA_OPERATORS = ["rmsnorm", "rope", "gated_mlp", "cross_entropy"]
 
 @pytest.mark.parametrize("name", architectures.NAMES)
 def test_outputs_and_gradients_match_with_the_operators_that_the_docs_list(name):
-    assert architectures.row(name) in (ROOT / "docs/architectures.md").read_text().splitlines()
+    assert architectures.row(name) in (ROOT / "docs/models.md").read_text().splitlines()
 
 
 @pytest.mark.parametrize("reentrant", [None, True, False])
