@@ -78,6 +78,25 @@ HA_INLINE float sum(Vec v) {
   return lanes[0];
 }
 
+// Turns a square of vectors over its diagonal.
+HA_INLINE void transpose(Vec (&v)[kLanes]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  Vec t[8], u[8];
+  for (int i = 0; i < 8; i += 2) t[i] = _mm256_unpacklo_ps(v[i], v[i + 1]), t[i + 1] = _mm256_unpackhi_ps(v[i], v[i + 1]);
+  for (int i = 0; i < 4; ++i) {
+    const int from = i / 2 * 4 + i % 2;
+    u[2 * i] = _mm256_shuffle_ps(t[from], t[from + 2], 0x44), u[2 * i + 1] = _mm256_shuffle_ps(t[from], t[from + 2], 0xEE);
+  }
+  for (int i = 0; i < 4; ++i)
+    v[i] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x20), v[i + 4] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x31);
+#else
+  float values[kLanes][kLanes];
+  for (i64 i = 0; i < kLanes; ++i)
+    for (i64 j = 0; j < kLanes; ++j) values[j][i] = v[i][j];
+  std::memcpy(v, values, sizeof values);
+#endif
+}
+
 // GCC splits the generic conversions into 128-bit halves, hence the intrinsics.
 HA_INLINE Bits widen(Shorts v) {
 #if defined(__AVX512F__)

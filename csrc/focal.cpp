@@ -37,24 +37,6 @@ struct Problem {
   float weight(i64 target) const { return weights && target >= 0 && target < classes ? weights[target] : 1; }
 };
 
-HA_INLINE void transpose(Vec (&v)[kLanes]) {
-  Vec t[kLanes];
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  for (i64 i = 0; i < 8; i += 2) t[i] = _mm256_unpacklo_ps(v[i], v[i + 1]), t[i + 1] = _mm256_unpackhi_ps(v[i], v[i + 1]);
-  Vec u[kLanes];
-  for (i64 i = 0; i < 4; ++i) {
-    const i64 from = i / 2 * 4 + i % 2;
-    u[2 * i] = _mm256_shuffle_ps(t[from], t[from + 2], 0x44), u[2 * i + 1] = _mm256_shuffle_ps(t[from], t[from + 2], 0xEE);
-  }
-  for (i64 i = 0; i < 4; ++i)
-    v[i] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x20), v[i + 4] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x31);
-#else
-  for (i64 i = 0; i < kLanes; ++i)
-    for (i64 j = 0; j < kLanes; ++j) t[i][j] = v[j][i];
-  std::copy_n(t, kLanes, v);
-#endif
-}
-
 // Calls body(column, rows, columns) on squares that cover [count, width]. The last may overlap the one before.
 template <class Body>
 HA_INLINE void each_square(i64 count, i64 width, Body body) {

@@ -48,25 +48,6 @@ HA_INLINE void pack_rows(float* block, i64 depth, i64 width, Row row) {
   }
 }
 
-// Turns a square of vectors over its diagonal.
-HA_INLINE void transpose(Vec (&v)[kLanes]) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  Vec t[8], u[8];
-  for (int i = 0; i < 8; i += 2) t[i] = _mm256_unpacklo_ps(v[i], v[i + 1]), t[i + 1] = _mm256_unpackhi_ps(v[i], v[i + 1]);
-  for (int i = 0; i < 4; ++i) {
-    const int from = i / 2 * 4 + i % 2;
-    u[2 * i] = _mm256_shuffle_ps(t[from], t[from + 2], 0x44), u[2 * i + 1] = _mm256_shuffle_ps(t[from], t[from + 2], 0xEE);
-  }
-  for (int i = 0; i < 4; ++i)
-    v[i] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x20), v[i + 4] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x31);
-#else
-  float values[kLanes][kLanes];
-  for (i64 i = 0; i < kLanes; ++i)
-    for (i64 j = 0; j < kLanes; ++j) values[j][i] = v[i][j];
-  std::memcpy(v, values, sizeof values);
-#endif
-}
-
 // The same for B[k][n] = from[k * k_stride + n * n_stride].
 inline void pack(float* block, i64 depth, i64 width, const float* from, i64 k_stride, i64 n_stride) {
   if (n_stride == 1) return pack_rows(block, depth, width, [&](i64 k) HA_LAMBDA { return from + k * k_stride; });

@@ -83,6 +83,40 @@ def is_plain_conv(cls: Any) -> bool:
     return all(getattr(cls, name, None) is getattr(torch.nn.Conv2d, name, None) for name in names)
 
 
+# BatchNorm
+
+BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
+
+
+def check_batch_norm_input(layer: Any, x: torch.Tensor) -> None:
+    """Raise as the layer would for an input with the wrong number of axes."""
+    if check := getattr(layer, "_check_input_dim", None):
+        check(x)
+
+
+def all_gather(gathered: torch.Tensor, own: torch.Tensor, group: Any) -> None:
+    """Fill a flat tensor by the collective that torch's SyncBatchNorm uses."""
+    dist = torch.distributed
+    if own.device.type == "cpu" or (not torch.compiler.is_compiling() and dist.get_backend(group) == "gloo"):
+        dist.all_gather(list(gathered.split(len(own))), own, group=group)
+    elif hasattr(dist, "all_gather_single"):
+        dist.all_gather_single(gathered, own, group=group)
+    else:
+        dist.all_gather_into_tensor(gathered, own, group=group)
+
+
+def wrap_sync_batchnorm_check(wrap: Callable[..., None], around: Callable[..., None]) -> None:
+    """Wrap the method, of `(ddp, model)`, in which DDP refuses SyncBatchNorm on CPU."""
+    ddp, name = torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle"
+    if hasattr(ddp, name):
+        wrap(ddp, name, around)
+
+
+def layer_sync(strategy: Any) -> Any:
+    """The plugin with which a Lightning strategy converts BatchNorm layers, if it has one."""
+    return getattr(strategy, "_layer_sync", None)
+
+
 # DataLoader
 
 

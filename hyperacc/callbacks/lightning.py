@@ -8,11 +8,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 
-from hyperacc import diagnostics, outcomes, swapping
+from hyperacc import compat, diagnostics, outcomes, swapping
 from hyperacc.callbacks import flavours
-from hyperacc.engine import Engine
+from hyperacc.engine import PROCESS, Engine
 from hyperacc.options import Options, resolve
 from hyperacc.passes import Job, Phase, host_only
 from hyperacc.ranks import Ranks
@@ -27,6 +26,7 @@ else:
 BY_USER, BY_STRATEGY, BY_FLAG = range(3)
 
 _KNOWN_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy"}
+_CONVERTING_STRATEGIES = {"DDPStrategy", "FSDPStrategy"}
 _UNKNOWN_ENGINES = ("DeepSpeed", "XLA", "Megatron")
 
 
@@ -52,8 +52,13 @@ def _steps(trainer: Any) -> float:
     return trainer.estimated_stepping_batches
 
 
-def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous() if tensor.layout is torch.strided and not tensor.is_nested else tensor
+def _made_contiguous(result: Any) -> Any:
+    from lightning_utilities.core.apply_func import apply_to_collection  # comes with Lightning
+
+    def contiguous(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.contiguous() if tensor.layout is torch.strided and not tensor.is_nested else tensor
+
+    return apply_to_collection(result, torch.Tensor, contiguous, allow_frozen=True)
 
 
 class HyperAccCallback(_Callback):
@@ -95,8 +100,22 @@ class HyperAccCallback(_Callback):
 
         # No callback hook lies between `configure_model` and the DDP or FSDP wrap, but this call does.
         def setup(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            engine.take_model(pl_module, job)
-            return original(*args, **kwargs)
+            sync = compat.layer_sync(strategy) if stage == "fit" else None
+            if sync is None or not _CONVERTING_STRATEGIES & {cls.__name__ for cls in type(strategy).__mro__}:
+                engine.take_model(pl_module, job)
+                return original(*args, **kwargs)
+            engine.run(Phase.PROCESS, PROCESS, job)
+            engine.edits.wrap(sync, "apply", convert)
+            result = original(*args, **kwargs)
+            if not engine.was_given(pl_module):  # a subclass that converts nothing
+                engine.run(Phase.MODEL, pl_module, job)
+            return result
+
+        # `sync_batchnorm=True` builds new layers inside `setup`, just before the wrap.
+        def convert(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            converted = original(*args, **kwargs)
+            engine.run(Phase.MODEL, pl_module, job)
+            return converted
 
         def setup_optimizers(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
             with swapping.stock_classes(pl_module):
@@ -113,7 +132,7 @@ class HyperAccCallback(_Callback):
             result = original(*args, **kwargs)
             if not outcomes.current().features["channels_last"].calls:
                 return result
-            return apply_to_collection(result, torch.Tensor, _contiguous, allow_frozen=True)
+            return _made_contiguous(result)
 
         for around in (setup, setup_optimizers, process_dataloader, predict_step):
             engine.edits.wrap(strategy, around.__name__, around)

@@ -1,5 +1,6 @@
 """Fused operators. Each is usable alone, differentiable, and runs on any device."""
 
+from hyperacc.ops.batchnorm import SyncBatchNorm
 from hyperacc.ops.deform_agg import deformable_aggregation
 from hyperacc.ops.deform_attn import ms_deform_attn
 from hyperacc.ops.entropy import cross_entropy
@@ -18,6 +19,7 @@ from hyperacc.ops.voxel import voxelization
 
 __all__ = [
     "Camera",
+    "SyncBatchNorm",
     "backend_for",
     "cross_entropy",
     "deformable_aggregation",

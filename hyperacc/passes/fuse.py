@@ -201,5 +201,5 @@ class Matmul(_CpuRoute):
 
 class Conv(_CpuRoute):
     name = "conv"
-    sought = "1x1, depthwise or wide 3x3 convolution"
+    sought = "1x1, depthwise or wide convolution"
     find = convolution.find

@@ -16,7 +16,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import hyperacc
 from hyperacc.passes import Phase, passes_of
+from hyperacc.passes.perception import Extensions
 from tests.helpers import Mixed, assert_matches, close, feature, images, only, tiny_llama
+from tests.perception.models import Detector
 
 #: For each model pass: a model that it changes, and a function from the model to its output.
 MIXED = Mixed, lambda model: model(images()[0])
@@ -25,6 +27,9 @@ MODELS["conv"] = (
     lambda: nn.Conv2d(16, 16, 3),
     lambda model: model(images(96)[0].view(2, 24, 24, 16).permute(0, 3, 1, 2)),
 )
+MODELS["batchnorm"] = MIXED
+MODELS["syncbn"] = (lambda: nn.SyncBatchNorm.convert_sync_batchnorm(Mixed()), MIXED[1])
+MODELS |= dict.fromkeys(("deform_attn", "focal_loss"), (Detector, lambda model: model(images()[0])))
 TOKENS = torch.arange(24).view(2, 12)
 LLAMA = tiny_llama, lambda model: model(TOKENS, labels=TOKENS).loss
 MODELS |= dict.fromkeys(("rope", "gated_mlp", "cross_entropy", "linear_cross_entropy"), LLAMA)
@@ -36,7 +41,13 @@ OTHERS = {
 }
 SETTINGS = {"compile_backend": "eager", "dataloader_workers": 1}
 
-PASSES = [cls for phase in Phase for cls in passes_of(phase)]
+#: These act only on Ascend or on an extension. tests/diagnostics and tests/perception check their undo.
+PASSES = [
+    cls
+    for phase in Phase
+    for cls in passes_of(phase)
+    if cls.name != "collectives" and not issubclass(cls, Extensions)
+]
 model_passes = pytest.mark.parametrize("name", [cls.name for cls in PASSES if cls.phase is Phase.MODEL])
 every_pass = pytest.mark.parametrize("cls", PASSES, ids=lambda cls: cls.name)
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
