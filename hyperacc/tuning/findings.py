@@ -61,8 +61,8 @@ class Findings:
     def reconcile(self) -> None:
         """A change that won its own race may still be missing from the plan."""
         for row in self.rows:
-            if row.verdict == KEPT and not row.change.items() <= self.plan.items():
-                replaced = row.change.keys() <= self.plan.keys()
+            if row.verdict == KEPT and not (self.plan and row.change.items() <= self.plan.items()):
+                replaced = self.plan and row.change.keys() <= self.plan.keys()
                 row.verdict = DROPPED
                 why = "another value is faster" if replaced else "the plan that it was in did not hold up"
                 row.note = "; ".join(filter(None, (row.note, why)))

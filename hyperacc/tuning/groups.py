@@ -67,8 +67,11 @@ class Group:
                     self.declined.append(name)
             if trial.features and not trial.failure:
                 self._features = {n: value for n, value in self._features.items() if n in trial.applied}
+            if row.verdict == NO_EFFECT:
+                self._judge.record(dataclasses.replace(row, note="nothing in it applies to this job"))
+                return None
             if row.verdict not in (WRONG, trial.failure):
-                return row if row.verdict != NO_EFFECT else self._nothing(row)
+                return row
             self._judge.record(row)
             if (
                 not self._features
@@ -79,9 +82,6 @@ class Group:
             self._judge.record(Row(self._label(name), check.fault, check.cause, agreement=check.agreement))
             self._features = plans.without(self._features, [name])
         return None
-
-    def _nothing(self, row: Row) -> None:
-        self._judge.record(dataclasses.replace(row, note="nothing in it applies to this job"))
 
     def _reach(self, feature: str) -> float:
         """The share of the step that a feature can shorten. Those named after a part shorten that part."""

@@ -21,7 +21,7 @@ _SECONDS_TO_DIE = 10
 
 def _members(folder: Path, session: int | None) -> set[psutil.Process]:
     """Launchers give ranks sessions of their own, and a program may clear its variables, so both count."""
-    found = set()
+    found: set[psutil.Process] = set()
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             if os.getsid(process.pid) == session or Path(process.environ().get(VARIABLE, "")).is_relative_to(

@@ -50,7 +50,7 @@ def tune(job: Job, signals: list[int]) -> Findings:
             findings.cut_short = "the search was interrupted"
     findings.trials, findings.seconds = lab.runner.trials, progress.elapsed
     findings.reconcile()
-    if lab.finished:
+    if lab.finished and not (findings.stock and findings.stock.facts.get("length")):
         findings.notes.append(
             f"The job ended by itself after {lab.steps} steps in a trial, so the script's last lines ran. "
             f"`--steps {lab.steps}` prevents that."

@@ -95,7 +95,7 @@ def text(findings: Findings) -> str:
     widths = [
         max(len(cell) for cell in column if len(cell) <= _LONGEST_NAME) for column in zip(*table, strict=True)
     ]
-    lines = []
+    lines: list[str] = []
     for (name, *rest), note in zip(table, ["", *(row.note for row in shown)], strict=True):
         if len(name) > widths[0]:
             lines, name = [*lines, name], ""

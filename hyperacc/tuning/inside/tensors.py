@@ -51,12 +51,11 @@ def precisions(parameters: Iterable[Tensor], device: torch.device) -> set[str]:
 
 
 def synchronize(device: torch.device) -> None:
-    if hasattr(runtime := getattr(torch, device.type, None), "synchronize"):
-        runtime.synchronize()
+    getattr(getattr(torch, device.type, None), "synchronize", lambda: None)()
 
 
 def peak_bytes(device: torch.device) -> int:
     """The most memory in use so far: an accelerator's tensors, or else the resident set."""
-    if hasattr(runtime := getattr(torch, device.type, None), "max_memory_allocated"):
-        return runtime.max_memory_allocated(device)
+    if allocated := getattr(getattr(torch, device.type, None), "max_memory_allocated", None):
+        return allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
