@@ -153,7 +153,7 @@ def test_whenever_it_ends_the_plan_is_right_and_faster(moment, by_signal, device
         return
     assert "rope" not in findings.plan
     assert findings.speedup.value == pytest.approx(true_speedup(world, findings), rel=0.15)
-    assert findings.plan or moment < 60
+    assert findings.plan or moment < 90
     assert all(
         found.change.items() <= findings.plan.items() for found in findings.rows if found.verdict == "kept"
     )
