@@ -59,8 +59,9 @@ class Result:
 
     @property
     def shares(self) -> dict[str, float]:
-        """Where the step goes. Only the survey has it."""
-        return (self.facts.get("report", {}).get("steps") or {}).get("shares") or {}
+        """Where the step goes. Only the survey has it, and not of a step that is compiled whole."""
+        shares = (self.facts.get("report", {}).get("steps") or {}).get("shares") or {}
+        return shares if any(shares.values()) else {}
 
 
 @dataclass(frozen=True)

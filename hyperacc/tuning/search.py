@@ -57,7 +57,7 @@ class _Search:
     def __init__(self, judge: Judge, stock: Result) -> None:
         self._judge, self._lab, self._findings, self._stock = judge, judge.lab, judge.findings, stock
         self._on_cpu = stock.facts["device"] == "cpu"
-        self._wait = stock.shares.get("data", 0.0)
+        self._wait = stock.shares.get("data", _SOME_WAIT)
         #: The default set, and the speed-up at which the worker count was chosen.
         self._on_auto: Group | None = None
         self._loader_tuned_at: float | None = None
