@@ -47,6 +47,9 @@ class Loop:
         self.paused = False
         #: The next step is slowed by a profiler.
         self.distorted = False
+        #: Optimizer steps to let pass unwatched after this one. Only a lone instrument may ask for it.
+        self.rest = 0
+        self._resting = 0
         self._thread = threading.get_ident()
         self._deferring = 0
         #: Inside a timed call; after a batch for evaluation; after a backward pass; inside an optimizer.
@@ -59,13 +62,15 @@ class Loop:
 
     def install(self, edits: Edits) -> None:
         def before(*_: Any) -> None:
-            if not torch.compiler.is_compiling():
+            if not (torch.compiler.is_compiling() or self._resting):
                 self._before_optimizer()
             self._stepping = True
 
         def after(optimizer: Any, *_: Any) -> None:
             if torch.compiler.is_compiling():
                 self._overdue = True  # compiled code repeats this, and the next event ends the step
+            elif self._resting > 1 and len(self.instruments) == 1:
+                self._resting -= 1
             else:
                 self._after_optimizer(optimizer)
 
@@ -132,7 +137,8 @@ class Loop:
 
     def batch_begins(self) -> None:
         """From a framework that knows where the forward pass starts."""
-        self.mark(PAUSE if self._evaluating else OTHER)
+        if not self._resting:
+            self.mark(PAUSE if self._evaluating else OTHER)
         self._evaluating = False
 
     def pause(self, paused: bool) -> None:
@@ -174,6 +180,10 @@ class Loop:
     def _after_optimizer(self, optimizer: Any) -> None:
         last, stepping, trained = self._rounds.last(), self._stepping, self._trained
         self._stepping = self._trained = False
+        if self._resting:
+            self._resting, self._busy = 0, False
+            self.tell("step_begins")
+            return
         if self._busy or self.paused or (optimizer is last and not stepping):
             return  # a step inside backward or validation, or a subclass's call of `super().step`
         self._thread = threading.get_ident()
@@ -183,6 +193,9 @@ class Loop:
         self._overdue = self._rounds.ends_with(optimizer, trained)
         if self._overdue and not self._deferring:
             self._end_step()
+            if self.rest and len(self.instruments) == 1:
+                self._resting, self._busy = self.rest, True
+        self.rest = 0
 
     @compat.never_compiled
     def _end_step(self) -> None:

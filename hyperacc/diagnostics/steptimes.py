@@ -22,6 +22,8 @@ _MAX_MARKS = 4096
 _WORTH_LOGGING = 10
 #: A step leaves the caches cold, so adding up many at once is several times cheaper.
 _BATCH = 32
+#: Watching a step costs about 0.1 ms. After `_EVERY_STEP` steps, shorter ones than this are only sampled.
+_SHORT, _EVERY_STEP = 0.03, 128
 
 #: What the time since the mark before was spent on, a time or a device event, and GC seconds so far.
 Mark = tuple[int, Any, float]
@@ -37,7 +39,7 @@ class StepTimes(Instrument):
         #: Steps whose last event the device has not reached yet, each with its number of batches.
         self._queued: collections.deque[tuple[list[Mark], int]] = collections.deque(maxlen=64)
         self._seen, self._whole = 0, False
-        self._gc_seconds = self._gc_began = 0.0
+        self._gc_seconds = self._gc_began = self._batch_began = 0.0
         self._runtime: Any = None
         gc.callbacks.append(self._collecting)
         self.edits.on_undo(lambda: gc.callbacks.remove(self._collecting))
@@ -74,8 +76,17 @@ class StepTimes(Instrument):
             if self._runtime or len(self._queued) >= _BATCH:
                 self._add_finished()
         self._exchange.step_ended(self._seen)
+        if self._seen % _BATCH == 0:
+            self._ask_for_rest()
+
+    def _ask_for_rest(self) -> None:
+        share = (time.perf_counter() - self._batch_began) / _BATCH / _SHORT
+        if self._seen >= _EVERY_STEP and share < 1:
+            self.loop.rest = round(_BATCH / max(share, 0.01)) - _BATCH
 
     def step_begins(self) -> None:
+        if self._seen % _BATCH == 0:  # also after a rest
+            self._batch_began = time.perf_counter()
         # A mark of its own leaves out the time that the other instruments took.
         self._marks, self._whole = [], self._seen >= _WARM_UP and not self.loop.distorted
         self.loop.mark(PAUSE)

@@ -11,8 +11,10 @@ def net():
     return nn.Sequential(nn.Linear(130, 1100), nn.ReLU(inplace=True), nn.Linear(1100, 70, bias=False))
 
 
-@pytest.mark.parametrize("shape", [(5, 130), (2, 3, 130), (1, 130)])
-def test_onednn_matches(shape):
+@pytest.mark.parametrize("route", [linear._OneDnn, linear._Own])
+@pytest.mark.parametrize("shape", [(5, 130), (2, 3, 130), (1, 130), (2100, 130)])
+def test_each_float32_route_matches(shape, route, monkeypatch):
+    monkeypatch.setattr(linear, "_float32_route", lambda: route)
     model, stock = with_twin(net(), matmul=True)
     x = torch.randn(shape[::-1]).permute(*range(len(shape))[::-1]).requires_grad_()
     assert_matches(model, stock, lambda m: m(x))

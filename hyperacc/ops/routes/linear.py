@@ -1,7 +1,7 @@
-"""Two routes for `nn.Linear`.
+"""Routes for `nn.Linear`.
 
-torch sends float32 products to MKL, which on some AMD CPUs is a third as fast as oneDNN. On CPUs without
-16-bit instructions it multiplies bfloat16 and float16 many times slower than float32, although their
+torch sends float32 products to MKL, which on AMD CPUs is behind oneDNN or behind our own AVX2 product. On CPUs
+without 16-bit instructions it multiplies bfloat16 and float16 many times slower than float32, although their
 products are exact in float32 and both ways accumulate there.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -17,8 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperacc import compat
+from hyperacc.ops import native
 from hyperacc.ops.operator import CPU, autocast_dtype
 from hyperacc.ops.replacement import Replacement, Site, leading_excerpt, with_weight_and_bias
+from hyperacc.ops.routes.direct import Direct
 from hyperacc.swapping import interceptor, stock_class
 
 #: Below this many weights, the Python around a call costs more than any route saves.
@@ -56,6 +58,42 @@ class _OneDnn(torch.autograd.Function):
             else:
                 dweight = linear(rows.t().contiguous(), inputs.t())
         return dx, dweight, rows.sum(0) if ctx.needs_input_grad[2] else None
+
+
+def _as_pixels(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1, tensor.shape[-1], 1, 1)
+
+
+class _Own(torch.autograd.Function):
+    """As a 1x1 convolution in which each row is an image of one pixel."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.route = Direct((1, 1), (0, 0), 1, (*weight.shape, 1, 1))
+        y = x.new_empty((*x.shape[:-1], len(weight)))
+        ctx.route.forward(_as_pixels(x), weight, _as_pixels(y))
+        return y if bias is None else y.add_(bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        if torch.is_grad_enabled() or compat.is_batched(grad):
+            return _plain_backward(ctx, grad, x, weight)
+        rows = _as_pixels(grad)
+        dx, dweight = ctx.route.backward(rows, _as_pixels(x), _as_pixels(weight), *needs[:2])
+        return (
+            dx.view(x.shape) if needs[0] else None,
+            dweight.view(weight.shape) if needs[1] else None,
+            rows.flatten(1).sum(0) if needs[2] else None,
+        )
+
+
+@functools.cache
+def _float32_route() -> Any:
+    """Chosen once, so that a recomputed forward pass takes the same."""
+    by_timing = native.describe() == "avx2" and not torch.are_deterministic_algorithms_enabled()
+    return _Own if by_timing and not _onednn_wins() else _OneDnn if _onednn() else None
 
 
 class _Widened(torch.autograd.Function):
@@ -115,13 +153,13 @@ def _computed_in(tensors: tuple[Any, ...]) -> torch.dtype | None:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     dtype = _computed_in((x, weight, bias))
     if dtype == torch.float32:
-        return _OneDnn.apply(x, weight, bias)
+        return _float32_route().apply(x, weight, bias)
     with torch.autocast("cpu", enabled=False):
         return _Widened.apply(*(None if t is None else t.to(dtype) for t in (x, weight, bias)))
 
 
 class _Route(Replacement):
-    slowest = 0.9
+    slowest = 0.95
 
     def original(self, owner: Any, *tensors: Any) -> Any:
         return F.linear(*tensors)
@@ -129,11 +167,14 @@ class _Route(Replacement):
     def fused(self, owner: Any, *tensors: Any) -> Any:
         return linear(*tensors)
 
+    def form(self, *tensors: Any) -> Hashable:
+        return super().form(*tensors), tensors[1].shape  # our product trusts its sizes
+
     def backend(self, *tensors: Any) -> str | None:
         x, weight, _ = tensors
         dtype = _computed_in(tensors)
         served = dtype in (torch.bfloat16, torch.float16) or (
-            dtype == torch.float32 and _onednn() is not None
+            dtype == torch.float32 and _float32_route() is not None
         )
         fits = x.dim() > 1 and weight.dim() == 2 and x.shape[-1] == weight.shape[1]
         return CPU if served and fits and x.device.type == "cpu" else None
