@@ -25,13 +25,14 @@ endforeach()
 string(SHA256 source_hash "${digests}")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${hashed})
 
+set_source_files_properties(csrc/runtime.cpp PROPERTIES COMPILE_DEFINITIONS HA_SOURCE_HASH="${source_hash}")
+
 set(HYPERACC_SANITIZE OFF CACHE BOOL "Build with AddressSanitizer and UBSan")
 
 function(add_kernels name)
   add_library(${name} MODULE ${sources})
   set_target_properties(${name} PROPERTIES PREFIX "lib" SUFFIX ".so" CXX_VISIBILITY_PRESET hidden)
   target_compile_features(${name} PRIVATE cxx_std_17)
-  target_compile_definitions(${name} PRIVATE HA_SOURCE_HASH="${source_hash}")
   target_compile_options(${name} PRIVATE -O3 -fno-math-errno -fno-exceptions -Wall ${ARGN})
   if(HYPERACC_SANITIZE)
     set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)

@@ -120,6 +120,11 @@ def layer_sync(strategy: Any) -> Any:
 # DataLoader
 
 
+def map_fetcher() -> Any:
+    """The class whose `fetch(indices)` loads a batch of a map-style dataset, in whichever process."""
+    return _find("torch.utils.data._utils.fetch", "_MapDatasetFetcher")
+
+
 def reset_loader(loader: Any) -> None:
     """Forget the persistent workers that a copy shares with its original."""
     if "_iterator" in vars(loader):

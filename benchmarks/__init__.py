@@ -1,1 +1,0 @@
-"""Benchmarks. docs/benchmarks.md has the method and the figures."""
