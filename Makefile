@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The tests start hundreds of processes, each of which would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test lint docs sanitize packages versions
 
@@ -36,10 +38,12 @@ packages: setup
 	scripts/check-packages $(BIN)/python
 
 # The tests on other versions. uv finds or fetches each Python, and each environment takes about 6 GB.
+# The interpreter of their Triton computes nothing under NumPy 2.
+OLDER := transformers==4.53.2 'peft<0.18' 'numpy<2'
 floor_PYTHON := 3.10
-floor_PINS := torch==2.4.* torchvision==0.19.* transformers==4.53.2 'peft<0.18' 'numpy<2.3'
+floor_PINS := 'torch==2.4.*' 'torchvision==0.19.*' $(OLDER)
 openpi_PYTHON := 3.11
-openpi_PINS := torch==2.7.1 torchvision==0.22.1 transformers==4.53.2 'peft<0.18'
+openpi_PINS := torch==2.7.1 torchvision==0.22.1 $(OLDER)
 newest_PYTHON := 3.13
 
 versions: test-floor test-openpi test-newest
@@ -47,7 +51,7 @@ versions: test-floor test-openpi test-newest
 .PRECIOUS: .venv-%/.installed
 .venv-%/.installed: $(VENV)/.installed
 	$(BIN)/uv venv --quiet --seed --allow-existing --python $($*_PYTHON) .venv-$*
-	$(BIN)/uv pip install --quiet --python .venv-$* --reinstall-package hyperacc --editable ".[dev]" $($*_PINS)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-$* --reinstall-package hyperacc --editable ".[dev]" $($*_PINS)
 	touch $@
 
 test-%: .venv-%/.installed

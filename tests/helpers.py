@@ -1,4 +1,5 @@
 import copy
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -10,6 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
+from packaging.version import Version
 from torch import nn
 
 import hyperacc
@@ -155,3 +157,13 @@ def upstream_vectors(name):
 DEVICES = {"cpu": "cpu", "reference": "cpu"}
 if importlib.util.find_spec("triton"):
     DEVICES["triton"] = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def needs(package, least):
+    """Skips a test of something that an older release lacks."""
+    found = Version(importlib.metadata.version(package)).release
+    return pytest.mark.skipif(found < Version(least).release, reason=f"needs {package} {least}")
+
+
+def upstream(model, name):
+    return getattr(pytest.importorskip(f"transformers.models.{model}.modeling_{model}"), name)

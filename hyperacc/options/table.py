@@ -17,6 +17,8 @@ class Feature:
     hook: bool = True
     in_default_set: bool = True
     kind: Kind = SWITCH
+    #: It can supply what a job cannot run without.
+    enables: bool = False
 
     @property
     def variable(self) -> str:
@@ -47,12 +49,14 @@ FEATURES = (
         "Output layer and loss without materialising the logits.",
         in_default_set=False,
     ),
-    Feature("focal_loss", "Fused softmax and sigmoid focal losses."),
-    Feature("voxel", "Voxelization and dynamic scatter."),
-    Feature("deform_attn", "Multi-scale deformable attention."),
-    Feature("deform_agg", "Sparse4D's deformable aggregation."),
-    Feature("rasterizer", "Soft polygons and 3D Gaussian splatting."),
-    Feature("syncbn", "Replaces SyncBatchNorm layers, on CPU too. Never converts plain BatchNorm."),
+    Feature("focal_loss", "Fused softmax and sigmoid focal losses.", enables=True),
+    Feature("voxel", "Voxelization and dynamic scatter.", enables=True),
+    Feature("deform_attn", "Multi-scale deformable attention.", enables=True),
+    Feature("deform_agg", "Sparse4D's deformable aggregation.", enables=True),
+    Feature("rasterizer", "Soft polygons and 3D Gaussian splatting.", enables=True),
+    Feature(
+        "syncbn", "Replaces SyncBatchNorm layers, on CPU too. Never converts plain BatchNorm.", enables=True
+    ),
     Feature("batchnorm", "BatchNorm on CPU by a faster route, where there is one."),
     Feature("matmul", "`Linear` on CPU by a faster route, where there is one."),
     Feature("conv", "float32 `Conv2d` on CPU by a faster route, where there is one."),

@@ -72,7 +72,10 @@ def _merged(path: str, options: Plan, remarks: dict[str, str], header: list[str]
     before = editor.options()
     # What tune has just measured must not be undone by the file's own switches.
     stale = {name: OFF for name in before if name in (*plans.DEFAULT_SET, "all_hooks")}
-    options = _VERSION | options | plans.without(stale, options)
+    needed = (
+        n for n in editor.users_options() if n in plans.ENABLING and resolve(config=path, environ={}).is_on(n)
+    )
+    options = plans.without(_VERSION | options | plans.without(stale, options), needed)
     edited = editor.edit(options, remarks, header)
     data = (("\ufeff" if encoding else "") + edited).encode(encoding or "utf-8", errors)
     _verify(path, data, editor.others(), editor.users_options() | {k: str(v) for k, v in options.items()})

@@ -20,6 +20,8 @@ DEFAULT_SET = tuple(feature.name for feature in _TUNABLE if feature.in_default_s
 OPT_IN = tuple(feature.name for feature in _TUNABLE if not feature.in_default_set)
 #: Features that act within the process. Forcing the others on may change the host.
 HOOKS = tuple(feature.name for feature in _TUNABLE if feature.hook)
+#: Where the user has turned one of these on, the job may need it, so it stays on throughout.
+ENABLING = tuple(feature.name for feature in _TUNABLE if feature.enables)
 
 
 def options_of(plan: Plan) -> Plan:

@@ -15,7 +15,7 @@ from hyperacc import diagnostics
 from hyperacc.diagnostics import steptimes, stragglers
 from hyperacc.outcomes import STEP_PARTS
 from tests import lightning_job
-from tests.helpers import python
+from tests.helpers import needs, python
 
 TIMED = {"all": False, "step_times": True}
 NOW = [0.0]
@@ -191,6 +191,7 @@ def test_memory_stays_flat():
 
 
 @pytest.mark.parametrize("whole_step", [False, True])
+@needs("torch", "2.6")
 def test_the_compiler_sees_the_same_graphs(whole_step, fresh_compiler):
     from torch._dynamo.utils import counters
 
@@ -252,3 +253,15 @@ def test_a_device_is_timed_by_events_that_are_never_waited_for(monkeypatch):
 def test_the_straggler_is_not_a_rank_that_waits(slow, waiting, verdict):
     even = dict.fromkeys(STEP_PARTS, 1.0)
     assert stragglers.find([even | {slow if rank == 2 else waiting: 4.0} for rank in range(4)]) == verdict
+
+
+def test_short_steps_are_sampled_and_give_the_same_figures():
+    hyperacc.optimize(Net(), **TIMED)
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = sgd(weight)
+    for _ in range(128 + 4 * 320):
+        spend(0.003)
+        weight.sum().backward()
+        optimizer.step()
+    assert steps()["count"] == 126 + 4 * 32
+    assert (steps()["seconds"], steps()["shares"]["forward"]) == pytest.approx((0.003, 1))

@@ -10,7 +10,7 @@ from torch import nn
 
 import hyperacc
 from hyperacc import HyperAccPlugin
-from tests.helpers import Mixed, close, feature, images, ran, tiny_llama
+from tests.helpers import Mixed, close, feature, images, needs, ran, tiny_llama
 from tests.lightning_job import ALL_ON, loader
 
 
@@ -118,6 +118,7 @@ JOBS = {
 
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize("saved_with_hyperacc", [True, False])
+@needs("torch", "2.6")
 def test_trainer_saves_and_resumes_on_the_other_side(job, saved_with_hyperacc):
     def leg(folder, accelerated, **arguments):
         if accelerated:

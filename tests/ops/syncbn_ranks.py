@@ -29,10 +29,11 @@ LAYERS = {
     "channels-last": ((2, 5), (11, 3, 4), {"track_running_stats": False}),
 }
 RULES = [*dict.fromkeys(BACKENDS), "mixed", "swapped", "penalty"]
-CASES = [(name, rule) for name in LAYERS for rule in RULES] + [
-    ("channels-last", "compiled"),
-    ("first-empty", "compiled"),
-]
+#: Older compilers cannot trace the collectives.
+COMPILES = torch.__version__ >= "2.6"
+CASES = [(name, rule) for name in LAYERS for rule in RULES]
+CASES += [("channels-last", "compiled"), ("first-empty", "compiled")] * COMPILES
+WAYS = ["module", "optimize", *["compile"] * COMPILES, "accelerate", "shim"]
 SPLIT = (2, 5)
 
 
@@ -199,10 +200,7 @@ def main():
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=100))
     cases = {case: functools.partial(layer_on_rank, *case) for case in CASES}
     cases |= {"traffic": traffic, "groups": odd_groups, "refusal": refusal, "lightning": through_lightning}
-    cases |= {
-        way: functools.partial(through_ddp, way)
-        for way in ("module", "optimize", "compile", "accelerate", "shim")
-    }
+    cases |= {way: functools.partial(through_ddp, way) for way in WAYS}
     rank, seen = dist.get_rank(), {}
     for key, case in cases.items():
         outcomes.begin()

@@ -40,6 +40,8 @@ def test_nan_stays_nan_and_the_layout_is_kept():
     "key", ["gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh", "gelu_pytorch_tanh"]
 )
 def test_every_tanh_form_is_fused(key):
+    if key not in ACT2FN:
+        pytest.skip("this transformers lacks it")
     model, stock = with_twin(nn.Sequential(nn.Linear(4, 40), ACT2FN[key]), fast_gelu=True)
     assert_matches(model, stock, lambda m: m(torch.randn(9, 4) * 3))
     assert ran("fast_gelu")

@@ -10,7 +10,7 @@ from hyperacc.guard import selftest
 from hyperacc.ops import probe
 from hyperacc.ops.operator import OPERATORS, backend_for, use_backend
 from hyperacc.ops.sample import Maker
-from tests.helpers import close
+from tests.helpers import close, needs
 
 DEVICES = {"cpu": "cpu", "triton": "cuda" if torch.cuda.is_available() else "cpu"}
 BACKENDS = ["cpu", "triton"] if importlib.util.find_spec("triton") else ["cpu"]
@@ -26,7 +26,12 @@ every_sample = pytest.mark.parametrize(
 )
 every_operator = pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)
 DIFFERENTIABLE = {name: operator for name, operator in OPERATORS.items() if name != "voxel_cells"}
-every_differentiable = pytest.mark.parametrize("operator", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
+#: Older torch has no second derivative of grid_sample, on which these references rest.
+SAMPLING = dict.fromkeys(("ms_deform_attn", "deformable_aggregation"), needs("torch", "2.14"))
+every_differentiable = pytest.mark.parametrize(
+    "operator",
+    [pytest.param(op, id=name, marks=SAMPLING.get(name, ())) for name, op in DIFFERENTIABLE.items()],
+)
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 

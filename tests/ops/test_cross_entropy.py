@@ -9,7 +9,7 @@ from torch import nn
 
 from hyperacc import ops
 from hyperacc.ops.sample import Maker
-from tests.helpers import agree, assert_matches, feature, only, ran, tiny_llama, with_twin
+from tests.helpers import agree, assert_matches, feature, needs, only, ran, tiny_llama, with_twin
 from tests.ops import architectures
 
 SETTINGS = st.fixed_dictionaries(
@@ -110,6 +110,7 @@ def test_soft_capped_logits_are_computed_and_reported():
     assert "changes its logits" in feature("linear_cross_entropy")["reason"]
 
 
+@needs("torch", "2.6")
 def test_the_fused_head_under_autocast_and_beside_compile(fresh_compiler):
     model, stock = with_twin(tiny_llama(), linear_cross_entropy=True, compile=True, compile_backend="eager")
     assert_matches(model, stock, torch.autocast("cpu")(lambda m: m(TOKENS, labels=LABELS).loss), 3e-2)

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from hyperacc import ops
 from hyperacc.ops import probe
 from hyperacc.ops.masking import cpu, targets
-from tests.helpers import assert_same, close, feature, observe, only, ran
+from tests.helpers import assert_same, close, feature, needs, observe, only, ran
 
 
 @given(st.floats(0.01, 0.99), st.integers(0, 999))
@@ -103,7 +103,12 @@ BLIND = (
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"is_causal": True, "scale": 0.2}, {"attn_mask": BLIND}, {"attn_mask": torch.arange(6.0)[None]}],
+    [
+        {},
+        {"is_causal": True, "scale": 0.2},
+        pytest.param({"attn_mask": BLIND}, marks=needs("torch", "2.5")),
+        {"attn_mask": torch.arange(6.0)[None]},
+    ],
 )
 def test_attention_matches_torchs_with_the_same_mask(settings):
     model = only(nn.Linear(1, 1), dropout=True)

@@ -9,13 +9,9 @@ from torch import nn
 import hyperacc
 from hyperacc import ops
 from hyperacc.ops.sample import Maker
-from tests.helpers import assert_matches, close, feature, only, ran, randomized, with_twin
+from tests.helpers import assert_matches, close, feature, only, ran, randomized, upstream, with_twin
 
 F32, BF16 = torch.float32, torch.bfloat16
-
-
-def upstream(model, name):
-    return getattr(importlib.import_module(f"transformers.models.{model}.modeling_{model}"), name)
 
 
 FAMILIES = {

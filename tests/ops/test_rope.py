@@ -11,7 +11,7 @@ import hyperacc
 from hyperacc import ops
 from hyperacc.ops import probe
 from hyperacc.ops.sample import Maker
-from tests.helpers import agree, close, feature, only, ran, tiny_llama
+from tests.helpers import agree, close, feature, only, ran, tiny_llama, upstream
 
 apply_rotary = None
 

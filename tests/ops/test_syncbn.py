@@ -39,7 +39,7 @@ def test_two_ranks_equal_batchnorm_on_the_joined_batch(ranks, name, rule):
             close(got.double(), want.double())
 
 
-@pytest.mark.parametrize("way", ["lightning", "accelerate", "optimize", "shim", "compile", "module"])
+@pytest.mark.parametrize("way", ["lightning", *job.WAYS])
 def test_each_way_in_trains_like_one_process(ranks, way):
     model = job.network().double()
     job.train(model, [x.double() for x in job.steps()], ranks=1)

@@ -6,7 +6,7 @@ from torch import nn
 
 import hyperacc
 from hyperacc import compat
-from tests.helpers import Mixed, assert_matches, feature, images, only, python, tiny_llama, with_twin
+from tests.helpers import Mixed, assert_matches, feature, images, needs, only, python, tiny_llama, with_twin
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 EAGER = {"compile": True, "compile_backend": "eager"}
@@ -53,6 +53,7 @@ def test_inductor_matches():
     ],
     ids=["mixed", "llama"],
 )
+@needs("torch", "2.6")
 def test_the_default_set_breaks_no_graph_and_causes_no_recompile(build, call):
     model, stock = with_twin(
         build(), all=True, compile=True, compile_backend="aot_eager", compile_fullgraph=True
@@ -75,6 +76,7 @@ def test_a_failing_second_graph_falls_back_alone(monkeypatch):
     assert "ZeroDivisionError" in feature("compile")["reason"]
 
 
+@needs("torch", "2.6")
 def test_a_failing_backward_compilation_falls_back(monkeypatch):
     from torch._dynamo.backends.common import aot_autograd
 
@@ -128,6 +130,7 @@ class Changing(nn.Module):
         return x
 
 
+@needs("torch", "2.6")
 def test_recompiles_are_bounded_and_announced_once(log):
     model, stock = with_twin(Changing(), **EAGER)
     for n in range(1, 31):
@@ -154,6 +157,7 @@ def test_dynamic_shapes(dynamic, graphs):
 
 
 @pytest.mark.parametrize(("widths", "graphs"), [([8] * 12, 1), (range(5, 17), 12)])
+@needs("torch", "2.6")
 def test_drilldown_compiles_block_by_block(widths, graphs):
     blocks = nn.Sequential(*(nn.Sequential(nn.Linear(4, w), nn.Linear(w, 4)) for w in widths))
     model, stock = with_twin(blocks, **EAGER, compile_drilldown_threshold=10)

@@ -184,3 +184,10 @@ def test_the_page_is_self_contained_and_shows_the_command_as_text(findings, monk
     stock, plan = findings.confirmation.match.before, findings.confirmation.match.after
     points = [len(found["points"].split()) for tag, found in tags if tag == "polyline"]
     assert points == [len(stock.turns), len(plan.turns), len(stock.losses), len(plan.losses)]
+
+
+def test_a_feature_that_the_job_may_need_stays_on(findings):
+    Path("plan.yaml").write_text("hyperacc:\n  voxel: Yes\n  rope: on\n")
+    config.write("plan.yaml", findings)
+    written = resolve(config="plan.yaml", environ={})
+    assert (written["voxel"], written["rope"]) == ("on", "off")

@@ -201,3 +201,15 @@ def test_torchrun(lab_for):
     assert (len(stock.losses), lab.lanes, stock.applied) == (12, 1, [])
     assert min(map(max, stock.norms)) > 0.01  # taken before clipping
     assert files() == []
+
+
+def test_stock_keeps_the_extension_that_a_flag_supplies(lab_for, monkeypatch):
+    monkeypatch.setenv("HA_USE_RASTERIZER", "1")
+    code = """if True:
+        import torch, native_rasterizer
+        optimizer = torch.optim.SGD([weight := torch.ones(1, requires_grad=True)], 0.1)
+        for _ in range(200):
+            weight.square().sum().backward()
+            optimizer.step()
+    """
+    assert len(lab_for(sys.executable, "-c", code).trace({}).losses) >= 5

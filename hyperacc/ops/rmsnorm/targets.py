@@ -36,6 +36,14 @@ def _fused_pair(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
     return None if result is None else (result, None)
 
 
+@functools.cache
+def _default_eps(dtype: torch.dtype) -> float:
+    """What torch takes `eps=None` for: float32's epsilon, or in older releases that of the input's dtype."""
+    with probe.aside(), torch.autocast("cpu", enabled=False):
+        normed = nn.functional.rms_norm(torch.full((1,), 2.0**-8, dtype=dtype, device="cpu"), [1])
+    return torch.finfo(_F32 if normed.item() > 0.9 else dtype).eps
+
+
 @dataclass(frozen=True)
 class Variant(Replacement):
     operator = "rms_norm"
@@ -47,9 +55,9 @@ class Variant(Replacement):
     #: The module returns `(result, None)`.
     pair: bool = False
 
-    def eps(self, owner: Any) -> float:
+    def eps(self, owner: Any, dtype: torch.dtype) -> float:
         eps = getattr(owner, self.eps_name)
-        return torch.finfo(_F32).eps if eps is None else float(eps)
+        return _default_eps(dtype) if eps is None else float(eps)
 
     def original(self, owner: Any, *tensors: Any) -> Any:
         x, weight = tensors
@@ -61,7 +69,7 @@ class Variant(Replacement):
 
     def fused(self, owner: Any, *tensors: Any) -> Any:
         x, weight = tensors
-        return rms_norm(x, weight, self.eps(owner), offset=self.offset, cast=self.cast)
+        return rms_norm(x, weight, self.eps(owner, x.dtype), offset=self.offset, cast=self.cast)
 
     def backend(self, *tensors: Any) -> str | None:
         x, weight = tensors
@@ -123,7 +131,7 @@ def _identify(module: nn.Module) -> Variant | None:
 
 
 def _reference(module: nn.Module, variant: Variant, x: Tensor, weight: Tensor | None) -> Tensor:
-    return reference.forward(x, weight, variant.eps(module), variant.offset, variant.cast)
+    return reference.forward(x, weight, variant.eps(module, x.dtype), variant.offset, variant.cast)
 
 
 def _matches(module: nn.Module, variant: Variant, x: Tensor, weight: Tensor | None) -> bool:

@@ -41,7 +41,11 @@ class Compile(Pass):
             return "the model is already compiled"
         if self.must_keep_random_draws:
             return DETERMINISTIC
-        return devices.adapter(self.job.device, self.job.index).against_compile() if self.auto else None
+        if not self.auto:
+            return None
+        too_old = "before torch 2.6, a failure of the compiler can end the job; set compile=True"
+        reason = devices.adapter(self.job.device, self.job.index).against_compile()
+        return reason or (too_old if torch.__version__ < "2.6" else None)
 
     def apply(self, target: nn.Module) -> None:
         name = self.options["compile_backend"]

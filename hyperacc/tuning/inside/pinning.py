@@ -9,6 +9,7 @@ from typing import Any
 
 from hyperacc.options import FEATURES, Options
 from hyperacc.patching import Edits
+from hyperacc.tuning.plans import ENABLING
 from hyperacc.tuning.protocol import Spec
 
 #: The job's own choices that would beat a config file: for each option, its value and its source.
@@ -42,6 +43,9 @@ def pin(spec: Spec) -> None:
             for name in filter(_shapes_a_feature, values.keys() - spec.options.keys()):
                 if layer.was_set(name):
                     values[name], sources[name] = layer[name], layer.sources[name]
+            for name in filter(layer.is_on, ENABLING):
+                values[name], sources[name] = layer[name], layer.sources[name]
+                overrides.pop(name, None)
         return Options(values, sources)
 
     # The ways in import the function by name, and none of them is loaded yet.

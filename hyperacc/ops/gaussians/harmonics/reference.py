@@ -38,7 +38,10 @@ def forward(coefficients: Tensor, means: Tensor, eye: Tensor, visible: Tensor, d
     around = {0: torch.ones_like(x), 1: x, -1: y}
     for m in range(1, degree):
         around[m + 1], around[-m - 1] = around[m] * x - around[-m] * y, around[m] * y + around[-m] * x
-    cubics = torch.stack([around[0], z, z * z, z * z * z], 1) @ z.new_tensor(CUBICS[:used]).T
+    cubics = (
+        torch.stack([around[0], z, z * z, z * z * z], 1)
+        @ torch.tensor(CUBICS[:used], dtype=z.dtype, device=z.device).T
+    )
     basis = cubics * torch.stack([around[m] for m in ORDERS[:used]], 1)
     colors = (basis[:, None] @ coefficients[:, :used]).squeeze(1) + 0.5
     return torch.where(visible, colors.clamp(min=0), 0)

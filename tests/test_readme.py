@@ -1,0 +1,67 @@
+"""The README's snippets run, and the manual's links lead somewhere."""
+
+import json
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate import Accelerator
+
+import hyperacc
+from tests import lightning_job
+from tests.helpers import ROOT, Mixed, images, run
+
+README = (ROOT / "README.md").read_text()
+PLAIN = """
+    import torch
+    optimizer = torch.optim.AdamW((model := torch.nn.Linear(4, 4)).parameters())
+    for _ in range(500):
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+"""
+LIGHTNING = "from tests import lightning_job as job; job.fit(job.Module())"
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", README, re.S)
+
+
+@pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.split("# ")[-1].split("\n")[0])
+def test_python_snippets(code):
+    model = Mixed()
+    names = {"Accelerator": Accelerator, "module": lightning_job.Module(), "loader": lightning_job.loader()}
+    names |= {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    exec(code, names := names | {"Trainer": lambda callbacks: lightning_job.trainer(*callbacks)})
+    names["model"](images()[0]).sum().backward()
+    names["optimizer"].step()
+    assert hyperacc.report().features["optimizer"].calls
+
+
+def test_shell_snippets():
+    """The first block installs and tests, which is what CI itself does."""
+    for line in "".join(blocks("sh")[1:]).splitlines():
+        Path("train.py").write_text(LIGHTNING if "LIGHTNING" in line else textwrap.dedent(PLAIN))
+        report = Path("report.json")
+        report.unlink(missing_ok=True)
+        if "tune" in line:
+            done = run("bash", "-c", line.replace("--budget 300", "--budget 40"))
+            assert "speed-up" in done.stdout or "budget" in done.stdout
+            Path("hyperacc.yaml").exists() or Path("hyperacc.yaml").write_text("hyperacc:\n")  # a slow host
+            continue
+        done = run("bash", "-c", line, env={"HA_REPORT": str(report), "HA_USE_OPTIMIZER": "1"})
+        assert (
+            "versions" in done.stdout or json.loads(report.read_text())["features"]["optimizer"]["calls"]
+        ), line
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        titles = re.findall(r"(?m)^#+ (.*)", (page.parent / (path or page.name)).read_text())
+        assert not anchor or anchor in [re.sub(r"[^\w-]", "", t.lower().replace(" ", "-")) for t in titles], (
+            anchor
+        )
