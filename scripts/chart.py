@@ -1,4 +1,4 @@
-"""Draws the README's chart from `hyperacc bench steps --json FILE`: `scripts/chart.py FILE docs/speed.svg`."""
+"""Draws the chart from `hyperacc bench steps --json FILE`: `scripts/chart.py FILE docs/speed.svg`."""
 
 import json
 import sys

@@ -165,5 +165,5 @@ def needs(package, least):
     return pytest.mark.skipif(found < Version(least).release, reason=f"needs {package} {least}")
 
 
-def upstream(model, name):
+def upstream(model, name="apply_rotary_pos_emb"):
     return getattr(pytest.importorskip(f"transformers.models.{model}.modeling_{model}"), name)

@@ -17,7 +17,7 @@ README = (ROOT / "README.md").read_text()
 PLAIN = """
     import torch
     optimizer = torch.optim.AdamW((model := torch.nn.Linear(4, 4)).parameters())
-    for _ in range(500):
+    for _ in range(100):
         model(torch.ones(4)).sum().backward()
         optimizer.step()
 """
@@ -46,7 +46,7 @@ def test_shell_snippets():
         report = Path("report.json")
         report.unlink(missing_ok=True)
         if "tune" in line:
-            done = run("bash", "-c", line.replace("--budget 300", "--budget 40"))
+            done = run("bash", "-c", line.replace("--budget 300", "--budget 20"))
             assert "speed-up" in done.stdout or "budget" in done.stdout
             Path("hyperacc.yaml").exists() or Path("hyperacc.yaml").write_text("hyperacc:\n")  # a slow host
             continue

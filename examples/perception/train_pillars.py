@@ -60,9 +60,8 @@ def main() -> None:
     for step in range(1, steps + 1):
         points, cars = (t.to(device) for t in scan())
         logits = model(points)
-        loss = sigmoid_focal_loss(
-            logits.reshape(-1, 1), (~cars).long().flatten(), alpha=0.75
-        )  # 1 is background
+        classes = (~cars).long().flatten()  # 0 is a car, and 1 is background
+        loss = sigmoid_focal_loss(logits.reshape(-1, 1), classes, 2.0, 0.75)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -25,7 +25,7 @@ CASES: dict[str, Callable[..., Case]] = {
 }
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
 #: After this many seconds, three rounds are enough.
-_PATIENCE = 12
+_PATIENCE = 10
 
 
 def _forward_and_backward(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Callable[[], Any]:

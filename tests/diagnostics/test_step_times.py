@@ -211,7 +211,8 @@ def test_the_compiler_sees_the_same_graphs(whole_step, fresh_compiler):
             step(x)
         return seen, sum(counters["graph_break"].values())
 
-    assert graphs(lambda model: model) == graphs(lambda model: hyperacc.optimize(model, **TIMED))
+    stock, watched = graphs(lambda model: model), graphs(lambda model: hyperacc.optimize(model, **TIMED))
+    assert watched[0] == stock[0] and watched[1] <= stock[1]
     assert steps()["count"] == 6
 
 

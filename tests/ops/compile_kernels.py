@@ -67,13 +67,18 @@ def facts(compiled):
 
 
 def main(target):
-    rows = []
+    rows, seen = [], set()
     for name, operator in OPERATORS.items():
         for index, sample in enumerate(operator.module("samples").SAMPLES):
 
             def compile_instead(
                 kernel, grid, *arguments, num_warps=4, label=(name, sample.name), **constants
             ):
+                # Beside sm_90, whose code is inspected, each branch of each kernel is compiled once.
+                branch = kernel, tuple(value for value in constants.values() if isinstance(value, bool))
+                if target != "sm_90" and (label[0], branch) in seen:
+                    return
+                seen.add((label[0], branch))
                 options = {"num_warps": num_warps}
                 compiled = triton.compile(source(kernel, arguments, constants), TARGETS[target], options)
                 rows.append(

@@ -1,4 +1,3 @@
-import importlib
 import sys
 
 import pytest
@@ -19,10 +18,6 @@ apply_rotary = None
 class Caller(nn.Module):
     def forward(self, *args, **kwargs):
         return apply_rotary(*args, **kwargs)
-
-
-def upstream(model, name="apply_rotary_pos_emb"):
-    return getattr(importlib.import_module(f"transformers.models.{model}.modeling_{model}"), name)
 
 
 def compare(monkeypatch, function, *tensors, tolerance=1e-5, **settings):

@@ -1,6 +1,6 @@
 """Routes for `nn.Linear`.
 
-torch sends float32 products to MKL, which on AMD CPUs is behind oneDNN or behind our own AVX2 product. On CPUs
+torch sends float32 products to MKL, which on AMD CPUs is behind oneDNN or our own AVX2 product. On CPUs
 without 16-bit instructions it multiplies bfloat16 and float16 many times slower than float32, although their
 products are exact in float32 and both ways accumulate there.
 """

@@ -11,6 +11,7 @@ import random
 import sys
 import types
 from collections.abc import Iterable, Iterator
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -22,7 +23,8 @@ _MAX_OBJECTS = 50_000
 #: Items looked at in one container. Large ones hold samples, which are alike.
 _ITEMS = 64
 _ATOMS = (int, float, complex, str, bytes, range, type(None))
-_OPAQUE = (*_ATOMS, type, types.ModuleType, logging.Logger, Tensor)
+#: A path fills in caches as it is used, and never changes.
+_OPAQUE = (*_ATOMS, PurePath, type, types.ModuleType, logging.Logger, Tensor)
 _NUMPY_GENERATORS = ("Generator", "RandomState", "BitGenerator")
 
 
