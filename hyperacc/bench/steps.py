@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import importlib.util
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -81,11 +82,17 @@ class Process:
         return [turn[key] for turn in self.turns]
 
 
+def _convolution_backward(grad: Any, x: Any, weight: Any, *settings: Any, **_: Any) -> int:
+    """Operations from shapes. torch's own count takes a grouped layer's weight gradient for a dense one's."""
+    return 2 * math.prod(grad) * math.prod(weight[1:]) * sum(settings[-1][:2])
+
+
 def _floor(workload: str, arguments: argparse.Namespace) -> float:
     """The seconds of the step's matrix products and convolutions, at the best rate of a large product."""
     job, device = WORKLOADS[workload], arguments.device
     model, batch = job.model().to(device), [tensor.to(device) for tensor in job.batch()]
-    with FlopCounterMode(display=False) as counter:
+    counts = {torch.ops.aten.convolution_backward: _convolution_backward}
+    with FlopCounterMode(display=False, custom_mapping=counts) as counter:
         job.loss(model, *batch).backward()
     side, half = (1536, False) if device == "cpu" else (8192, arguments.precision == "bf16-mixed")
     square = torch.randn(side, side, device=device, dtype=torch.bfloat16 if half else torch.float32)

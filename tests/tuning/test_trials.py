@@ -65,6 +65,8 @@ def lab_for(scratch):
 def tuner(scratch, *command):
     arguments = [BIN / "hyperacc", "tune", "--budget=900", "--steps=11", "--html=page.html", "--", *command]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell's background jobs inherit that Ctrl-C is ignored.
+    pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     return subprocess.Popen(arguments, env=os.environ | {"TMPDIR": str(scratch)}, **pipes)
 
 
