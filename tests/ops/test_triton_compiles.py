@@ -6,7 +6,7 @@ import pytest
 from hyperacc.ops.operator import OPERATORS
 from tests.helpers import run
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", minversion="3.6", reason="compile_kernels needs the interface of Triton 3.6")
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx90a", "gfx942"])
