@@ -274,6 +274,10 @@ def _patch_config(module: str, name: str, value: Any) -> AbstractContextManager[
     return config.patch(**{name: value}) if hasattr(config, name) else contextlib.nullcontext()
 
 
+def can_compile_backward_now() -> bool:
+    return hasattr(importlib.import_module("torch._functorch.config"), "force_non_lazy_backward_lowering")
+
+
 def compile_backward_now() -> AbstractContextManager[Any]:
     """Makes a backward graph's compile errors surface where a backend can catch them."""
     return _patch_config("torch._functorch", "force_non_lazy_backward_lowering", True)

@@ -76,7 +76,7 @@ def test_a_failing_second_graph_falls_back_alone(monkeypatch):
     assert "ZeroDivisionError" in feature("compile")["reason"]
 
 
-@needs("torch", "2.6")
+@pytest.mark.skipif(not compat.can_compile_backward_now(), reason="this torch compiles backward lazily")
 def test_a_failing_backward_compilation_falls_back(monkeypatch):
     from torch._dynamo.backends.common import aot_autograd
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -122,9 +121,12 @@ def _as_grid_sample(
     )
 
 
-def _tables(levels: Sequence[Any], device: torch.device) -> tuple[Tensor, Tensor]:
-    starts = [0, *itertools.accumulate(height * width for height, width in levels)][:-1]
-    return torch.tensor(levels, device=device), torch.tensor(starts, device=device)
+def _tables(levels: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+    shapes = (
+        levels if isinstance(levels, Tensor) else torch.tensor([[h, w] for h, w in levels], device=device)
+    )
+    sizes = shapes.prod(1)
+    return shapes, sizes.cumsum(0) - sizes
 
 
 @functools.lru_cache(maxsize=64)
@@ -165,10 +167,7 @@ def _function_traced(args: Any, kwargs: Any) -> Any:
     if len(args) != 4:
         return None
     value, shapes, locations, weights = args
-    if not isinstance(shapes, Tensor):
-        return _as_grid_sample(value, *_tables(shapes, value.device), locations, weights)
-    sizes = shapes.prod(1)
-    return _as_grid_sample(value, shapes, sizes.cumsum(0) - sizes, locations, weights)
+    return _as_grid_sample(value, *_tables(shapes, value.device), locations, weights)
 
 
 def _usual_call(device: torch.device) -> Sequence[Tensor]:

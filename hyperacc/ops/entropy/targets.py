@@ -190,7 +190,7 @@ def loss_interceptor(name: str, answer: Callable[..., Any]) -> Any:
 
     def get(model: Any) -> Any:
         if torch.compiler.is_compiling():
-            return model._hyperacc_stock.loss_function.fget(model)
+            return model._hyperacc_stock_loss()
         function = super(mixin, model).loss_function
         gate = vars(model).get(STATE_PREFIX + name)
         return function if gate is None else _Routed(answer, gate, function)
@@ -198,7 +198,13 @@ def loss_interceptor(name: str, answer: Callable[..., Any]) -> Any:
     def put(model: Any, function: Any) -> None:
         stock_class(model).loss_function.__set__(model, function)
 
-    mixin: Any = type("FusedLoss", (), {"loss_function": property(get, put)})
+    def subclassed(cls: Any, **kwargs: Any) -> None:
+        super(mixin, cls).__init_subclass__(**kwargs)
+        # As a method: the compiler follows no property through super(), and in torch 2.7 not `fget` either.
+        cls._hyperacc_stock_loss = cls._hyperacc_stock.loss_function.fget
+
+    members = {"loss_function": property(get, put), "__init_subclass__": classmethod(subclassed)}
+    mixin: Any = type("FusedLoss", (), members)
     return mixin
 
 

@@ -39,8 +39,12 @@ def _reduce(
     _, _, source, target, _, kept = _block(Voxel, points, channels, voxels, POINTS, CHANNELS)
     values = tl.load(Feats + source, kept, other=0.0)
     if TOP:
-        # Floats are compared by their bits, where only a NaN without a sign is the greatest.
-        tl.atomic_max(Out + target, tl.where(values == values, values, float("nan")), kept, sem="relaxed")
+        # Triton compares the bits, and its versions differ on NaN. One without a sign, once there, stays.
+        tl.atomic_max(Out + target, values, kept & (values == values), sem="relaxed")
+        nan = tl.full((POINTS, CHANNELS), 0x7FC00000, tl.int32)
+        tl.atomic_max(
+            (Out + target).to(tl.pointer_type(tl.int32)), nan, kept & (values != values), sem="relaxed"
+        )
     else:
         tl.atomic_add(Out + target, values, kept, sem="relaxed")
 

@@ -43,9 +43,9 @@ class Compile(Pass):
             return DETERMINISTIC
         if not self.auto:
             return None
-        too_old = "before torch 2.6, a failure of the compiler can end the job; set compile=True"
+        too_old = "with this torch, a backward graph that fails to compile ends the job; set compile=True"
         reason = devices.adapter(self.job.device, self.job.index).against_compile()
-        return reason or (too_old if torch.__version__ < "2.6" else None)
+        return reason or (None if compat.can_compile_backward_now() else too_old)
 
     def apply(self, target: nn.Module) -> None:
         name = self.options["compile_backend"]
