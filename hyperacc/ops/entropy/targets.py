@@ -201,7 +201,8 @@ def loss_interceptor(name: str, answer: Callable[..., Any]) -> Any:
     def subclassed(cls: Any, **kwargs: Any) -> None:
         super(mixin, cls).__init_subclass__(**kwargs)
         # As a method: the compiler follows no property through super(), and in torch 2.7 not `fget` either.
-        cls._hyperacc_stock_loss = cls._hyperacc_stock.loss_function.fget
+        if stock := vars(cls).get("_hyperacc_stock"):
+            cls._hyperacc_stock_loss = stock.loss_function.fget
 
     members = {"loss_function": property(get, put), "__init_subclass__": classmethod(subclassed)}
     mixin: Any = type("FusedLoss", (), members)
