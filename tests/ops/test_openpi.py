@@ -8,9 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GemmaConfig
 from transformers.models.gemma import modeling_gemma as gemma
-from transformers.models.pi05.modeling_pi05 import PI05AdaptiveRMSNorm
 
-from tests.helpers import assert_matches, feature, python, ran, randomized, with_twin
+from tests.helpers import assert_matches, feature, python, ran, randomized, upstream, with_twin
 
 
 class PairNorm(nn.Module):
@@ -60,7 +59,7 @@ def test_all_three_take_effect_under_checkpointing(dtype, tolerance):
 
 
 def test_the_adaptive_norm_of_transformers():
-    model, stock = with_twin(PI05AdaptiveRMSNorm(16), rmsnorm=True)
+    model, stock = with_twin(upstream("pi05", "PI05AdaptiveRMSNorm")(16), rmsnorm=True)
     assert_matches(model, stock, lambda m: torch.mul(*m(torch.randn(2, 5, 16), torch.randn(2, 16))))
     assert ran("rmsnorm")
 
