@@ -48,7 +48,8 @@ def test_each_family_is_recognised_down_to_its_rounding(family, x_dtype, weight_
     x = torch.randn(3, 50, 40).to(x_dtype).requires_grad_()
     assert_matches(model, stock, lambda m: m(x), 1e-5 if x_dtype == F32 else 2e-2)
     assert ran("rmsnorm")
-    if x_dtype == BF16 == model(x).dtype:
+    in_float32 = torch.__version__ >= "2.7" or family not in ("timm", "torch", "weightless")
+    if in_float32 and x_dtype == BF16 == model(x).dtype:
         assert (model(x) != stock(x)).float().mean() < 0.005  # the wrong family differs on a quarter
 
 
