@@ -98,6 +98,8 @@ def selective():
     [{"use_reentrant": True}, {"use_reentrant": False}, {"use_reentrant": False, "context_fn": selective}],
 )
 def test_first_use_under_activation_checkpointing(settings):
+    if "context_fn" in settings and torch.__version__ < "2.5":
+        pytest.skip("this torch has no selective checkpointing")
     model, stock = with_twin(net(), rmsnorm=True)
     wrap = functools.partial(checkpoint.checkpoint, **settings)
     assert_matches(model, stock, lambda m: wrap(m, torch.randn(5, 8, requires_grad=True)))

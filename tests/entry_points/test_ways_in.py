@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, run
+from tests.helpers import ROOT, needs, run
 
 JOB = ROOT / "tests/entry_points/job.py"
 PYTHON = [sys.executable, JOB]
@@ -108,7 +108,9 @@ TWO_RANKS = {
 
 
 @two_cpus
-@pytest.mark.parametrize("way", TWO_RANKS)
+@pytest.mark.parametrize(
+    "way", [pytest.param(way, marks=needs("torch", "2.6") if "fsdp2" in way else ()) for way in TWO_RANKS]
+)
 def test_two_ranks_match_stock_on_disjoint_cpus(way):
     launch(*TWO_RANKS[way])
     for number in range(2):
@@ -126,6 +128,7 @@ def test_a_fallback_on_one_rank_does_not_hang_the_other():
     assert [rank(number)["losses"] for number in range(2)] == stock(2)
 
 
+@needs("torch", "2.5")
 def test_a_replicated_weight_on_sequence_sharded_input():
     Path("script.py").write_text(
         """
