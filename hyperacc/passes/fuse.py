@@ -65,11 +65,10 @@ class Fuse(Pass):
                 self._swap(site)
                 modules += 1
         notes = [f"left alone: {', '.join(sorted(left_alone))}"] if left_alone else []
-        if not (modules or functions):
-            if self.has_extensions and self.outcome.status in ("pending", "applied"):
-                return
+        found = ", ".join([counted(modules, "module")] * bool(modules) + sorted(functions))
+        if not (found or (self.has_extensions and self.outcome.status in ("pending", "applied"))):
             raise Declined(notes[0] if notes else f"the model has no {self.sought}")
-        for note in (", ".join([counted(modules, "module")] * bool(modules) + sorted(functions)), *notes):
+        for note in filter(None, (found, *notes)):
             self.outcome.note(note)
         self.outcome.waiting = True
         if self.uses_kernels and self.job.device == "cpu" and not native.available():

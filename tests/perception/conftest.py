@@ -34,9 +34,15 @@ def project(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
+#: Kept out of `sys.modules` between tests, where any other test's default set would find and patch them.
+_supplied = {}
+
+
 @pytest.fixture
 def mmcv_ops():
     """mmcv's own Python classes, over the extension that hyperacc supplies."""
     pytest.importorskip("mmcv")
+    sys.modules.update(_supplied)
     only(nn.Identity(), voxel=True, focal_loss=True, deform_attn=True, strict=False)
-    return importlib.import_module("mmcv.ops")
+    yield importlib.import_module("mmcv.ops")
+    _supplied.update({name: sys.modules.pop(name) for name in ("mmcv._ext", "mmcv.ops.focal_loss")})
