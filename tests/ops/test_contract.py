@@ -1,7 +1,5 @@
 """What every operator must do. An operator joins by having samples."""
 
-import importlib.util
-
 import pytest
 import torch
 from torch import Tensor
@@ -10,10 +8,9 @@ from hyperacc.guard import selftest
 from hyperacc.ops import probe
 from hyperacc.ops.operator import OPERATORS, backend_for, use_backend
 from hyperacc.ops.sample import Maker
-from tests.helpers import close, needs
+from tests.helpers import DEVICES, close, needs
 
-DEVICES = {"cpu": "cpu", "triton": "cuda" if torch.cuda.is_available() else "cpu"}
-BACKENDS = ["cpu", "triton"] if importlib.util.find_spec("triton") else ["cpu"]
+BACKENDS = [name for name in DEVICES if name != "reference"]
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
 every_sample = pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 import importlib
 import importlib.util
-import json
 import math
 import sys
 import types
@@ -15,10 +14,9 @@ from hyperacc import ops
 from hyperacc.ops import probe
 from hyperacc.ops.operator import use_backend
 from hyperacc.ops.polygon import MODES, reference
-from tests.helpers import ROOT, agree, close, feature, only, ran
+from tests.helpers import agree, close, feature, only, ran, upstream_vectors
 
 NAME = "native_rasterizer"
-VECTORS = ROOT.parent / "shared/reference/upstream_vectors.json"
 INTERPRETED = ["triton"] if importlib.util.find_spec("triton") and not torch.cuda.is_available() else []
 every_backend = pytest.mark.parametrize("backend", ["reference", "cpu", *INTERPRETED])
 
@@ -96,11 +94,10 @@ def test_whole_number_vertices_and_ties(backend):
     assert edges[[0, 0, 5, 5], [0, 5, 5, 0]].tolist() == [0, 0, 1, 2], "the lower edge of each corner"
 
 
-@pytest.mark.skipif(not VECTORS.exists(), reason="needs upstream's numbers")
 @every_backend
 def test_upstream_vectors(backend):
     module = extension()
-    for case in json.loads(VECTORS.read_text())["soft_polygon"]:
+    for case in upstream_vectors("soft_polygon"):
         vertices = torch.tensor(case["vertices"], requires_grad=True)
         settings, key = (case["width"], case["height"], case["inv_smoothness"]), "grad_vertices_of_sum"
         with use_backend(backend):
