@@ -3,6 +3,7 @@ import importlib.metadata
 import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -129,16 +130,44 @@ def images(count=4, seed=0):
     return torch.randn(count, 3, 8, 8, generator=generator), torch.randint(5, (count,), generator=generator)
 
 
-def run(*command, env=None, check=True, timeout=240):
-    """Run a command with this environment's programs first on the path."""
+def _variables(env):
+    """With this environment's programs first on the path."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     variables = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)} | (env or {})
-    variables = {name: value for name, value in variables.items() if value is not None}
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def run(*command, env=None, check=True, timeout=240):
     done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, env=variables, timeout=timeout
+        list(map(str, command)), capture_output=True, text=True, env=_variables(env), timeout=timeout
     )
     assert done.returncode == 0 or not check, done.stdout[-3000:] + done.stderr[-5000:]
     return done
+
+
+def start(*command, env=None):
+    return subprocess.Popen(
+        list(map(str, command)),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=_variables(env),
+        # A shell's background jobs inherit that Ctrl-C is ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+
+
+def interrupt_after(process, text):
+    """Press Ctrl-C once the text shows on stderr, however long the host takes. Returns stdout."""
+    shown = ""
+    while text not in shown:
+        line = process.stderr.readline()
+        assert line, shown
+        shown += line
+    process.send_signal(signal.SIGINT)
+    printed, complaints = process.communicate()
+    assert process.returncode == 130, shown + complaints
+    return printed
 
 
 def python(code, **kwargs):

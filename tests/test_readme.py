@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import textwrap
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from accelerate import Accelerator
 
 import hyperacc
 from tests import lightning_job
-from tests.helpers import ROOT, Mixed, images, run
+from tests.helpers import ROOT, Mixed, images, interrupt_after, run, start
 
 README = (ROOT / "README.md").read_text()
 PLAIN = """
@@ -46,9 +47,8 @@ def test_shell_snippets():
         report = Path("report.json")
         report.unlink(missing_ok=True)
         if "tune" in line:
-            done = run("bash", "-c", line.replace("--budget 300", "--budget 20"))
-            assert "speed-up" in done.stdout or "budget" in done.stdout
-            Path("hyperacc.yaml").exists() or Path("hyperacc.yaml").write_text("hyperacc:\n")  # a slow host
+            with start(*shlex.split(line, comments=True)) as tuner:
+                assert "Wrote hyperacc.yaml" in interrupt_after(tuner, "default set: ")
             continue
         done = run("bash", "-c", line, env={"HA_REPORT": str(report), "HA_USE_OPTIMIZER": "1"})
         assert (

@@ -2,7 +2,6 @@
 
 import io
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from hyperacc.tuning.progress import Progress
 from hyperacc.tuning.protocol import VARIABLE, Spec
 from hyperacc.tuning.results import OutOfTime
 from hyperacc.tuning.runner import Job, Runner
+from tests.helpers import interrupt_after, start
 
 JOB = str(Path(__file__).with_name("job.py"))
 BIN = Path(sys.executable).parent
@@ -63,11 +63,8 @@ def lab_for(scratch):
 
 
 def tuner(scratch, *command):
-    arguments = [BIN / "hyperacc", "tune", "--budget=900", "--steps=11", "--html=page.html", "--", *command]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    # A shell's background jobs inherit that Ctrl-C is ignored.
-    pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    return subprocess.Popen(arguments, env=os.environ | {"TMPDIR": str(scratch)}, **pipes)
+    flags = "--budget=900", "--steps=11", "--html=page.html"
+    return start("hyperacc", "tune", *flags, "--", *command, env={"TMPDIR": str(scratch)})
 
 
 def files():
@@ -132,10 +129,7 @@ def test_a_killed_tuner_leaves_nothing(scratch):
 
 def test_a_wrong_kernel_is_rejected_and_ctrl_c_ends_with_what_is_known(scratch):
     with tuner(scratch, sys.executable, JOB, "plain", "wrong") as process:
-        assert any("rmsnorm: wrong" in line for line in process.stderr)
-        process.send_signal(signal.SIGINT)
-        printed, _ = process.communicate()
-    assert process.returncode == 130
+        printed = interrupt_after(process, "rmsnorm: wrong")
     assert "the gradient norm of one parameter differs by 5.0e-02 in step 1" in printed
     assert "trials took turns" in printed and "the search was interrupted" in printed
     assert not resolve(config="hyperacc.yaml").enabled("rmsnorm")
