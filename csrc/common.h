@@ -62,7 +62,10 @@ struct Float16 { uint16_t bits; };
 HA_INLINE Vec splat(float value) { return value - Vec{}; }
 
 // Either gives `v` where that is NaN.
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+HA_INLINE Vec at_most(float limit, Vec v) { return _mm512_maskz_min_ps(0xFFFF, splat(limit), v); }
+HA_INLINE Vec at_least(float limit, Vec v) { return _mm512_maskz_max_ps(0xFFFF, splat(limit), v); }
+#elif defined(__AVX2__)
 HA_INLINE Vec at_most(float limit, Vec v) { return _mm256_min_ps(splat(limit), v); }
 HA_INLINE Vec at_least(float limit, Vec v) { return _mm256_max_ps(splat(limit), v); }
 #else
@@ -80,7 +83,16 @@ HA_INLINE float sum(Vec v) {
 
 // Turns a square of vectors over its diagonal.
 HA_INLINE void transpose(Vec (&v)[kLanes]) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  // Each round interleaves row i with row i + 8, which rotates the eight bits of a value's place by one.
+  const Ints low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, high = low + 8;
+#pragma GCC unroll 4
+  for (int round = 0; round < 4; ++round) {
+    Vec t[16];
+    for (int i = 0; i < 16; ++i) t[i] = _mm512_permutex2var_ps(v[i / 2], (__m512i)(i % 2 ? high : low), v[i / 2 + 8]);
+    for (int i = 0; i < 16; ++i) v[i] = t[i];
+  }
+#elif defined(__AVX2__)
   Vec t[8], u[8];
   for (int i = 0; i < 8; i += 2) t[i] = _mm256_unpacklo_ps(v[i], v[i + 1]), t[i + 1] = _mm256_unpackhi_ps(v[i], v[i + 1]);
   for (int i = 0; i < 4; ++i) {
@@ -161,11 +173,40 @@ HA_INLINE Vec round_to(Vec v) {
   else return v;
 }
 
+// A memcpy of part of a vector goes through the stack, so AVX-512 masks instead.
+// AddressSanitizer cannot see masked accesses.
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+#define HA_MASKED
+#endif
+
+template <class Raw>
+HA_INLINE void read_lanes(Raw& raw, const void* from, i64 count) {
+#ifdef HA_MASKED
+  if (!__builtin_constant_p(count) || (count != 1 && count != kLanes)) {
+    if constexpr (std::is_same_v<Raw, Vec>) raw = _mm512_maskz_loadu_ps(_bzhi_u32(0xFFFF, count), from);
+    else raw = (Shorts)_mm256_maskz_loadu_epi16(_bzhi_u32(0xFFFF, count), from);
+    return;
+  }
+#endif
+  std::memcpy(&raw, from, count * (sizeof raw / kLanes));
+}
+
+template <class Raw>
+HA_INLINE void write_lanes(void* to, Raw raw, i64 count) {
+#ifdef HA_MASKED
+  if (!__builtin_constant_p(count) || (count != 1 && count != kLanes)) {
+    if constexpr (std::is_same_v<Raw, Vec>) return _mm512_mask_storeu_ps(to, _bzhi_u32(0xFFFF, count), raw);
+    else return _mm256_mask_storeu_epi16(to, _bzhi_u32(0xFFFF, count), (__m256i)raw);
+  }
+#endif
+  std::memcpy(to, &raw, count * (sizeof raw / kLanes));
+}
+
 // Loads `count` values as float32. The other lanes are zero.
 template <class T>
 HA_INLINE Vec load(const T* from, i64 count = kLanes) {
   std::conditional_t<sizeof(T) == 4, Vec, Shorts> raw{};
-  std::memcpy(&raw, from, count * sizeof(T));
+  read_lanes(raw, from, count);
   if constexpr (std::is_same_v<T, BFloat16>) return (Vec)(widen(raw) << 16);
   else if constexpr (std::is_same_v<T, Float16>) return from_float16(raw);
   else return raw;
@@ -177,7 +218,7 @@ HA_INLINE void store(T* to, Vec v, i64 count = kLanes) {
   if constexpr (std::is_same_v<T, BFloat16>) raw = narrow(bfloat16_bits(v) >> 16);
   else if constexpr (std::is_same_v<T, Float16>) raw = to_float16(v);
   else raw = v;
-  std::memcpy(static_cast<void*>(to), &raw, count * sizeof(T));
+  write_lanes(to, raw, count);
 }
 
 // Calls body(index, count) across [begin, end). After inlining, count is a constant except in the tail.

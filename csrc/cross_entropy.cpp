@@ -3,30 +3,10 @@
 //   dx   = grad (softmax(x) - (1 - s) [c = target] - s / classes)
 // `stats` is [rows, 2]: the row's maximum and sum exp(x - maximum). One number would round away the
 // precision of the probabilities when the logits are large.
-#include "common.h"
+#include "softmax.h"
 
 namespace ha {
 namespace {
-
-HA_INLINE Vec first_lanes(Vec v, i64 count, float rest) {
-  for (i64 i = count; i < kLanes; ++i) v[i] = rest;
-  return v;
-}
-
-template <class T>
-HA_INLINE float maximum(const T* x, i64 size) {
-  Vec tops[4];
-  for (Vec& top : tops) top = splat(-INFINITY);
-  const auto raise = [](Vec& top, Vec v) HA_LAMBDA { top = top > v ? top : v; };
-  i64 i = 0;
-  for (; i + 4 * kLanes <= size; i += 4 * kLanes)
-    for (i64 v = 0; v < 4; ++v) raise(tops[v], load(x + i + v * kLanes));
-  each_vector(i, size, [&](i64 j, i64 n) HA_LAMBDA { raise(tops[0], first_lanes(load(x + j, n), n, -INFINITY)); });
-  float top = -INFINITY;
-  for (const Vec& v : tops)
-    for (i64 lane = 0; lane < kLanes; ++lane) top = std::max(top, v[lane]);
-  return top;
-}
 
 bool in_range(const i64* targets, i64 rows, i64 classes, i64 ignore_index) {
   return std::all_of(targets, targets + rows, [&](i64 t) { return t == ignore_index || (t >= 0 && t < classes); });
@@ -46,6 +26,7 @@ HA_EXPORT int ha_cross_entropy_forward(const void* logits, const i64* targets, f
         const T* x = static_cast<const T*>(logits) + row * classes;
         const float top = stats[2 * row] = maximum(x, classes);
         const float total = stats[2 * row + 1] = sum_over(classes, [&](i64 i, i64 n) HA_LAMBDA {
+          __builtin_prefetch(x + classes + i, 0, 2);  // the next row, while this one keeps the core busy
           return first_lanes(exp(load(x + i, n) - top), n, 0);
         });
         double loss = std::log(total) + (1 - smoothing) * (top - load(x + targets[row], 1)[0]);

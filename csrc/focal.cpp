@@ -31,7 +31,9 @@ struct Problem {
   float gamma, alpha;
 
   bool has_class_above(i64 highest) const {
-    return targets && std::any_of(targets, targets + rows, [&](i64 t) { return t > highest; });
+    i64 top = highest;  // without an early exit, the loop is vectorised
+    for (i64 row = 0; targets && row < rows; ++row) top = std::max(top, targets[row]);
+    return top > highest;
   }
 
   float weight(i64 target) const { return weights && target >= 0 && target < classes ? weights[target] : 1; }
@@ -52,6 +54,11 @@ void softmax_rows(const Problem& in, i64 first, i64 count) {
   constexpr i64 kTile = 256;
   const T* x = static_cast<const T*>(in.logits) + first * in.classes;
   const i64 classes = in.classes;
+  // The reads below jump between rows, which the hardware does not foresee.
+  for (i64 i = 0; classes <= kTile && i < kLanes * classes; i += 64 / sizeof(T)) {
+    __builtin_prefetch(x + 4 * kLanes * classes + i);
+    if (in.grad) __builtin_prefetch(static_cast<T*>(in.out) + (first + 4 * kLanes) * classes + i, 1);
+  }
   alignas(64) float chosen_values[kLanes] = {}, weights[kLanes] = {}, targets[kLanes] = {};
   for (i64 row = 0; row < count; ++row) {
     const i64 t = std::max<i64>(in.targets[first + row], -1);

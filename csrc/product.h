@@ -13,10 +13,13 @@
 
 namespace ha {
 
+// The values in a cache line.
+constexpr i64 kLine = 16;
 // A tile of C fills the registers.
 constexpr i64 kRows = 6, kVectors = kLanes == 16 ? 4 : 2, kPanel = kVectors * kLanes;
-// The most terms of one pass over C, and the most values in a packed block of B.
-constexpr i64 kDepth = 512, kBlock = 64 * 1024;
+// The most terms of one pass over C, and the most values in a packed block of B: half of L2, which is
+// twice as large on CPUs with AVX-512.
+constexpr i64 kDepth = 512, kBlock = 8 * 1024 * std::max<i64>(kLanes, 8);
 // A transposed A is packed in strips: whole cache lines and whole tiles wide, and at most this deep.
 constexpr i64 kStrip = 48, kStripDepth = 256;
 
@@ -41,7 +44,7 @@ HA_INLINE void pack_rows(float* block, i64 depth, i64 width, Row row) {
     const float *from = row(k), *ahead = row(std::min(k + 6, depth - 1));
     for (i64 n = 0; n < width; n += kPanel) {
       float* to = block + n * depth + k * kPanel;
-      __builtin_prefetch(ahead + n);
+      for (i64 i = 0; i < kPanel; i += kLine) __builtin_prefetch(ahead + n + i);
       if (n + kPanel <= width) std::memcpy(to, from + n, kPanel * sizeof(float));
       else std::fill(std::copy(from + n, from + width, to), to + kPanel, 0.0f);
     }
@@ -79,7 +82,8 @@ struct Rows {
 template <i64 kStep, i64 kHeight>
 HA_INLINE void multiply_tile(const Rows& rows, const float* panel, i64 depth, i64 column, i64 width, bool add) {
   Vec sums[kHeight][kVectors] = {};
-  for (i64 r = 0; r < kHeight; ++r) __builtin_prefetch(rows.c[r] + column + kPanel - 1, 1);
+  for (i64 r = 0; r < kHeight; ++r)
+    for (i64 i = kLine - 1; i < std::max(kPanel, kLine); i += kLine) __builtin_prefetch(rows.c[r] + column + i, 1);
 #pragma GCC unroll 4
   for (i64 k = 0; k < depth; ++k) {
     Vec b[kVectors];
@@ -109,13 +113,13 @@ HA_INLINE void multiply_tile(const Rows& rows, const float* panel, i64 depth, i6
     });
 }
 
-// Multiplies rows by a packed block, and meanwhile fetches the rows of A that come `next`.
-template <i64 kStep>
-__attribute__((noinline)) void multiply_rows(const Rows& rows, const Rows& next, const float* block, i64 depth,
-                                             i64 width, bool add) {
-  for (i64 column = 0, k = 0; column < width; column += kPanel) {
-    for (; kStep == 1 && k < depth && k * width < (column + kPanel) * depth; k += 16)
-      for (i64 r = 0; r < kRows; ++r) __builtin_prefetch(next.a[r] + k, 0, 2);
+// Multiplies rows by a packed block. Between the tiles it calls fetch(0), ..., fetch(fetches - 1), which ask for
+// the part of A that comes next.
+template <i64 kStep, class Fetch>
+__attribute__((noinline)) void multiply_rows(const Rows& rows, const float* block, i64 depth, i64 width, bool add,
+                                             i64 fetches, Fetch fetch) {
+  for (i64 column = 0, i = 0; column < width; column += kPanel) {
+    for (; i < fetches && i * width < (column + kPanel) * fetches; ++i) fetch(i);
     if (rows.count > 4) multiply_tile<kStep, kRows>(rows, block + column * depth, depth, column, width, add);
     else multiply_tile<kStep, 4>(rows, block + column * depth, depth, column, width, add);
   }
@@ -135,7 +139,10 @@ HA_INLINE void multiply(i64 count, const float* block, i64 depth, i64 width, boo
   for (int now = 0, last = false; !last; now ^= 1) {
     last = count == 0;
     if (!last) take(pair[now ^ 1]);
-    multiply_rows<1>(pair[now], pair[last ? now : now ^ 1], block, depth, width, add);
+    const Rows& next = pair[now ^ 1];
+    multiply_rows<1>(pair[now], block, depth, width, add, last ? 0 : ceil_div(depth, kLine), [&](i64 i) HA_LAMBDA {
+      for (const float* row : next.a) __builtin_prefetch(row + i * kLine, 0, 2);
+    });
   }
 }
 
@@ -157,7 +164,10 @@ HA_INLINE void multiply_transposed(Workspace& space, i64 count, i64 depth, i64 w
     for (i64 m = 0; m < size; m += kRows) {
       Rows rows{{space.strip + m * depth}, {}, std::min(kRows, size - m)};
       for (i64 r = 0; r < kRows; ++r) rows.c[r] = c + (first + m + std::min(r, rows.count - 1)) * stride;
-      multiply_rows<kRows>(rows, rows, space.block, depth, width, add);
+      const i64 begin = depth * m / kStrip, end = first + kStrip < count ? depth * (m + kRows) / kStrip : begin;
+      multiply_rows<kRows>(rows, space.block, depth, width, add, end - begin, [&](i64 k) HA_LAMBDA {
+        for (i64 i = 0; i < kStrip; i += kLine) __builtin_prefetch(row(begin + k) + first + kStrip + i, 0, 2);
+      });
     }
   }
 }
@@ -170,14 +180,15 @@ Space* workspace() {
   return own.get();
 }
 
-// Calls body(workspace, task) for each task, in parallel.
+// Calls body(workspace, task) for each task. Threads claim them as they go, so a slow core holds up no other.
 template <class Space = Workspace, class Body>
 Status parallel_products(i64 tasks, Body body) {
   std::atomic<bool> failed{false};
-  const Status status = parallel_for(tasks, 1, [&](i64 begin, i64 end) {
+  std::atomic<i64> next{0};
+  const Status status = parallel_for(tasks, 1, [&](i64, i64) {
     Space* space = workspace<Space>();
     if (!space) failed = true;
-    for (i64 task = begin; space && task < end; ++task) body(*space, task);
+    for (i64 task; space && (task = next++) < tasks;) body(*space, task);
   });
   return failed ? kPoolFailed : status;
 }

@@ -36,31 +36,32 @@ struct FilterSpace : Workspace, Filters {};
 template <i64 kColumns>
 HA_INLINE void combine(const float* __restrict from, float* __restrict to, i64 filters, const float (&g)[3]) {
   const Vec g0 = splat(g[0]), g1 = splat(g[1]), g2 = splat(g[2]);
-  constexpr i64 kLine = kColumns * kLanes;
-  for (i64 i = 0; i < filters; i += kLanes, from += 3 * kLine, to += kLine)
-    for (i64 x = 0; x < kLine; x += kLanes)
-      store(to + x, g0 * load(from + x) + g1 * load(from + kLine + x) + g2 * load(from + 2 * kLine + x));
+  constexpr i64 kSpan = kColumns * kLanes;
+  for (i64 i = 0; i < filters; i += kLanes, from += 3 * kSpan, to += kSpan)
+    for (i64 x = 0; x < kSpan; x += kLanes)
+      store(to + x, g0 * load(from + x) + g1 * load(from + kSpan + x) + g2 * load(from + 2 * kSpan + x));
 }
 
 // The adjoint: to[i][y][x] (+)= g[y] * from[i][x].
 template <i64 kColumns>
 HA_INLINE void spread(const float* __restrict from, float* __restrict to, i64 filters, const float (&g)[3], bool add) {
   const Vec factors[3] = {splat(g[0]), splat(g[1]), splat(g[2])};
-  constexpr i64 kLine = kColumns * kLanes;
-  for (i64 i = 0; i < filters; i += kLanes, from += kLine, to += 3 * kLine)
+  constexpr i64 kSpan = kColumns * kLanes;
+  for (i64 i = 0; i < filters; i += kLanes, from += kSpan, to += 3 * kSpan)
     for (i64 y = 0; y < 3; ++y)
-      for (i64 x = 0; x < kLine; x += kLanes)
-        store(to + y * kLine + x, factors[y] * load(from + x) + (add ? load(to + y * kLine + x) : Vec{}));
+      for (i64 x = 0; x < kSpan; x += kLanes)
+        store(to + y * kSpan + x, factors[y] * load(from + x) + (add ? load(to + y * kSpan + x) : Vec{}));
 }
 
 // Writes a vector for each of the nine taps of `count` filters that lie `stride` apart. Other lanes are zero.
 HA_INLINE void gather_taps(const float* from, i64 stride, i64 count, float* to) {
   i64 done = 0;
-  if (kLanes < 9 && count == kLanes) {
+  if (count == kLanes) {
+    constexpr i64 kTaps = std::min<i64>(kLanes, 9);
     Vec square[kLanes];
-    for (i64 i = 0; i < kLanes; ++i) square[i] = load(from + i * stride);
+    for (i64 i = 0; i < kLanes; ++i) square[i] = load(from + i * stride, kTaps);
     transpose(square);
-    for (; done < kLanes; ++done) store(to + done * kLanes, square[done]);
+    for (; done < kTaps; ++done) store(to + done * kLanes, square[done]);
   }
   for (i64 t = done; t < 9; ++t)
     for (i64 i = 0; i < kLanes; ++i) to[t * kLanes + i] = i < count ? from[i * stride + t] : 0;

@@ -75,6 +75,11 @@ def describe() -> str:
     return _load()[1]
 
 
+def is_tuned() -> bool:
+    """True for the instruction sets on which our matrix product keeps up with a vendor's library."""
+    return describe() in ("avx2", "avx512")
+
+
 def struct(*fields: int) -> Any:
     """A C struct of 64-bit integers, to pass as a pointer."""
     return (ctypes.c_int64 * len(fields))(*fields)

@@ -23,7 +23,7 @@ def _route_class(layer: nn.Conv2d) -> type[Route] | None:
     if isinstance(layer.padding, str) or layer.padding_mode != "zeros" or layer.dilation != (1, 1):
         return None
     pointwise = layer.groups == 1 and layer.kernel_size == (1, 1) and layer.padding == (0, 0)
-    if pointwise and native.describe() != "avx2":  # the only kernels known to keep up with torch's product
+    if pointwise and not native.is_tuned():
         return Pointwise
     if not native.available():
         return None

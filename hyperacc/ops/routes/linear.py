@@ -1,8 +1,8 @@
 """Routes for `nn.Linear`.
 
-torch sends float32 products to MKL, which on AMD CPUs is behind oneDNN or our own AVX2 product. On CPUs
-without 16-bit instructions it multiplies bfloat16 and float16 many times slower than float32, although their
-products are exact in float32 and both ways accumulate there.
+torch sends float32 products to MKL, which on AMD CPUs is behind our own product and often oneDNN. On
+CPUs without 16-bit instructions it multiplies bfloat16 and float16 many times slower than float32, although
+their products are exact in float32 and both ways accumulate there.
 """
 
 from __future__ import annotations
@@ -89,11 +89,8 @@ class _Own(torch.autograd.Function):
         )
 
 
-@functools.cache
 def _float32_route() -> Any:
-    """Chosen once, so that a recomputed forward pass takes the same."""
-    by_timing = native.describe() == "avx2" and not torch.are_deterministic_algorithms_enabled()
-    return _Own if by_timing and not _onednn_wins() else _OneDnn if _onednn() else None
+    return _Own if native.is_tuned() else _OneDnn if _onednn() else None
 
 
 class _Widened(torch.autograd.Function):
