@@ -22,9 +22,12 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from hyperacc import compat
 from hyperacc.bench.contender import MARK, has_lightning
 from hyperacc.bench.workloads import WORKLOADS
 from hyperacc.hardware import devices
+from hyperacc.ops import native
+from hyperacc.ops.routes import linear
 
 WARM_UP = 4
 
@@ -94,9 +97,15 @@ def _floor(workload: str, arguments: argparse.Namespace) -> float:
     counts = {torch.ops.aten.convolution_backward: _convolution_backward}
     with FlopCounterMode(display=False, custom_mapping=counts) as counter:
         job.loss(model, *batch).backward()
-    side, half = (1536, False) if device == "cpu" else (8192, arguments.precision == "bf16-mixed")
-    square = torch.randn(side, side, device=device, dtype=torch.bfloat16 if half else torch.float32)
-    best = min(devices.adapter(device).seconds(lambda: square @ square) for _ in range(5))
+    side = 1536 if device == "cpu" else 8192
+    square = torch.randn(side, side, device=device)
+    products = [lambda: square @ square]
+    if device == "cpu" and native.is_tuned():
+        products.append(lambda: linear.linear(square, square, None))
+    if arguments.precision == "bf16-mixed" and (device != "cpu" or compat.cpu_multiplies(torch.bfloat16)):
+        half = square.bfloat16()
+        products.append(lambda: half @ half)
+    best = min(map(devices.adapter(device).seconds, products * 10))
     return counter.get_total_flops() / (2 * side**3) * best
 
 
