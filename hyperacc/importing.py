@@ -31,7 +31,7 @@ class _Finder:
         return spec
 
 
-class _Loader:
+class LoaderProxy:
     def __init__(self, real: Any) -> None:
         self._real = real
 
@@ -39,9 +39,14 @@ class _Loader:
         return getattr(self._real, name)
 
     def exec_module(self, module: Any) -> None:
-        name = module.__spec__.name
         module.__spec__.loader = module.__loader__ = self._real
         self._real.exec_module(module)
+
+
+class _Loader(LoaderProxy):
+    def exec_module(self, module: Any) -> None:
+        name = module.__spec__.name
+        super().exec_module(module)
         for callback in _waiting.pop(name, ()):
             callback(sys.modules[name])
 

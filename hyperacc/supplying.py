@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from hyperacc.importing import find_after
+from hyperacc.importing import LoaderProxy, find_after
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -64,12 +64,10 @@ class _Finder:
         return spec
 
 
-class _Loader:
+class _Loader(LoaderProxy):
     def __init__(self, real: Any, supply: bool) -> None:
-        self._real, self._supply = real, supply
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
+        super().__init__(real)
+        self._supply = supply
 
     def _stand_in(self, name: str, error: ImportError) -> StandIn:
         """For an extension that was built against another torch."""
@@ -88,9 +86,8 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         name = module.__spec__.name
         if not isinstance(module, StandIn):
-            module.__spec__.loader = module.__loader__ = self._real
             try:
-                self._real.exec_module(module)
+                super().exec_module(module)
             except ImportError as error:
                 sys.modules[name] = self._stand_in(name, error)
                 sys.modules[name].__spec__ = module.__spec__
