@@ -77,6 +77,11 @@ def onednn_linear() -> Callable[..., torch.Tensor] | None:
     return lambda x, weight, bias=None: linear(x, weight, bias, "none", [], "")
 
 
+def twister_state(state: torch.Tensor) -> torch.Tensor | None:
+    """The Mersenne Twister within the CPU generator's state, as csrc/bernoulli.cpp reads it."""
+    return state[8:] if state.shape == (5056,) else None
+
+
 def is_plain_conv(cls: Any) -> bool:
     """True for Conv2d and for subclasses that compute as it does."""
     names = ("forward", "_conv_forward")

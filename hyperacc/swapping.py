@@ -151,6 +151,20 @@ def interceptor(name: str, traced: Callable[..., Any] | None = None) -> Callable
     return build
 
 
+def surrounding(name: str, context: Callable[[Any, Any], contextlib.AbstractContextManager[Any]]) -> type:
+    """A mixin for `swap` that runs `forward` within `context(state, args)`, except under the compiler."""
+    attribute = STATE_PREFIX + name
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or attribute not in self.__dict__:
+            return below(mixin, self, "forward")(*args, **kwargs)
+        with context(self.__dict__[attribute], (*args, *kwargs.values())):
+            return below(mixin, self, "forward")(*args, **kwargs)
+
+    mixin = type(name, (), {"forward": forward})
+    return mixin
+
+
 def swap(module: nn.Module, mixin: type, name: str, state: object, edits: Edits) -> None:
     """Put `mixin` in front of the module's class, and `state` in its attribute `_hyperacc_<name>`.
 

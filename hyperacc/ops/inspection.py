@@ -68,10 +68,14 @@ def globals_used(model: nn.Module) -> Iterator[tuple[Any, str, Any]]:
             yield owner, name, vars(owner)[name]
 
 
+def names_used(module: nn.Module) -> set[str]:
+    """The globals and attributes that the module's code names."""
+    return {name for function in functions_of(module) for name in function.__code__.co_names}
+
+
 def mentions(module: nn.Module, *words: str) -> bool:
     """True if the module's code names one of the words. It keeps probes away from unrelated code."""
-    names = {name.lower() for function in functions_of(module) for name in function.__code__.co_names}
-    return any(word in name for name in names for word in words)
+    return any(word in name.lower() for name in names_used(module) for word in words)
 
 
 def is_stateless(module: nn.Module) -> bool:

@@ -60,6 +60,8 @@ FEATURES = (
     Feature("batchnorm", "BatchNorm on CPU by a faster route, where there is one."),
     Feature("matmul", "`Linear` on CPU by a faster route, where there is one."),
     Feature("conv", "float32 `Conv2d` on CPU by a faster route, where there is one."),
+    Feature("attention", "`scaled_dot_product_attention` on CPU by a faster route, where there is one."),
+    Feature("bernoulli", "Draws torch's own dropout masks on CPU, bit for bit, faster."),
     Feature("channels_last", "Runs 2-D convolutions in channels_last."),
     Feature("compile", "`torch.compile` in place. Auto: on GPUs, not on CPU."),
     Feature("optimizer", "torch's fused step for Adam, AdamW and SGD."),

@@ -33,6 +33,8 @@ _ORDER = {
         "fuse:FocalLoss",
         "fuse:Matmul",
         "fuse:Conv",
+        "fuse:Attention",
+        "fuse:Bernoulli",
         "fuse:CrossEntropy",
         "fuse:LinearCrossEntropy",
         "syncbn:BatchNorm",

@@ -22,7 +22,7 @@ from hyperacc.ops.masking import targets as dropout
 from hyperacc.ops.replacement import FunctionSite, Site, Unknown
 from hyperacc.ops.rmsnorm import targets as rmsnorm
 from hyperacc.ops.rotary import targets as rope
-from hyperacc.ops.routes import convolution, linear
+from hyperacc.ops.routes import attention, bernoulli, convolution, linear
 from hyperacc.passes.base import DETERMINISTIC, Declined, Pass, Phase, counted
 from hyperacc.patching import Edits, Shared
 
@@ -202,3 +202,20 @@ class Conv(_CpuRoute):
     name = "conv"
     sought = "1x1, depthwise or wide convolution"
     find = convolution.find
+
+
+class Attention(_CpuRoute):
+    name = "attention"
+    sought = "module that calls scaled_dot_product_attention"
+    find = attention.find
+
+
+class Bernoulli(_CpuRoute):
+    name = "bernoulli"
+    sought = "dropout"
+    find = bernoulli.find
+
+    def declines(self, target: nn.Module) -> str | None:
+        if self.report.features["dropout"].status in ("pending", "applied"):
+            return "`dropout` draws the masks"
+        return super().declines(target) or bernoulli.obstacle()

@@ -7,9 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from hyperacc import ops
-from hyperacc.ops import probe
 from hyperacc.ops.masking import cpu, targets
-from tests.helpers import assert_same, close, feature, needs, observe, only, ran
+from tests.helpers import assert_same, feature, observe, only, ran
 
 
 @given(st.floats(0.01, 0.99), st.integers(0, 999))
@@ -92,37 +91,3 @@ def test_the_residual_patterns_match_the_stock_module_with_our_masks(build, monk
     monkeypatch.setattr(targets, "seeded", lambda x, r, *rest: residuals.append(r) or seeded(x, r, *rest))
     assert_same(observe(only(model, dropout=True), call), expected)
     assert residuals[-1] is inputs[names[-1]]
-
-
-BLIND = (
-    torch.rand(2, 1, 6, 6, generator=torch.Generator().manual_seed(0))
-    .gt(0.3)
-    .index_fill(2, torch.tensor(1), False)
-)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        {"is_causal": True, "scale": 0.2},
-        pytest.param({"attn_mask": BLIND}, marks=needs("torch", "2.5")),
-        {"attn_mask": torch.arange(6.0)[None]},
-    ],
-)
-def test_attention_matches_torchs_with_the_same_mask(settings):
-    model = only(nn.Linear(1, 1), dropout=True)
-    q, k, v = (torch.randn(2, 3, 6, 8, requires_grad=True) for _ in range(3))
-
-    def stock(q, k, v):
-        weights = F.scaled_dot_product_attention(q, k, torch.eye(6).expand(2, 3, 6, 6), **settings)
-        return ops.dropout(weights.contiguous(), 0.25) @ v
-
-    results = []
-    for function in (lambda *t: F.scaled_dot_product_attention(*t, dropout_p=0.25, **settings), stock):
-        torch.manual_seed(0)
-        results.append(probe.evaluate(function, (q, k, v)))
-    for got, want in zip(*results, strict=True):
-        close(got, want)
-    assert feature("dropout")["calls"] == 1
-    del model

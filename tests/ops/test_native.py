@@ -18,10 +18,11 @@ INSTRUCTION_SETS = {"default": "baseline", "avx2": "avx2", "avx512": "avx512"}
 @pytest.mark.parametrize("capability", INSTRUCTION_SETS)
 def test_each_instruction_set_meets_the_contract(capability):
     ladder, best = list(INSTRUCTION_SETS.values()), native.describe()
-    if ladder.index(INSTRUCTION_SETS[capability]) > ladder.index(best):
-        pytest.skip(f"this CPU lacks {capability}")
-    selection = "(float64 and not triton) or every_16_bit"
-    files = [str(ROOT / "tests/ops/test_contract.py"), __file__]
+    if ladder.index(INSTRUCTION_SETS[capability]) >= ladder.index(best):
+        pytest.skip(f"the other tests run on {best}, the best that this CPU has")
+    selection = "(float64 and not triton) or every_16_bit or bit_for_bit"
+    suites = "ops/test_contract", "passes/test_conv", "passes/test_attention", "passes/test_bernoulli"
+    files = [*(str(ROOT / f"tests/{name}.py") for name in suites), __file__]
     code = f"""
         import sys, pytest
         from hyperacc.ops import native

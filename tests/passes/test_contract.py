@@ -34,6 +34,13 @@ TOKENS = torch.arange(24).view(2, 12)
 LLAMA = tiny_llama, lambda model: model(TOKENS, labels=TOKENS).loss
 MODELS |= dict.fromkeys(("rope", "gated_mlp", "cross_entropy", "linear_cross_entropy"), LLAMA)
 MODELS |= {"fast_gelu": MIXED, "dropout": (lambda: nn.Sequential(Mixed(), nn.Dropout()), MIXED[1])}
+MODELS |= dict.fromkeys(
+    ("attention", "bernoulli"),
+    (
+        lambda: nn.TransformerEncoderLayer(64, 4, 32),
+        lambda model: model(images(32)[0].view(96, 1, 64).tile(2, 1)),
+    ),
+)
 OTHERS = {
     Phase.PROCESS: Mixed,
     Phase.OPTIMIZER: lambda: torch.optim.AdamW(Mixed().parameters()),
@@ -73,7 +80,8 @@ def snapshot(target):
     parts = list(target.modules()) if isinstance(target, nn.Module) else [target]
     objects = [(id(type(part)), {name: id(value) for name, value in vars(part).items()}) for part in parts]
     process = gc.get_threshold(), gc.isenabled(), gc.get_freeze_count() > 1000, dict(os.environ)
-    return objects, process, os.sched_getaffinity(0), dict(vars(torch.Tensor)), dict(vars(nn.functional))
+    functions = {name: value for name, value in vars(nn.functional).items() if callable(value)}
+    return objects, process, os.sched_getaffinity(0), dict(vars(torch.Tensor)), functions
 
 
 def target_of(cls):

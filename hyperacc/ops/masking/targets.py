@@ -1,4 +1,4 @@
-"""Finds dropout: `nn.Dropout`, `F.dropout`, attention on CPU, and dropout followed by a residual add."""
+"""Finds dropout: `nn.Dropout`, `F.dropout`, and dropout followed by a residual add."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from hyperacc import compat
 from hyperacc.ops import inspection, probe
 from hyperacc.ops.masking import draw_seed, seeded
-from hyperacc.ops.operator import autocast_dtype, is_plain
 from hyperacc.ops.replacement import FunctionSite, Gate, Replacement, Site, leading_excerpt
 from hyperacc.ops.sample import Maker
 from hyperacc.swapping import interceptor, stock_class
@@ -166,37 +165,4 @@ def _functional(gate: Gate, original: Any, args: Any, kwargs: Any) -> Any:
     return _drop(gate, *arguments)
 
 
-def _attention(gate: Gate, original: Any, args: Any, kwargs: Any) -> Any:
-    """With dropout, torch's CPU attention builds all the weights anyway, and its mask is slow."""
-    p, mask, known = (
-        kwargs.get("dropout_p"),
-        kwargs.get("attn_mask"),
-        {"dropout_p", "attn_mask", "scale", "is_causal"},
-    )
-    if not p or len(args) != 3 or kwargs.keys() - known or probe.is_running() or not is_plain((*args, mask)):
-        return None
-    q, k, v = args
-    exact = all(t.dtype == torch.float32 and t.dim() > 1 for t in args) and not autocast_dtype(q)
-    if q.device.type != "cpu" or not exact or not 0 < p < 1:
-        return None
-    if mask is not None and (kwargs.get("is_causal") or mask.dtype not in (torch.bool, q.dtype)):
-        return None
-    scores = (q * (q.shape[-1] ** -0.5 if kwargs.get("scale") is None else kwargs["scale"])) @ k.mT
-    if kwargs.get("is_causal"):
-        scores += scores.new_full(scores.shape[-2:], -math.inf).triu(1)
-    if mask is None:
-        weights = scores.softmax(-1)
-    else:
-        bias = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
-        # A row that may attend to nothing gives zeros, as in torch.
-        blind = bias.isneginf().all(-1, keepdim=True)
-        weights = scores.add_(bias.masked_fill(blind, 0)).softmax(-1)
-        weights = weights.masked_fill(blind, 0) if blind.any() else weights
-    dropped = _drop(gate, weights, p, True)
-    return (torch.dropout(weights, p, True) if dropped is None else dropped) @ v
-
-
-FUNCTIONS = (
-    FunctionSite(nn.functional, "dropout", _functional),
-    FunctionSite(nn.functional, "scaled_dot_product_attention", _attention),
-)
+FUNCTIONS = (FunctionSite(nn.functional, "dropout", _functional),)

@@ -1,0 +1,221 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import example, given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from hyperacc.guard import timing
+from hyperacc.ops import probe
+from hyperacc.ops.routes import flash
+from hyperacc.ops.routes.flash import Settings
+from tests.helpers import agree, assert_matches, close, feature, needs, only, ran, tiny_llama, with_twin
+
+
+class Attend(nn.Module):
+    def forward(self, *args, **kwargs):
+        return F.scaled_dot_product_attention(*args, **kwargs)
+
+
+def heads(batch=2, count=3, rows=70, width=24):
+    return torch.randn(batch, rows, count, width).transpose(1, 2).requires_grad_()
+
+
+def by_the_formula(q, k, v, mask, settings):
+    k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+    scores = q @ k.mT * settings.scale
+    if settings.causal:
+        mask = torch.ones(scores.shape[2:], dtype=torch.bool).tril()
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    weights = (scores - scores.detach().amax(-1, keepdim=True).clamp(min=-1e38)).exp()
+    weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-30)
+    return torch.dropout(weights.contiguous(), settings.p, True) @ v
+
+
+def seeded(function):
+    return lambda *tensors: (torch.manual_seed(5), function(*tensors))[1]
+
+
+@given(
+    st.tuples(st.integers(1, 2), st.integers(1, 2), st.integers(1, 3)),
+    st.tuples(st.integers(3, 140), st.integers(8, 140), st.integers(2, 80)),
+    st.sampled_from(["none", "causal", "padding", "pairs", "added"]),
+    st.sampled_from([0.0, 0.25]),
+)
+@example((1, 1, 2), (530, 530, 80), "causal", 0.25)  # several blocks of keys
+@example((1, 1, 1), (70, 530, 256), "causal", 0.0)  # keys that no query sees
+@example((1, 1, 1), (330, 70, 130), "causal", 0.0)
+@example((2, 1, 1), (65, 600, 16), "padding", 0.0)  # a whole block is hidden
+@example((1, 2, 1), (9, 515, 64), "added", 0.25)
+def test_the_kernel_matches_float64(counts, sizes, masking, p):
+    (batch, key_heads, group), (queries, keys, width) = counts, sizes
+    q = heads(batch, key_heads * group, queries, width)
+    k, v = (heads(batch, key_heads, keys, width) for _ in "kv")
+    mask = {
+        "padding": (torch.arange(keys) >= keys // 2 - 1).expand(batch, 1, 1, keys),
+        "pairs": (torch.rand(keys, queries) < 0.7).t() & (torch.arange(queries) != 1)[:, None],
+        "added": 3 * torch.randn(q.shape[1], queries, keys),
+    }.get(masking)
+    settings = Settings(p, masking == "causal", width**-0.5)
+    ours = seeded(lambda *t: flash.attention(settings, *t, mask))
+    agree(ours, seeded(lambda *t: by_the_formula(*t, mask, settings)), q, k, v, tolerance=2e-5)
+
+
+def test_the_result_does_not_depend_on_the_threads():
+    tensors = heads(), heads(), heads()
+    results = []
+    for count in (3, 1):
+        torch.set_num_threads(count)
+        results.append(probe.evaluate(lambda *t: flash.attention(Settings(0, True, 0.2), *t, None), tensors))
+    assert all(map(torch.equal, *results))
+
+
+def test_rows_of_the_lowest_number_and_huge_scores_match_float64():
+    mask = torch.zeros(70, 70)
+    mask[:, 50:] = torch.finfo(torch.float32).min
+    mask[3] = -(2.0**100)
+    model, settings = only(Attend(), attention=True), Settings(0.0, False, 24**-0.5)
+    agree(
+        lambda *t: model(*t, mask), lambda *t: by_the_formula(*t, mask, settings), heads(), heads(), heads()
+    )
+    huge = heads() * 1e6, heads() * 1e6, heads()
+    results = probe.evaluate(lambda *t: flash.attention(settings, *t, None), huge)
+    assert all(t.isfinite().all() for t in results) and ran("attention")
+
+
+def test_equal_values_as_in_detrs_first_layer_pass_the_guard():
+    only(Attend(), attention=True)(heads(), heads(), torch.randn(24).expand(2, 3, 70, 24))
+    assert ran("attention")
+
+
+def test_one_query_and_one_key():
+    q, k, v = (heads(rows=1) for _ in "qkv")
+    close(flash.attention(Settings(0.0, True, 1.0), q, k, v, None), v)
+
+
+def test_nan_reaches_the_rows_that_torchs_does():
+    q, k, v = (heads().detach() for _ in "qkv")
+    q[0, 1, 5, 2] = k[1, 0, 9, 0] = math.nan
+    expected = by_the_formula(q, k, v, None, Settings(0.0, False, 1.0))
+    assert torch.equal(only(Attend(), attention=True)(q, k, v).isnan(), expected.isnan()) and ran("attention")
+
+
+@pytest.mark.parametrize("contiguous", [False, True])
+@pytest.mark.parametrize("settings", [{}, {"is_causal": True, "scale": 0.1}, {"dropout_p": 0.2}], ids=str)
+def test_values_layout_and_random_draws_are_torchs(settings, contiguous):
+    tensors = [t.contiguous() if contiguous else t for t in (heads(), heads(), heads())]
+    results = []
+    for model in with_twin(Attend(), attention=True):
+        results.append(
+            [*probe.evaluate(seeded(lambda *t, m=model: m(*t, **settings)), tensors), torch.rand(2)]
+        )
+    for got, want in zip(*results, strict=True):
+        close(got, want)
+    assert results[0][0].stride() == results[1][0].stride() and ran("attention")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("p", [0.0, 0.2])
+def test_under_autocast(dtype, p, monkeypatch):
+    monkeypatch.setattr(timing, "time_share", lambda *_: 0.5)
+    model, mask = only(Attend(), attention=True), torch.randn(70, 70)
+    ours = torch.autocast("cpu", dtype)(seeded(lambda q, k, v: model(q, k, v.to(dtype), mask, p)))
+    exact = seeded(lambda *t: by_the_formula(*t, mask, Settings(p, False, 24**-0.5)))
+    agree(ours, exact, heads(), heads(), heads(), tolerance=probe.TOLERANCE[dtype])
+    assert ours(heads(), heads(), heads()).dtype == dtype and ran("attention")
+
+
+def test_a_gradient_penalty_batched_gradients_and_a_result_changed_in_place():
+    model, stock = with_twin(Attend(), attention=True)
+
+    def penalty(m):
+        def of(x):
+            y = m(x, x, x.detach(), dropout_p=0.2).mul_(2)
+            return torch.autograd.grad(y.square().sum(), x, create_graph=True)[0]
+
+        return seeded(of)
+
+    x, grads = heads(), torch.randn(2, 2, 3, 70, 24)
+    agree(penalty(model), penalty(stock), x, tolerance=1e-4)
+    outputs = (seeded(lambda m=m: m(x, x, x, dropout_p=0.2))() for m in (model, stock))
+    close(*(torch.autograd.grad(y, x, grads, is_grads_batched=True)[0] for y in outputs))
+    assert feature("attention")["calls"] == 2
+
+
+@needs("torch", "2.5")  # for grouped heads, and zeros in a row that sees nothing
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("reentrant", [None, True, False])
+def test_llama_with_dropout_padding_and_checkpointing(reentrant, padded):
+    model = tiny_llama(attention_dropout=0.1 * padded)
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    tokens = torch.randint(96, (2, 64))
+    mask = (torch.arange(64) >= torch.tensor([[0], [9]])) if padded else None
+    assert_matches(*with_twin(model, attention=True), lambda m: m(tokens, mask, labels=tokens).loss)
+    assert ran("attention")
+
+
+def test_a_module_that_checkpoints_its_own_attention_is_left_alone():
+    class Saving(nn.Module):
+        def forward(self, x):
+            return checkpoint(self.attend, x, use_reentrant=False)
+
+        def attend(self, x):
+            return F.scaled_dot_product_attention(x, x, x)
+
+    agree(only(Saving(), attention="auto"), Saving(), heads())
+    assert feature("attention")["status"] == "skipped"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m: m(heads(), heads(), heads(), torch.randn(70, 70, requires_grad=True)),
+        lambda m: m(heads(), heads(), heads(width=8)),
+        lambda m: m(heads(1), heads(), heads()),
+        lambda m: m(*(heads().double() for _ in "qkv")),
+        lambda m: m(*(heads(width=257) for _ in "qkv")),
+        lambda m: m(*(heads(4)[:, 0] for _ in "qkv")),
+        lambda m: m(*(heads(rows=8) for _ in "qkv")),
+        lambda m: sdpa_kernel(SDPBackend.MATH)(m)(heads(), heads(), heads()),
+    ],
+    ids=[
+        "learned mask",
+        "other width",
+        "broadcast",
+        "float64",
+        "wide",
+        "no heads",
+        "small",
+        "chosen backend",
+    ],
+)
+def test_other_forms_stay_with_torch(call):
+    assert torch.equal(*(seeded(call)(m) for m in with_twin(Attend(), attention=True)))
+    assert feature("attention")["calls"] == 0
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda m: m(heads(), heads(width=25), heads(width=25)),
+        lambda m: m(heads(count=4), heads(count=2), heads(count=2)),
+        lambda m: m(heads(), heads(), heads(), torch.ones(70, 69)),
+        lambda m: m(heads(), heads(), heads(), torch.ones(70, 70, dtype=torch.long)),
+        lambda m: m(heads(), heads().half(), heads()),
+        lambda m: m(heads(), heads(), heads(), causal=True),
+    ],
+)
+def test_the_users_error_passes_even_after_good_calls(mistake):
+    model, stock = with_twin(Attend(), attention=True)
+    model(heads(), heads(), heads())
+    with pytest.raises((RuntimeError, TypeError)) as theirs:
+        mistake(stock)
+    with pytest.raises(theirs.type) as ours:
+        mistake(model)
+    assert str(ours.value) == str(theirs.value)
