@@ -74,7 +74,8 @@ def onednn_linear() -> Callable[..., torch.Tensor] | None:
     if not torch.backends.mkldnn.is_available() or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         return None
     linear = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x, weight, bias=None: linear(x, weight, bias, "none", [], "")
+    # It ignores the stride of the bias.
+    return lambda x, w, bias=None: linear(x, w, None if bias is None else bias.contiguous(), "none", [], "")
 
 
 def twister_state(state: torch.Tensor) -> torch.Tensor | None:

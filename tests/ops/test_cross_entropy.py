@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from hyperacc import ops
+from hyperacc.ops.routes import product
 from hyperacc.ops.sample import Maker
 from tests.helpers import agree, assert_matches, feature, needs, only, ran, tiny_llama, with_twin
 from tests.ops import architectures
@@ -122,3 +123,16 @@ def test_a_loss_function_that_the_user_sets_is_used():
     model = only(tiny_llama(), cross_entropy=True, linear_cross_entropy=True)
     model.loss_function = lambda logits, **_: logits.sum() * 0 + 7
     assert model(TOKENS, labels=LABELS).loss == 7
+
+
+@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_either_product_matches_float64_on_strided_input(own, recompute, monkeypatch):
+    monkeypatch.setattr(product, "is_ahead_of_torch", lambda _: own)
+    tensors = torch.randn(600, 48)[:, ::2], torch.randn(24, 70).t(), torch.randn(140)[::2]
+    target = torch.randint(70, (600,))
+    agree(
+        lambda x, w, b: ops.linear_cross_entropy(x, w, target, bias=b, recompute=recompute),
+        lambda *t: F.cross_entropy(F.linear(*t), target),
+        *(t.requires_grad_() for t in tensors),
+    )

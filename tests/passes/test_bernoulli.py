@@ -117,6 +117,11 @@ def test_someone_elses_wrapper_sees_every_call():
     assert (theirs.call_count, feature("bernoulli")["calls"]) == (2, 0)
 
 
+def test_a_symbolic_trace_records_torchs_function():
+    model = only(nn.Sequential(Block()), bernoulli=True)
+    assert STOCK in [node.target for node in torch.fx.symbolic_trace(model).graph.nodes]
+
+
 def test_a_wrong_mask_is_caught(monkeypatch):
     monkeypatch.setattr(bernoulli, "fill", lambda noise, p: (bernoulli._draw(noise, p), torch.rand(1))[0])
     with pytest.raises(hyperacc.StrictError, match="differs"):

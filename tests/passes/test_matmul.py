@@ -4,7 +4,7 @@ from torch import nn
 
 from hyperacc.guard import timing
 from hyperacc.ops.routes import linear
-from tests.helpers import assert_matches, close, feature, only, ran, with_twin
+from tests.helpers import agree, assert_matches, close, feature, only, ran, with_twin
 
 
 def net():
@@ -20,6 +20,12 @@ def test_each_float32_route_matches(shape, route, monkeypatch):
     assert_matches(model, stock, lambda m: m(x))
     close(*(torch.autograd.grad(m(x).sum(), x)[0] for m in (model, stock)))
     assert ran("matmul")
+
+
+@pytest.mark.parametrize("route", [linear._OneDnn, linear._Own])
+def test_each_float32_route_reads_strided_parameters(route):
+    tensors = torch.randn(9, 48)[:, ::2], torch.randn(24, 40).t(), torch.randn(80)[::2]
+    agree(route.apply, nn.functional.linear, *(t.requires_grad_() for t in tensors))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

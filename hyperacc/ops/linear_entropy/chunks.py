@@ -1,4 +1,4 @@
-"""The loop over chunks of rows: torch's products around a backend's cross-entropy kernels."""
+"""The loop over chunks of rows: matrix products around a backend's cross-entropy kernels."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from hyperacc import compat
 from hyperacc.ops.entropy import reference as entropy
 from hyperacc.ops.linear_entropy import reference
-from hyperacc.ops.routes import linear
+from hyperacc.ops.routes import product
 
 
 def rows_at_a_time(x: Tensor, weight: Tensor) -> int:
@@ -32,14 +32,14 @@ def forward(
     (total, dx, dweight, dbias), (*settings, wanted) = outputs, settings  # type: ignore[assignment]
     if x.device.type == "cpu" and not compat.cpu_multiplies(x.dtype):
         x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
-    onednn = linear.faster_than_torch(x)
-    product = onednn or torch.nn.functional.linear
+    if own := product.is_ahead_of_torch(x):
+        weight = weight.contiguous()
     step = rows_at_a_time(x, weight) // (1 if any(wanted) else 2)
     total.zero_(), dweight.zero_(), dbias.zero_()
     with torch.autocast(x.device.type, enabled=False):
         for start in range(0, len(x), step):
             rows, labels = x[start : start + step].contiguous(), target[start : start + step]
-            logits = product(rows, weight, bias)
+            logits = (product.forward if own else torch.nn.functional.linear)(rows, weight, bias)
             losses, stats = entropy.allocate(logits, labels, *settings)
             kernels.forward((losses, stats), logits, labels, *settings)
             total += losses.sum()
@@ -48,11 +48,14 @@ def forward(
             # The gradient of the sum, not of the mean, which would underflow in float16.
             (grad,) = kernels.backward(losses.fill_(1), (stats,), None, logits, labels, *settings, reuse=True)
             if wanted[0]:
-                dx[start : start + step] = product(grad, weight.t())
-            if wanted[1] and grad.dtype == dweight.dtype and not onednn:
+                part = product.backward(grad, rows, weight, True, False)[0] if own else grad @ weight
+                dx[start : start + step] = part
+            if wanted[1] and own:
+                product.add_weight_grad(grad, rows, dweight)
+            elif wanted[1] and grad.dtype == dweight.dtype:
                 dweight.addmm_(grad.t(), rows)
             elif wanted[1]:
-                dweight += product(grad.t().contiguous() if onednn else grad.t(), rows.t())
+                dweight += grad.t() @ rows
             if wanted[2]:
                 dbias += grad.sum(0, dtype=torch.float32)
             del logits, grad  # before the next chunk's are made

@@ -12,7 +12,7 @@ from hyperacc.ops.routes.route import Route, empty_image, pixels
 
 _forward = native.Kernel("ha_convolution_forward", "pppp")
 _input_grad = native.Kernel("ha_convolution_input_grad", "pppp")
-_weight_grad = native.Kernel("ha_convolution_weight_grad", "pppip")
+_weight_grad = native.Kernel("ha_convolution_weight_grad", "pppiip")
 _collect = native.Kernel("ha_convolution_collect", "ppip")
 
 
@@ -57,7 +57,11 @@ class Direct(Route):
             dweight = partial = x.new_empty(weight.shape)
             if shares > 1 or weight.shape[2:] != (1, 1):
                 partial = x.new_empty((shares, weight.numel()))
-            _weight_grad(grad, x, partial, shares, geometry)
+            _weight_grad(grad, x, partial, shares, False, geometry)
             if partial is not dweight:
                 _collect(partial, dweight, shares, geometry)
         return dx, dweight
+
+    def add_weight_grad(self, grad: Tensor, x: Tensor, total: Tensor) -> None:
+        """For a 1x1 kernel, without a second tensor of the weight's size."""
+        _weight_grad(grad, x, total, 1, True, self.geometry(x, grad))

@@ -8,8 +8,7 @@ their products are exact in float32 and both ways accumulate there.
 from __future__ import annotations
 
 import functools
-import timeit
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from hyperacc import compat
 from hyperacc.ops import native
 from hyperacc.ops.operator import CPU, autocast_dtype
 from hyperacc.ops.replacement import Replacement, Site, leading_excerpt, with_weight_and_bias
-from hyperacc.ops.routes.direct import Direct
+from hyperacc.ops.routes import product
 from hyperacc.swapping import interceptor, stock_class
 
 #: Below this many weights, the Python around a call costs more than any route saves.
@@ -38,9 +37,7 @@ class _OneDnn(torch.autograd.Function):
         linear = _onednn()
         assert linear is not None
         # Detached, because autograd forbids in-place changes to a view made inside a Function.
-        return linear(
-            x.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous()
-        ).detach()
+        return linear(x.contiguous(), weight.contiguous(), bias).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -60,33 +57,20 @@ class _OneDnn(torch.autograd.Function):
         return dx, dweight, rows.sum(0) if ctx.needs_input_grad[2] else None
 
 
-def _as_pixels(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1, tensor.shape[-1], 1, 1)
-
-
 class _Own(torch.autograd.Function):
-    """As a 1x1 convolution in which each row is an image of one pixel."""
-
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.route = Direct((1, 1), (0, 0), 1, (*weight.shape, 1, 1))
-        y = x.new_empty((*x.shape[:-1], len(weight)))
-        ctx.route.forward(_as_pixels(x), weight, _as_pixels(y))
-        return y if bias is None else y.add_(bias)
+        return product.forward(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         if torch.is_grad_enabled() or compat.is_batched(grad):
             return _plain_backward(ctx, grad, x, weight)
-        rows = _as_pixels(grad)
-        dx, dweight = ctx.route.backward(rows, _as_pixels(x), _as_pixels(weight), *needs[:2])
-        return (
-            dx.view(x.shape) if needs[0] else None,
-            dweight.view(weight.shape) if needs[1] else None,
-            rows.flatten(1).sum(0) if needs[2] else None,
-        )
+        grad = grad.contiguous()
+        dbias = grad.flatten(0, -2).sum(0) if needs[2] else None
+        return *product.backward(grad, x, weight, *needs[:2]), dbias
 
 
 def _float32_route() -> Any:
@@ -192,26 +176,3 @@ def find(model: nn.Module, *, even_small: bool) -> Iterator[Site]:
         plain = stock_class(m).forward is nn.Linear.forward
         if plain and isinstance(m, nn.Linear) and (even_small or m.in_features * m.out_features >= _SMALLEST):
             yield Site(m, _routed, _Route(), (m.in_features, m.out_features))
-
-
-@functools.cache
-def _onednn_wins() -> bool:
-    onednn = _onednn()
-    if onednn is None:
-        return False
-    x, weight = (torch.ones(rows, 512, dtype=torch.float32, device="cpu") for rows in (256, 2048))
-    with torch.autocast("cpu", enabled=False):
-        ours, theirs = (
-            min(timeit.repeat(functools.partial(f, x, weight), number=1)) for f in (onednn, F.linear)
-        )
-    return ours < 0.7 * theirs
-
-
-def faster_than_torch(x: Tensor) -> Callable[..., Tensor] | None:
-    """oneDNN's `linear`, without autograd, for float32 on a CPU where it is far ahead."""
-    eligible = x.device.type == "cpu" and x.dtype == torch.float32
-    return (
-        _onednn()
-        if eligible and not torch.are_deterministic_algorithms_enabled() and _onednn_wins()
-        else None
-    )

@@ -19,6 +19,10 @@ from hyperacc.ops.replacement import Gate, Site
 from hyperacc.swapping import surrounding
 
 
+def _overrides_torch(value: Any) -> bool:
+    return type(value) not in (Tensor, nn.Parameter) and hasattr(type(value), "__torch_function__")
+
+
 class Scope:
     """`intercept(gate, *args, **kwargs)` answers a call, or returns None to pass it on."""
 
@@ -41,9 +45,9 @@ class Scope:
 
     @contextlib.contextmanager
     def _opened(self, gate: Gate, arguments: tuple[Any, ...]) -> Iterator[None]:
-        # Whoever has wrapped the function must see its calls, and a tensor subclass may test its identity.
+        # Whoever has wrapped the function must see its calls, and tracers and subclasses test its identity.
         foreign = getattr(nn.functional, self._name) not in (self.stock, self._answer)
-        if foreign or any(isinstance(a, Tensor) and type(a) not in (Tensor, nn.Parameter) for a in arguments):
+        if foreign or any(map(_overrides_torch, arguments)):
             gate.leave_alone(f"calls are left to other code that handles F.{self._name}")
             yield
             return
