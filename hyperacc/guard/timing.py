@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperacc.hardware import devices
+from hyperacc.hardware import devices, heap
 from hyperacc.ops import probe
 from hyperacc.ops.replacement import Replacement
 
@@ -34,7 +34,8 @@ def time_share(replacement: Replacement, owner: Any, tensors: Sequence[Any]) -> 
             def run() -> None:
                 probe.evaluate(lambda *t: function(owner, *t), inputs, lambda ys: [*map(torch.ones_like, ys)])
 
-            return device.seconds(run)
+            with heap.releasing_growth():
+                return device.seconds(run)
 
         seconds(replacement.fused)  # builds kernels for this size and maps its memory
         original: list[float] = []
