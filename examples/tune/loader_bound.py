@@ -22,8 +22,7 @@ class Images(torch.utils.data.Dataset):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    torch.set_num_threads(1)  # as with a GPU, the other cores are free for loading
-    model = nn.Sequential(nn.Flatten(), nn.Linear(3072, 2048), nn.ReLU(), nn.Linear(2048, 10))
+    model = nn.Sequential(nn.Flatten(), nn.Linear(3072, 1024), nn.ReLU(), nn.Linear(1024, 10))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for images, labels in paced(torch.utils.data.DataLoader(Images(), batch_size=16, shuffle=True)):
         nn.functional.cross_entropy(model(images), labels).backward()
