@@ -13,7 +13,8 @@ import hyperacc
 from hyperacc.ops.routes import bernoulli
 from tests.helpers import assert_matches, feature, needs, only, ran, with_twin
 
-pytestmark = pytest.mark.skipif(bernoulli.obstacle() is not None, reason=str(bernoulli.obstacle()))
+# Only an old torch excuses it: a broken kernel declines in the same way, and must fail here.
+pytestmark = [] if bernoulli.obstacle() is None else needs("torch", "2.11")
 STOCK = F.dropout
 X = torch.linspace(-1, 1, 64 * 160).view(64, 160)
 

@@ -15,6 +15,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, TensorDataset
 
 import hyperacc
+from hyperacc.ops.routes import bernoulli
 from hyperacc.passes import Phase, passes_of
 from hyperacc.passes.perception import Extensions
 from tests.helpers import Mixed, assert_matches, close, feature, images, only, tiny_llama
@@ -55,6 +56,8 @@ PASSES = [
     for cls in passes_of(phase)
     if cls.name != "collectives" and not issubclass(cls, Extensions)
 ]
+if bernoulli.obstacle():
+    PASSES = [cls for cls in PASSES if cls.name != "bernoulli"]
 model_passes = pytest.mark.parametrize("name", [cls.name for cls in PASSES if cls.phase is Phase.MODEL])
 every_pass = pytest.mark.parametrize("cls", PASSES, ids=lambda cls: cls.name)
 pytestmark = pytest.mark.usefixtures("fresh_compiler")

@@ -56,8 +56,9 @@ class _Route(Replacement):
         heads, length = 2 * q.shape[1] // k.shape[1], 300
         if mask is not None:
             mask = mask.expand(*q.shape[:3], k.shape[2])[:2, :heads, :length, :length]
-            # torch's own gradient is wrong in a row that holds only the lowest finite number.
-            mask = mask > -1e4 if mask.is_floating_point() and (mask <= -1e4).any() else mask
+            # In a row that hides every key, torch's own result or gradient can be NaN or wrong.
+            first = torch.arange(mask.shape[3], device=mask.device) == 0
+            mask = mask.masked_fill(first, mask.dtype == torch.bool)
         # Random values, because real ones can be all alike, and the gradients then hold only rounding errors.
         return *map(torch.randn_like, (q[:2, :heads, :length], k[:2, :2, :length], v[:2, :2, :length])), mask
 
