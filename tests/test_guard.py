@@ -126,13 +126,10 @@ def test_shift_compare_sees_a_kernel_that_goes_wrong_later(monkeypatch):
 def test_tracers_see_the_stock_model():
     model, stock = with_twin(net().eval(), rmsnorm=True, matmul=True)
     x = torch.randn(5, 8)
-    exported = torch.export.export(model, (x,)).module()
-    for traced in (
-        torch.jit.trace(model, x),
-        torch.fx.symbolic_trace(model),
-        exported,
-        torch.jit.script(model),
-    ):
+    graphs = [torch.export.export(model, (x,)).module(), torch.fx.symbolic_trace(model)]
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript
+        graphs += [torch.jit.trace(model, x), torch.jit.script(model)]
+    for traced in graphs:
         assert "hyperacc::" not in str(traced.graph)
         torch.testing.assert_close(traced(x), stock(x))
 

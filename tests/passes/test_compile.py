@@ -114,7 +114,7 @@ def test_fullgraph_with_a_break_runs_eagerly():
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_the_users_error_passes_unchanged(fullgraph):
     model = only(nn.Sequential(nn.Linear(3, 3)), **EAGER, compile_fullgraph=fullgraph)
-    with pytest.raises(RuntimeError, match=r"^mat1 and mat2 shapes cannot be multiplied") as error:
+    with pytest.raises(RuntimeError, match=r"^(addmm: )?mat1 and mat2 shapes cannot be multiplied") as error:
         sample(model)
     assert type(error.value) is RuntimeError
 

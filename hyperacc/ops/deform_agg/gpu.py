@@ -44,10 +44,12 @@ def _aggregate(
                 for k in tl.static_range(4):
                     row, inside, share_x, share_y = corner(left, top, across, down, height, width, k)
                     offset = (anchor // anchors * rows + start + row) * channels + channel
-                    value = tl.load(Features + offset, mask & inside, other=0.0)
+                    # Triton 3.9's interpreter cannot broadcast a scalar condition into a mask.
+                    live = mask & (channel < tl.where(inside, channels, 0))
+                    value = tl.load(Features + offset, live, other=0.0)
                     share = (weight * share_x * share_y)[:, None]
                     if BACKWARD:
-                        tl.atomic_add(DFeatures + offset, share * total, mask & inside, sem="relaxed")
+                        tl.atomic_add(DFeatures + offset, share * total, live, sem="relaxed")
                         dot = tl.sum(value * total, 1)
                         d_weight += dot * share_x * share_y
                         d_x += dot * weight * (share_y * width * (k % 2 * 2 - 1))
