@@ -95,6 +95,14 @@ def agree(ours, theirs, *inputs, tolerance=1e-5):
         close(got.double(), want.double(), tolerance)
 
 
+def on_threads(count, function):
+    torch.set_num_threads(count)
+    try:
+        return function()
+    finally:
+        torch.set_num_threads(1)
+
+
 def randomized(model):
     with torch.no_grad():
         for parameter in model.parameters():

@@ -13,7 +13,18 @@ from hyperacc.guard import timing
 from hyperacc.ops import probe
 from hyperacc.ops.routes import flash
 from hyperacc.ops.routes.flash import Settings
-from tests.helpers import agree, assert_matches, close, feature, needs, only, ran, tiny_llama, with_twin
+from tests.helpers import (
+    agree,
+    assert_matches,
+    close,
+    feature,
+    needs,
+    on_threads,
+    only,
+    ran,
+    tiny_llama,
+    with_twin,
+)
 
 
 class Attend(nn.Module):
@@ -68,10 +79,11 @@ def test_the_kernel_matches_float64(counts, sizes, masking, p):
 
 def test_the_result_does_not_depend_on_the_threads():
     tensors = heads(), heads(), heads()
-    results = []
-    for count in (3, 1):
-        torch.set_num_threads(count)
-        results.append(probe.evaluate(lambda *t: flash.attention(Settings(0, True, 0.2), *t, None), tensors))
+
+    def run():
+        return probe.evaluate(lambda *t: flash.attention(Settings(0, True, 0.2), *t, None), tensors)
+
+    results = [on_threads(count, run) for count in (3, 1)]
     assert all(map(torch.equal, *results))
 
 

@@ -13,7 +13,7 @@ from hyperacc.ops.routes import route
 from hyperacc.ops.routes.depthwise import Depthwise
 from hyperacc.ops.routes.direct import Direct, Pointwise
 from hyperacc.ops.routes.winograd import Winograd
-from tests.helpers import agree, assert_matches, close, feature, only, ran, with_twin
+from tests.helpers import agree, assert_matches, close, feature, on_threads, only, ran, with_twin
 
 
 def pair(least, most):
@@ -50,14 +50,6 @@ def test_each_route_matches_float64(layer, batch, size):
     for got, want in zip(*grads, strict=True):
         close(got, want.float())
     assert ran("conv")
-
-
-def on_threads(count, function):
-    torch.set_num_threads(count)
-    try:
-        return function()
-    finally:
-        torch.set_num_threads(1)
 
 
 @given(st.just(Direct), pair(1, 40), pair(1, 4), pair(1, 4), pair(0, 5), pair(4, 9))
