@@ -9,6 +9,8 @@ import torch
 from torch import distributed, nn
 from torch.utils.data import DataLoader
 
+from tests import clean_exit  # noqa: F401
+
 style, fault, *strategy = sys.argv[1:]
 
 

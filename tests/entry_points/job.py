@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
+from tests import clean_exit  # noqa: F401
 from tests.helpers import Mixed, images
 
 parser = argparse.ArgumentParser()

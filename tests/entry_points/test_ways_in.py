@@ -135,6 +135,7 @@ def test_a_replicated_weight_on_sequence_sharded_input():
 import torch, hyperacc
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
+from tests import clean_exit
 from tests.helpers import close, feature, randomized, with_twin
 
 mesh = torch.distributed.init_device_mesh("cpu", (2,))

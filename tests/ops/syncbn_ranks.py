@@ -17,6 +17,7 @@ import hyperacc
 from hyperacc import outcomes
 from hyperacc.ops import SyncBatchNorm
 from hyperacc.ops.operator import use_backend
+from tests import clean_exit  # noqa: F401
 from tests.helpers import feature, only, randomized
 
 BACKENDS = ["cpu", "reference", "triton" if importlib.util.find_spec("triton") else "cpu"]
