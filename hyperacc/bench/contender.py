@@ -8,25 +8,16 @@ import json
 import sys
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from hyperacc.bench.workloads import WORKLOADS
+from hyperacc.hardware import limits
 
 MARK = "turn: "
-
-
-def _peak_resident() -> int:
-    """Not from getrusage, whose maximum starts at the size of the parent process."""
-    status = Path("/proc/self/status")
-    if not status.exists():
-        return psutil.Process().memory_info().rss
-    return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
 @dataclass
@@ -78,7 +69,7 @@ class Job:
         return loss
 
     def _end_turn(self) -> None:
-        peak = _peak_resident()
+        peak = limits.peak_resident()
         if self.device != "cpu":
             torch.cuda.synchronize()
             peak = torch.cuda.max_memory_allocated()

@@ -70,6 +70,13 @@ def memory() -> tuple[int, int]:
     return total, available
 
 
+def peak_resident() -> int:
+    """This process's largest resident set in bytes, or its present one where /proc does not tell."""
+    # getrusage will not do: its maximum starts at the size of the parent process.
+    _, found, rest = read(ROOT / "proc/self/status").partition("VmHWM:")
+    return int(rest.split()[0]) * 1024 if found else psutil.Process().memory_info().rss
+
+
 def shared_memory() -> int | None:
     """Free bytes in /dev/shm, through which workers pass batches. None where there is no such limit."""
     try:

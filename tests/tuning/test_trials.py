@@ -94,6 +94,12 @@ def test_a_trial_is_ended_before_it_takes_the_last_memory(lab_for, monkeypatch):
     assert lab_for(sys.executable, "-c", STUBBORN + "time.sleep(600)").trace({}).failure == "out of memory"
 
 
+def test_the_memory_of_a_trial_is_its_own_whatever_the_size_of_the_tuner(lab_for):
+    ballast = b"x" * 2**31
+    result = lab_for(sys.executable, JOB, "plain").trace({})
+    assert 2**26 < result.memory < len(ballast), result.output
+
+
 def test_the_budget_ends_a_trial(lab_for):
     with pytest.raises(OutOfTime):
         lab_for(sys.executable, "-c", STUBBORN + "time.sleep(600)", budget=1).survey()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import resource
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from hyperacc.hardware import limits
 
 #: About what another order of summation does to a float32 result.
 _NUDGE = 4e-6
@@ -58,4 +58,4 @@ def peak_bytes(device: torch.device) -> int:
     """The most memory in use so far: an accelerator's tensors, or else the resident set."""
     if allocated := getattr(getattr(torch, device.type, None), "max_memory_allocated", None):
         return allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return limits.peak_resident()
