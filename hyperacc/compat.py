@@ -249,6 +249,12 @@ def is_profiling() -> bool:
     return getattr(torch.autograd, "_profiler_enabled", bool)()
 
 
+def wrap_profiler_start(wrap: Callable[..., None], around: Callable[..., Any]) -> None:
+    """Wrap the function with which torch's profilers begin to record."""
+    if hasattr(torch.autograd.profiler, name := "_enable_profiler"):
+        wrap(torch.autograd.profiler, name, around)
+
+
 def npu_utilisation_metrics(profiler: Any) -> Any:
     level, metrics = profiler.ProfilerLevel.Level1, profiler.AiCMetrics.ArithmeticUtilization
     return profiler._ExperimentalConfig(profiler_level=level, aic_metrics=metrics)

@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
-from hyperacc import engine
+from hyperacc import engine, module_calls
 from hyperacc.callbacks.flavours import FRAMEWORKS
 from hyperacc.importing import when_imported
 from hyperacc.passes import Job, Phase, host_only
@@ -56,7 +56,7 @@ class PlainLoop:
     def _watch_calls(self) -> None:
         if not self._is_watching:
             self._is_watching = True
-            self._watching.wrap(nn.Module, "__call__", self._module_called)
+            module_calls.intercept(self._watching, self._module_called)
 
     def _stop_watching(self) -> None:
         self._is_watching = False

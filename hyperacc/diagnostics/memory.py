@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from hyperacc import compat, diagnostics, ranks
+from hyperacc import compat, diagnostics, module_calls, ranks
 from hyperacc.diagnostics import folders, timeline
 from hyperacc.diagnostics.instrument import Instrument
 from hyperacc.diagnostics.profiler import TIMELINE, Profiler
@@ -109,7 +109,7 @@ class CpuSnapshots(Snapshots):
         self.edits.on_undo(self._stop_profile)
         self.loop.end_steps_outside_optimizer(self.edits)
         # There is no observer either, and the program may catch the error.
-        self.edits.wrap(torch.nn.Module, "__call__", call)
+        module_calls.intercept(self.edits, call)
 
     def _profiler(self) -> Profiler | None:
         return next((found for found in self.loop.instruments if isinstance(found, Profiler)), None)

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 import hyperacc
 from hyperacc import ConfigError
 from tests import lightning_job
+from tests.helpers import python
 
 TRACE, SNAPSHOT = {"enable_profiling": True}, {"enable_memory_snapshot": True}
 
@@ -52,7 +53,6 @@ def lightning(steps, model=None, **profiling):
 
 def transformers_trainer(steps, model=None, **profiling):
     import transformers
-    from accelerate.state import AcceleratorState
 
     hyperacc.HyperAccPlugin(all=False, profiling=profiling).install()
     quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no", "use_cpu": True}
@@ -62,7 +62,6 @@ def transformers_trainer(steps, model=None, **profiling):
         transformers.Trainer(model or Numbered(), settings, train_dataset=rows).train()
     finally:
         hyperacc.undo()
-        AcceleratorState._reset_state(reset_partial_state=True)
 
 
 every_way = pytest.mark.parametrize("train", [plain, lightning, transformers_trainer])
@@ -175,6 +174,40 @@ def test_periodic_snapshots_are_bounded_and_hold_only_real_tensors(also):
     assert 1 <= sum(segment["total_size"] for segment in snapshot["segments"]) / weight_and_gradient < 1.1
     assert "total_allocated" in _memory_viz.segsum(snapshot) and _memory_viz.trace_plot(snapshot)
     assert not also or traces() == {2: [2], 4: [4], 6: [6]}
+
+
+#: torch's stack tracer keeps what it learns at its first start, so these tests need a fresh process.
+FIRST_PROFILE = """
+import hyperacc.auto, torch
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters())
+
+def train():
+    for _ in range(3):
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+"""
+
+
+def test_a_snapshot_can_be_the_first_profile_of_a_process():
+    flags = {"HA_USE_OPTIMIZER": "1", "HA_PROFILING_ENABLE_MEMORY_SNAPSHOT": "1"}
+    python(FIRST_PROFILE + "train()", env=flags | {"HA_PROFILING_PROFILE_FREQ": "2"})
+    assert snapshots()["2"]["hyperacc"]["covers"] == "tensors of the profiled steps"
+
+
+def modules_named_by_own_profiler(before=""):
+    code = "with torch.profiler.profile(with_stack=True) as own: train()\nown.export_chrome_trace('own.json')"
+    python(FIRST_PROFILE + before + code, env={"HA_USE_OPTIMIZER": "1"})
+    return Path("own.json").read_bytes().count(b"nn.Module: Linear")
+
+
+def test_a_scripts_own_profiler_records_stacks_while_we_look_for_the_model():
+    assert modules_named_by_own_profiler() == 3
+
+
+def test_so_does_a_profiler_whose_start_we_do_not_see():
+    unwrapped = "torch.autograd.profiler._enable_profiler = torch.autograd._enable_profiler\n"
+    assert modules_named_by_own_profiler(unwrapped) >= 1
 
 
 @every_way
