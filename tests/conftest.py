@@ -1,6 +1,7 @@
 import importlib
 import logging
 import os
+import sys
 
 # Two test processes share the cores. Set before torch loads, and inherited by subprocesses.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -38,6 +39,9 @@ def isolated(tmp_path, monkeypatch):
     for name in os.environ.keys() - variables.keys():  # Lightning and Accelerate leave some behind
         del os.environ[name]
     torch.use_deterministic_algorithms(False)
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
 
 
 @pytest.fixture

@@ -136,7 +136,6 @@ def test_lightning_with_accumulation_validation_and_checkpoints():
 
 def test_accelerate_with_a_checkpoint_after_every_step():
     from accelerate import Accelerator
-    from accelerate.state import AcceleratorState
 
     accelerator, model = hyperacc.HyperAccPlugin(**TIMED).attach(Accelerator(cpu=True)), Net()
     accelerator.register_save_state_pre_hook(lambda *_: spend(3))
@@ -145,7 +144,6 @@ def test_accelerate_with_a_checkpoint_after_every_step():
         accelerator.backward(model(x).sum())
         optimizer.step()
         accelerator.save_state("state")
-    AcceleratorState._reset_state(reset_partial_state=True)
     # Accelerate loads one batch ahead, so the last of the six steps loads none.
     assert (steps()["count"], steps()["seconds"] * 6, steps()["shares"]["other"]) == (6, 55, 0)
 

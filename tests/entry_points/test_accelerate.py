@@ -5,7 +5,6 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator, DistributedType
-from accelerate.state import AcceleratorState, GradientState
 from torch import nn
 
 import hyperacc
@@ -13,12 +12,7 @@ from hyperacc import HyperAccPlugin
 from tests.helpers import Mixed, close, feature, images, needs, ran, tiny_llama
 from tests.lightning_job import ALL_ON, loader
 
-
-@pytest.fixture(autouse=True)
-def fresh_state(fresh_compiler):
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def train(accelerator, prepare=None):
