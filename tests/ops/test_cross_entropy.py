@@ -94,8 +94,10 @@ def test_the_causal_loss_of_transformers(name, tied, extra):
 
 def test_no_tensor_as_large_as_the_logits_is_made():
     x, weight = torch.randn(2048, 8, requires_grad=True), torch.randn(1000, 8, requires_grad=True)
+    labels = torch.zeros(2048, dtype=torch.int64)
+    ops.linear_cross_entropy(x, weight, labels)  # a process's first call times the products on other tensors
     with torch.profiler.profile(profile_memory=True) as profile:
-        ops.linear_cross_entropy(x, weight, torch.zeros(2048, dtype=torch.int64)).backward()
+        ops.linear_cross_entropy(x, weight, labels).backward()
     assert (
         0
         < max(event.self_cpu_memory_usage for event in profile.events() if "aten::" in event.name)
