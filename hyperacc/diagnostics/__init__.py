@@ -17,7 +17,7 @@ from hyperacc.passes import Job, collectives
 from hyperacc.patching import Edits, Shared
 
 if TYPE_CHECKING:
-    from hyperacc.diagnostics.loop import Loop
+    from hyperacc.diagnostics.training_loop import Loop
 
 _PROFILE, _SNAPSHOT = "profiling.enable_profiling", "profiling.enable_memory_snapshot"
 
@@ -28,7 +28,7 @@ _prepared: list[Diagnostics] = []
 
 
 def _watch(edits: Edits) -> None:
-    from hyperacc.diagnostics.loop import Loop
+    from hyperacc.diagnostics.training_loop import Loop
 
     global loop
     loop = Loop()

@@ -11,7 +11,7 @@ from hyperacc.options import Options
 from hyperacc.patching import Edits
 
 if TYPE_CHECKING:
-    from hyperacc.diagnostics.loop import Loop
+    from hyperacc.diagnostics.training_loop import Loop
 
 
 class Instrument(ABC):

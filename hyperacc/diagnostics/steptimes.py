@@ -13,7 +13,7 @@ from hyperacc import outcomes, ranks
 from hyperacc.diagnostics import stragglers
 from hyperacc.diagnostics.breakdown import Breakdown
 from hyperacc.diagnostics.instrument import Instrument
-from hyperacc.diagnostics.loop import GC, PAUSE
+from hyperacc.diagnostics.training_loop import GC, PAUSE
 from hyperacc.log import logger
 
 _WARM_UP = 2
