@@ -8,7 +8,7 @@ from hyperacc.guard import selftest
 from hyperacc.ops import probe
 from hyperacc.ops.operator import OPERATORS, backend_for, use_backend
 from hyperacc.ops.sample import Maker
-from tests.helpers import DEVICES, close, needs
+from tests.helpers import DEVICES, close, needs, on_threads
 
 BACKENDS = [name for name in DEVICES if name != "reference"]
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -153,11 +153,7 @@ def test_float64_and_meta_take_the_reference(operator):
 def test_results_do_not_depend_on_the_thread_count(operator, sample):
     arguments = sample.arguments(Maker(torch.float32))
     alone = probe.evaluate(operator, arguments)
-    torch.set_num_threads(3)
-    try:
-        shared = probe.evaluate(operator, arguments)
-    finally:
-        torch.set_num_threads(1)
+    shared = on_threads(3, lambda: probe.evaluate(operator, arguments))
     for got, want in zip(shared, alone, strict=True):
         # torch's matrix products do depend on it.
         close(got, want) if operator.name == "linear_cross_entropy" else torch.testing.assert_close(

@@ -23,7 +23,7 @@ from hyperacc.ops import probe
 from hyperacc.ops.gaussians import blend, harmonics, tiles
 from hyperacc.ops.operator import use_backend
 from hyperacc.ops.sample import Maker
-from tests.helpers import ROOT, close, feature, only, ran, run
+from tests.helpers import ROOT, close, feature, on_threads, only, ran, run
 
 NAME = "diff_gaussian_rasterization"
 INTERPRETED = ["triton"] if importlib.util.find_spec("triton") and not torch.cuda.is_available() else []
@@ -224,11 +224,7 @@ def test_means2d_gets_the_gradient_of_a_shift_in_clip_space():
 def test_many_threads_give_the_same_bits():
     scene, camera = scene_of(40_000, size=0.02), camera_of(160, 120)
     alone = observe(scene, camera)
-    torch.set_num_threads(3)
-    try:
-        assert all(map(torch.equal, observe(scene, camera), alone))
-    finally:
-        torch.set_num_threads(1)
+    assert all(map(torch.equal, on_threads(3, lambda: observe(scene, camera)), alone))
 
 
 def test_compiled_code_and_autocast_get_the_same_picture(fresh_compiler):

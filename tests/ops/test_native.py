@@ -10,7 +10,7 @@ import torch
 
 from hyperacc import ops
 from hyperacc.ops import native
-from tests.helpers import ROOT, python, run
+from tests.helpers import ROOT, on_threads, python, run
 
 INSTRUCTION_SETS = {"default": "baseline", "avx2": "avx2", "avx512": "avx512"}
 
@@ -51,11 +51,9 @@ def test_the_openmp_route_of_older_torch():
     library = native._load()[0]
     core = ctypes.CDLL(str(next((Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"))))
     library.ha_lend_pool(None, core.GOMP_parallel, core.omp_get_max_threads)
-    torch.set_num_threads(3)
     try:
-        assert torch.equal(ops.rms_norm(x), expected)
+        assert torch.equal(on_threads(3, lambda: ops.rms_norm(x)), expected)
     finally:
-        torch.set_num_threads(1)
         native._lend_pool(library)
 
 

@@ -14,7 +14,7 @@ from hyperacc import ops
 from hyperacc.ops import probe
 from hyperacc.ops.operator import use_backend
 from hyperacc.ops.polygon import MODES, reference
-from tests.helpers import agree, close, feature, only, ran, upstream_vectors
+from tests.helpers import agree, close, feature, on_threads, only, ran, upstream_vectors
 
 NAME = "native_rasterizer"
 INTERPRETED = ["triton"] if importlib.util.find_spec("triton") and not torch.cuda.is_available() else []
@@ -243,11 +243,7 @@ def test_many_threads_give_the_same_bits():
 
     vertices = lanes(3).requires_grad_()
     alone = run()
-    torch.set_num_threads(3)
-    try:
-        assert all(map(torch.equal, run(), alone))
-    finally:
-        torch.set_num_threads(1)
+    assert all(map(torch.equal, on_threads(3, run), alone))
 
 
 def test_half_precision_is_drawn_in_float32():

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -5,7 +7,7 @@ from hypothesis import strategies as st
 
 from hyperacc import ops
 from hyperacc.ops.operator import use_backend
-from tests.helpers import DEVICES, close, ran, upstream_vectors
+from tests.helpers import DEVICES, close, on_threads, ran, upstream_vectors
 
 
 def by_hand(feats, coors, how):
@@ -50,12 +52,8 @@ def test_threads_share_the_voxels_and_change_nothing():
     feats, coors = torch.randn(3000, 16, requires_grad=True), torch.randint(-1, 6, (3000, 3))
     for how in ("max", "mean"):
         alone = ops.dynamic_scatter(feats, coors, how)[0]
-        torch.set_num_threads(3)
-        try:
-            assert torch.equal(ops.dynamic_scatter(feats, coors, how)[0], alone)
-            check(ops.dynamic_scatter, feats.detach(), coors, how)
-        finally:
-            torch.set_num_threads(1)
+        assert torch.equal(on_threads(3, partial(ops.dynamic_scatter, feats, coors, how))[0], alone)
+        on_threads(3, partial(check, ops.dynamic_scatter, feats.detach(), coors, how))
 
 
 def test_a_nan_is_not_hidden_by_the_maximum(device):
