@@ -10,7 +10,7 @@ namespace {
 
 // A tile of scores. The padding keeps its rows out of one another's cache sets.
 constexpr i64 kQueries = 64, kKeys = 256, kScoreStride = kKeys + kLine;
-// Mirrors `_WIDEST` in hyperacc/ops/routes/flash.py.
+// Mirrors `_WIDEST` in hyperacc/ops/layers/attention/flash.py.
 constexpr i64 kWidest = 256;
 
 // The rows of one head.

@@ -6,7 +6,7 @@
 namespace ha {
 namespace {
 
-// Mirrors `Direct.geometry` in hyperacc/ops/routes/direct.py.
+// Mirrors `Direct.geometry` in hyperacc/ops/layers/conv/direct.py.
 struct Geometry {
   i64 n, c, h, w, out_c, out_h, out_w, kernel_h, kernel_w, stride_h, stride_w, pad_h, pad_w, threads;
 
@@ -91,9 +91,8 @@ HA_EXPORT int ha_convolution_input_grad(const float* grad, const float* weight, 
   return correlate<true>(grad, weight, dx, *g);
 }
 
-// `partial` is [shares, taps, outputs, inputs]. Each share of the output's rows sums into its own part,
-// with `add` on top of what that holds.
-HA_EXPORT int ha_convolution_weight_grad(const float* grad, const float* x, float* partial, i64 shares, i64 add,
+// `partial` is [shares, taps, outputs, inputs]. Each share of the output's rows sums into its own part.
+HA_EXPORT int ha_convolution_weight_grad(const float* grad, const float* x, float* partial, i64 shares,
                                          const Geometry* geometry) {
   const Geometry g = *geometry;
   const i64 rows = g.n * g.out_h, width = even_piece(g.c, kBlock / kStripDepth, kPanel), blocks = ceil_div(g.c, width);
@@ -105,13 +104,13 @@ HA_EXPORT int ha_convolution_weight_grad(const float* grad, const float* x, floa
     if (count <= 0) return;
     float* to = partial + (matrix * g.out_c + m) * g.c + n;
     Links links(g, matrix % g.taps(), rows * share / shares, rows * (share + 1) / shares, false);
-    for (i64 r = 0; !add && !links.count && r < count; ++r) std::fill_n(to + r * g.c, size, 0.0f);
+    for (i64 r = 0; !links.count && r < count; ++r) std::fill_n(to + r * g.c, size, 0.0f);
     for (i64 k = 0, length; k < links.count; k += length) {
       length = even_piece(links.count - k, kStripDepth);
       std::pair<i64, i64> pairs[kStripDepth];
       for (i64 i = 0; i < length; ++i) pairs[i] = links.next();
       pack_rows(space.block, length, size, [&](i64 i) HA_LAMBDA { return x + pairs[i].first + n; });
-      multiply_transposed(space, count, length, size, add || k > 0, to, g.c,
+      multiply_transposed(space, count, length, size, k > 0, to, g.c,
                           [&](i64 i) HA_LAMBDA { return grad + pairs[i].second + m; });
     }
   });

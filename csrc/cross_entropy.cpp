@@ -12,6 +12,16 @@ bool in_range(const i64* targets, i64 rows, i64 classes, i64 ignore_index) {
   return std::all_of(targets, targets + rows, [&](i64 t) { return t == ignore_index || (t >= 0 && t < classes); });
 }
 
+// Where the softmax is NaN, torch's gradient is NaN too, even in a row that is ignored.
+template <class T>
+bool has_softmax(const T* x, i64 classes) {
+  const float top = maximum(x, classes);
+  // The sum is NaN or at most zero.
+  return std::isfinite(top) && sum_over(classes, [&](i64 i, i64 n) HA_LAMBDA {
+                                 return first_lanes(load(x + i, n) - top, n, 0);
+                               }) <= 0;
+}
+
 }  // namespace
 
 HA_EXPORT int ha_cross_entropy_forward(const void* logits, const i64* targets, float* losses, float* stats, i64 rows,
@@ -21,9 +31,12 @@ HA_EXPORT int ha_cross_entropy_forward(const void* logits, const i64* targets, f
     using T = decltype(type);
     return parallel_for(rows, row_grain(classes), [&](i64 begin, i64 end) {
       for (i64 row = begin; row < end; ++row) {
-        losses[row] = stats[2 * row] = stats[2 * row + 1] = 0;
-        if (targets[row] == ignore_index) continue;
         const T* x = static_cast<const T*>(logits) + row * classes;
+        if (targets[row] == ignore_index) {
+          losses[row] = stats[2 * row] = 0;
+          stats[2 * row + 1] = has_softmax(x, classes) ? 0 : NAN;
+          continue;
+        }
         const float top = stats[2 * row] = maximum(x, classes);
         const float total = stats[2 * row + 1] = sum_over(classes, [&](i64 i, i64 n) HA_LAMBDA {
           __builtin_prefetch(x + classes + i, 0, 2);  // the next row, while this one keeps the core busy
@@ -52,7 +65,8 @@ HA_EXPORT int ha_cross_entropy_backward(const float* grads, const void* logits, 
         T* dx = static_cast<T*>(result) + row * classes;
         const i64 target = targets[row];
         if (target == ignore_index) {
-          std::fill_n(dx, classes, T{});
+          const Vec zero_or_nan = splat(stats[2 * row + 1]);
+          each_vector(0, classes, [&](i64 i, i64 n) HA_LAMBDA { store(dx + i, zero_or_nan, n); });
           continue;
         }
         const float top = stats[2 * row], scale = grads[row] / stats[2 * row + 1];

@@ -27,7 +27,7 @@ from hyperacc.bench.contender import MARK, has_lightning
 from hyperacc.bench.workloads import WORKLOADS
 from hyperacc.hardware import devices
 from hyperacc.ops import native
-from hyperacc.ops.routes import product
+from hyperacc.ops.layers.matmul import gemm
 
 WARM_UP = 4
 
@@ -101,7 +101,7 @@ def _floor(workload: str, arguments: argparse.Namespace) -> float:
     square = torch.randn(side, side, device=device)
     products = [lambda: square @ square]
     if device == "cpu" and native.is_tuned():
-        products.append(lambda: product.forward(square, square, None))
+        products.append(lambda: gemm.multiply(square, square))
     if arguments.precision == "bf16-mixed" and (device != "cpu" or compat.cpu_multiplies(torch.bfloat16)):
         half = square.bfloat16()
         products.append(lambda: half @ half)

@@ -7,9 +7,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from hyperacc import compat, diagnostics, outcomes, swapping
+from hyperacc import compat, diagnostics
 from hyperacc.callbacks import flavours
 from hyperacc.engine import PROCESS, Engine
 from hyperacc.options import Options, resolve
@@ -50,15 +48,6 @@ def _steps(trainer: Any) -> float:
     if not trainer.lightning_module.automatic_optimization or trainer.reload_dataloaders_every_n_epochs:
         return math.inf
     return trainer.estimated_stepping_batches
-
-
-def _made_contiguous(result: Any) -> Any:
-    from lightning_utilities.core.apply_func import apply_to_collection  # comes with Lightning
-
-    def contiguous(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.contiguous() if tensor.layout is torch.strided and not tensor.is_nested else tensor
-
-    return apply_to_collection(result, torch.Tensor, contiguous, allow_frozen=True)
 
 
 class HyperAccCallback(_Callback):
@@ -118,8 +107,7 @@ class HyperAccCallback(_Callback):
             return converted
 
         def setup_optimizers(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-            with swapping.stock_classes(pl_module):
-                original(*args, **kwargs)
+            original(*args, **kwargs)
             for optimizer in strategy.optimizers:
                 engine.run(Phase.OPTIMIZER, optimizer, job)
 
@@ -127,14 +115,7 @@ class HyperAccCallback(_Callback):
         def process_dataloader(original: Callable[..., Any], loader: Any) -> Any:
             return original(engine.tuned(loader, job))
 
-        # Predictions outlive the patch that lets `.view` work on channels_last tensors.
-        def predict_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            if not outcomes.current().features["channels_last"].calls:
-                return result
-            return _made_contiguous(result)
-
-        for around in (setup, setup_optimizers, process_dataloader, predict_step):
+        for around in (setup, setup_optimizers, process_dataloader):
             engine.edits.wrap(strategy, around.__name__, around)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:

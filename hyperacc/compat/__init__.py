@@ -50,20 +50,6 @@ def no_dispatch_modes() -> AbstractContextManager[Any]:
 # Tensors
 
 
-def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    return getattr(tensor, "_base", None)
-
-
-def is_sole_reference(tensor: torch.Tensor) -> bool:
-    """True if no view, autograd node or detached alias refers to this tensor's memory."""
-    if not hasattr(tensor, "_use_count") or tensor._use_count() != 1:
-        return False
-    if tensor.grad_fn is not None:
-        return True  # its storage may also be held as a saved output, which nobody writes to
-    count, storage = getattr(torch._C, "_storage_Use_Count", None), tensor.untyped_storage()
-    return count is not None and count(storage._cdata) == 2  # the tensor, and `storage` here
-
-
 def version(tensor: torch.Tensor) -> int:
     """A number that in-place operations raise."""
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
@@ -83,21 +69,9 @@ def twister_state(state: torch.Tensor) -> torch.Tensor | None:
     return state[8:] if state.shape == (5056,) else None
 
 
-def is_plain_conv(cls: Any) -> bool:
-    """True for Conv2d and for subclasses that compute as it does."""
-    names = ("forward", "_conv_forward")
-    return all(getattr(cls, name, None) is getattr(torch.nn.Conv2d, name, None) for name in names)
-
-
 # BatchNorm
 
 BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
-
-
-def check_batch_norm_input(layer: Any, x: torch.Tensor) -> None:
-    """Raise as the layer would for an input with the wrong number of axes."""
-    if check := getattr(layer, "_check_input_dim", None):
-        check(x)
 
 
 def all_gather(gathered: torch.Tensor, own: torch.Tensor, group: Any) -> None:
@@ -278,7 +252,11 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     disabled = getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
     frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
     compiler = getattr(frames, "get_eval_frame_callback", lambda: True)
-    return lambda *args: function(*args) if compiler() is None else disabled(*args)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs) if compiler() is None else disabled(*args, **kwargs)
+
+    return call
 
 
 def _patch_config(module: str, name: str, value: Any) -> AbstractContextManager[Any]:
@@ -353,6 +331,18 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
 
 
+def is_scripted(module: torch.nn.Module) -> bool:
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    return [
+        hook
+        for name in ("_forward_pre_hooks", "_forward_hooks")
+        for hook in getattr(module, name, {}).values()
+    ]
+
+
 def restart_error() -> type[Exception]:
     return _find("torch._dynamo.exc", "RestartAnalysis", _Never)
 
@@ -360,7 +350,10 @@ def restart_error() -> type[Exception]:
 def has_hooks(module: torch.nn.Module) -> bool:
     """True if calling the module does more than its class's `forward`."""
     names = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return "forward" in vars(module) or any(getattr(module, name, True) for name in names)
+    shared = torch.nn.modules.module
+    return "forward" in vars(module) or any(
+        getattr(module, name, True) or getattr(shared, f"_global{name}", None) for name in names
+    )
 
 
 def cpu_multiplies(dtype: torch.dtype) -> bool:

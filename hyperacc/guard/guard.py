@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hyperacc.compat import modes
 from hyperacc.errors import summary
 from hyperacc.guard import selftest, timing
+from hyperacc.guard.policy import Policy
 from hyperacc.ops import probe
 from hyperacc.ops.operator import REFERENCE, TRITON, autocast_dtype, is_plain
 from hyperacc.ops.replacement import Rehearsal, Replacement
-from hyperacc.outcomes import Outcome
 
-_deciding = threading.RLock()
+#: The most values that are timed. A GPU needs more before its launches stop counting.
+_TIMED_ON_CPU, _TIMED_ON_DEVICE = 1 << 19, 1 << 23
 
 
-@dataclass(frozen=True)
-class Policy:
-    outcome: Outcome
-    #: The feature is on auto, so that speed matters as well as correctness.
-    auto: bool
-    shift_compare: bool
-    #: Records a fallback, or raises under `strict`.
-    fault: Callable[[str], None]
+def _most_timed(x: Tensor) -> int:
+    return _TIMED_ON_CPU if x.is_cpu else _TIMED_ON_DEVICE
+
+
+def _is_capturing(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _with_copies(tensors: Sequence[Any], positions: Collection[int]) -> list[Any]:
+    return [t.clone() if i in positions and t is not None else t for i, t in enumerate(tensors)]
 
 
 class Guard:
@@ -43,11 +46,9 @@ class Guard:
         self._variants: dict[Replacement, Guard] = {}
         self._verified: dict[Hashable, bool] = {}
         self._admitted: dict[Hashable, bool] = {}
+        self._writable: dict[Hashable, Collection[int]] = {}
         #: Whether compiled regions may use the replacement. None until it has been rehearsed.
         self.rehearsed: bool | None = None
-
-    def __deepcopy__(self, memo: Any) -> Guard:
-        return self  # parametrized modules copy their attributes themselves
 
     def of(self, replacement: Replacement) -> Guard:
         if (guard := self._variants.get(replacement)) is None:
@@ -71,24 +72,27 @@ class Guard:
                 )
 
     def admits(self, owner: Any, *tensors: Any) -> bool:
-        if probe.is_running():
-            return False
+        return self._signature_if_admitted(owner, tensors) is not None
+
+    def _signature_if_admitted(self, owner: Any, tensors: Sequence[Any]) -> Hashable | None:
+        if probe.must_be_stock():
+            return None
         if not is_plain(tensors):
             self.leave_alone("inputs that are not plain tensors take the original path")
-            return False
+            return None
         x = tensors[0]
         signature = (x.device, autocast_dtype(x), self.replacement.form(*tensors))
-        key = (signature, x.numel().bit_length())
+        key = (signature, min(x.numel(), _most_timed(x)).bit_length())
         admitted = self._admitted.get(key)
         # A probe cannot run while the program captures a CUDA graph.
-        if admitted is None and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if admitted is None and not _is_capturing(x):
             admitted = self._decide(key, owner, tensors)
-        return bool(admitted)
+        return signature if admitted else None
 
     def __call__(self, owner: Any, *tensors: Any) -> Any:
-        if not self.admits(owner, *tensors):
+        if (signature := self._signature_if_admitted(owner, tensors)) is None:
             return None
-        result = self.replacement.fused(owner, *tensors)
+        result = self.replacement.fused(owner, *self._protected(signature, owner, tensors))
         if result is None:
             return None
         self._policy.outcome.calls += 1
@@ -96,32 +100,51 @@ class Guard:
             self._compare(owner, tensors, result)
         return result
 
+    def _protected(self, signature: Hashable, owner: Any, tensors: Sequence[Any]) -> Sequence[Any]:
+        """With a copy of each tensor that only the replacement keeps for backward, so the caller may write to it."""
+        needs = tuple([t is not None and t.requires_grad for t in tensors])
+        if not (torch.is_grad_enabled() and any(needs)):
+            return tensors
+        writable = self._writable.get((signature, needs))
+        if writable is None and _is_capturing(tensors[0]):
+            writable = range(len(tensors))
+        elif writable is None:
+            writable = self._writable[signature, needs] = self._find_writable(owner, tensors, needs)
+        return _with_copies(tensors, writable)
+
+    def _find_writable(self, owner: Any, tensors: Sequence[Any], needs: Sequence[bool]) -> Collection[int]:
+        replacement = self.replacement
+        if (declared := replacement.writable(*tensors)) is not None:
+            return declared
+        with probe.aside():
+            constant = [i for i, needed in enumerate(needs) if not needed]
+            inputs = probe.leaves(replacement.excerpt(*tensors), constant)
+            theirs: set[int] = set()
+            with contextlib.suppress(Exception):  # then nothing is known to be safe
+                theirs = probe.saved_inputs(lambda *t: replacement.original(owner, *t), inputs)
+            return probe.saved_inputs(lambda *t: replacement.fused(owner, *t), inputs) - theirs
+
     def _decide(self, key: tuple[Hashable, int], owner: Any, tensors: Sequence[Any]) -> bool:
-        with _deciding:
+        with probe.exclusively():
             if key not in self._admitted:
-                self._admitted[key] = self._admits(key[0], owner, tensors)
+                self._admitted[key] = self._admits(key, owner, tensors)
                 self._policy.outcome.waiting = False
             return self._admitted[key]
 
-    def _admits(self, signature: Hashable, owner: Any, tensors: Sequence[Any]) -> bool:
+    def _admits(self, key: tuple[Hashable, int], owner: Any, tensors: Sequence[Any]) -> bool:
         replacement, outcome, x = self.replacement, self._policy.outcome, tensors[0]
         backend = replacement.backend(*tensors)
-        timed = self._policy.auto or replacement.is_always_timed(*tensors)
+        signature, timed = key[0], self._policy.auto and not torch.are_deterministic_algorithms_enabled()
         where = f"{str(x.dtype).removeprefix('torch.')} on {x.device.type}"
         if backend is None or (backend == REFERENCE and self._policy.auto):
             outcome.note(f"no kernel for this input ({where})")
             return False
-        if timed and torch.are_deterministic_algorithms_enabled():
-            if replacement.slowest < 1:
-                outcome.note("only timing can choose it, which deterministic algorithms rule out")
-                return False
-            timed = False
         if signature not in self._verified:
             problem = self._self_test(backend, x.device) or self._verify(owner, tensors)
             self._verified[signature] = problem is None
             if problem:
                 self._policy.fault(f"kept the original {self._label} for {where}: {problem}")
-        if not self._verified[signature] or (timed and not self._is_fast(owner, tensors)):
+        if not self._verified[signature] or (timed and not self._is_fast(key, owner, tensors)):
             return False
         outcome.backend = backend
         return True
@@ -129,17 +152,21 @@ class Guard:
     def _self_test(self, backend: str, device: torch.device) -> str | None:
         if backend == TRITON and self._policy.auto and device.type != "cpu":
             names = self.replacement.operator, *self.replacement.companions
-            return next(filter(None, (selftest.problem(name, device) for name in names)), None)
+            return next(
+                filter(None, (selftest.problem(name, device, self._policy.cache) for name in names)), None
+            )
         return None
 
     def _verify(self, owner: Any, tensors: Sequence[Any]) -> str | None:
         """None if both agree, otherwise how they differ. Empty if the original itself fails."""
         replacement = self.replacement
-        with probe.aside(tensors[0].device):
+        with probe.aside():
             try:
                 inputs = probe.leaves(replacement.excerpt(*tensors), replacement.constant)
+                inputs = probe.leaves(probe.varied(inputs, replacement.constant), replacement.constant)
                 original, fused = replacement.check(owner, *inputs)
-                expected = probe.evaluate(original, inputs)
+                with modes.NoRandomDraws():
+                    expected = probe.evaluate(original, inputs)
             except Exception as error:
                 # Most likely the user's own error, which the original path is about to raise.
                 self._policy.outcome.note(f"the original could not be probed ({summary(error)})")
@@ -154,24 +181,41 @@ class Guard:
             tolerance = max(probe.tolerance(*inputs, *expected), replacement.least_tolerance(*inputs))
             return probe.disagreement(expected, actual, tolerance)
 
-    def _is_fast(self, owner: Any, tensors: Sequence[Any]) -> bool:
-        outcome = self._policy.outcome
+    def _is_fast(self, key: tuple[Any, int], owner: Any, tensors: Sequence[Any]) -> bool:
+        (device, *form), size = key
+        described = type(self.replacement).__qualname__, self._label, form, size
         try:
-            share = timing.time_share(self.replacement, owner, tensors)
-        except Exception as error:  # out of memory, as a rule
-            outcome.note(f"could not be timed at full size ({summary(error)})")
-            return False
-        if share > self.replacement.slowest:
-            outcome.count("sizes_left_to_original")
-            outcome.note("kept the original at sizes where the replacement measured no faster")
-        return share <= self.replacement.slowest
+            fast = timing.is_faster(self._policy, described, device, lambda: self._measure(owner, tensors))
+        except Exception as error:  # out of memory, as a rule, and the replacement needs less
+            self._policy.outcome.note(f"used without timing, which failed ({summary(error)})")
+            return True
+        if not fast:
+            self._policy.too_slow()
+        return fast
+
+    def _measure(self, owner: Any, tensors: Sequence[Any]) -> bool:
+        """Forward plus backward, on a bounded part of the input."""
+        replacement, most = self.replacement, _most_timed(tensors[0])
+        with probe.aside():
+            part = replacement.timing_sample(most, *tensors) if tensors[0].numel() > most else tensors
+            inputs = probe.leaves(part, replacement.constant)
+            needs = [t is not None and t.requires_grad for t in inputs]
+            writable = self._find_writable(owner, tensors, needs)
+
+            def fused(*given: Any) -> Any:
+                return replacement.fused(owner, *_with_copies(given, writable))
+
+            def work(function: Any) -> timing.Work:
+                return lambda: probe.evaluate(function, inputs, lambda ys: [*map(torch.ones_like, ys)])
+
+            original = work(lambda *given: replacement.original(owner, *given))
+            return timing.time_share(original, work(fused), tensors[0].device) <= replacement.slowest
 
     def _compare(self, owner: Any, tensors: Sequence[Any], result: Any) -> None:
-        with probe.aside(tensors[0].device), torch.no_grad():
+        with probe.aside(), torch.no_grad():
             expected = self.replacement.expected(owner, *tensors)
         if expected is not None:
             pairs = zip(probe.as_tuple(expected), probe.as_tuple(result), strict=True)
             with probe.aside():
                 gaps = [probe.difference(want, got) for want, got in pairs if isinstance(want, Tensor)]
-            details = self._policy.outcome.details
-            details["max_difference"] = max(details.get("max_difference", 0.0), *gaps)
+            self._policy.compared(gaps)

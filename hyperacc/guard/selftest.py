@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import hashlib
 import os
 import subprocess
 import sys
@@ -12,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from hyperacc.guard.cache import Cache
 from hyperacc.hardware import devices
 from hyperacc.log import logger
 from hyperacc.ops import probe
@@ -19,31 +18,22 @@ from hyperacc.ops.operator import OPERATORS, TRITON, use_backend
 from hyperacc.ops.sample import Maker
 
 _TIMEOUT = 240
-_PASSED = "passed"
 
 
-def _record(name: str, device: torch.device) -> Path:
-    """Where the verdict for this kind of device, these library versions and this source is kept."""
-    import triton
-
+def _sources(name: str) -> list[bytes]:
     folder = Path(str(OPERATORS[name].module("reference").__file__)).parent
-    sources = [file.read_bytes() for file in sorted([*folder.glob("*.py"), *folder.parent.glob("*.py")])]
-    facts = (devices.adapter(device).name, torch.__version__, triton.__version__, sources)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return cache / "hyperacc" / f"{name}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}"
+    return [file.read_bytes() for file in sorted([*folder.glob("*.py"), *folder.parent.glob("*.py")])]
 
 
 @functools.cache
-def problem(name: str, device: torch.device) -> str | None:
+def problem(name: str, device: torch.device, cache: Cache) -> str | None:
     """None if the operator passes on this kind of device, otherwise what went wrong."""
     try:
-        record = _record(name, device)
+        key = _sources(name), devices.triton_version()
     except ImportError as error:
         return f"Triton does not import ({error})"
-    # Only a pass is kept: a failure may come from a busy device or a missing compiler.
-    with contextlib.suppress(OSError):
-        if record.read_text() == _PASSED:
-            return None
+    if cache.get(name, key, device):
+        return None
     logger.info("Testing the %s kernel on this kind of device, once.", name)
     command = [sys.executable, "-m", "hyperacc.guard", name, str(device)]
     environment = os.environ | {"HA_DISABLE": "1"}
@@ -54,9 +44,8 @@ def problem(name: str, device: torch.device) -> str | None:
     if run.returncode:
         last = (run.stderr.strip().splitlines() or [f"exit status {run.returncode}"])[-1]
         return f"its self-test failed ({last[:200]})"
-    with contextlib.suppress(OSError):
-        record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(_PASSED)
+    # Only a pass is kept: a failure may come from a busy device or a missing compiler.
+    cache.put(name, key, device, True)
     return None
 
 

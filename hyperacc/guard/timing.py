@@ -1,46 +1,36 @@
-"""Times a replacement against its original, forward plus backward, at full size."""
+"""Times a replacement against its original, once for each host."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
-from hyperacc.hardware import devices, heap
-from hyperacc.ops import probe
-from hyperacc.ops.replacement import Replacement
+from hyperacc.guard.policy import Policy
+from hyperacc.hardware import devices
+
+Work = Callable[[], object]
 
 _ROUNDS = 7
-#: Seconds after which two rounds are enough, and after which one is.
-_BUDGET, _LIMIT = 0.3, 3.0
+#: Seconds after which two rounds are enough, and a ratio beyond which they are.
+_BUDGET, _CLEAR = 0.04, 1.4
 
 
-def _leaf(t: Tensor | None, constant: bool) -> Tensor | None:
-    if t is None:
-        return None
-    alias = t.clone() if t.is_inference() else t.detach()
-    return alias.requires_grad_(t.is_floating_point() and not constant)
-
-
-def time_share(replacement: Replacement, owner: Any, tensors: Sequence[Any]) -> float:
+def time_share(original: Work, replacement: Work, device: torch.device) -> float:
     """The replacement's best time over the original's. They take turns, so that noise hits both."""
-    device = devices.adapter(tensors[0].device)
-    with probe.aside(tensors[0].device):
-        inputs = [_leaf(t, i in replacement.constant) for i, t in enumerate(tensors)]
+    seconds = devices.adapter(device).seconds
+    replacement()  # builds kernels for this size
+    theirs: list[float] = []
+    ours: list[float] = []
+    while True:
+        theirs.append(seconds(original))
+        ours.append(seconds(replacement))
+        share = min(ours) / max(min(theirs), 1e-9)
+        is_settled = sum(theirs + ours) > _BUDGET or not 1 / _CLEAR < share < _CLEAR
+        if len(ours) == _ROUNDS or (len(ours) > 1 and is_settled):
+            return share
 
-        def seconds(function: Any) -> float:
-            def run() -> None:
-                probe.evaluate(lambda *t: function(owner, *t), inputs, lambda ys: [*map(torch.ones_like, ys)])
 
-            with heap.releasing_growth():
-                return device.seconds(run)
-
-        seconds(replacement.fused)  # builds kernels for this size and maps its memory
-        original: list[float] = []
-        fused: list[float] = []
-        while len(fused) < _ROUNDS and sum(original + fused) < (_BUDGET if len(fused) > 1 else _LIMIT):
-            original.append(seconds(replacement.original))
-            fused.append(seconds(replacement.fused))
-    return min(fused) / max(min(original), 1e-9)
+def is_faster(policy: Policy, key: object, device: torch.device, measure: Callable[[], bool]) -> bool:
+    """The remembered verdict, or else that of `measure`."""
+    return policy.cache.remembered(policy.outcome.name, key, device, measure)

@@ -16,6 +16,10 @@ def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+def triton_version() -> str | None:
+    return importlib.import_module("triton").__version__ if has_triton() else None
+
+
 class Device:
     """A device about which we know nothing, so that auto leaves its model alone."""
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import os
 import platform
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from hyperacc.hardware import limits
@@ -16,7 +14,6 @@ from hyperacc.hardware import limits
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _MADV_HUGEPAGE, _MADV_NOHUGEPAGE = 14, 15
 _PR_GET_THP_DISABLE = 42
-_MUCH = 64 << 20
 
 
 @functools.cache
@@ -66,15 +63,6 @@ def release_holes() -> None:
 
 def heap_end() -> int:
     return _libc().sbrk(0)
-
-
-@contextlib.contextmanager
-def releasing_growth() -> Iterator[None]:
-    """For work that is repeated. A freed aligned block is too small for the next one, so the heap grows."""
-    before = None if foreign_allocator() else heap_end()
-    yield
-    if before is not None and heap_end() - before > _MUCH:
-        release_holes()
 
 
 def advise_heap(huge: bool) -> bool:

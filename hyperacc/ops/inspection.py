@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 
 from hyperacc import compat
-from hyperacc.swapping import stand_in, stock_class, stock_state
-
-_IRRELEVANT = {*vars(nn.Module()), "layer_idx", "_is_hf_initialized"}
-
-
-def _token(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple(map(_token, value))
-    return value if isinstance(value, int | float | str | None) else (type(value), id(value))
+from hyperacc.ops.core import reach
+from hyperacc.ops.core.premises import Premises
 
 
-def fingerprint(module: nn.Module) -> Hashable:
-    """Equal for modules that compute the same function of their input and parameters."""
-    settings = tuple(
-        (name, _token(value)) for name, value in stock_state(module).items() if name not in _IRRELEVANT
-    )
-    shapes = tuple((name, p.shape) for name, p in module.named_parameters(recurse=False))
-    return stock_class(module), settings, shapes
+def can_probe(module: nn.Module) -> bool:
+    """False if running the module might draw from Python's, NumPy's or its own generator."""
+    return not any(map(reach.is_generator, reach.Reach(module).values(module)))
+
+
+def stand_in(module: nn.Module, /, **parameters: Any) -> Any:
+    """A shallow twin with other parameters or children. Running it leaves the module alone."""
+    twin: Any = object.__new__(type(module))
+    for name, value in vars(module).items():
+        is_own_container = type(value) in (list, dict, set) and not name.startswith("_")
+        vars(twin)[name] = value.copy() if is_own_container else value
+    vars(twin).pop("forward", None)  # it is bound to the module
+    vars(twin).update(parameters)  # found before nn.Module looks among its registered parameters
+    return twin
 
 
 def required_arguments(function: Any) -> int | None:
@@ -40,18 +40,24 @@ def required_arguments(function: Any) -> int | None:
 
 
 def takes_one_input(module: nn.Module) -> bool:
-    return required_arguments(getattr(stock_class(module), "forward", None)) == 2
+    return required_arguments(getattr(type(module), "forward", None)) == 2
 
 
-def same_attributes(module: nn.Module, before: dict[str, Any]) -> bool:
-    """False if running the module has set an attribute, which a replacement would not do."""
-    after = vars(module)
-    return after.keys() == before.keys() and all(after[name] is before[name] for name in before)
+def has_effects(module: nn.Module) -> Callable[[], bool]:
+    """Tells later whether running the module has changed anything, which a replacement would not do."""
+    before, premises = dict(vars(module)), Premises(module)
+
+    def changed() -> bool:
+        after = vars(module)
+        same = after.keys() == before.keys() and all(after[name] is before[name] for name in before)
+        return not (same and premises.hold(module))
+
+    return changed
 
 
 def functions_of(module: nn.Module) -> Iterator[Any]:
     """The Python functions of the module's own classes, without their decorators."""
-    for cls in stock_class(module).__mro__:
+    for cls in type(module).__mro__:
         if cls is not nn.Module and issubclass(cls, nn.Module):
             for member in vars(cls).values():
                 if inspect.isfunction(member) and inspect.isfunction(inner := inspect.unwrap(member)):
@@ -85,6 +91,8 @@ def is_stateless(module: nn.Module) -> bool:
 class Stub:
     """Stands for a child module: calls go to `answer`, and attributes to the child."""
 
+    __slots__ = ("_answer", "_child")
+
     def __init__(self, child: nn.Module, answer: Callable[..., Any]) -> None:
         self._child, self._answer = child, answer
 
@@ -115,22 +123,25 @@ def trace(module: nn.Module, outputs: dict[str, Any], *inputs: Any, training: bo
 
         return record
 
+    if not can_probe(module):
+        return None
     twin = with_stubs(module, {name: answer(name) for name in outputs})
     twin.training = training
-    before = dict(vars(twin))
+    changed = has_effects(twin)
     try:
         result = twin.forward(*inputs)
     except Exception:
         return None
     once_each = sorted(name for name, _ in received) == sorted(outputs)
-    return (result, dict(received)) if once_each and same_attributes(twin, before) else None
+    return (result, dict(received)) if once_each and not changed() else None
 
 
 def can_bypass(child: Any) -> bool:
     """False for a child that we would skip although it is hooked or drops values."""
-    return not isinstance(child, nn.Module) or not (compat.has_hooks(child) or bool(getattr(child, "p", 0)))
+    parts = child.modules() if isinstance(child, nn.Module) else ()
+    return not any(compat.has_hooks(part) or getattr(part, "p", 0) for part in parts)
 
 
 def eps_names(module: nn.Module) -> list[str]:
-    state = stock_state(module).items()
+    state = vars(module).items()
     return [name for name, value in state if "eps" in name.lower() and isinstance(value, float | int | None)]

@@ -75,6 +75,12 @@ def describe() -> str:
     return _load()[1]
 
 
+def build() -> str:
+    """Differs between any two builds of the kernels that may compute or perform differently."""
+    library, variant = _load()
+    return f"{variant} {library.ha_source_hash().decode()}" if library else ""
+
+
 def is_tuned() -> bool:
     """True for the instruction sets on which our matrix product keeps up with a vendor's library."""
     return describe() in ("avx2", "avx512")

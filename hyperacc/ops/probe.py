@@ -3,51 +3,116 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import os
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from hyperacc import compat
+from hyperacc.compat import modes
 
 #: The largest difference that rounding explains, relative to the largest value.
 TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
-_state = threading.local()
+#: Seconds after which an examination is given up, as when it waits for an import that its caller holds.
+_PATIENCE = 120
+
+Result = TypeVar("Result")
+
+
+class _Thread(threading.local):
+    running = False
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        #: Whether a mode watched the last forward pass that backward may recompute.
+        self.observed = False
+
+
+_thread, _process = _Thread(), _Process()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_process.__init__)  # type: ignore[misc]
 
 
 def is_running() -> bool:
     """True inside a probe, where every replaced module and function must take its original path."""
-    return getattr(_state, "running", False)
+    return _thread.running
+
+
+def must_be_stock() -> bool:
+    """True in a probe, and where a tracer or a mode must see the model's own operators."""
+    if is_running() or compat.is_transformed():
+        return True
+    if modes.in_backward():
+        return _process.observed  # a recomputation must take the path of its forward pass
+    observed = modes.has_observer()
+    if torch.is_grad_enabled():
+        _process.observed = observed
+    return observed
+
+
+def exclusively() -> contextlib.AbstractContextManager[Any]:
+    """Keeps threads from deciding the same thing twice, and from timing at once."""
+    return _process.lock
 
 
 @contextlib.contextmanager
-def aside(device: torch.device | None = None) -> Iterator[None]:
-    """Autograd works here even in validation or a checkpointed region, and random state is put back."""
-    kind = "cpu" if device is None else device.type
+def running() -> Iterator[None]:
+    was_running, _thread.running = _thread.running, True
+    try:
+        yield
+    finally:
+        _thread.running = was_running
+
+
+@contextlib.contextmanager
+def aside() -> Iterator[None]:
+    """Autograd works here even in validation or a checkpointed region. It changes only this thread's state.
+
+    The code within must draw from no global generator. Rewinding one would repeat other threads' numbers.
+    """
     caching = torch.is_autocast_cache_enabled()
     with (
-        warnings.catch_warnings(),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
-        compat.no_dispatch_modes(),
-        torch.random.fork_rng(
-            [] if kind == "cpu" else [device], device_type="cuda" if kind == "cpu" else kind
-        ),
+        contextlib.nullcontext() if is_running() else compat.no_dispatch_modes(),
+        running(),
     ):
-        warnings.simplefilter("ignore")
         torch.set_autocast_cache_enabled(False)  # or the cache would keep our clones alive
-        was_running, _state.running = is_running(), True
         try:
             yield
         finally:
-            _state.running = was_running
             torch.set_autocast_cache_enabled(caching)
+
+
+def apart(examine: Callable[[], Result]) -> Result:
+    """Run code that examines a model in a thread of its own, where it can draw no random numbers.
+
+    That thread is in no trace, mode or autocast. Any OpenMP threads end with it, whereas those of the main
+    thread would hang a child that the program forks before it trains.
+    """
+    outcome: Future[Result] = Future()
+
+    def work() -> None:
+        try:
+            with running(), modes.NoRandomDraws():
+                outcome.set_result(examine())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=work, name="hyperacc probe", daemon=True)
+    thread.start()
+    thread.join(_PATIENCE)
+    return outcome.result(0)
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:
@@ -64,6 +129,38 @@ def leaves(tensors: Sequence[Tensor | None], constant: Sequence[int] = ()) -> li
             t = t.clone()
         clones.append(t)
     return clones
+
+
+def varied(tensors: Sequence[Tensor | None], constant: Sequence[int] = ()) -> list[Any]:
+    """With random values for each tensor whose own are all alike, as in a dry run. Those would prove nothing."""
+    generator, results = torch.Generator().manual_seed(1), list(tensors)
+    for i, t in enumerate(tensors):
+        if (
+            t is not None
+            and t.is_floating_point()
+            and i not in constant
+            and t.numel() > 1
+            and t.min() == t.max()
+        ):
+            factors = 0.25 + 0.75 * torch.rand(
+                t.shape, generator=generator, dtype=torch.float32, device="cpu"
+            )
+            results[i] = torch.empty_like(t).copy_(factors * (float(t.detach().min()) or 1.0))
+    return results
+
+
+def saved_inputs(function: Callable[..., Any], tensors: Sequence[Tensor | None]) -> set[int]:
+    """The positions of the tensors whose memory the function keeps for backward."""
+    kept: list[Tensor] = []
+
+    def keep(tensor: Tensor) -> Tensor:
+        kept.append(tensor.detach())
+        return kept[-1]
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        function(*tensors)
+    addresses = {t.untyped_storage().data_ptr() for t in kept if t.layout is torch.strided}
+    return {i for i, t in enumerate(tensors) if t is not None and t.untyped_storage().data_ptr() in addresses}
 
 
 def random_grads(outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -110,6 +207,8 @@ def in_float32(function: Callable[..., Any], like: Callable[..., Any]) -> Callab
 def difference(expected: Tensor, actual: Tensor) -> float:
     """The largest absolute difference. Equal infinities and NaNs agree; unequal ones differ infinitely."""
     expected, actual = expected.detach().float(), actual.detach().float()
+    if expected.numel() and math.isfinite(gap := float((expected - actual).abs_().max())):
+        return gap
     same = (expected == actual) | (expected.isnan() & actual.isnan())
     gaps = (expected - actual).abs().nan_to_num(float("inf"), float("inf")).masked_fill(same, 0)
     return float(gaps.max()) if gaps.numel() else 0.0
@@ -135,7 +234,7 @@ def disagreement(expected: Sequence[Any], actual: Sequence[Any], allowed: float)
             if not torch.equal(want, got):
                 return f"{what} differs in {int((want != got).sum())} of {want.numel()} integers"
         elif want.numel():
-            scale = float(want.detach().float().nan_to_num(0.0, 0.0, 0.0).abs().max())
+            scale = float(want.detach().nan_to_num(0.0, 0.0, 0.0).abs_().max())
             # Subnormal float16 values are further apart than their size suggests.
             floor = 4 * 2.0**-24 if want.dtype == torch.float16 else 1e-30
             if (gap := difference(want, got)) > allowed * scale + floor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -24,6 +24,13 @@ def leading_excerpt(x: Tensor, keep: int = 1, elements: int = EXCERPT_ELEMENTS) 
         half = (sizes[axis] + 1) // 2
         total, sizes[axis] = total // sizes[axis] * half, half
     return tuple(slice(size) for size in sizes)
+
+
+def leading_rows(tensors: Sequence[Any], elements: int, keep: int = 1) -> list[Any]:
+    """Cuts the first tensor as `leading_excerpt` does, and with it the others that have the same leading axes."""
+    index = leading_excerpt(tensors[0], keep, elements)
+    leading = tensors[0].shape[: len(index)]
+    return [t[index] if t is not None and t.shape[: len(index)] == leading else t for t in tensors]
 
 
 class Replacement(ABC):
@@ -58,13 +65,17 @@ class Replacement(ABC):
         """For a computation that rounds more coarsely than its inputs and results show."""
         return 0.0
 
-    def is_always_timed(self, *tensors: Any) -> bool:
-        """True where the replacement must measure faster even when its feature is on."""
-        return False
+    def writable(self, *tensors: Any) -> Collection[int] | None:
+        """The tensors that `fused` keeps for backward and the original does not. None has the guard find out."""
+        return None
 
     def excerpt(self, *tensors: Any) -> Sequence[Tensor | None]:
         """A bounded part of a real input, on which the two are compared."""
         return tensors[0][leading_excerpt(tensors[0])], *tensors[1:]
+
+    def timing_sample(self, elements: int, *tensors: Any) -> Sequence[Tensor | None]:
+        """The part that is timed, of an input whose first tensor has more than `elements` values."""
+        return self.excerpt(*tensors)
 
     def expected(self, owner: Any, *tensors: Any) -> Any:
         """What `shift_compare` holds a result against, or None if calls cannot be compared."""
@@ -76,7 +87,7 @@ class Replacement(ABC):
 
 
 class Gate(Protocol):
-    """What a swapped module sees of the guard."""
+    """What an interceptor sees of the guard."""
 
     replacement: Any
 
@@ -93,9 +104,25 @@ class Gate(Protocol):
         """Report why calls take the original path."""
 
 
-def with_weight_and_bias(gate: Gate, layer: Any, args: Any, kwargs: Any) -> Any:
-    """An interceptor for torch's own layers."""
-    return gate(layer, args[0], layer.weight, layer.bias) if len(args) == 1 and not kwargs else None
+@dataclass(frozen=True)
+class Interceptor:
+    #: `around(gate, proceed, module, *args, **kwargs)`. The compiler never sees it.
+    around: Callable[..., Any]
+    method: str = "forward"
+    #: The compiler sees `traced(module, args, kwargs)` instead, once the site's rehearsal has passed.
+    traced: Callable[..., Any] | None = None
+
+
+def interceptor(answer: Callable[..., Any], traced: Callable[..., Any] | None = None) -> Interceptor:
+    """For an `answer(gate, module, args, kwargs)` to a call of `forward`, which returns None to pass it on."""
+
+    def around(
+        gate: Gate, proceed: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = answer(gate, module, args, kwargs)
+        return proceed(module, *args, **kwargs) if result is None else result
+
+    return Interceptor(around, traced=traced)
 
 
 @dataclass(frozen=True)
@@ -109,14 +136,25 @@ class Rehearsal:
 
 @dataclass(frozen=True)
 class Site:
-    """A module to swap. Sites with equal `variant` share one guard and its decisions."""
+    """A module to intercept. Sites with equal `variant` share one guard and its decisions."""
 
     module: nn.Module
-    mixin: type
+    interceptor: Interceptor
     #: None where the interceptor picks one for each call, through `Gate.of`.
     replacement: Replacement | None = None
     variant: Hashable = None
     rehearsal: Rehearsal | None = None
+    #: It rests on what the module's code was seen to compute, and so holds only until the module changes.
+    expires: bool = True
+
+
+@dataclass(frozen=True)
+class OperatorSite:
+    """An ATen operator that torch decomposes above autograd, for all its CPU calls."""
+
+    name: str
+    #: `intercept(gate, *args, **kwargs)` answers a call, or returns None to pass it on.
+    intercept: Callable[..., Any]
 
 
 @dataclass(frozen=True)

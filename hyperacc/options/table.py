@@ -58,11 +58,11 @@ FEATURES = (
         "syncbn", "Replaces SyncBatchNorm layers, on CPU too. Never converts plain BatchNorm.", enables=True
     ),
     Feature("batchnorm", "BatchNorm on CPU by a faster route, where there is one."),
-    Feature("matmul", "`Linear` on CPU by a faster route, where there is one."),
-    Feature("conv", "float32 `Conv2d` on CPU by a faster route, where there is one."),
+    Feature("matmul", "Matrix products on CPU by a faster route, where there is one."),
+    Feature("conv", "float32 2-D convolution on CPU by a faster route, where there is one."),
     Feature("attention", "`scaled_dot_product_attention` on CPU by a faster route, where there is one."),
     Feature("bernoulli", "Draws torch's own dropout masks on CPU, bit for bit, faster."),
-    Feature("channels_last", "Runs 2-D convolutions in channels_last."),
+    Feature("channels_last", "Runs chains of 2-D convolutions in channels_last, inside the model only."),
     Feature("compile", "`torch.compile` in place. Auto: on GPUs, not on CPU."),
     Feature("optimizer", "torch's fused step for Adam, AdamW and SGD."),
     Feature("dataloader", "Workers, prefetch and pinned memory."),
@@ -139,6 +139,12 @@ SETTINGS = (
         PATH,
         None,
         "Write the report as JSON to this path when training ends. Ranks above 0 add their number.",
+    ),
+    Setting(
+        "cache_dir",
+        PATH,
+        None,
+        "Where self-tests and timing decisions are kept. Unset: `hyperacc` under `XDG_CACHE_HOME` or `~/.cache`.",
     ),
     Setting(
         "step_times",

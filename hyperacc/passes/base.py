@@ -65,9 +65,6 @@ class Pass(ABC):
         self.auto = not options.is_on(self.name)
         self.edits = Edits()
 
-    def __deepcopy__(self, memo: Any) -> Pass:
-        return self  # parametrized modules copy their attributes themselves
-
     def can_apply_at_import(self) -> bool:
         """For process passes: whether it makes sense before the job's device is known."""
         return True

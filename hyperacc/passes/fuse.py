@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from hyperacc import swapping
+from hyperacc.compat import modes
 from hyperacc.guard import Guard, Policy
+from hyperacc.guard.proof import Proof
 from hyperacc.hardware import devices
-from hyperacc.ops import native
+from hyperacc.ops import native, probe
 from hyperacc.ops.deform_attn import targets as deform_attn
 from hyperacc.ops.entropy import targets as cross_entropy
 from hyperacc.ops.focal import targets as focal_loss
@@ -19,17 +22,36 @@ from hyperacc.ops.gated import targets as gated_mlp
 from hyperacc.ops.gelu import targets as fast_gelu
 from hyperacc.ops.linear_entropy import targets as linear_cross_entropy
 from hyperacc.ops.masking import targets as dropout
-from hyperacc.ops.replacement import FunctionSite, Site, Unknown
+from hyperacc.ops.replacement import FunctionSite, OperatorSite, Site, Unknown
 from hyperacc.ops.rmsnorm import targets as rmsnorm
 from hyperacc.ops.rotary import targets as rope
-from hyperacc.ops.routes import attention, bernoulli, convolution, linear
 from hyperacc.passes.base import DETERMINISTIC, Declined, Pass, Phase, counted
+from hyperacc.passes.model.overrides import Override
 from hyperacc.patching import Edits, Shared
+from hyperacc.runtime import interception
+from hyperacc.runtime.interception import Around
 
-Found = Site | FunctionSite | Unknown
+Found = Site | FunctionSite | OperatorSite | Unknown
 
 #: A function is patched once, however many models call it.
 _functions: dict[tuple[int, str], Shared] = {}
+
+
+class _Composite:
+    """Serves an `OperatorSite`."""
+
+    def __init__(self, site: OperatorSite, guard: Guard) -> None:
+        self._site, self._guard = site, guard
+        self.has_served = False
+
+    def __call__(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # The forward pass of a recomputation may have run while the override was out.
+        is_free = self.has_served or not modes.in_backward()
+        if is_free and type(args[0]) in (Tensor, nn.Parameter) and not probe.must_be_stock():
+            if (result := self._site.intercept(self._guard, *args, **kwargs)) is not None:
+                self.has_served = True
+                return result
+        return stock(*args, **kwargs)
 
 
 class Fuse(Pass):
@@ -49,36 +71,66 @@ class Fuse(Pass):
     def sites(self, model: nn.Module) -> Iterable[Found]:
         return *type(self).find(model), *(() if self.auto else self.torch_functions)
 
+    def own_overrides(self, policy: Policy) -> list[Override]:
+        return []
+
     def apply(self, target: nn.Module) -> None:
-        self._policy = Policy(self.outcome, self.auto, self.options["shift_compare"], self.fault)
+        self._policy = Policy.of(self.outcome, self.options, self.fault)
         self._guards: dict[Hashable, Guard] = {}
-        modules, functions, left_alone = 0, set(), set()
-        for site in self.sites(target):
+        self._overrides = self.own_overrides(self._policy)
+        modules, functions, left_alone = set(), set(), set()
+        for site in probe.apart(lambda: list(self.sites(target))):
             if isinstance(site, Unknown):
                 left_alone.add(f"{site.name} (unknown variant)")
+            elif isinstance(site, OperatorSite):
+                server = _Composite(site, Guard(None, self._policy, site.name))
+                self._overrides.append(Override(site.name, server, below_autograd=False))
             elif isinstance(site, FunctionSite):
                 self._patch(site)
                 functions.add(site.label or site.name)
-            elif not swapping.can_swap(site.module):
+            elif not interception.can_intercept(site.module, site.interceptor.method):
                 left_alone.add(f"{type(site.module).__name__} (patched by other code)")
-            elif not swapping.has_state(site.module, self.name):
-                self._swap(site)
-                modules += 1
+            elif not interception.is_intercepted(site.module, self.name, site.interceptor.method):
+                self._intercept(site)
+                modules.add(id(site.module))
+        for override in self._overrides:
+            self.edits.on_undo(override.remove)
+            override.install()
         notes = [f"left alone: {', '.join(sorted(left_alone))}"] if left_alone else []
-        found = ", ".join([counted(modules, "module")] * bool(modules) + sorted(functions))
-        if not (found or (self.has_extensions and self.outcome.status in ("pending", "applied"))):
+        found = ", ".join([counted(len(modules), "module")] * bool(modules) + sorted(functions))
+        has_others = self._overrides or (
+            self.has_extensions and self.outcome.status in ("pending", "applied")
+        )
+        if not (found or has_others):
             raise Declined(notes[0] if notes else f"the model has no {self.sought}")
         for note in filter(None, (found, *notes)):
             self.outcome.note(note)
+        self._awaits_modules = bool(found)
         self.outcome.waiting = True
         if self.uses_kernels and self.job.device == "cpu" and not native.available():
             self.outcome.note(f"only the reference is available: {native.describe()}")
 
-    def _swap(self, site: Site) -> None:
-        guard = Guard(site.replacement, self._policy, type(site.module).__name__)
-        guard = self._guards.setdefault(site.variant, guard)
+    def _guard(self, site: Site) -> Guard:
+        if site.variant not in self._guards:
+            self._guards[site.variant] = Guard(site.replacement, self._policy, type(site.module).__name__)
+        return self._guards[site.variant]
+
+    def _intercept(self, site: Site) -> None:
+        guard = self._guard(site)
         self._rehearse(guard, site)
-        swapping.swap(site.module, site.mixin, self.name, guard, self.edits)
+        around: Around = functools.partial(site.interceptor.around, guard)
+        if site.expires:
+            around = Proof(site.module, around, self._examine_again, self._policy)
+        traced = site.interceptor.traced if guard.rehearsed or not site.rehearsal else None
+        interception.intercept(site.module, site.interceptor.method, self.name, around, self.edits, traced)
+
+    def _examine_again(self, module: nn.Module) -> Around | None:
+        try:
+            sites = probe.apart(lambda: list(self.sites(module)))
+        except Exception:  # whatever it has become, it runs as it is
+            return None
+        site = next((site for site in sites if isinstance(site, Site) and site.module is module), None)
+        return None if site is None else functools.partial(site.interceptor.around, self._guard(site))
 
     def _rehearse(self, guard: Guard, site: Site | FunctionSite) -> None:
         may_compile = self.options.is_on("compile") or (
@@ -101,11 +153,19 @@ class Fuse(Pass):
 
         def install(edits: Edits) -> None:
             edits.on_undo(lambda: _functions.pop(key))
+            original = getattr(site.owner, site.name)
             edits.wrap(site.owner, site.name, around)
+            if inspect.isfunction(original):
+                getattr(site.owner, site.name).__prepare_scriptable__ = lambda: original
 
         _functions.setdefault(key, Shared(install)).acquire(self.edits)
 
     def after_step(self) -> None:
+        if self.auto:
+            for override in self._overrides:
+                override.after_step()
+        if self._overrides and not self._awaits_modules and not self.report.features["compile"].calls:
+            self.outcome.waiting = False
         if self.absorbed_by and self.outcome.status == "pending":
             other = self.report.features[self.absorbed_by]
             if other.calls:
@@ -160,6 +220,11 @@ class CrossEntropy(Fuse):
     torch_functions = cross_entropy.FUNCTIONS
     absorbed_by = "linear_cross_entropy"
 
+    def sites(self, model: nn.Module) -> Iterable[Found]:
+        if self.job.device != "cpu":
+            return super().sites(model)
+        return *cross_entropy.find(model, loss_modules=False), cross_entropy.OPERATOR
+
 
 class LinearCrossEntropy(Fuse):
     name = "linear_cross_entropy"
@@ -181,41 +246,3 @@ class FocalLoss(Fuse):
 
     def sites(self, model: nn.Module) -> Iterable[FunctionSite]:
         return list(focal_loss.find(model, everywhere=not self.auto))
-
-
-class _CpuRoute(Fuse):
-    uses_kernels = False
-
-    def declines(self, target: nn.Module) -> str | None:
-        return None if self.job.device == "cpu" else "it applies to CPU training only"
-
-
-class Matmul(_CpuRoute):
-    name = "matmul"
-    sought = "Linear layer that is large enough to gain"
-
-    def sites(self, model: nn.Module) -> Iterable[Site]:
-        return list(linear.find(model, even_small=not self.auto))
-
-
-class Conv(_CpuRoute):
-    name = "conv"
-    sought = "1x1, depthwise or wide convolution"
-    find = convolution.find
-
-
-class Attention(_CpuRoute):
-    name = "attention"
-    sought = "module that calls scaled_dot_product_attention"
-    find = attention.find
-
-
-class Bernoulli(_CpuRoute):
-    name = "bernoulli"
-    sought = "dropout"
-    find = bernoulli.find
-
-    def declines(self, target: nn.Module) -> str | None:
-        if self.report.features["dropout"].status in ("pending", "applied"):
-            return "`dropout` draws the masks"
-        return super().declines(target) or bernoulli.obstacle()

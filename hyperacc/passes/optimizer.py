@@ -158,7 +158,7 @@ def _try_fused(cls: Any, group: dict[str, Any], device: torch.device, dtype: tor
     # The unwrapped function, so that global step hooks do not see these steps.
     step = getattr(cls.step, "__wrapped__", cls.step) if getattr(cls.step, "hooked", False) else cls.step
     results = []
-    with probe.aside(device):
+    with probe.aside():
         for fused in (None, True):
             make = Maker(dtype, device)
             parameter = make(131)

@@ -73,7 +73,7 @@ class Extensions(Pass):
         from hyperacc.guard import Guard, Policy
         from hyperacc.ops.extension import guarded
 
-        policy = Policy(self.outcome, self.auto, self.options["shift_compare"], self.fault)
+        policy = Policy.of(self.outcome, self.options, self.fault)
         guard, patched = Guard(None, policy, module.__name__), False
         # A package's own modules may have imported the functions by name.
         package = f"{module.__name__.rpartition('.')[0]}."

@@ -1,4 +1,4 @@
-"""`syncbn` and `batchnorm`: torch's normalisation layers through our kernels."""
+"""`syncbn`: torch's SyncBatchNorm layers through our kernels."""
 
 from __future__ import annotations
 
@@ -7,20 +7,21 @@ from typing import Any
 
 from torch import nn
 
-from hyperacc import compat, swapping
+from hyperacc import compat
 from hyperacc.hardware.devices import has_triton
 from hyperacc.ops.batchnorm import targets
 from hyperacc.ops.operator import REFERENCE
 from hyperacc.ops.replacement import Site
 from hyperacc.passes.fuse import Fuse
 from hyperacc.patching import Shared
+from hyperacc.runtime import interception
 
 _NO_KERNEL = "there is no kernel for this device"
 
 
 def _refuse_only_stock_layers(refuse: Callable[..., None], ddp: Any, model: nn.Module) -> None:
     layers = [m for m in model.modules() if isinstance(m, nn.SyncBatchNorm)]
-    if not all(swapping.has_state(layer, SyncBatchNorm.name) for layer in layers):
+    if not all(interception.is_intercepted(layer, SyncBatchNorm.name) for layer in layers):
         refuse(ddp, model)
 
 
@@ -47,12 +48,3 @@ class SyncBatchNorm(Fuse):
             self.outcome.note(f"left alone, because they compute in their own way: {', '.join(others)}")
         super().apply(target)
         _ddp_on_cpu.acquire(self.edits)
-
-
-class BatchNorm(Fuse):
-    name = "batchnorm"
-    sought = "BatchNorm layer"
-    find = targets.find_plain
-
-    def declines(self, target: nn.Module) -> str | None:
-        return None if self.job.device == "cpu" else "it applies to CPU training only"

@@ -1,4 +1,4 @@
-"""Finds BatchNorm and SyncBatchNorm layers. The guard sees one rank's arithmetic, never a collective."""
+"""Finds SyncBatchNorm layers. The guard sees one rank's arithmetic, never a collective."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hyperacc import compat, swapping
+from hyperacc import compat
 from hyperacc.ops import probe
 from hyperacc.ops.batchnorm import reference, training
 from hyperacc.ops.batchnorm.layer import SyncBatchNorm, check_input, sharing_group
 from hyperacc.ops.operator import REFERENCE, backend_for
-from hyperacc.ops.replacement import Gate, Replacement, Site, leading_excerpt
+from hyperacc.ops.replacement import Gate, Interceptor, Replacement, Site, leading_excerpt
 from hyperacc.ops.sample import Maker
 
 #: With fewer values in a channel, the input's gradient is mostly rounding error.
@@ -66,6 +66,9 @@ class _Local(Replacement):
         part = rows[leading_excerpt(rows, elements=max(1 << 18, 4 * _FEWEST * x.shape[1]))].movedim(-1, 1)
         return reference.laid_out_like(x, part), *parameters
 
+    def writable(self, *tensors: Any) -> tuple[int, ...]:
+        return ()
+
     def check(self, owner: Any, *tensors: Any) -> tuple[Any, Any]:
         def exact(x: Tensor, *parameters: Any) -> Tensor:
             # In float64, because torch's float32 sums can be further off than the guard allows.
@@ -111,60 +114,44 @@ def _alone(gate: Gate, layer: Any, x: Any) -> Any:
     return gate(layer, x, layer.weight, layer.bias) if served else None
 
 
-@swapping.interceptor("batchnorm")
-def _routed(gate: Gate, layer: Any, args: Any, kwargs: Any) -> Any:
-    if len(args) != 1 or kwargs or not isinstance(args[0], Tensor) or args[0].dim() < 2:
-        return None
-    compat.check_batch_norm_input(layer, args[0])
-    return _alone(gate, layer, args[0])
+def _synchronized(gate: Gate, proceed: Callable[..., Tensor], layer: Any, /, input: Tensor) -> Tensor:
+    check_input(layer, input)
+    group, guarded = sharing_group(layer), input.numel() > 0
+    if group is None:
+        y = _alone(gate.of(_LOCAL), layer, input) if guarded else None
+        return compat.BatchNormBase.forward(layer, input) if y is None else y
+    if guarded:
+        if (y := gate(layer, input, layer.weight, layer.bias)) is not None:
+            return y
+        if input.device.type != "cpu":
+            return proceed(layer, input)
+    gate.replacement.count_reference()
+    return training.step(layer, input, REFERENCE, group)
 
 
-class _Synchronized:
-    """Unlike an interceptor it also acts under the compiler, because torch's layer cannot run on CPU."""
-
-    def forward(self: Any, input: Tensor) -> Tensor:
-        gate = getattr(self, "_hyperacc_syncbn", None)
-        if gate is None:
-            return swapping.below(_Synchronized, self, "forward")(input)
-        check_input(self, input)
-        group, guarded = sharing_group(self), not torch.compiler.is_compiling() and input.numel() > 0
-        if group is None:
-            y = _alone(gate.of(_LOCAL), self, input) if guarded else None
-            return compat.BatchNormBase.forward(self, input) if y is None else y
-        if guarded:
-            if (y := gate(self, input, self.weight, self.bias)) is not None:
-                return y
-            if input.device.type != "cpu":
-                return swapping.below(_Synchronized, self, "forward")(input)
-        if not torch.compiler.is_compiling():
-            gate.replacement.count_reference()
-        return training.step(self, input, REFERENCE, group)
-
-
-def find_plain(model: nn.Module) -> Iterator[Site]:
-    for layer in model.modules():
-        if isinstance(layer, compat.BatchNormBase) and (
-            swapping.stock_class(layer).forward is compat.BatchNormBase.forward
-        ):
-            yield Site(layer, _routed, _LOCAL)
+def _traced(layer: Any, args: Any, kwargs: Any) -> Tensor:
+    """torch's own layer cannot run on CPU, under the compiler either."""
+    x, group = args[0] if args else kwargs["input"], sharing_group(layer)
+    check_input(layer, x)
+    return (
+        compat.BatchNormBase.forward(layer, x) if group is None else training.step(layer, x, REFERENCE, group)
+    )
 
 
 def is_torchs(layer: nn.Module) -> bool:
-    return (
-        isinstance(layer, nn.SyncBatchNorm)
-        and swapping.stock_class(layer).forward is nn.SyncBatchNorm.forward
-    )
+    return isinstance(layer, nn.SyncBatchNorm) and type(layer).forward is nn.SyncBatchNorm.forward
 
 
 def find_synchronized(model: nn.Module, count_reference: Callable[[], None]) -> Iterator[Site]:
     shared = _Shared(count_reference)
-    return (Site(layer, _Synchronized, shared) for layer in model.modules() if is_torchs(layer))
+    interceptor = Interceptor(_synchronized, traced=_traced)
+    return (Site(layer, interceptor, shared, expires=False) for layer in model.modules() if is_torchs(layer))
 
 
 def other_variants(model: nn.Module) -> list[str]:
     """The classes, such as mmcv's and mmdet3d's, that synchronise in their own way."""
     classes = {
-        swapping.stock_class(layer)
+        type(layer)
         for layer in model.modules()
         if isinstance(layer, nn.SyncBatchNorm)
         or re.search("sync.*(batchnorm|bn)", type(layer).__name__, re.I)

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from hyperacc.ops import bilinear, inspection
 from hyperacc.ops.deform_attn import ms_deform_attn, operator, prepare, reference, samples
 from hyperacc.ops.extension import Binding, Extension, Serve
+from hyperacc.ops.inspection import stand_in
 from hyperacc.ops.operator import autocast_dtype
-from hyperacc.ops.replacement import FunctionSite, Gate, Rehearsal, Site, Unknown
+from hyperacc.ops.replacement import FunctionSite, Gate, Rehearsal, Site, Unknown, interceptor
 from hyperacc.ops.sample import Maker
-from hyperacc.swapping import interceptor, stand_in, stock_class
 
 
 @dataclass(frozen=True)
@@ -151,9 +151,11 @@ def _module_traced(module: Any, args: Any, kwargs: Any) -> Any:
     return _as_grid_sample(*args[:2], *args[3:6]) if len(args) == 7 else None
 
 
-@interceptor("deform_attn", _module_traced)
 def _module_called(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
     return _attend(gate, module, args[0], args[2], args[4], args[5]) if len(args) == 7 else None
+
+
+_MODULE = interceptor(_module_called, _module_traced)
 
 
 def _function_called(gate: Gate, original: Any, args: Any, kwargs: Any) -> Any:
@@ -180,10 +182,10 @@ def _is_named_so(name: str) -> bool:
 
 def find(model: nn.Module) -> Iterator[Site | FunctionSite | Unknown]:
     for module in model.modules():
-        cls = stock_class(module)
+        cls = type(module)
         likely = _is_named_so(cls.__name__) and inspection.is_stateless(module)
         if likely and inspection.required_arguments(cls.forward) == 8:
-            yield Site(module, _module_called, None, cls, Rehearsal(_Sampled(), module, _usual_call))
+            yield Site(module, _MODULE, None, cls, Rehearsal(_Sampled(), module, _usual_call))
     for owner, name, function in inspection.globals_used(model):
         if inspect.isfunction(function) and _is_named_so(name):
             if len(inspect.signature(function).parameters) == 4:

@@ -18,30 +18,26 @@ def _forward(
     row = tl.program_id(0).to(tl.int64)
     X += row * classes
     target = tl.load(Target + row)
-    if target == ignore_index:
-        tl.store(Loss + row, 0.0)
-        tl.store(Stats + 2 * row + tl.arange(0, 2), 0.0)
-    else:
-        # One pass, rescaling the sum whenever the maximum rises. The maximum starts finite, because a
-        # row may begin with -inf.
-        top = tl.full((), -3.0e38, tl.float32)
-        total = tl.full((), 0.0, tl.float32)
-        plain = tl.full((), 0.0, tl.float32)
-        for start in range(0, classes, BLOCK):
-            columns = start + tl.arange(0, BLOCK)
-            x = tl.load(X + columns, columns < classes, other=float("-inf")).to(tl.float32)
-            raised = tl.maximum(top, tl.max(x, 0))
-            total = total * tl.exp(top - raised) + tl.sum(tl.exp(x - raised), 0)
-            top = raised
-            if SMOOTH:
-                plain += tl.sum(tl.where(columns < classes, x, 0.0), 0)
-        chosen = tl.load(X + target, (target >= 0) & (target < classes), other=float("nan")).to(tl.float32)
-        loss = tl.log(total) + (1.0 - smoothing) * (top - chosen)
+    # One pass, rescaling the sum whenever the maximum rises. The maximum starts finite, because a
+    # row may begin with -inf.
+    top = tl.full((), -3.0e38, tl.float32)
+    total = tl.full((), 0.0, tl.float32)
+    plain = tl.full((), 0.0, tl.float32)
+    for start in range(0, classes, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        x = tl.load(X + columns, columns < classes, other=float("-inf")).to(tl.float32)
+        raised = tl.maximum(top, tl.max(x, 0))
+        total = total * tl.exp(top - raised) + tl.sum(tl.exp(x - raised), 0)
+        top = raised
         if SMOOTH:
-            loss += smoothing * (top - plain / classes)
-        tl.store(Loss + row, loss)
-        tl.store(Stats + 2 * row, top)
-        tl.store(Stats + 2 * row + 1, total)
+            plain += tl.sum(tl.where(columns < classes, x, 0.0), 0)
+    chosen = tl.load(X + target, (target >= 0) & (target < classes), other=float("nan")).to(tl.float32)
+    loss = tl.log(total) + (1.0 - smoothing) * (top - chosen)
+    if SMOOTH:
+        loss += smoothing * (top - plain / classes)
+    tl.store(Loss + row, tl.where(target == ignore_index, 0.0, loss))
+    tl.store(Stats + 2 * row, top)
+    tl.store(Stats + 2 * row + 1, total)
 
 
 @triton.jit
@@ -51,7 +47,8 @@ def _backward(G, X, Target, Stats, DX, classes, ignore_index, smoothing, BLOCK: 
     mask = columns < classes
     target = tl.load(Target + row)
     if target == ignore_index:
-        tl.store(DX + row * classes + columns, 0.0, mask)
+        # NaN where the softmax is, as in torch.
+        tl.store(DX + row * classes + columns, 0.0 / tl.load(Stats + 2 * row + 1), mask)
     else:
         x = tl.load(X + row * classes + columns, mask, other=float("-inf")).to(tl.float32)
         softmax = tl.exp(x - tl.load(Stats + 2 * row)) / tl.load(Stats + 2 * row + 1)

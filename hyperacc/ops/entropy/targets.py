@@ -13,8 +13,16 @@ from torch import Tensor, nn
 from hyperacc.ops import inspection
 from hyperacc.ops.entropy import REDUCTIONS, cross_entropy
 from hyperacc.ops.operator import autocast_dtype
-from hyperacc.ops.replacement import FunctionSite, Gate, Replacement, Site, leading_excerpt
-from hyperacc.swapping import STATE_PREFIX, interceptor, stock_class
+from hyperacc.ops.replacement import (
+    FunctionSite,
+    Gate,
+    Interceptor,
+    OperatorSite,
+    Replacement,
+    Site,
+    interceptor,
+    leading_excerpt,
+)
 
 
 class Loss(Replacement):
@@ -37,6 +45,11 @@ class Loss(Replacement):
         target = target[index].clone()
         target[..., 1::2].clamp_(min=0)  # the first labels are often all ignored, which would test nothing
         return first[index], *middle, target
+
+    def timing_sample(self, elements: int, *tensors: Any) -> Any:
+        first, *middle, target = tensors
+        index = leading_excerpt(target, keep=0, elements=max(16, elements // first.shape[-1]))
+        return first[index], *middle, target[index]
 
 
 def unless_out_of_range(loss: Callable[[], Tensor]) -> Tensor | None:
@@ -85,7 +98,7 @@ def _plain(
     return gate.of(_Plain(ignore_index, reduction, label_smoothing > 0))(label_smoothing, *args)
 
 
-@interceptor("cross_entropy")
+@interceptor
 def _module(gate: Gate, loss: Any, args: Any, kwargs: Any) -> Any:
     return (
         None
@@ -97,6 +110,23 @@ def _module(gate: Gate, loss: Any, args: Any, kwargs: Any) -> Any:
 FUNCTIONS = (
     FunctionSite(nn.functional, "cross_entropy", lambda gate, _, args, kwargs: _plain(gate, args, **kwargs)),
 )
+
+
+def _operator(
+    gate: Gate,
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = 1,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Any:
+    names = dict(enumerate(("none", "mean", "sum")))
+    return _plain(gate, (logits, target), weight, ignore_index, names.get(reduction), label_smoothing)
+
+
+#: On CPU it stands for the function and the module.
+OPERATOR = OperatorSite("cross_entropy_loss", _operator)
 
 
 @dataclass(frozen=True)
@@ -155,7 +185,7 @@ class _Causal(Loss):
 
 
 class _Routed:
-    """What a swapped model's `loss_function` returns."""
+    """What an intercepted model's `loss_function` returns."""
 
     def __init__(self, answer: Callable[..., Any], gate: Gate, function: Callable[..., Any]) -> None:
         self._answer, self._gate, self.__wrapped__ = answer, gate, function
@@ -175,7 +205,7 @@ def is_causal_loss(function: Any) -> bool:
 
 def has_causal_loss(module: Any) -> bool:
     """True for a transformers model whose `forward` calls that loss."""
-    if not isinstance(getattr(stock_class(module), "loss_function", None), property):
+    if not isinstance(getattr(type(module), "loss_function", None), property):
         return False
     used = any(
         "loss_function" in f.__code__.co_names
@@ -185,28 +215,9 @@ def has_causal_loss(module: Any) -> bool:
     return used and is_causal_loss(module.loss_function)
 
 
-def loss_interceptor(name: str, answer: Callable[..., Any]) -> Any:
-    """A mixin that routes a model's `loss_function` through `answer(gate, function, args, kwargs)`."""
-
-    def get(model: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return model._hyperacc_stock_loss()
-        function = super(mixin, model).loss_function
-        gate = vars(model).get(STATE_PREFIX + name)
-        return function if gate is None else _Routed(answer, gate, function)
-
-    def put(model: Any, function: Any) -> None:
-        stock_class(model).loss_function.__set__(model, function)
-
-    def subclassed(cls: Any, **kwargs: Any) -> None:
-        super(mixin, cls).__init_subclass__(**kwargs)
-        # As a method: the compiler follows no property through super(), and in torch 2.7 not `fget` either.
-        if stock := vars(cls).get("_hyperacc_stock"):
-            cls._hyperacc_stock_loss = stock.loss_function.fget
-
-    members = {"loss_function": property(get, put), "__init_subclass__": classmethod(subclassed)}
-    mixin: Any = type("FusedLoss", (), members)
-    return mixin
+def loss_interceptor(answer: Callable[..., Any]) -> Interceptor:
+    """Routes a model's `loss_function` through `answer(gate, function, args, kwargs)`."""
+    return Interceptor(lambda gate, get, model: _Routed(answer, gate, get(model)), "loss_function")
 
 
 def _causal(gate: Gate, function: Any, args: Any, kwargs: Any) -> Any:
@@ -216,15 +227,16 @@ def _causal(gate: Gate, function: Any, args: Any, kwargs: Any) -> Any:
     return gate.of(_Causal(call.kind))(call, call.logits, call.labels.to(call.logits.device))
 
 
-_causal_model = loss_interceptor("cross_entropy", _causal)
+_causal_model = loss_interceptor(_causal)
 
 
-def find(model: nn.Module) -> Iterator[Site]:
+def find(model: nn.Module, *, loss_modules: bool = True) -> Iterator[Site]:
     for module in model.modules():
         if (
-            isinstance(module, nn.CrossEntropyLoss)
-            and stock_class(module).forward is nn.CrossEntropyLoss.forward
+            loss_modules
+            and isinstance(module, nn.CrossEntropyLoss)
+            and type(module).forward is nn.CrossEntropyLoss.forward
         ):
-            yield Site(module, _module, variant="module")
+            yield Site(module, _module, variant="module", expires=False)
         elif has_causal_loss(module):
-            yield Site(module, _causal_model, variant="causal")
+            yield Site(module, _causal_model, variant="causal", expires=False)

@@ -16,9 +16,16 @@ from torch import Tensor, nn
 
 from hyperacc.ops import inspection, probe
 from hyperacc.ops.gated import gated, reference
-from hyperacc.ops.replacement import Gate, Replacement, Site, Unknown, leading_excerpt
+from hyperacc.ops.replacement import (
+    EXCERPT_ELEMENTS,
+    Gate,
+    Replacement,
+    Site,
+    Unknown,
+    interceptor,
+    leading_rows,
+)
 from hyperacc.ops.sample import Maker
-from hyperacc.swapping import interceptor, stock_class
 
 
 @dataclass(frozen=True)
@@ -31,8 +38,6 @@ class Variant(Replacement):
     down: str
     gate_first: bool
     gelu: bool
-    #: The children that the fused path does not call, with their classes.
-    bypassed: tuple[tuple[str, type], ...]
 
     def split(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         first, second = tensors if len(tensors) == 2 else tensors[0].chunk(2, -1)
@@ -55,18 +60,17 @@ class Variant(Replacement):
         return super().backend(*tensors) if gate.shape == up.shape else None
 
     def excerpt(self, *tensors: Any) -> Any:
-        return [t[leading_excerpt(tensors[0])] for t in tensors]
+        return leading_rows(tensors, EXCERPT_ELEMENTS)
+
+    def timing_sample(self, elements: int, *tensors: Any) -> Any:
+        return leading_rows(tensors, elements)
 
 
-@interceptor("gated_mlp")
+@interceptor
 def _fused(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
     variant: Variant = gate.replacement
     if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
         return None
-    for name, cls in variant.bypassed:
-        if stock_class(child := getattr(module, name)) is not cls or not inspection.can_bypass(child):
-            gate.leave_alone(f"{type(module).__name__}.{name} is hooked or was changed, so it runs as it is")
-            return None
     tensors = [getattr(module, name)(args[0]) for name in variant.projections]
     product = gate(module, *tensors)
     return getattr(module, variant.down)(variant.original(module, *tensors) if product is None else product)
@@ -91,7 +95,7 @@ def find(model: nn.Module) -> Iterator[Site | Unknown]:
         ):
             continue
         if next(module.parameters(recurse=False), None) is None and (variant := _identify(module, layers)):
-            yield Site(module, _fused, variant, (stock_class(module), variant))
+            yield Site(module, _fused, variant, (type(module), variant))
         elif len(set(layers.values())) > 1:  # three equal layers are attention's, as a rule
             yield Unknown(type(module).__name__)
 
@@ -107,8 +111,7 @@ def _is_gated_shape(layers: dict[str, Any]) -> bool:
 
 def _identify(module: nn.Module, layers: dict[str, Any]) -> Variant | None:
     make = Maker(torch.float32)
-    bypassed = tuple((n, stock_class(child)) for n, child in module.named_children() if n not in layers)
-    if not all(inspection.can_bypass(getattr(module, name)) for name, _ in bypassed):
+    if not all(inspection.can_bypass(child) for name, child in module.named_children() if name not in layers):
         return None
     with probe.aside(), torch.autocast("cpu", enabled=False):
         # Values far from zero show any clamp.
@@ -123,7 +126,7 @@ def _identify(module: nn.Module, layers: dict[str, Any]) -> Variant | None:
             if result is not outputs[down] or any(inputs[name] is not x for name in projections):
                 return None
             variants = [
-                Variant(tuple(projections), down, gate_first, gelu, bypassed)
+                Variant(tuple(projections), down, gate_first, gelu)
                 for gate_first, gelu in itertools.product((True, False), repeat=2)
             ]
             tensors = [outputs[name] for name in projections]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import inspect
+import itertools
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +13,17 @@ from torch import nn
 
 from hyperacc.ops import inspection, probe
 from hyperacc.ops.gelu import fast_gelu, reference
+from hyperacc.ops.inspection import stand_in
 from hyperacc.ops.operator import autocast_dtype
-from hyperacc.ops.replacement import FunctionSite, Gate, Replacement, Site, leading_excerpt
-from hyperacc.swapping import interceptor, stand_in, stock_class
+from hyperacc.ops.replacement import (
+    EXCERPT_ELEMENTS,
+    FunctionSite,
+    Gate,
+    Replacement,
+    Site,
+    interceptor,
+    leading_rows,
+)
 
 
 @dataclass(frozen=True)
@@ -29,19 +39,23 @@ class _Gelu(Replacement):
         return reference.forward(*tensors) if owner is None else stand_in(owner).forward(*tensors)
 
     def fused(self, owner: Any, *tensors: Any) -> Any:
-        if getattr(owner, "approximate", "tanh") != "tanh":
-            return None
         result = fast_gelu(*tensors)
         return result.float() if self.widens and result.is_cuda and autocast_dtype(result) else result
+
+    def form(self, *tensors: Any) -> Hashable:
+        return tensors[0].dtype
 
     def backend(self, *tensors: Any) -> str | None:
         return super().backend(*tensors) if tensors[0].is_floating_point() else None
 
     def excerpt(self, *tensors: Any) -> Any:
-        return [tensors[0][leading_excerpt(tensors[0], keep=0)]]
+        return leading_rows(tensors, EXCERPT_ELEMENTS, keep=0)
+
+    def timing_sample(self, elements: int, *tensors: Any) -> Any:
+        return leading_rows(tensors, elements, keep=0)
 
 
-@interceptor("fast_gelu")
+@interceptor
 def _fused(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
     return gate(module, *args) if len(args) == 1 and not kwargs else None
 
@@ -62,18 +76,21 @@ def find(model: nn.Module) -> Iterator[Site]:
             and inspection.mentions(module, "gelu", "tanh", "sigmoid")
         )
         if likely and _is_tanh_form(module):
-            code = getattr(stock_class(module).forward, "__code__", None)
-            yield Site(
-                module, _fused, _Gelu(widens="pow" in getattr(code, "co_names", ())), stock_class(module)
-            )
+            code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+            yield Site(module, _fused, _Gelu(widens="pow" in getattr(code, "co_names", ())), type(module))
 
 
 def _is_tanh_form(module: nn.Module) -> bool:
     with probe.aside(), torch.autocast("cpu", enabled=False):
         # The erf form is up to 5e-4 away, and the far values show any clamp.
         near = torch.linspace(-6, 6, 96, device="cpu", dtype=torch.float32).view(2, 48)
-        for x in (near, near * 100):
-            traced = inspection.trace(module, {}, x.clone())
-            if not traced or probe.disagreement([reference.forward(x)], [traced[0]], 1e-6):
+        for x, training in itertools.product((near, near * 100), (True, False)):
+            given = x.clone()
+            traced = inspection.trace(module, {}, given, training=training)
+            if (
+                not traced
+                or not torch.equal(given, x)
+                or probe.disagreement([reference.forward(x)], [traced[0]], 1e-6)
+            ):
                 return False
     return True

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from hyperacc import compat
 from hyperacc.ops.entropy import reference as entropy
+from hyperacc.ops.layers.matmul import gemm
 from hyperacc.ops.linear_entropy import reference
-from hyperacc.ops.routes import product
 
 
 def rows_at_a_time(x: Tensor, weight: Tensor) -> int:
@@ -32,14 +32,17 @@ def forward(
     (total, dx, dweight, dbias), (*settings, wanted) = outputs, settings  # type: ignore[assignment]
     if x.device.type == "cpu" and not compat.cpu_multiplies(x.dtype):
         x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
-    if own := product.is_ahead_of_torch(x):
-        weight = weight.contiguous()
+    own = x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and gemm.is_ahead_of_torch()
     step = rows_at_a_time(x, weight) // (1 if any(wanted) else 2)
     total.zero_(), dweight.zero_(), dbias.zero_()
     with torch.autocast(x.device.type, enabled=False):
         for start in range(0, len(x), step):
             rows, labels = x[start : start + step].contiguous(), target[start : start + step]
-            logits = (product.forward if own else torch.nn.functional.linear)(rows, weight, bias)
+            logits = (
+                gemm.multiply(rows, weight.t(), bias)
+                if own
+                else torch.nn.functional.linear(rows, weight, bias)
+            )
             losses, stats = entropy.allocate(logits, labels, *settings)
             kernels.forward((losses, stats), logits, labels, *settings)
             total += losses.sum()
@@ -48,10 +51,10 @@ def forward(
             # The gradient of the sum, not of the mean, which would underflow in float16.
             (grad,) = kernels.backward(losses.fill_(1), (stats,), None, logits, labels, *settings, reuse=True)
             if wanted[0]:
-                part = product.backward(grad, rows, weight, True, False)[0] if own else grad @ weight
+                part = gemm.multiply(grad, weight) if own else grad @ weight
                 dx[start : start + step] = part
             if wanted[1] and own:
-                product.add_weight_grad(grad, rows, dweight)
+                gemm.multiply(grad.t(), rows, add_to=dweight)
             elif wanted[1] and grad.dtype == dweight.dtype:
                 dweight.addmm_(grad.t(), rows)
             elif wanted[1]:

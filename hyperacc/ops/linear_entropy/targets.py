@@ -21,8 +21,7 @@ from hyperacc.ops import probe
 from hyperacc.ops.entropy.targets import CausalCall, Loss, has_causal_loss, loss_interceptor
 from hyperacc.ops.linear_entropy import linear_cross_entropy
 from hyperacc.ops.operator import autocast_dtype, is_plain
-from hyperacc.ops.replacement import Gate, Site
-from hyperacc.swapping import below, interceptor, stock_class
+from hyperacc.ops.replacement import Gate, Interceptor, Site
 
 _NAME = "linear_cross_entropy"
 
@@ -78,20 +77,23 @@ class _Fused(Loss):
     def backend(self, *tensors: Any) -> str | None:
         return super().backend(*tensors) if tensors[0].element_size() < 8 else None
 
+    def writable(self, *tensors: Any) -> tuple[int, ...]:
+        return () if tensors[1].requires_grad and autocast_dtype(tensors[0]) is None else (0,)
+
     def least_tolerance(self, *tensors: Any) -> float:
         return probe.TOLERANCE.get(autocast_dtype(tensors[0]) or torch.float32, 0.0)
 
 
-@interceptor(_NAME)
-def _head(gate: Gate, head: Any, args: Any, kwargs: Any) -> Any:
+def _head(gate: Gate, proceed: Callable[..., Tensor], head: Any, /, *args: Any, **kwargs: Any) -> Any:
     if id(getattr(_deferring, "head", None)) != id(head) or len(args) != 1 or kwargs:
-        return None
-    if compat.has_hooks(head) or not is_plain((args[0], head.weight, head.bias)):
+        return proceed(head, *args, **kwargs)
+    is_linear = type(head).forward is nn.Linear.forward
+    if not is_linear or compat.has_hooks(head) or not is_plain((args[0], head.weight, head.bias)):
         gate.leave_alone("the output layer is hooked or sharded, so its logits are computed")
-        return None
+        return proceed(head, *args)
     deferred = args[0].new_empty(0).as_subclass(_Deferred)
     deferred.inputs = args[0], head.weight, head.bias
-    deferred.compute = functools.partial(below(_head, head, "forward"), args[0])
+    deferred.compute = functools.partial(proceed, head, args[0])
     return deferred
 
 
@@ -120,14 +122,13 @@ def _loss(gate: Gate, function: Any, args: Any, kwargs: Any) -> Any:
     return function(*_resolved(args), **_resolved(kwargs)) if loss is None else loss
 
 
-@interceptor(_NAME)
-def _forward(gate: Gate, model: Any, args: Any, kwargs: Any) -> Any:
+def _forward(gate: Gate, proceed: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     # Evaluation and generation need the logits.
     if not (model.training and torch.is_grad_enabled()) or kwargs.get("labels") is None:
-        return None
+        return proceed(model, *args, **kwargs)
     outer, _deferring.head = getattr(_deferring, "head", None), model.get_output_embeddings()
     try:
-        output = below(_forward, model, "forward")(*args, **kwargs)
+        output = proceed(model, *args, **kwargs)
     finally:
         _deferring.head = outer
 
@@ -139,12 +140,10 @@ def _forward(gate: Gate, model: Any, args: Any, kwargs: Any) -> Any:
     return tuple(map(final, output)) if isinstance(output, tuple) else output
 
 
-_model = type("FusedHead", (_forward, loss_interceptor(_NAME, _loss)), {})
-
-
 def find(model: nn.Module) -> Iterator[Site]:
     for module in filter(has_causal_loss, model.modules()):
         head = module.get_output_embeddings()  # type: ignore[operator]
-        if isinstance(head, nn.Linear) and stock_class(head).forward is nn.Linear.forward:
-            yield Site(module, _model, variant=_NAME)
-            yield Site(head, _head, variant=_NAME)
+        if isinstance(head, nn.Linear) and type(head).forward is nn.Linear.forward:
+            yield Site(module, Interceptor(_forward), variant=_NAME, expires=False)
+            yield Site(module, loss_interceptor(_loss), variant=_NAME, expires=False)
+            yield Site(head, Interceptor(_head), variant=_NAME, expires=False)

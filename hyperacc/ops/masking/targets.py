@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from hyperacc import compat
 from hyperacc.ops import inspection, probe
 from hyperacc.ops.masking import draw_seed, seeded
-from hyperacc.ops.replacement import FunctionSite, Gate, Replacement, Site, leading_excerpt
+from hyperacc.ops.replacement import FunctionSite, Gate, Replacement, Site, interceptor, leading_excerpt
 from hyperacc.ops.sample import Maker
-from hyperacc.swapping import interceptor, stock_class
+
+_PROBE_SEED = 0x0123_4567_89AB_CDEF
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,17 @@ class _Dropout(Replacement):
 
     def original(self, owner: Any, *tensors: Any) -> Any:
         x, residual = tensors
-        return torch.dropout(x, owner, True) if residual is None else torch.dropout(x, owner, True) + residual
+        # As torch computes it, but from a generator of its own, because only probes call this.
+        noise = torch.empty_like(x).bernoulli_(1 - owner, generator=torch.Generator(x.device)).div_(1 - owner)
+        return x * noise if residual is None else x * noise + residual
 
     def fused(self, owner: Any, *tensors: Any) -> Any:
         x, residual = tensors
-        return seeded(x, residual, draw_seed(x.device), owner)
+        seed = torch.tensor(_PROBE_SEED, device=x.device) if probe.is_running() else draw_seed(x.device)
+        return seeded(x, residual, seed, owner)
+
+    def writable(self, *tensors: Any) -> tuple[int, ...]:
+        return ()
 
     def form(self, *tensors: Any) -> Hashable:
         x, residual = tensors
@@ -49,7 +56,7 @@ class _Dropout(Replacement):
 
     def check(self, owner: Any, *tensors: Any) -> tuple[Any, Any]:
         """Dropout is held against its own mask, and the mask against the keep rate."""
-        x, seed = tensors[0], torch.tensor(0x0123_4567_89AB_CDEF, device=tensors[0].device)
+        x, seed = tensors[0], torch.tensor(_PROBE_SEED, device=tensors[0].device)
         kept = seeded(torch.ones_like(x), None, seed, owner) != 0
         expected = x.numel() * (1 - owner)
         plausible = abs(int(kept.sum()) - expected) <= 6 * math.sqrt(expected * owner) + 6
@@ -77,15 +84,15 @@ def _drop_and_add(gate: Gate, layer: Any, x: Tensor, residual: Tensor) -> Tensor
 
 
 def _is_dropout(module: Any) -> bool:
-    return isinstance(module, nn.Dropout) and stock_class(module).forward is nn.Dropout.forward
+    return isinstance(module, nn.Dropout) and type(module).forward is nn.Dropout.forward
 
 
-@interceptor("dropout")
+@interceptor
 def _layer(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
     return _drop(gate, args[0], module.p, module.training, module.inplace) if len(args) == 1 else None
 
 
-@interceptor("dropout")
+@interceptor
 def _bert_output(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
     """`LayerNorm(dropout(dense(h)) + x)`"""
     if len(args) != 2 or kwargs or not module.training:
@@ -93,7 +100,7 @@ def _bert_output(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
     return module.LayerNorm(_drop_and_add(gate, module.dropout, module.dense(args[0]), args[1]))
 
 
-@interceptor("dropout")
+@interceptor
 def _mmcv_ffn(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
     """`identity + layers(x)`, where the layers end in dropout."""
     extra = (*args[1:], *kwargs.values())
@@ -140,16 +147,12 @@ def find(model: nn.Module) -> Iterator[Site]:
     for module in model.modules():
         children = dict(module.named_children())
         if _is_dropout(module):
-            yield Site(module, _layer, variant="dropout")
+            yield Site(module, _layer, variant="dropout", expires=False)
         elif children.keys() == {"dense", "dropout", "LayerNorm"}:
             if _adds_residual(module, tuple(children), _behaves_as_bert):
                 yield Site(module, _bert_output, variant="dropout")
         elif isinstance(layers := children.get("layers"), nn.Sequential) and hasattr(module, "add_identity"):
-            plain = (
-                len(layers)
-                and _is_dropout(layers[-1])
-                and stock_class(layers).forward is nn.Sequential.forward
-            )
+            plain = len(layers) and _is_dropout(layers[-1]) and type(layers).forward is nn.Sequential.forward
             if plain and _is_plain_ffn(module) and _adds_residual(module, ("layers",), _behaves_as_ffn):
                 yield Site(module, _mmcv_ffn, variant="dropout")
 

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 
 from hyperacc.ops import inspection, probe
-from hyperacc.ops.replacement import Gate, Replacement, Site, leading_excerpt
+from hyperacc.ops.replacement import Gate, Replacement, Site, interceptor, leading_excerpt
 from hyperacc.ops.rmsnorm import rms_norm
 from hyperacc.ops.sample import Maker
-from hyperacc.swapping import interceptor
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Adaptive(Replacement):
         return x[index], modulation[index[0]]
 
 
-@interceptor("rmsnorm")
+@interceptor
 def _fused(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
     conditions = (*args[1:], *kwargs.values())
     variant: Adaptive = gate.replacement

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from hyperacc.ops import inspection, probe
-from hyperacc.ops.replacement import Gate, Replacement, Site, Unknown
+from hyperacc.ops.core.premises import Premises
+from hyperacc.ops.inspection import stand_in
+from hyperacc.ops.replacement import Gate, Replacement, Site, Unknown, interceptor, leading_rows
 from hyperacc.ops.rmsnorm import adaptive, reference, rms_norm
 from hyperacc.ops.sample import Maker
-from hyperacc.swapping import interceptor, stand_in
 
 _F32, _BF16 = torch.float32, torch.bfloat16
 
@@ -24,10 +25,10 @@ def _intercept(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
     return gate(module, args[0], getattr(module, "weight", None)) if len(args) == 1 and not kwargs else None
 
 
-_fused = interceptor("rmsnorm")(_intercept)
+_fused = interceptor(_intercept)
 
 
-@interceptor("rmsnorm")
+@interceptor
 def _fused_pair(gate: Gate, module: Any, args: Any, kwargs: Any) -> Any:
     """For openpi's norm, which returns a gate of None when it is given no condition."""
     if not args or any(extra is not None for extra in (*args[1:], *kwargs.values())):
@@ -78,18 +79,21 @@ class Variant(Replacement):
             super().backend(*tensors) if fits and (weight is None or weight.shape == x.shape[-1:]) else None
         )
 
+    def timing_sample(self, elements: int, *tensors: Any) -> Any:
+        return *leading_rows(tensors[:1], elements), tensors[1]
+
 
 def find(model: nn.Module) -> Iterator[Site | Unknown]:
-    known: dict[Hashable, Variant | None] = {}
+    known: list[tuple[object, Variant | None]] = []
     for module in model.modules():
         variant = None
         if _could_be_norm(module):
-            key = inspection.fingerprint(module)
-            if key not in known:
-                known[key] = _identify(module)
-            variant = known[key]
+            state = Premises(module).marks, [p.shape for p in module.parameters()]
+            if not any(state == other for other, _ in known):
+                known.append((state, _identify(module)))
+            variant = next(found for other, found in known if state == other)
         if variant:
-            yield Site(module, _fused_pair if variant.pair else _fused, variant, key)
+            yield Site(module, _fused_pair if variant.pair else _fused, variant, (type(module), variant))
         elif site := adaptive.identify(module):
             yield site
         elif "rms" in type(module).__name__.lower():
@@ -109,6 +113,7 @@ def _could_be_norm(module: nn.Module) -> bool:
         and all(name == "weight" for name, _ in module.named_buffers())
         and all(name == "weight" and p.dim() == 1 for name, p in parameters.items())
         and inspection.takes_one_input(module)
+        and inspection.can_probe(module)
     )
 
 
@@ -139,13 +144,13 @@ def _matches(module: nn.Module, variant: Variant, x: Tensor, weight: Tensor | No
         tensors = probe.leaves((x, weight))
         twin = _twin(module, tensors[1])
         twin.training = training
-        before = dict(vars(twin))
+        changed = inspection.has_effects(twin)
         try:
             expected = probe.evaluate(lambda x, _, twin=twin: variant.unpack(twin.forward(x)), tensors)
         except Exception:
             return False
         actual = probe.evaluate(functools.partial(_reference, module, variant), tensors)
-        if probe.disagreement(expected, actual, 2e-5) or not inspection.same_attributes(twin, before):
+        if probe.disagreement(expected, actual, 2e-5) or changed():
             return False
     return True
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -88,10 +89,16 @@ class Variant(Replacement):
         return None  # a variant belongs to one form of input already
 
     def excerpt(self, *tensors: Any) -> Any:
-        if sum(t.numel() for t in tensors) <= 1 << 20:
+        if sum(t.numel() for t in tensors) <= 1 << 18:
             return tensors
         # Cut each axis alike in the tensors and in the tables that broadcast against them.
         return [t[(slice(16),) * (t.dim() - 1)] for t in tensors]
+
+    def timing_sample(self, elements: int, *tensors: Any) -> Any:
+        shape, limit = tensors[0].shape, max(tensors[0].shape)
+        while limit > 1 and shape[-1] * math.prod(min(size, limit) for size in shape[:-1]) > elements:
+            limit //= 2
+        return [t[(slice(limit),) * (t.dim() - 1)] for t in tensors]
 
 
 class _Function:
@@ -105,7 +112,7 @@ class _Function:
 
     def __call__(self, gate: Gate, original: Any, args: Any, kwargs: Any) -> Any:
         given = dict(zip(self._names, args, strict=False), **kwargs)
-        if len(given) != len(args) + len(kwargs) or probe.is_running():
+        if len(given) != len(args) + len(kwargs) or probe.must_be_stock():
             return None
         tensors = [given.pop(name, None) for name in self._rotated + self._tables]
         simple = all(isinstance(value, int | str | None) for value in given.values())
@@ -117,7 +124,8 @@ class _Function:
             return None
         key = (*given.items(), *[(t.dtype, t.dim(), t.shape[-1:]) for t in tensors])
         if key not in self._variants:
-            variant = _identify(Call(original, self._rotated, self._tables, tuple(given.items())), tensors)
+            call = Call(original, self._rotated, self._tables, tuple(given.items()))
+            variant = probe.apart(lambda: _identify(call, tensors))
             self._variants[key] = gate.of(variant) if variant else None
             if variant is None:
                 gate.leave_alone(f"left alone: {self._label} (unknown variant)")

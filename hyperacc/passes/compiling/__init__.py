@@ -5,23 +5,50 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hyperacc import compat, swapping
+from hyperacc import compat
 from hyperacc.errors import ConfigError, StrictError, summary
 from hyperacc.hardware import devices
 from hyperacc.log import logger
+from hyperacc.ops import probe
 from hyperacc.options.kinds import suggestion
 from hyperacc.passes.base import DETERMINISTIC, Declined, Pass, Phase
-from hyperacc.passes.compiling import entries, regions
+from hyperacc.passes.compiling import regions
+from hyperacc.patching import Edits
+from hyperacc.runtime import interception
 
 #: Training, validation and one changing size explain this many compilations of a function.
 _EXPECTED_RECOMPILES = 3
 _MAX_EXPLANATIONS = 50
+
+
+class _Thread(threading.local):
+    #: A compiled region is running.
+    inside = False
+
+
+_thread = _Thread()
+
+
+def _entry(cls: type, name: str) -> Callable[..., Any]:
+    """The function at which a class's method is compiled."""
+    method = interception.definition(cls, name)[1]
+
+    def entry(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return method(module, *args, **kwargs)
+
+    return interception.own_code(entry, f"{cls.__name__}.{name}")
+
+
+def _hide_from_compiler(cls: type, name: str, edits: Edits) -> None:
+    owner, method = interception.definition(cls, name)
+    edits.set_attribute(owner, name, torch.compiler.disable(method))
 
 
 def _holds_tensor(value: Any, depth: int = 3) -> bool:
@@ -63,7 +90,7 @@ class Compile(Pass):
         self._entered = self._warned = False
         self._strict_error: StrictError | None = None
         self._limit_workers()
-        if not [module for module in self._regions(target) if self._swap(module)]:
+        if not [module for module in self._regions(target) if self._intercept(module)]:
             raise Declined("no module of the model can be compiled in place")
         self.outcome.count("graphs", 0)
         self.outcome.note(f"{name}; random masks may differ from stock")
@@ -79,38 +106,44 @@ class Compile(Pass):
             config.compile_threads = workers
             self.edits.on_undo(lambda: setattr(config, "compile_threads", before))
 
-    def _swap(self, module: nn.Module) -> bool:
-        names = regions.methods(module)
-        if not names or not swapping.can_swap(module) or swapping.has_state(module, self.name):
+    def _intercept(self, module: nn.Module) -> bool:
+        names = [name for name in regions.methods(module) if interception.can_intercept(module, name)]
+        if not names or any(interception.is_intercepted(module, self.name, name) for name in names):
             return False
-        eager = ("log", "log_dict") if regions.is_lightning(module) else ()
-        mixin = entries.mixin_for(swapping.stock_class(module), names, eager)
         # Equal blocks share their graphs. Unequal ones of one class must not share its recompile limit.
-        shapes = tuple(p.shape for p in module.parameters() if not nn.parameter.is_lazy(p))
-        swapping.swap(module, mixin, self.name, functools.partial(self._call, hash(shapes)), self.edits)
+        shapes = hash(tuple(p.shape for p in module.parameters() if not nn.parameter.is_lazy(p)))
+        for name in names:
+            interception.intercept(
+                module, name, self.name, functools.partial(self._call, shapes, name), self.edits
+            )
+        if regions.is_lightning(module):
+            for name in ("log", "log_dict"):
+                _hide_from_compiler(type(module), name, self.edits)
         return True
 
-    def _call(self, shapes: int, module: Any, name: str, eagerly: Any, args: Any, kwargs: Any) -> Any:
-        key = (eagerly, shapes)
+    def _call(self, shapes: int, name: str, proceed: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _thread.inside or probe.is_running():
+            return proceed(module, *args, **kwargs)
+        key = (type(module), name, shapes)
         if key not in self._compiled:
             # Other methods count once they are trained through, which leaves `generate` and the like eager.
             trained = torch.is_grad_enabled() and module.training and _holds_tensor((args, kwargs))
             if name != "forward" and not trained:
-                return eagerly(module, *args, **kwargs)
+                return proceed(module, *args, **kwargs)
             self._compiled[key] = torch.compile(
-                swapping.own_code(eagerly, f"{type(module).__name__}.{name}"),
+                _entry(type(module), name),
                 backend=self._backend,
                 fullgraph=self.options["compile_fullgraph"],
                 dynamic=self.options["compile_dynamic"],
             )
         compiled = self._compiled[key]
         if compiled is None or compat.is_transformed():
-            return eagerly(module, *args, **kwargs)
-        self._entered = entries.running.inside = True
+            return proceed(module, *args, **kwargs)
+        self._entered = _thread.inside = True
         try:
-            return self._run(key, compiled, eagerly, (module, *args), kwargs)
+            return self._run(key, compiled, proceed, (module, *args), kwargs)
         finally:
-            entries.running.inside = False
+            _thread.inside = False
 
     def _run(self, key: Hashable, compiled: Any, eagerly: Any, args: Any, kwargs: Any) -> Any:
         whole = self.options["compile_fullgraph"]

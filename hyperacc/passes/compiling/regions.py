@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from hyperacc import swapping
+from hyperacc.runtime import interception
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _WRAPPERS = ("torch.nn.parallel", "torch.distributed")
@@ -22,9 +22,7 @@ def _size(module: nn.Module) -> int:
 def _has_repeated_blocks(module: nn.Module) -> bool:
     for inner in module.modules():
         if isinstance(inner, (*_CONTAINERS, nn.Sequential)):
-            blocks = [
-                swapping.stock_class(m) for m in inner.children() if next(m.children(), None) is not None
-            ]
+            blocks = [type(m) for m in inner.children() if next(m.children(), None) is not None]
             if len(set(blocks)) < len(blocks):
                 return True
     return False
@@ -37,7 +35,7 @@ def _is_wrapper(module: nn.Module) -> bool:
 
 def methods(module: nn.Module) -> tuple[str, ...]:
     """`forward`, and the other public methods that the model's author wrote."""
-    stock = swapping.stock_class(module)
+    stock = type(module)
     names = {"forward"} if stock.forward is not nn.Module.forward else set()
     # A LightningModule's own methods are steps, hooks and their helpers, which log.
     for cls in () if is_lightning(module) else stock.__mro__:
@@ -68,7 +66,9 @@ def modules(root: nn.Module, threshold: int) -> Iterator[nn.Module]:
         )
         passive = isinstance(module, _CONTAINERS) or _is_wrapper(module)
         # The fused output layer and loss run outside any graph, or the logits would be materialised.
-        passive |= any(swapping.has_state(inner, "linear_cross_entropy") for inner in module.modules())
+        passive |= any(
+            interception.is_intercepted(inner, "linear_cross_entropy") for inner in module.modules()
+        )
         has_weights = next(module.parameters(), None) is not None
         if not (split or passive) and has_weights and (children or reached_directly):
             yield module

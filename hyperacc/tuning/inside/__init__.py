@@ -19,7 +19,7 @@ def start() -> None:
     pinning.pin(spec)
     if spec.untimed:
         when_imported(
-            "hyperacc.guard.timing", lambda timing: Edits().wrap(timing, "time_share", lambda *_: 0.0)
+            "hyperacc.guard.timing", lambda timing: Edits().wrap(timing, "is_faster", lambda *_: True)
         )
     randomness.seed(spec.calm)
     frameworks.silence(channel.folder / "outputs")

@@ -20,7 +20,7 @@ _FEATURES = {feature.name for feature in FEATURES}
 
 def _shapes_a_feature(name: str) -> bool:
     """True for settings such as `compile_backend`, and false for diagnostics."""
-    return name not in _FEATURES and (name.split("_")[0] in _FEATURES or name == "comm.preset")
+    return name not in _FEATURES and (name.split("_")[0] in _FEATURES or name in ("comm.preset", "cache_dir"))
 
 
 def _beats_a_file(source: str) -> bool:

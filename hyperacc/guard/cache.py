@@ -1,0 +1,73 @@
+"""Decisions that outlive the process: one small file for each, in `cache_dir`.
+
+A cache that is missing, damaged or read-only costs only the time to decide again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from hyperacc import __version__
+from hyperacc.hardware import devices, processor
+from hyperacc.ops import native
+
+_VERDICTS = {b"yes\n": True, b"no\n": False}
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hyperacc")
+
+
+def _platform(device: torch.device) -> tuple[object, ...]:
+    """All that a verdict may depend on, beside its own key."""
+    versions = __version__, torch.__version__, processor.identity()
+    if device.type == "cpu":
+        return *versions, native.build(), torch.get_num_threads()
+    return *versions, devices.adapter(device).name, devices.triton_version()
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Path
+
+    def get(self, name: str, key: object, device: torch.device) -> bool | None:
+        """`key` counts by its `repr`."""
+        return _read(self._file(name, key, device))
+
+    def put(self, name: str, key: object, device: torch.device, verdict: bool) -> bool:
+        """Returns the verdict that stands: where ranks decide at once, the first one's."""
+        file = self._file(name, key, device)
+        with contextlib.suppress(OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+                draft = Path(scratch, "verdict")
+                draft.write_bytes(b"yes\n" if verdict else b"no\n")
+                with contextlib.suppress(OSError):
+                    os.link(draft, file)  # which fails if the file exists
+                if _read(file) is None:
+                    draft.replace(file)
+        stored = _read(file)
+        return verdict if stored is None else stored
+
+    def remembered(self, name: str, key: object, device: torch.device, decide: Callable[[], bool]) -> bool:
+        verdict = self.get(name, key, device)
+        return self.put(name, key, device, decide()) if verdict is None else verdict
+
+    def _file(self, name: str, key: object, device: torch.device) -> Path:
+        digest = hashlib.sha256(repr((key, _platform(device))).encode()).hexdigest()
+        return self.folder / f"{name}-{digest[:32]}"
+
+
+def _read(file: Path) -> bool | None:
+    try:
+        return _VERDICTS.get(file.read_bytes())
+    except OSError:
+        return None

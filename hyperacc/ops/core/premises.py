@@ -1,0 +1,45 @@
+"""What a proof about a module rests on, in a form that is quick to check again."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+from torch import Tensor, nn
+
+from hyperacc import compat
+from hyperacc.ops.core import reach
+
+_SMALL = 64
+_BY_IDENTITY = (type, types.ModuleType, types.BuiltinFunctionType)
+
+
+def _mark(value: Any, root: nn.Module) -> Any:
+    """Stands for the value itself, without its parts. It refers to no instance, so it keeps no model alive."""
+    if reach.is_constant(value) or isinstance(value, _BY_IDENTITY):
+        return value
+    if isinstance(value, nn.Module):
+        # The module's own hooks run around a replacement. Those of a child that it skips would not.
+        return type(value), value is not root and compat.has_hooks(value), value.training == root.training
+    if isinstance(value, types.FunctionType):
+        return () if "__wrapped__" in vars(value) else value.__code__
+    if isinstance(value, Tensor):
+        readable = type(value) in (Tensor, nn.Parameter) and value.is_cpu and value.numel() <= _SMALL
+        return value.tolist() if readable else (id(value), compat.version(value))
+    if type(value).__module__ == "numpy" and hasattr(type(value), "flat"):
+        return value.flat[:_SMALL].tobytes()
+    return type(value)
+
+
+class Premises:
+    """Everything that the module's code could read when this was made."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._reach = reach.Reach(module)
+        self.marks = self._marks(module)
+
+    def hold(self, module: nn.Module) -> bool:
+        return self._marks(module) == self.marks
+
+    def _marks(self, module: nn.Module) -> list[Any]:
+        return [_mark(value, module) for value in self._reach.values(module)]

@@ -1,0 +1,1 @@
+"""Faster CPU kernels for torch's own layers, one folder for each feature."""

@@ -1,0 +1,67 @@
+"""What the convolution kernels share. They take float32 images in channels_last."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Convolution(NamedTuple):
+    batch: int
+    inputs: int
+    outputs: int
+    #: Of the input, like the next three in height and width.
+    size: tuple[int, ...]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    groups: int
+    #: Whether torch would give its results in channels_last.
+    channels_last: bool
+    #: Backward: whether the input, the weight and the bias need a gradient.
+    needs: tuple[bool, ...] = ()
+
+    @property
+    def output_size(self) -> tuple[int, ...]:
+        axes = zip(self.size, self.kernel, self.stride, self.padding, strict=True)
+        return tuple((size + 2 * pad - kernel) // stride + 1 for size, kernel, stride, pad in axes)
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return self.outputs, self.inputs // self.groups, *self.kernel
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.groups == 1 and self.kernel == (1, 1) and self.padding == (0, 0)
+
+
+class ConvolutionKernel(ABC):
+    """Each method gets images in channels_last and a contiguous weight."""
+
+    #: Its working memory, in multiples of its input and output.
+    overhead = 0.0
+
+    @abstractmethod
+    def fits(self, problem: Convolution) -> bool: ...
+
+    @abstractmethod
+    def forward(self, problem: Convolution, x: Tensor, weight: Tensor, y: Tensor) -> None: ...
+
+    @abstractmethod
+    def backward(
+        self, problem: Convolution, grad: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None
+    ) -> Tensor | None:
+        """Fills `dx`, and returns the weight's gradient if it is needed."""
+
+
+def pixels(image: Tensor) -> Tensor:
+    """[N, C, H, W] as [N·H·W, C]: a view, if the image is channels_last."""
+    return image.permute(0, 2, 3, 1).reshape(-1, image.shape[1])
+
+
+def empty_image(*shape: int, channels_last: bool = True) -> Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=torch.float32, device="cpu", memory_format=layout)

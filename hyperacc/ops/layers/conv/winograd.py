@@ -1,0 +1,118 @@
+"""Binds csrc/winograd.cpp and csrc/winograd_products.cpp.
+
+The transform mixes the pixels of a tile. It would blur a result that is exactly zero or a whole number, and
+spread NaN to neighbours, so values that could give such a result take the direct sum.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyperacc.ops import native
+from hyperacc.ops.layers.conv.direct import Direct
+from hyperacc.ops.layers.conv.kernel import Convolution, ConvolutionKernel
+
+_transform = native.Kernel("ha_winograd_transform", "ppiip")
+_multiply = native.Kernel("ha_winograd_multiply", "pppip")
+_weight_grad = native.Kernel("ha_winograd_weight_grad", "pppp")
+_census = native.Kernel("ha_census", "piip")
+
+#: The sides of a tile of the input and of the output.
+_IN, _OUT = 6, 4
+
+
+class Census(NamedTuple):
+    zeros: int
+    #: Pixels whose channels are all zero.
+    blank_rows: int
+    #: Some value is NaN, infinite, or large enough to overflow in the transform.
+    wild: int
+    #: Some value uses the last bits of its mantissa, as counts and simple fractions do not.
+    precise: int
+
+
+def _count(tensor: Tensor, width: int) -> Census:
+    counts = native.struct(*[0] * len(Census._fields))
+    _census(tensor, tensor.numel() // width, width, counts)
+    return Census(*counts)
+
+
+def _is_dense(weight: Tensor) -> bool:
+    found = _count(weight, weight[0].numel())
+    # A filter needs eight zeros to miss a pixel's neighbours. Random weights have one or two by chance.
+    return found.zeros < 8 and bool(found.precise) and not found.wild
+
+
+def _tile_counts(y: Tensor) -> list[int]:
+    return [-(-size // _OUT) for size in y.shape[2:]]
+
+
+def _tiles(image: Tensor, y: Tensor) -> Tensor:
+    """Empty [36, tiles, channels]. The padding keeps the planes out of one another's cache sets."""
+    rows, channels = len(y) * math.prod(_tile_counts(y)), image.shape[1]
+    return image.new_empty_strided((_IN * _IN, rows, channels), (rows * channels + 48, channels, 1))
+
+
+def _convert(
+    problem: Convolution, image: Tensor, y: Tensor, side: int, tiles: Tensor, back: bool = False
+) -> None:
+    """Turn the image into tiles or, going `back`, write them into the image."""
+    padding = problem.padding if side == _IN else (0, 0)
+    geometry = native.struct(*image.shape, *_tile_counts(y), *padding, tiles.stride(0))
+    _transform(image, tiles, side, back, geometry)
+
+
+def _sizes(inputs: Tensor, outputs: Tensor) -> Any:
+    planes = inputs.stride(0), outputs.stride(0)
+    return native.struct(*inputs.shape[1:], outputs.shape[2], *planes, torch.get_num_threads())
+
+
+class Winograd(ConvolutionKernel):
+    """A 3x3 convolution with a quarter of the multiplications."""
+
+    overhead = (_IN / _OUT) ** 2
+
+    def fits(self, problem: Convolution) -> bool:
+        # With more padding or fewer pixels, some outputs or taps meet only zeros.
+        reaches = max(problem.padding) <= 2 and min(problem.size) >= 3
+        return (problem.kernel, problem.stride) == ((3, 3), (1, 1)) and reaches and Direct().fits(problem)
+
+    def forward(self, problem: Convolution, x: Tensor, weight: Tensor, y: Tensor) -> None:
+        found = _count(x, problem.inputs)
+        if found.blank_rows or found.wild or not _is_dense(weight):
+            return Direct().forward(problem, x, weight, y)
+        inputs, outputs = _tiles(x, y), _tiles(y, y)
+        _convert(problem, x, y, _IN, inputs)
+        _multiply(inputs, weight, outputs, False, _sizes(inputs, outputs))
+        _convert(problem, y, y, _OUT, outputs, back=True)
+
+    def backward(
+        self, problem: Convolution, grad: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None
+    ) -> Tensor | None:
+        if not self._may_transform(problem, grad, x, weight):
+            return Direct().backward(problem, grad, x, weight, dx)
+        inputs, outputs = _tiles(x, grad), _tiles(grad, grad)
+        _convert(problem, grad, grad, _OUT, outputs)
+        if dx is not None:
+            _multiply(outputs, weight, inputs, True, _sizes(inputs, outputs))
+            _convert(problem, dx, grad, _IN, inputs, back=True)
+        if not problem.needs[1]:
+            return None
+        dweight = x.new_empty(weight.shape)
+        _convert(problem, x, grad, _IN, inputs)
+        _weight_grad(outputs, inputs, dweight, _sizes(inputs, outputs))
+        return dweight
+
+    def _may_transform(self, problem: Convolution, grad: Tensor, x: Tensor, weight: Tensor) -> bool:
+        found = _count(grad, problem.outputs)
+        if found.blank_rows or found.wild or (problem.needs[0] and not _is_dense(weight)):
+            return False
+        if not problem.needs[1]:
+            return True
+        # A tap's gradient is zero where the input and the gradient are never both filled.
+        of_input = _count(x, problem.inputs)
+        return found.zeros * 100 <= grad.numel() and not (of_input.blank_rows or of_input.wild)

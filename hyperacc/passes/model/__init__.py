@@ -1,0 +1,1 @@
+"""The passes that act on a model."""

@@ -1,0 +1,40 @@
+"""Finds modules whose code may hand a tensor to something that a function mode does not see."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import types
+from typing import Any
+
+import torch
+from torch import nn
+
+from hyperacc import compat
+from hyperacc.compat import tensors
+from hyperacc.ops.core.reach import Reach
+
+#: Their compiled code reaches a tensor only through its Python methods, if at all.
+_TRUSTED = frozenset({"torch", "numpy", *sys.stdlib_module_names})
+#: Under any function mode they leave their fast path, which treats padding differently.
+_MODE_SHY = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
+
+
+def _is_foreign(value: Any) -> bool:
+    if isinstance(value, tuple(tensors.script_callables())):
+        return True
+    if isinstance(value, type):
+        return issubclass(value, torch.autograd.Function)
+    if isinstance(value, types.BuiltinFunctionType):
+        home = (value.__module__ or "builtins").partition(".")[0]
+        return home not in _TRUSTED or _is_foreign(value.__self__)
+    return inspect.isfunction(value) and tensors.is_compiled_function(value)
+
+
+def is_opaque(module: nn.Module) -> bool:
+    """Judged by its own code and hooks. Its children are judged by theirs."""
+    if isinstance(module, _MODE_SHY) or compat.is_compiled(module) or compat.is_scripted(module):
+        return True
+    if type(module).__module__.startswith("torch.nn.") and not compat.has_hooks(module):
+        return False
+    return any(map(_is_foreign, Reach(module, hooks=True).values(module)))

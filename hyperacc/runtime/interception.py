@@ -1,0 +1,133 @@
+"""Changes what a method does for chosen modules, and leaves no mark on any of them.
+
+The method is replaced on the class that defines it, by one that looks each instance up in a table. So a
+module keeps its class and its attributes, its hooks run as ever, and any copy of it is stock.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hyperacc.patching import Edits
+
+#: `around(proceed, module, *args, **kwargs)`, where `proceed` takes the module too.
+Around = Callable[..., Any]
+#: `traced(module, args, kwargs)` answers under the compiler, or returns None to pass the call on.
+Traced = Callable[[Any, Any, Any], Any]
+
+
+def own_code(function: Any, name: str, scope: dict[str, Any] | None = None) -> Any:
+    """A copy with its own code object, on which torch keeps compiled graphs and counts recompiles."""
+    code = function.__code__.replace(co_name=name)
+    scope = function.__globals__ if scope is None else scope
+    return types.FunctionType(code, scope, name, function.__defaults__, function.__closure__)
+
+
+def _scope_of(function: types.FunctionType) -> dict[str, Any]:
+    """Where TorchScript, which reads the original's source, must look up the names in it."""
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    cells.pop("__class__", None)
+    if not cells:
+        return function.__globals__
+    return function.__globals__ | {name: cell.cell_contents for name, cell in cells.items()}
+
+
+class _Method:
+    """One replaced method or property of one class."""
+
+    def __init__(self, cls: type, name: str) -> None:
+        original = vars(cls)[name]
+        self.stock: Any = original.fget if isinstance(original, property) else original
+        #: For each instance's id, its interceptors by feature, innermost first.
+        self.interceptors: dict[int, dict[str, Around]] = {}
+        #: The compiler cannot tell instances apart without compiling each, so these act for the whole class.
+        self.traced: list[Traced] = []
+        self.edits = Edits()
+        self._chains: dict[int, Callable[..., Any]] = {}
+        method = self._stand_in(f"{cls.__name__}.{name}")
+        self.installed = original.getter(method) if isinstance(original, property) else method
+        self.edits.set_attribute(cls, name, self.installed)
+
+    def _stand_in(self, name: str) -> Any:
+        # It gets the original's globals, so it must use none of its own.
+        stock, traced, chains = self.stock, self.traced, self._chains
+        is_compiling, identity = torch.compiler.is_compiling, id
+
+        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not is_compiling():
+                return chains.get(identity(self), stock)(self, *args, **kwargs)
+            result = traced[0](self, args, kwargs) if traced else None
+            return stock(self, *args, **kwargs) if result is None else result
+
+        copy: Any = functools.wraps(stock)(own_code(method, name, _scope_of(stock)))
+        copy.__signature__ = inspect.signature(stock)
+        return copy
+
+    def link(self, instance: int) -> None:
+        chain = self.stock
+        for around in self.interceptors[instance].values():
+            chain = functools.partial(around, chain)
+        self._chains[instance] = chain
+        if chain is self.stock:
+            del self._chains[instance], self.interceptors[instance]
+
+
+#: The methods that are in place, by the id of what the class holds.
+_methods: dict[int, _Method] = {}
+
+
+def definition(cls: type, name: str) -> tuple[type, Any]:
+    """The class from which `cls` has the member, and the member."""
+    owner = next(base for base in cls.__mro__ if name in vars(base))
+    return owner, vars(owner)[name]
+
+
+def can_intercept(module: Any, name: str = "forward") -> bool:
+    """False where the method is set on the instance, or is no Python function."""
+    cls, found = definition(type(module), name)
+    is_function = inspect.isfunction(found.fget if isinstance(found, property) else found)
+    return is_function and cls is not torch.nn.Module and name not in vars(module)
+
+
+def is_intercepted(module: Any, feature: str, name: str = "forward") -> bool:
+    if not hasattr(type(module), name):
+        return False
+    method = _methods.get(id(definition(type(module), name)[1]))
+    return method is not None and feature in method.interceptors.get(id(module), ())
+
+
+def intercept(
+    module: Any, name: str, feature: str, around: Around, edits: Edits, traced: Traced | None = None
+) -> None:
+    """Route this module's calls of the method through `around`, which must not refer to the module."""
+    cls, found = definition(type(module), name)
+    method = _methods.get(id(found)) or _Method(cls, name)
+    _methods[id(method.installed)] = method
+    instance = id(module)
+    method.interceptors.setdefault(instance, {})[feature] = around
+    method.link(instance)
+    method.traced += [traced] if traced else []
+
+    def forget() -> None:
+        del method.interceptors[instance][feature]
+        method.link(instance)
+        if traced:
+            method.traced.remove(traced)
+
+    # Another object may get the id of a module that has died.
+    forget_once = weakref.finalize(module, forget)
+    forget_once.atexit = False
+
+    def undo() -> None:
+        forget_once()
+        if not method.interceptors and _methods.pop(id(method.installed), None):
+            method.edits.undo()
+
+    edits.on_undo(undo)
