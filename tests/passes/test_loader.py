@@ -219,9 +219,35 @@ def test_a_containers_cpu_quota(many_cpus, host):
 
 def test_auto_adds_no_workers_where_they_cannot_pay(many_cpus):
     assert tune(DataLoader(Numbers()), dataloader="auto").num_workers == 0
+
+
+def test_under_deterministic_algorithms_auto_adds_workers_only_where_nothing_is_drawn(many_cpus):
+    class ReadsSeed(Slow):
+        def __getitem__(self, index):
+            return super().__getitem__(index) + torch.initial_seed()
+
     torch.use_deterministic_algorithms(True)
-    assert tune(DataLoader(Slow()), dataloader="auto").num_workers == 0
+    assert tune(DataLoader(Slow()), dataloader="auto").num_workers == 4
+    assert "may differ" not in feature("dataloader")["reason"]
+    assert tune(DataLoader(Augmented()), dataloader="auto").num_workers == 0
     assert "deterministic" in feature("dataloader")["reason"]
+    assert tune(DataLoader(ReadsSeed()), dataloader="auto").num_workers == 0
+    assert tune(DataLoader(Slow(), num_workers=1), dataloader="auto").num_workers == 1
+
+
+def test_under_deterministic_algorithms_a_rare_draw_is_stocks(many_cpus):
+    class Rare(Slow):
+        def __getitem__(self, index):
+            return super().__getitem__(index) + (torch.rand(()).item() if index % 10 == 9 else 0)
+
+    torch.use_deterministic_algorithms(True)
+    stock = DataLoader(Rare(size=20))
+    tuned, results = tune(stock, dataloader="auto"), []
+    assert tuned.num_workers
+    for loader in (stock, tuned):
+        torch.manual_seed(0)
+        results.append([(batch.item(), torch.rand(()).item()) for batch in loader])
+    assert results[0] == results[1]
 
 
 @pytest.mark.parametrize(("free", "workers"), [(64, 0), (500, 2)])

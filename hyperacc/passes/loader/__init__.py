@@ -5,21 +5,21 @@ from __future__ import annotations
 import copy
 import functools
 import multiprocessing
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from hyperacc import compat
+from hyperacc.compat import dataloader as private
 from hyperacc.hardware import devices
 from hyperacc.log import logger
 from hyperacc.passes.base import DETERMINISTIC, Declined, Pass, Phase, counted
-from hyperacc.passes.loader import budget, survey, trial
+from hyperacc.passes.loader import attach, budget, forecast, lookahead, survey, trial
 
 #: Passing a batch between processes costs about this much, so a faster one gains nothing.
 _FASTEST_BATCH = 0.5e-3
 #: Seconds that an epoch's loading must take to repay the start of one more worker.
 _WORKER_START = 0.05
+_SAMPLER_STATE = "its sampler may have state, and other settings would read further ahead in it or less far"
 
 
 def copy_of(loader: Any) -> Any:
@@ -27,32 +27,8 @@ def copy_of(loader: Any) -> Any:
     if not isinstance(loader, DataLoader) or hasattr(loader, "base_dataloader"):
         return loader  # the pass declines these
     twin = copy.copy(loader)
-    compat.reset_loader(twin)
+    private.forget_persistent_workers(twin)
     return twin
-
-
-class _Deferred:
-    """Starts the workers at the first batch.
-
-    Lightning makes the first epoch's iterator before `on_train_start` and `on_train_epoch_start`.
-    Workers started then would miss what those hooks do to the dataset or the sampler.
-    """
-
-    def __init__(self, loader: Any, start: Callable[[], Iterator[Any]]) -> None:
-        self._loader, self._start = loader, start
-
-    @functools.cached_property
-    def _iterator(self) -> Iterator[Any]:
-        return self._start()
-
-    def __iter__(self) -> _Deferred:
-        return self
-
-    def __next__(self) -> Any:
-        return next(self._iterator)
-
-    def __len__(self) -> int:
-        return len(self._loader)
 
 
 class Loader(Pass):
@@ -62,8 +38,12 @@ class Loader(Pass):
     def declines(self, target: Any) -> str | None:
         if hasattr(target, "base_dataloader"):
             return "Accelerate has already prepared the loader"
+        if not isinstance(target, DataLoader):
+            return f"{type(target).__name__} is not a torch DataLoader"
+        if attach.has_added_workers(target):
+            return "a loader built from a tuned one shares its workers' settings"
         return (
-            None if isinstance(target, DataLoader) else f"{type(target).__name__} is not a torch DataLoader"
+            None if private.is_supported() else "this version of torch has a DataLoader that we do not know"
         )
 
     def apply(self, target: Any) -> None:
@@ -71,28 +51,49 @@ class Loader(Pass):
         try:
             workers, why = self._workers(target)
             changes = self._changes(target, workers)
+            measured = self._trial() if workers > target.num_workers else None
         finally:
             del self._trial  # it holds the loader
         if not changes:
             raise Declined(f"kept {counted(workers, 'worker')}: {why}")
         before = {name: getattr(target, name) for name in changes}
-        vars(target).update(changes)  # DataLoader refuses to assign some of these
-        self.edits.on_undo_with(target, lambda loader: vars(loader).update(before))
-        if workers and before.get("num_workers") == 0:
-            compat.start_workers_lazily(target, _Deferred)
-            self.edits.on_undo_with(target, compat.start_workers_eagerly)
+        if measured and not target.num_workers:
+            attach.add_workers(target, self._plan(target, workers, measured), self.edits)
+            self._set(target, {name: changes[name] for name in changes.keys() & {"pin_memory"}})
+        else:
+            self._set(target, changes)
         shown = [name for name in ("num_workers", "prefetch_factor", "pin_memory") if name in changes]
         self.outcome.note(
             ", ".join(f"{name} {before[name]} -> {changes[name]}" for name in shown) + f" ({why})"
         )
-        if "num_workers" in changes:
-            self.outcome.note("random augmentation, and later draws, may differ from stock")
+        # Added workers also report a draw that the trial did not meet. torch's own cannot.
+        if before.get("num_workers") or (measured and measured.draws_random):
+            self.outcome.note(lookahead.DRAWS_DIFFER)
         self.outcome.done = True
+
+    def _set(self, loader: Any, changes: dict[str, Any]) -> None:
+        before = {name: getattr(loader, name) for name in changes}
+        vars(loader).update(changes)  # DataLoader refuses to assign some of these
+        self.edits.on_undo_with(loader, lambda alive: vars(alive).update(before))
+
+    def _plan(self, loader: Any, workers: int, measured: trial.Trial) -> lookahead.Plan:
+        return lookahead.Plan(
+            workers=workers,
+            prefetch=self._prefetch(loader),
+            context=trial.context(loader),
+            habits=measured.habits,
+            patience=trial.TIMEOUT + 100 * measured.batch_seconds,
+            auto=self.auto and not self.options.was_set("dataloader_workers"),
+            note=self.outcome.note,
+        )
 
     def _prefetch(self, loader: Any) -> int:
         wanted, own = self.options["dataloader_prefetch"], loader.prefetch_factor
         if wanted < 0 or (own and not self.options.was_set("dataloader_prefetch")):
             return own or 2
+        if own and own != wanted and _reads_ahead_in_state(loader):
+            self.outcome.note(f"kept prefetch_factor {own}: {_SAMPLER_STATE}")
+            return own
         return wanted
 
     def _changes(self, loader: Any, workers: int) -> dict[str, Any]:
@@ -102,9 +103,6 @@ class Loader(Pass):
         }
         if not workers and loader.num_workers:
             wanted |= {"persistent_workers": False, "timeout": 0}
-        if workers and not loader.num_workers and not _is_framework_seeding(loader.worker_init_fn):
-            # It never ran in the stock job, and one that seeds by worker id would repeat every epoch.
-            wanted["worker_init_fn"] = None
         if self.options["dataloader_no_pin_memory"]:
             wanted["pin_memory"] = False
         elif workers and devices.adapter(self.job.device).pins_memory and not loader.pin_memory:
@@ -114,7 +112,7 @@ class Loader(Pass):
         return {name: value for name, value in wanted.items() if getattr(loader, name) != value}
 
     def _hazard(self, loader: Any) -> str | None:
-        return survey.hazard(survey.reachable(loader.dataset, loader.collate_fn))
+        return survey.hazard(survey.Survey(loader.dataset, loader.collate_fn).objects)
 
     def _workers(self, loader: Any) -> tuple[int, str]:
         """The number of workers to use, and why."""
@@ -124,6 +122,8 @@ class Loader(Pass):
             return own, f"dataloader_workers is {wanted}"
         if _is_stream(loader):
             return own, "the samples of an iterable or stateful loader depend on the worker count"
+        if reason := _cannot_change_workers(loader):
+            return own, reason
         if not chosen:
             wanted = min(wanted, budget.spare_cpus(self.job))
             if reason := self._against_more(loader, wanted):
@@ -139,6 +139,8 @@ class Loader(Pass):
             return wanted, "as set"
         allowed |= {"spare CPUs and the ceiling": wanted, "the number of batches": _length(loader) or wanted}
         measured = self._trial()
+        if self.must_keep_random_draws and measured.draws_random:
+            return own, DETERMINISTIC
         if self.auto and not measured.draws_random:  # otherwise timing would decide which numbers are drawn
             if measured.batch_seconds < _FASTEST_BATCH:
                 return own, "its batches load too quickly to gain"
@@ -150,7 +152,9 @@ class Loader(Pass):
     def _against_more(self, loader: Any, affordable: int) -> str | None:
         if affordable <= loader.num_workers:
             return "no further CPU is spare" + (" beside the model's threads" * (self.job.device == "cpu"))
-        if self.must_keep_random_draws:
+        if (
+            self.must_keep_random_draws and loader.num_workers
+        ):  # nothing checks the batches of torch's workers
             return DETERMINISTIC
         guarded = loader.num_workers or multiprocessing.parent_process() is not None
         if self.auto and trial.context(loader).get_start_method() != "fork" and not guarded:
@@ -162,13 +166,24 @@ def _is_stream(loader: Any) -> bool:
     return isinstance(loader.dataset, IterableDataset) or hasattr(loader, "load_state_dict")
 
 
+def _reads_ahead_in_state(loader: Any) -> bool:
+    """The user's own workers are torch's, which advance the real sampler by `workers * prefetch` batches."""
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return bool(loader.num_workers) and not _is_stream(loader) and not forecast.is_plain(sampler)
+
+
+def _cannot_change_workers(loader: Any) -> str | None:
+    if loader.num_workers:
+        return _SAMPLER_STATE if _reads_ahead_in_state(loader) else None
+    if private.makes_own_iterator(loader):
+        return f"{type(loader).__name__} makes its own iterator"
+    if "fork" not in multiprocessing.get_all_start_methods():
+        return "the sampler's next indices cannot be known without fork"
+    return None
+
+
 def _length(loader: Any) -> int | None:
     try:
         return len(loader)
     except (TypeError, NotImplementedError):
         return None
-
-
-def _is_framework_seeding(function: Any) -> bool:
-    module = getattr(getattr(function, "func", function), "__module__", None) or ""
-    return module.startswith(("lightning", "transformers"))

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import multiprocessing
-import os
-import pickle
-import random
 import sys
-import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import psutil
-import torch
-from torch import Tensor
 from torch.utils.data import BatchSampler
 
+from hyperacc.compat import dataloader as private
 from hyperacc.errors import summary
-from hyperacc.passes.loader import survey
+from hyperacc.passes.loader import generators, transport, worker
 
 TIMEOUT = 60.0
 _BATCHES = 3
+_SEED = 1
 
 
 @dataclass(frozen=True)
@@ -34,19 +31,16 @@ class Trial:
     worker_bytes: int = 0
     draws_random: bool = False
     pinnable: bool = False
+    habits: worker.Habits = field(default_factory=worker.Habits)
+    #: The checksums of each batch's parts, and of the first batch's when it was loaded again.
+    checksums: list[list[int]] = field(default_factory=list)
+    repeated: list[int] = field(default_factory=list)
 
 
 def context(loader: Any) -> Any:
     """How this loader starts workers. Asking multiprocessing directly would fix its start method."""
     method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     return loader.multiprocessing_context or multiprocessing.get_context(method)
-
-
-def _random_state() -> bytes:
-    numpy = sys.modules.get("numpy")
-    return pickle.dumps(
-        (random.getstate(), torch.get_rng_state().tolist(), numpy and numpy.random.get_state())
-    )
 
 
 def _first_indices(loader: Any) -> Iterable[Any]:
@@ -63,83 +57,58 @@ def _first_indices(loader: Any) -> Iterable[Any]:
     return BatchSampler(range(size), each, drop_last=False)
 
 
-def _measure(dataset: Any, sampler: Any, batched: bool, collate: Any) -> Trial:
-    def fetch(index: Any) -> Any:
-        if not batched:
-            return collate(dataset[index])
-        many = getattr(dataset, "__getitems__", None)
-        return collate(many(index) if many else [dataset[i] for i in index])
-
-    indices = list(itertools.islice(sampler, _BATCHES))
+def _measure(fetcher: Any, sampler: Any, backwards: bool) -> Trial:
+    generators.seed_globals(_SEED)
+    indices = list(enumerate(itertools.islice(sampler, _BATCHES)))
     if not indices:
         return Trial("it is empty")
-    drawn, batch_bytes, seconds, pinnable = _random_state(), 0, [], True
-    objects, marks = [], None
-    for index in indices:
-        start = time.perf_counter()
-        batch = fetch(index)
-        seconds.append(time.perf_counter() - start)
-        tensors = [t for t in survey.reachable(batch) if isinstance(t, Tensor)]
-        if any(t.device.type != "cpu" or t.grad_fn for t in tensors):
-            return Trial("its batches are on a device or carry a graph")
-        pinnable &= all(
-            t.layout is torch.strided and not t.is_nested and 0 not in t.stride() for t in tensors
-        )
-        batch_bytes = max(batch_bytes, _bytes(batch))
-        if marks is None:  # the first batch may open files and fill in lazy attributes
-            objects = survey.reachable(dataset, collate)
-            marks = survey.state(objects)
-    problem = survey.hazard(objects, handles=False)
-    if survey.state(objects) != marks:
-        problem = "it changes as it is read (a counter or a cache), and workers would each change a copy"
-    private = psutil.Process().memory_full_info().uss
-    return Trial(problem, batch_bytes, min(seconds), private, _random_state() != drawn, pinnable)
+    checker = worker.Checker(fetcher, generators.in_modules(list(sys.modules)))
+    checksums: dict[int, list[int]] = {}
+    size, seconds, draws, pinnable, settles, repeated = 0, [], False, True, False, []
+    for number, index in reversed(indices) if backwards else indices:
+        packed = checker.load(index, _SEED + number)
+        seconds.append(checker.seconds)
+        checksums[number], drawn = packed.checksums(), checker.drawn
+        size, pinnable, draws = max(size, packed.size), pinnable and packed.pinnable, draws or bool(drawn)
+        if len(checksums) == 1:  # the first batch may open files and fill in lazy attributes
+            settles = checker.snapshot.changed()
+            if problem := checker.settle():
+                return Trial(problem)
+            repeated = checker.load(index, _SEED + number).checksums()
+            if settles and checker.drawn != drawn:
+                return Trial(worker.CHANGES)  # it has kept a random number
+            if not draws:  # it may read the seed, or draw and put the state back
+                draws = checker.load(index, _SEED - 1).checksums() != repeated
+        if problem := checker.problem():
+            return Trial(problem)
+    used = psutil.Process().memory_full_info().uss
+    in_order = [checksums[number] for number, _ in indices]
+    return Trial(None, size, min(seconds), used, draws, pinnable, worker.Habits(settles), in_order, repeated)
 
 
-class _Sizer(pickle.Pickler):
-    """Pickles a batch as a worker must, counting tensors by their whole storage, which is what is shared."""
-
-    def __init__(self, file: Any) -> None:
-        super().__init__(file)
-        self.storages: dict[int, int] = {}
-
-    def persistent_id(self, value: Any) -> int | None:
-        if not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_nested:
-            return None
-        self.storages[value.untyped_storage().data_ptr()] = value.untyped_storage().nbytes()
-        return 0
-
-
-def _bytes(batch: Any) -> int:
-    with open(os.devnull, "wb") as sink:
-        sizer = _Sizer(sink)
-        sizer.dump(batch)
-    return sum(sizer.storages.values())
-
-
-def _work(sender: Any, *loader_parts: Any) -> None:
-    torch.set_num_threads(1)
+def _work(sender: Any, fetcher: Any, sampler: Any, backwards: bool) -> None:
+    worker.enter(0, 1, _SEED, fetcher.dataset)
     try:
-        trial = _measure(*loader_parts)
+        trial = _measure(fetcher, sampler, backwards)
+    except transport.DeviceError:
+        trial = Trial("its batches are on a device or carry a graph")
     except BaseException as error:
         trial = Trial(f"it fails in a worker ({summary(error)})")
     sender.send(trial)
 
 
-def run(loader: Any) -> Trial:
-    if multiprocessing.current_process().daemon:
-        return Trial("this process is a daemon and cannot start workers")
+def _in_worker(loader: Any, backwards: bool = False) -> Trial:
     starter = context(loader)
     try:
-        parts = loader.dataset, _first_indices(loader), loader.batch_sampler is not None, loader.collate_fn
+        parts = private.new_fetcher(loader), _first_indices(loader), backwards
     except (TypeError, NotImplementedError):
         return Trial("its size is not known")
     receiver, sender = starter.Pipe(duplex=False)
-    worker = starter.Process(target=_work, args=(sender, *parts), daemon=True)
+    process = starter.Process(target=_work, args=(sender, *parts), daemon=True)
     with receiver:
         try:
             with sender:
-                worker.start()
+                process.start()
         except Exception as error:
             return Trial(f"it cannot be sent to a worker ({summary(error)})")
         try:
@@ -149,5 +118,39 @@ def run(loader: Any) -> Trial:
         except (EOFError, OSError):
             return Trial("a trial worker died")
         finally:
-            worker.kill()
-            worker.join()
+            process.kill()
+            process.join()
+
+
+def _differences(first: list[list[int]], second: list[list[int]]) -> set[tuple[int, int]]:
+    """The batch and the part of each checksum that differs."""
+    return {
+        (batch, part)
+        for batch, pair in enumerate(zip(first, second, strict=False))
+        for part, (one, other) in enumerate(itertools.zip_longest(*pair))
+        if one != other
+    }
+
+
+def run(loader: Any) -> Trial:
+    if multiprocessing.current_process().daemon:
+        return Trial("this process is a daemon and cannot start workers")
+    trial = _in_worker(loader)
+    if trial.problem:
+        return trial
+
+    @functools.cache
+    def noise() -> set[tuple[int, int]]:
+        """What differs between two equal workers comes from entropy, which workers cannot repeat."""
+        return _differences(trial.checksums, _in_worker(loader).checksums)
+
+    if unequal := _differences(trial.checksums, [trial.repeated]):
+        if unequal - noise():
+            return Trial(worker.HIDDEN_STATE)
+        trial = replace(trial, draws_random=True, habits=replace(trial.habits, unrepeatable=True))
+    if trial.habits.settles:  # each worker begins with another batch, which must fill in the same
+        backwards = _in_worker(loader, backwards=True)
+        unequal = _differences(trial.checksums, backwards.checksums)
+        if backwards.problem or (unequal and unequal - noise()):
+            return Trial(backwards.problem or worker.CHANGES)
+    return trial
