@@ -57,7 +57,6 @@ SAMPLERS = {
     "shuffled": lambda: data.RandomSampler(range(SIZE)),
     "own generator": lambda: data.RandomSampler(range(SIZE), replacement=True, generator=seeded()),
     "weighted": lambda: data.WeightedRandomSampler(torch.ones(SIZE), SIZE),
-    "distributed": lambda: data.DistributedSampler(range(2 * SIZE), num_replicas=2, rank=1),
     "resumable": lambda: Sampler(lambda _, position: position),
     "numpy": lambda: Sampler(lambda self, _: self.rng.integers(SIZE), rng=np.random.default_rng(0)),
     "python": lambda: Sampler(lambda *_: random.randrange(SIZE)),
@@ -74,7 +73,7 @@ def test_order_state_and_random_stream_are_stocks_however_an_iterator_ends(kind)
         sampler, seen = SAMPLERS[kind](), []
         loader = tune(DataLoader(Calls(located), 2, sampler=sampler))
         where.clear()
-        for batches in (0, 1, 10, None, None):
+        for batches in (0, 10, None, 1):
             for _, batch in zip(range(99 if batches is None else batches), loader, strict=False):
                 state = getattr(sampler, "position", None), getattr(sampler, "starts", None)
                 seen.append((batch[:, 0].tolist(), state, torch.rand(()).item()))

@@ -28,8 +28,10 @@ from hyperacc.passes.loader.worker import Habits, Verdict
 
 DRAWS_DIFFER = "random augmentation, and later draws, may differ from stock"
 
-#: Workers load their first batches twice, and then one in so many. A prime, so that each has its turn.
-_FIRST_CHECKS, _CHECK_EVERY = 3, 31
+#: Up to so many workers load their first batch twice.
+_FIRST_CHECKS = 3
+#: Then one does so in so many rounds of all workers, because that can hold up a whole round.
+_CHECK_EVERY = 32
 #: Batches after which workers have repaid their start, so that earlier interruptions are forgotten.
 _REPAID = 32
 _DATASET_CHANGED = "the dataset changed in the middle of an epoch"
@@ -98,8 +100,9 @@ class _Run:
         self._request(transport.dumps(index))
 
     def _request(self, index: list[bytes]) -> None:
-        twice = self._requested < _FIRST_CHECKS or self._requested % _CHECK_EVERY == 0
-        self.pool.request(index, self._seed + self._requested, twice and not self._plan.habits.unrepeatable)
+        number, workers = self._requested, self._plan.workers
+        twice = number < min(_FIRST_CHECKS, workers) or number % (_CHECK_EVERY * workers) == 0
+        self.pool.request(index, self._seed + number, twice and not self._plan.habits.unrepeatable)
         self._requested += 1
 
     def _fill(self) -> None:

@@ -41,6 +41,8 @@ class Snapshot:
         self._references_left, self._bytes_left = _REFERENCES, _BYTES
         for value in found.objects:
             self._add(value)
+        # The longest ones only, because each sample may itself be a long list, as of tokens.
+        self._tables = sorted(self._tables, key=len, reverse=True)[:8]
         self._references, self._marks = self._read_references(), self._read_marks()
 
     def _add(self, value: Any) -> None:
@@ -101,9 +103,7 @@ class Snapshot:
         while type(dataset) is Subset:
             positions = [int(dataset.indices[p]) for p in positions if 0 <= p < len(dataset.indices)]
             dataset = dataset.dataset
-        # A table for each sample, as in a list of long token lists, would make this quadratic.
-        tables = sorted(self._tables, key=len, reverse=True)[:8]
-        return zlib.crc32(repr([_summary(row) for t in tables for row in _rows(t, positions)]).encode())
+        return zlib.crc32(repr([_summary(row) for t in self._tables for row in _rows(t, positions)]).encode())
 
 
 def _is_same(first: Any, second: Any) -> bool:
