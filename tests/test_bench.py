@@ -1,9 +1,13 @@
 import json
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from hyperacc.bench import operators, suite
+from hyperacc.bench import operators, steps, suite
+from hyperacc.bench.workloads import WORKLOADS
 from hyperacc.cli import main
 from tests.helpers import run
 
@@ -14,6 +18,8 @@ def test_a_step_and_an_operator_as_a_table_and_as_json():
     results = json.loads(Path("out.json").read_text())
     assert [row["contender"] for row in results["steps"]] == ["stock", "callback", "floor"]
     assert results["steps"][0]["speedup"] == 1 and results["steps"][1]["loss_gap"] < 1e-4
+    assert results["steps"][0]["all_steps_speedup"] == 1
+    assert f"| {results['steps'][1]['all_steps_speedup']:.2f}x |" in printed and "| All steps |" in printed
     (row,) = results["operators"]
     assert 200_000 * 18 * 4 <= row["peak_bytes"] < row["eager_peak_bytes"]
     assert (
@@ -48,3 +54,44 @@ def test_a_missing_library_skips_and_a_failure_fails_without_stopping_the_rest(m
         ["rope"],
         ["rmsnorm"],
     )
+
+
+def test_sft_batches_have_the_lengths_of_the_data_set():
+    batches = [WORKLOADS["sft"].batch_at(step) for step in range(17)]
+    tokens, labels = (torch.cat([batch[part].flatten() for batch in batches[4:16]]) for part in (0, 1))
+    assert [round(100 * float(slots.float().mean())) for slots in (tokens != 0, labels != -100)] == [54, 30]
+    assert batches[0][0].shape == batches[16][0].shape == (8, 213)
+    # The first row has a prompt of 150 tokens, which is cut, and an answer of 3.
+    assert (batches[0][1][0] != -100).nonzero().flatten().tolist() == [128, 129, 130]
+
+
+def test_sft_lora_trains_only_adapters_and_is_skipped_without_peft(monkeypatch):
+    workload = WORKLOADS["sft_lora"]
+    model = workload.model()
+    workload.loss(model, *(part[:2] for part in workload.batch_at(0))).backward()
+    trained = [name for name, parameter in model.named_parameters() if parameter.grad is not None]
+    assert len(trained) == 4 * 7 * 2 and all("lora_" in name for name in trained)
+    monkeypatch.setitem(sys.modules, "peft", None)
+    assert main(["bench", "sft_lora", "--json", "out.json"]) == 0
+    assert [*json.loads(Path("out.json").read_text())["skipped"]] == ["sft_lora"]
+
+
+@pytest.mark.parametrize(("setup", "expected"), [(5, 12 / 16), (0, 12 / 12)])
+def test_all_steps_count_the_warm_up_and_set_up_beyond_stocks(setup, expected):
+    def process(seconds, setup):
+        columns = {"seconds": seconds, "losses": [[1.0]] * 6}
+        return SimpleNamespace(name="", column=columns.get, turns=[{"peak": 0}], setup_seconds=setup)
+
+    row = steps._compared(process([7, 1, 1, 1, 1, 1], setup), process([2] * 6, 1), 1)
+    assert (row["speedup"], row["all_steps_speedup"]) == (2, expected)
+
+
+def test_each_contender_has_an_empty_cache_unless_one_is_given(monkeypatch):
+    caches = []
+    monkeypatch.setenv("HA_CACHE_DIR", "the user's")
+    monkeypatch.setattr(
+        steps.subprocess, "Popen", lambda *_, env, **__: caches.append(env.get("HA_CACHE_DIR"))
+    )
+    for options in ({}, {}, {"cache_dir": "warm"}):
+        steps.Process({"contender": "callback", "options": options})._folder.cleanup()
+    assert caches[2] is None and len({*caches, "the user's"}) == 4

@@ -1,4 +1,7 @@
-"""One contender of the training-step benchmark. It trains a turn each time a line arrives on stdin."""
+"""One contender of the training-step benchmark. It takes a turn each time a line arrives on stdin.
+
+The first turn is its set-up, from a finished model and data to the start of the first step.
+"""
 
 from __future__ import annotations
 
@@ -52,14 +55,14 @@ class Job:
     def loader(self) -> DataLoader[Any]:
         workload = WORKLOADS[self.workload]
         torch.manual_seed(1)
-        batches: Any = [workload.batch() for _ in range(self.turns * workload.steps_per_turn + 1)]
+        batches: Any = [workload.batch_at(step) for step in range(self.turns * workload.steps_per_turn + 1)]
         return DataLoader(batches, batch_size=None)
 
     def step(self, model: nn.Module, batch: Any) -> Tensor:
         """A turn runs from the start of one step to the start of a later one, so it holds every cost."""
         workload = WORKLOADS[self.workload]
         if self.steps % workload.steps_per_turn == 0:
-            self._end_turn()
+            self.end_turn()
         self.steps += 1
         inputs, labels = batch
         if self.contender == "hand-tuned" and inputs.dim() == 4:
@@ -68,7 +71,7 @@ class Job:
         self.losses.append(loss.detach())
         return loss
 
-    def _end_turn(self) -> None:
+    def end_turn(self) -> None:
         peak = limits.peak_resident()
         if self.device != "cpu":
             torch.cuda.synchronize()
@@ -100,6 +103,8 @@ def with_lightning(job: Job) -> None:
         def configure_optimizers(self) -> Any:
             return job.optimizer(self)
 
+    module, loader = Module(), job.loader()
+    job.end_turn()
     settings: dict[str, Any] = {}
     if job.contender in ("callback", "strategy"):
         from hyperacc import HyperAccCallback, HyperAccStrategy
@@ -119,7 +124,7 @@ def with_lightning(job: Job) -> None:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(Module(), job.loader())
+    trainer.fit(module, loader)
 
 
 def with_loop(job: Job) -> None:
@@ -128,6 +133,9 @@ def with_loop(job: Job) -> None:
     optimizer: Any
     loader: Any
     optimizer, loader, backward = job.optimizer(model), job.loader(), Tensor.backward
+    if job.contender in ("plugin", "launch"):
+        importlib.import_module("accelerate")  # not part of the set-up, as Lightning's import is not
+    job.end_turn()
     if job.contender == "optimize":
         import hyperacc
 

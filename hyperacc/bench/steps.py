@@ -1,6 +1,8 @@
 """Times training steps against stock Lightning, or without Lightning against a plain loop.
 
 Each contender is one live process. They take turns, and a speed-up is the median of the paired ratios.
+The speed-up over all steps is a ratio of sums. It counts the warm-up, and the time by which a contender's
+set-up exceeds stock's. What a launcher or `import hyperacc.auto` does at start-up is not in it.
 """
 
 from __future__ import annotations
@@ -40,6 +42,7 @@ class Process:
     def __init__(self, job: dict[str, Any]) -> None:
         self.name = job["contender"]
         self.turns: list[dict[str, Any]] = []
+        self.setup_seconds = 0.0
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         config = Path(self._folder.name, "hyperacc.yaml")
@@ -52,6 +55,8 @@ class Process:
         flag = {"flag": "HA_USE_LIGHTNING", "auto": "HA_USE_ALL"}.get(self.name)
         # The user's own flags would reach the stock contender too.
         variables = {name: value for name, value in os.environ.items() if not name.startswith("HA_")}
+        if "cache_dir" not in job["options"]:  # or decisions from earlier runs would shorten the warm-up
+            variables["HA_CACHE_DIR"] = str(Path(self._folder.name, "cache"))
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [*launchers.get(self.name, python), "hyperacc.bench.contender", json.dumps(job)],
@@ -69,10 +74,16 @@ class Process:
                 return json.loads(line.removeprefix(MARK))
         raise ContenderFailed(f"the contender {self.name} ended with:\n{self.log()[-2000:]}")
 
-    def take_turn(self) -> None:
+    def _proceed(self) -> dict[str, Any]:
         assert self._process.stdin
         self._process.stdin.write("\n")
-        self.turns.append(self.wait())
+        return self.wait()
+
+    def set_up(self) -> None:
+        self.setup_seconds = self._proceed()["seconds"]
+
+    def take_turn(self) -> None:
+        self.turns.append(self._proceed())
 
     def log(self) -> str:
         return self._log.read_text(errors="replace")
@@ -93,7 +104,10 @@ def _convolution_backward(grad: Any, x: Any, weight: Any, *settings: Any, **_: A
 def _floor(workload: str, arguments: argparse.Namespace) -> float:
     """The seconds of the step's matrix products and convolutions, at the best rate of a large product."""
     job, device = WORKLOADS[workload], arguments.device
-    model, batch = job.model().to(device), [tensor.to(device) for tensor in job.batch()]
+    # Where lengths vary, the timed batch of median size stands for the median step.
+    timed = range(WARM_UP, WARM_UP + (arguments.turns if job.varies else 1))
+    batches = sorted(map(job.batch_at, timed), key=lambda batch: batch[0].numel())
+    model, batch = job.model().to(device), [tensor.to(device) for tensor in batches[len(batches) // 2]]
     counts = {torch.ops.aten.convolution_backward: _convolution_backward}
     with FlopCounterMode(display=False, custom_mapping=counts) as counter:
         job.loss(model, *batch).backward()
@@ -128,6 +142,8 @@ def measure(workload: str, arguments: argparse.Namespace) -> Iterator[dict[str, 
         ]
         for process in processes:
             process.wait()
+        for process in processes:
+            process.set_up()
         for turn in range(turns):
             for process in processes[:: -1 if turn % 2 else 1]:
                 process.take_turn()
@@ -151,11 +167,15 @@ def _compared(process: Process, stock: Process, steps_per_turn: int) -> dict[str
     ratios = [a / b for a, b in zip(stock.column("seconds"), seconds, strict=True)][WARM_UP:]
     low, middle, high = statistics.quantiles(ratios, n=4)
     pairs = zip(stock.column("losses"), process.column("losses"), strict=True)
+    # Stock's own set-up is the framework's, which would only dilute the ratio.
+    extra_setup = max(0.0, process.setup_seconds - stock.setup_seconds)
     return {
         "contender": process.name,
         "seconds": statistics.median(seconds[WARM_UP:]) / steps_per_turn,
         "speedup": middle,
         "quartiles": [low, high],
+        "all_steps_speedup": sum(stock.column("seconds")) / (sum(seconds) + extra_setup),
+        "setup_seconds": process.setup_seconds,
         "peak_bytes": process.turns[-1]["peak"],
         "first_turn_seconds": seconds[0],
         "loss_gap": max(abs(a - b) / abs(a) for turn in pairs for a, b in zip(*turn, strict=True)),

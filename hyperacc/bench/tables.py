@@ -38,6 +38,7 @@ COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
         "Step, ms": _cell("seconds", "{:.1f}", 1e-3),
         "Speed-up": _times("speedup"),
         "Quartiles": _cell("quartiles", "{0[0]:.2f}-{0[1]:.2f}"),
+        "All steps": _times("all_steps_speedup"),
         "Peak, MB": _megabytes("peak_bytes"),
         "First turn, s": _cell("first_turn_seconds", "{:.1f}"),
         "Loss gap": _cell("loss_gap", "{:.0e}"),

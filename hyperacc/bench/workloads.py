@@ -2,29 +2,40 @@
 
 from __future__ import annotations
 
+import functools
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import resources
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+_SFT_VOCABULARY, _SFT_ROWS, _LONGEST_PROMPT, _LONGEST_ROW = 8192, 8, 128, 256
+_PADDING, _UNLABELLED = 0, -100
+
 
 @dataclass(frozen=True)
 class Workload:
     model: Callable[[], nn.Module]
-    batch: Callable[[], tuple[Tensor, Tensor]]
+    batch: Callable[..., tuple[Tensor, Tensor]]
     loss: Callable[[Any, Tensor, Tensor], Tensor]
     #: Steps in one timed turn, so that a turn is long enough to time.
     steps_per_turn: int = 1
+    #: Each step has other lengths, and `batch` takes the step's number.
+    varies: bool = False
+
+    def batch_at(self, step: int) -> tuple[Tensor, Tensor]:
+        return self.batch(step) if self.varies else self.batch()
 
 
-def _llama() -> nn.Module:
+def _llama(vocabulary: int = 32000) -> nn.Module:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
-        vocab_size=32000,
+        vocab_size=vocabulary,
         hidden_size=384,
         intermediate_size=1024,
         num_hidden_layers=4,
@@ -33,6 +44,13 @@ def _llama() -> nn.Module:
         use_cache=False,
     )
     return LlamaForCausalLM(config)
+
+
+def _llama_with_lora() -> nn.Module:
+    from peft import LoraConfig, get_peft_model
+
+    model: Any = _llama(_SFT_VOCABULARY)
+    return get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
 
 
 def _bert() -> nn.Module:
@@ -83,6 +101,27 @@ def _tokens() -> tuple[Tensor, Tensor]:
     return tokens, tokens
 
 
+@functools.cache
+def _instruction_lengths() -> list[list[int]]:
+    return json.loads((resources.files("hyperacc.bench") / "lengths.json").read_text())["instructions"]
+
+
+def _instructions(step: int = 0) -> tuple[Tensor, Tensor]:
+    """Random tokens in the lengths of real prompts and answers, padded on the right. Answers are labelled."""
+    lengths = _instruction_lengths()
+    rows = torch.tensor([lengths[(step * _SFT_ROWS + row) % len(lengths)] for row in range(_SFT_ROWS)])
+    prompts = rows[:, :1].clamp(max=_LONGEST_PROMPT)
+    ends = (prompts + rows[:, 1:]).clamp(max=_LONGEST_ROW)
+    positions = torch.arange(int(ends.max()))
+    tokens = torch.randint(_PADDING + 1, _SFT_VOCABULARY, (_SFT_ROWS, len(positions)))
+    tokens[positions >= ends] = _PADDING
+    return tokens, tokens.masked_fill((positions < prompts) | (positions >= ends), _UNLABELLED)
+
+
+def _padded_loss(model: Any, inputs: Tensor, labels: Tensor) -> Tensor:
+    return model(input_ids=inputs, attention_mask=(inputs != _PADDING).long(), labels=labels).loss
+
+
 def _own_loss(model: Any, inputs: Tensor, labels: Tensor) -> Tensor:
     return model(input_ids=inputs, labels=labels).loss
 
@@ -94,6 +133,8 @@ def _classify(model: Any, inputs: Tensor, labels: Tensor) -> Tensor:
 WORKLOADS = {
     "llama": Workload(_llama, _tokens, _own_loss),
     "bert": Workload(_bert, lambda: (torch.randint(30522, (8, 128)), torch.randint(2, (8,))), _own_loss),
+    "sft": Workload(lambda: _llama(_SFT_VOCABULARY), _instructions, _padded_loss, varies=True),
+    "sft_lora": Workload(_llama_with_lora, _instructions, _padded_loss, varies=True),
     "resnet50": _vision("resnet50"),
     "mobilenet_v3_large": _vision("mobilenet_v3_large"),
     "deformable_detr": Workload(_deformable_detr, _scenes, _detect),
