@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import sys
+from types import ModuleType
 from typing import Any
 
 from hyperacc.importing import when_imported
@@ -13,21 +15,51 @@ PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 FRAMEWORKS = {"lightning": ("lightning", "pytorch_lightning"), "accelerate": ("accelerate",)}
 
 
-def classes(module: str, name: str) -> tuple[Any, ...]:
-    """The class `name` from each installed package's `module`."""
-    found, errors = [], []
-    # Each package points their shared messages at its own logger, and the user may have silenced theirs.
-    shared: Any = sys.modules.get("lightning_utilities.core.rank_zero")
-    logger = shared.log if shared and any(package in sys.modules for package in PACKAGES) else None
+_MISSING = "This entry point needs Lightning: pip install lightning"
+
+
+class Flavourless:
+    """The first base of a class for `inherit`. Python adds no bases to a direct subclass of `object`."""
+
+
+def inherit(cls: type, module: str, name: str) -> None:
+    """Make `cls` derive from the class `name` in each package's `module`, as the program imports them.
+
+    It imports neither. Their shared `lightning_utilities` takes its logger and its class of deprecation
+    warnings from whichever came last, and each adds warning filters and a formatter.
+    """
+    tops = FRAMEWORKS["lightning"]
+    if not any(sys.modules.get(top) or importlib.util.find_spec(top) for top in tops):
+        raise ImportError(_MISSING)
+
+    def add(loaded: ModuleType) -> None:
+        cls.__bases__ = tuple(dict.fromkeys([*cls.__bases__, getattr(loaded, name)]))
+
     for package in PACKAGES:
+        when_imported(f"{package}.{module}", add)
+
+
+def base(module: str, name: str) -> type:
+    """A base class that stands for the class `name` of whichever packages the program imports."""
+    cls = type(f"_{name}", (Flavourless,), {})
+    inherit(cls, module, name)
+    return cls
+
+
+def classes(module: str, name: str) -> tuple[Any, ...]:
+    """The class `name` from `module` of each package in use. If none is yet, the first one that imports."""
+    # A package that the program imports later takes over what they share, as it would without ours.
+    in_use = [package for package in PACKAGES if sys.modules.get(package)]
+    found, errors = [], []
+    for package in in_use or PACKAGES:
         try:
             found.append(getattr(importlib.import_module(f"{package}.{module}"), name))
-        except Exception as error:  # a stale copy of the package that the user does not use
+        except Exception as error:  # not installed, or a stale copy
             errors.append(error)
-    if logger:
-        shared.log = logger
+        if found and not in_use:
+            break
     if not found:
-        raise ImportError("This entry point needs Lightning: pip install lightning") from errors[0]
+        raise ImportError(_MISSING) from errors[0]
     return tuple(dict.fromkeys(found))
 
 

@@ -17,7 +17,7 @@ from hyperacc.ranks import Ranks
 if TYPE_CHECKING:
     _Callback = object
 else:
-    _Callback = type("_Callback", flavours.classes("callbacks", "Callback"), {})
+    _Callback = flavours.base("callbacks", "Callback")
 
 
 #: When a Trainer has several of our callbacks, the one with the lowest number acts.

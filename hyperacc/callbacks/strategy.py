@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+from abc import ABCMeta
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
@@ -13,11 +14,17 @@ from hyperacc.callbacks import flavours
 from hyperacc.callbacks.lightning import BY_STRATEGY, AddedCallback
 from hyperacc.options import resolve
 
-_DDP = flavours.classes("strategies", "DDPStrategy")
-_DDP_ARGUMENTS = {
-    *inspect.signature(_DDP[0]).parameters,
-    *inspect.signature(DistributedDataParallel).parameters,
-}
+
+class _AnyDDPStrategy(flavours.Flavourless, metaclass=ABCMeta):
+    """Derives from the `DDPStrategy` of each of Lightning's two packages that the program imports."""
+
+
+flavours.inherit(_AnyDDPStrategy, "strategies", "DDPStrategy")
+
+
+def _ddp_arguments() -> set[str]:
+    takers = (*flavours.classes("strategies", "DDPStrategy"), DistributedDataParallel)
+    return {name for taker in takers for name in inspect.signature(taker).parameters}
 
 
 @functools.cache
@@ -39,11 +46,11 @@ class HyperAccStrategy:
     _plain: type
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        # At first an instance derives from the DDPStrategy of each of Lightning's two packages.
-        return _rebuild(vars(cls).get("_plain", cls), _DDP)
+        # Until a Trainer takes the instance, it belongs to either package.
+        return _rebuild(vars(cls).get("_plain", cls), (_AnyDDPStrategy,))
 
     def __init__(self, config: str | os.PathLike[str] | None = None, **options: Any) -> None:
-        ddp = {name: options.pop(name) for name in _DDP_ARGUMENTS & options.keys()}
+        ddp = {name: options.pop(name) for name in _ddp_arguments() & options.keys()}
         self.options = resolve(options, config)
         if self.options.any_enabled:
             ddp.setdefault("gradient_as_bucket_view", True)
@@ -53,8 +60,9 @@ class HyperAccStrategy:
         # The accelerator that a Trainer hands over shows which package it comes from.
         if name == "accelerator" and value is not None:
             packages = {cls.__module__.split(".")[0] for cls in type(value).__mro__}
-            bases = tuple(base for base in _DDP if base.__module__.split(".")[0] in packages)
-            self.__class__ = _flavoured(self._plain, bases[:1] or _DDP)
+            known = _AnyDDPStrategy.__bases__
+            bases = tuple(base for base in known if base.__module__.split(".")[0] in packages)
+            self.__class__ = _flavoured(self._plain, bases[:1] or (_AnyDDPStrategy,))
         super().__setattr__(name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
