@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import os
 import weakref
 from dataclasses import dataclass
@@ -25,6 +26,12 @@ PROCESS = _Process()
 #: Engines whose edits are in place, oldest first.
 live: list[Engine] = []
 
+#: Steps for which `strict` waits for an optimizer that exists but has not stepped.
+_STRICT_PATIENCE = 100
+
+#: A pass's class and the id of its target.
+_Key = tuple[type[Pass], int]
+
 
 @dataclass(frozen=True)
 class _Applied:
@@ -40,13 +47,22 @@ class Engine:
         #: The entry point's own edits, undone after the passes.
         self.edits = Edits()
         self.diagnostics = diagnostics.Diagnostics(options)
-        self._applied: list[_Applied] = []
+        #: In the order of their application.
+        self._applied: dict[_Key, _Applied] = {}
+        #: Those that have an `after_step`, and those whose target has been freed. With an optimizer for
+        #: each parameter there are thousands of others, which neither a step nor `run` may walk through.
+        self._listening: dict[_Key, Pass] = {}
+        self._dead: list[_Key] = []
         self._phases: set[Phase] = set()
         self._report: outcomes.Report | None = None
         self._job: Job | None = None
         #: Everything that this engine was given, so that a flag's hooks leave it alone.
         self._given: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._stepped = self._follows = self._framework = False
+        self._steps = 0
+        self._follows = self._framework = self._judged = False
+        #: The ids of parameters whose optimizers `strict` waits for. None until the first one has stepped.
+        self._awaited: set[int] | None = None
+        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._pid = os.getpid()
 
     def start(self) -> None:
@@ -80,6 +96,8 @@ class Engine:
         self._given.update(
             (id(part), part) for part in (target.modules() if phase is Phase.MODEL else [target])
         )
+        if phase is Phase.PROCESS and self._follows and self.options["strict"] and self.options.enabled("gc"):
+            self._find_optimizers()  # now, because that pass hides what exists from the collector
         changed = False
         for cls in passes_of(phase):
             if self.options.enabled(cls.name) and not _is_applied(cls, target):
@@ -138,16 +156,24 @@ class Engine:
                 raise
             work.fault(f"taken back, because applying it raised {summary(error)}")
             return False
-        self._applied.append(_Applied(work, weakref.ref(target)))
+        key, dead = (type(work), id(target)), self._dead
+        self._applied[key] = _Applied(work, weakref.ref(target, lambda _: dead.append(key)))
+        if type(work).after_step is not Pass.after_step:
+            self._listening[key] = work
         return True
 
     def _forget_the_dead(self) -> None:
-        for applied in [applied for applied in self._applied if applied.target() is None]:
-            applied.work.edits.undo()
-            self._applied.remove(applied)
+        while self._dead:
+            key = self._dead.pop()
+            if key in self._applied and self._applied[key].target() is None:
+                self._take_back(key)
+
+    def _take_back(self, key: _Key) -> None:
+        self._listening.pop(key, None)
+        self._applied.pop(key).work.edits.undo()
 
     def follow_optimizers(self) -> None:
-        """For entry points without events of their own: a step ends when any optimizer has stepped."""
+        """For entry points without events of their own: a step ends when its optimizers have stepped."""
         self.start()
         if not self._follows:
             self._follows = True
@@ -155,24 +181,23 @@ class Engine:
             _following.acquire(self.edits)
 
     def step_ended(self) -> None:
-        for applied in list(self._applied):
+        for key, work in list(self._listening.items()):
             try:
-                applied.work.after_step()
+                work.after_step()
             except StrictError:
                 raise
             except Exception as error:
-                self._applied.remove(applied)
-                applied.work.edits.undo()
-                applied.work.outcome.withdrawn = True
-                applied.work.fault(f"taken back, because it raised {summary(error)}")
-        if not self._stepped:
-            self._stepped = True
+                self._take_back(key)
+                work.outcome.withdrawn = True
+                work.fault(f"taken back, because it raised {summary(error)}")
+        self._steps += 1
+        if self._steps == 1:
             self._first_step_ended()
 
     def _first_step_ended(self) -> None:
         report = outcomes.current()
         compiled = report.features["compile"].details.get("graphs")
-        for applied in self._applied:
+        for applied in self._applied.values():
             outcome = applied.work.outcome
             if compiled and applied.work.phase is Phase.MODEL and outcome.status == "pending":
                 outcome.waiting, outcome.delegated = False, True
@@ -187,6 +212,43 @@ class Engine:
             for cls in passes_of(phase):
                 outcomes.current().demand_effect(cls.name, self.options)
 
+    def _optimizer_stepped(self, optimizer: Any) -> None:
+        """Another optimizer may train a part of the model that has not run yet, as in a GAN."""
+        if self._awaited is None:
+            self._awaited = set()
+            try:
+                self.demand_effects()
+            except StrictError:
+                self._awaited = self._parameters_with_an_optimizer()
+        if self._awaited:
+            self._awaited.difference_update(_parameter_ids(optimizer))
+
+    def _find_optimizers(self) -> None:
+        """Note the program's optimizers, which we need not have been given."""
+        import torch
+
+        for thing in [*self._given.values(), *gc.get_objects()]:
+            if issubclass(type(thing), torch.optim.Optimizer):
+                self._optimizers[id(thing)] = thing
+
+    def _parameters_with_an_optimizer(self) -> set[int]:
+        """Their ids, where we were given either the module or the optimizer."""
+        import torch
+
+        modules = [part for part in self._given.values() if isinstance(part, torch.nn.Module)]
+        ours = {id(parameter) for module in modules for parameter in module.parameters(recurse=False)}
+        self._find_optimizers()
+        found: set[int] = set()
+        for optimizer in self._optimizers.values():
+            ids = _parameter_ids(optimizer)
+            found |= ids if self.was_given(optimizer) else ids & ours
+        return found
+
+    def _judge_when_due(self) -> None:
+        if self._steps and not self._judged and (not self._awaited or self._steps >= _STRICT_PATIENCE):
+            self._judged, self._awaited = True, set()
+            self.demand_effects()
+
     def write_report(self) -> None:
         # A launcher or a worker that never met a job must not overwrite the report of a rank that did.
         if self.options["report"] and self._report and self._report.rank is not None:
@@ -200,32 +262,54 @@ class Engine:
         live.remove(self)
         self.write_report()
         while self._applied:
-            self._applied.pop().work.edits.undo()
+            self._applied.popitem()[1].work.edits.undo()
+        self._listening.clear()
         self.edits.undo()
         self._phases.clear()
         self._given.clear()
 
 
 def _is_applied(cls: type[Pass], target: Any) -> bool:
-    return any(type(a.work) is cls and a.target() is target for engine in live for a in engine._applied)
+    found = (engine._applied.get((cls, id(target))) for engine in live)
+    return any(applied and applied.target() is target for applied in found)
 
 
-def _optimizer_stepped(*_: Any) -> None:
-    import torch
-
-    if torch.compiler.is_compiling():
-        return
-    for engine in [engine for engine in live if engine._follows]:
-        first = not engine._stepped
-        engine.step_ended()
-        if first:
-            engine.demand_effects()
+def _parameter_ids(optimizer: Any) -> set[int]:
+    groups = getattr(optimizer, "param_groups", ())  # one whose constructor failed has none
+    return {id(parameter) for group in groups for parameter in group.get("params", ())}
 
 
 def _follow(edits: Edits) -> None:
-    from torch.optim.optimizer import register_optimizer_step_post_hook
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-    edits.on_undo(register_optimizer_step_post_hook(_optimizer_stepped).remove)
+    from hyperacc.diagnostics.rounds import StepClock
+
+    def followers() -> list[Engine]:
+        return [engine for engine in live if engine._follows]
+
+    def step_ended() -> None:
+        for engine in followers():
+            engine.step_ended()
+            engine._judge_when_due()
+
+    clock = StepClock(step_ended)
+
+    def before(*_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            clock.before()
+
+    def after(optimizer: Any, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        for engine in followers():
+            engine._optimizer_stepped(optimizer)
+        clock.after(optimizer)
+        for engine in followers():
+            engine._judge_when_due()
+
+    edits.on_undo(register_optimizer_step_pre_hook(before).remove)
+    edits.on_undo(register_optimizer_step_post_hook(after).remove)
 
 
 _following = Shared(_follow)
