@@ -12,23 +12,40 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from hyperacc import compat
-from hyperacc.patching import Edits
+from hyperacc.patching import Edits, Shared
+
+
+#: Innermost first. They share one patch, so that they may be undone in any order.
+_arounds: list[Callable[..., Any]] = []
 
 
 def intercept(edits: Edits, around: Callable[..., Any]) -> None:
-    """Route every module's calls through `around(original, module, *args, **kwargs)`."""
-    edits.wrap(nn.Module, "__call__", around)
-    routed = nn.Module.__call__
+    """Route every module's calls through `around(original, module, *args, **kwargs)`, except under the compiler."""
+    _patch.acquire(edits)
+    _arounds.append(around)
+    edits.on_undo(lambda: _arounds.remove(around))
 
-    @functools.wraps(routed)
+
+def _install(edits: Edits) -> None:
+    original, arounds = nn.Module.__call__, [_arounds]
+
+    @functools.wraps(original)
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return routed(self, *args, **kwargs)
+        proceed = original
+        for around in () if torch.compiler.is_compiling() or not arounds else arounds[0]:
+            proceed = functools.partial(around, proceed)
+        return proceed(self, *args, **kwargs)
 
     edits.set_attribute(nn.Module, "__call__", call)
+    edits.on_undo(arounds.clear)  # in case other code has wrapped ours, which then stays
     compat.wrap_profiler_start(edits.wrap, _start_on_stock_call)
+
+
+_patch = Shared(_install)
 
 
 def _start_on_stock_call(start: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -28,8 +28,9 @@ hypothesis.settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     torch.manual_seed(0)
     outcomes.begin()
     variables = dict(os.environ)

@@ -63,7 +63,7 @@ class PlainLoop:
         self._watching.undo()
 
     def _module_called(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or getattr(self._thread, "inside", False):
+        if getattr(self._thread, "inside", False):
             return call(module, *args, **kwargs)
         self._thread.inside = True
         try:
@@ -86,7 +86,10 @@ class PlainLoop:
         if engine.was_given(model) or self._stands_back() or next(model.parameters(), None) is None:
             return
         from hyperacc.hardware.devices import device_of, likely_device
+        from hyperacc.ops import probe
 
+        if probe.must_be_stock():  # a tracer or a mode would record our work, so a later call must do
+            return
         foreign = type(model).__module__.split(".")[0] in ("deepspeed", "megatron")
         job = Job.on(device or device_of(model), vetoes=host_only(type(model).__name__) if foreign else {})
         # A call on CPU where there is a GPU may be a dry run, so the host waits for the optimizer.

@@ -18,6 +18,10 @@ Kernel = Callable[..., Any]
 _Key = torch._C.DispatchKey
 _NoTorchFunction = torch._C.DisableTorchFunction
 
+HANDS_OUT_KERNELS = hasattr(torch.library, "get_kernel")
+#: Another thread may be waiting for the GIL inside a kernel that is taken out, so none is ever freed.
+_kept_alive: list[Any] = []
+
 
 def operator(name: str) -> Any:
     """An ATen overload such as "bernoulli_.float", or None if this torch lacks it."""
@@ -28,7 +32,7 @@ def operator(name: str) -> Any:
 def override_below_autograd(name: str, around: Kernel) -> Callable[[], None]:
     """Send the operator's CPU calls through `around(stock, *args, **kwargs)`. Returns the inverse."""
     op = operator(name)
-    if hasattr(torch.library, "get_kernel"):
+    if HANDS_OUT_KERNELS:
         key, stock = "CPU", torch.library.get_kernel(op, "CPU").call_boxed
     else:
         # An older torch cannot hand out its kernel, so ours takes the free key just above every backend.
@@ -61,6 +65,8 @@ def _register(name: str, key: str, kernel: Kernel) -> Callable[[], None]:
     stop_waiting = when_imported(compat.COMPILER, lambda _: compat.skip_frames(entry))
     library = Library("aten", "IMPL")
     library.impl(name, entry, key, with_keyset=True)
+    if HANDS_OUT_KERNELS:
+        _kept_alive.append(torch.library.get_kernel(operator(name), key))
 
     def remove() -> None:
         stop_waiting()

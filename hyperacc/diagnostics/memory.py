@@ -97,8 +97,6 @@ class CpuSnapshots(Snapshots):
 
     def _record(self) -> None:
         def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return original(*args, **kwargs)
             try:
                 return original(*args, **kwargs)
             except (RuntimeError, MemoryError) as error:

@@ -57,6 +57,8 @@ class Override:
         # Under deterministic algorithms, a step must compute alike whether or not the job was resumed.
         if self._server.has_served or torch.are_deterministic_algorithms_enabled():
             return self.install()
+        if not dispatcher.HANDS_OUT_KERNELS:  # then taking one out is unsafe while other threads compute
+            return None
         self._steps += 1
         looks_again = self._steps > 1 and self._steps.bit_count() == 1
         return self.install() if looks_again else self.remove()

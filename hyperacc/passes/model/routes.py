@@ -10,7 +10,7 @@ from torch import nn
 from hyperacc.compat import dispatcher
 from hyperacc.guard import Policy
 from hyperacc.guard.router import Router
-from hyperacc.ops import native
+from hyperacc.ops import native, probe
 from hyperacc.ops.batchnorm import route as batchnorm
 from hyperacc.ops.core.route import Route
 from hyperacc.ops.layers import attention, bernoulli, conv, matmul
@@ -73,4 +73,4 @@ class Bernoulli(Routes):
     def declines(self, target: nn.Module) -> str | None:
         if self.report.features["dropout"].status in ("pending", "applied"):
             return "`dropout` draws the masks"
-        return super().declines(target) or masks.obstacle()
+        return super().declines(target) or probe.apart(masks.obstacle)
