@@ -8,7 +8,6 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -70,12 +69,19 @@ def assert_same(actual, expected, tolerance=1e-5):
         close(got, want, tolerance) if want.is_floating_point() else torch.testing.assert_close(got, want)
 
 
+def as_stock(function, *args, **kwargs):
+    """As in a probe, routes and functions that are patched for the whole process take their original path."""
+    with probe.running():
+        return function(*args, **kwargs)
+
+
 def assert_matches(model, stock, run, tolerance=1e-5):
-    actual = observe(model, run)
-    # As in a probe, functions that are patched for the whole process take their original path.
-    with mock.patch.object(probe, "is_running", return_value=True):
-        expected = observe(stock, run)
-    assert_same(actual, expected, tolerance)
+    assert_same(observe(model, run), as_stock(observe, stock, run), tolerance)
+
+
+def routed(**options):
+    """Turn on CPU routes, which then serve the whole process for as long as the result lives."""
+    return only(nn.Identity(), **options)
 
 
 def agree(ours, theirs, *inputs, tolerance=1e-5):

@@ -8,6 +8,7 @@ from torch.utils import checkpoint
 
 import hyperacc
 from hyperacc.guard import selftest, timing
+from hyperacc.guard.cache import Cache
 from hyperacc.ops.rmsnorm import cpu
 from tests.helpers import assert_matches, feature, only, ran, randomized, with_twin
 
@@ -59,14 +60,14 @@ def test_only_auto_drops_a_slow_kernel(setting, deterministic, status, monkeypat
     assert feature("rmsnorm")["status"] == status
 
 
-def test_each_size_bucket_is_timed_once_at_full_size(monkeypatch):
+def test_each_size_bucket_is_timed_once_on_a_bounded_part(monkeypatch):
     timed = []
-    monkeypatch.setattr(timing, "time_share", lambda _, __, tensors: timed.append(len(tensors[0])) or 0.5)
+    monkeypatch.setattr(timing, "time_share", lambda original, *_: timed.append(len(original()[0])) or 0.5)
     model = only(nn.RMSNorm(16), rmsnorm="auto")
-    for rows in (4, 5, 7, 40_000, 4, 40_001):
+    for rows in (4, 5, 7, 40_000, 4, 40_001, 400_000):
         model(torch.randn(rows, 16))
-    assert timed == [4, 40_000]
-    assert feature("rmsnorm")["calls"] == 6
+    assert timed == [4, 20_000]
+    assert feature("rmsnorm")["calls"] == 7
 
 
 def test_probing_leaves_no_trace():
@@ -136,12 +137,11 @@ def test_tracers_see_the_stock_model():
 
 def test_the_self_test_runs_in_a_subprocess_and_its_pass_is_kept(tmp_path, monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     crash = tmp_path / "crash"
     crash.write_text("#!/bin/sh\nkill -SEGV $$\n")
     crash.chmod(0o755)
-    ask = functools.partial(selftest.problem.__wrapped__, "rms_norm", device)
+    ask = functools.partial(selftest.problem.__wrapped__, "rms_norm", device, Cache(tmp_path / "cache"))
     with monkeypatch.context() as patch:
         patch.setattr("sys.executable", str(crash))
         assert "self-test failed" in ask()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -35,6 +36,11 @@ def in_backward() -> bool:
 def in_custom_function() -> bool:
     """True inside the `forward` of an `autograd.Function`."""
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def no_transforms() -> AbstractContextManager[Any]:
+    """Steps outside vmap and its kin."""
+    return getattr(_C, "_DisableFuncTorch", nullcontext)()
 
 
 def has_saved_tensor_hooks() -> bool:

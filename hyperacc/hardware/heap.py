@@ -14,6 +14,7 @@ from hyperacc.hardware import limits
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _MADV_HUGEPAGE, _MADV_NOHUGEPAGE = 14, 15
 _PR_GET_THP_DISABLE = 42
+_LARGEST_THRESHOLD = 32 << 20
 
 
 @functools.cache
@@ -42,16 +43,17 @@ def user_tuning() -> str | None:
     return next((name for name in names if name in os.environ), None)
 
 
-def keep_mapped() -> bool:
-    """Serve large blocks from the heap, and never shrink it."""
-    return bool(_libc().mallopt(_M_MMAP_MAX, 0) and _libc().mallopt(_M_TRIM_THRESHOLD, -1))
+def keep_mapped(largest: bool = True) -> bool:
+    """Serve large blocks from the heap, and never shrink it. The `largest` are those above 32 MB."""
+    setting = (_M_MMAP_MAX, 0) if largest else (_M_MMAP_THRESHOLD, _LARGEST_THRESHOLD)
+    return bool(_libc().mallopt(*setting) and _libc().mallopt(_M_TRIM_THRESHOLD, -1))
 
 
 def stop_keeping_mapped() -> None:
     # Any mallopt call ends glibc's self-adjusting thresholds for good. These are the values that they
     # settle on in a process that frees large blocks.
     _libc().mallopt(_M_MMAP_MAX, 65536)
-    _libc().mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    _libc().mallopt(_M_MMAP_THRESHOLD, _LARGEST_THRESHOLD)
     _libc().mallopt(_M_TRIM_THRESHOLD, 64 << 20)
     _libc().malloc_trim(0)
 

@@ -55,7 +55,8 @@ class KeepMapped(Pass):
     def apply(self, target: Any) -> None:
         self.edits.on_undo(self._stop)
         self._active = True
-        if not heap.keep_mapped():
+        # Holes are given back when a step ends. Until one has, nothing would bound those of large blocks.
+        if not heap.keep_mapped(largest=not self.auto):
             raise Declined("the allocator refused the settings")
         self.irreversible("malloc: glibc's mmap and trim thresholds stay fixed, at 32 and 64 MB")
         self.outcome.note("freed memory stays mapped")
@@ -67,6 +68,8 @@ class KeepMapped(Pass):
 
     def after_step(self) -> None:
         self._steps += 1
+        if self._steps == 1 and self._active:
+            heap.keep_mapped(largest=True)
         settling = self._steps <= _SETTLING_STEPS
         if not self._active or not (settling or self._just_released or time.monotonic() > self._next_check):
             return

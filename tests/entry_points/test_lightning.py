@@ -250,7 +250,7 @@ def test_an_unwritable_report_costs_a_warning(log):
 
 
 def test_a_pass_that_raises_is_taken_back(monkeypatch):
-    from hyperacc.passes.channels_last import ChannelsLast
+    from hyperacc.passes.model.channels_last import ChannelsLast
 
     apply = ChannelsLast.apply
     monkeypatch.setattr(ChannelsLast, "apply", lambda self, model: (apply(self, model), 1 / 0))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from hyperacc import ops
-from hyperacc.ops.routes import product
+from hyperacc.ops.layers.matmul import gemm
 from hyperacc.ops.sample import Maker
 from tests.helpers import agree, assert_matches, feature, needs, only, ran, tiny_llama, with_twin
 from tests.ops import architectures
@@ -95,7 +95,6 @@ def test_the_causal_loss_of_transformers(name, tied, extra):
 def test_no_tensor_as_large_as_the_logits_is_made():
     x, weight = torch.randn(2048, 8, requires_grad=True), torch.randn(1000, 8, requires_grad=True)
     labels = torch.zeros(2048, dtype=torch.int64)
-    ops.linear_cross_entropy(x, weight, labels)  # a process's first call times the products on other tensors
     with torch.profiler.profile(profile_memory=True) as profile:
         ops.linear_cross_entropy(x, weight, labels).backward()
     assert (
@@ -130,7 +129,7 @@ def test_a_loss_function_that_the_user_sets_is_used():
 @pytest.mark.parametrize("own", [False, True])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_either_product_matches_float64_on_strided_input(own, recompute, monkeypatch):
-    monkeypatch.setattr(product, "is_ahead_of_torch", lambda _: own)
+    monkeypatch.setattr(gemm, "is_ahead_of_torch", lambda: own)
     tensors = torch.randn(600, 48)[:, ::2], torch.randn(24, 70).t(), torch.randn(140)[::2]
     target = torch.randint(70, (600,))
     agree(

@@ -1,4 +1,6 @@
 import math
+from collections import namedtuple
+from unittest import mock
 
 import pytest
 import torch
@@ -9,12 +11,14 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+import hyperacc
+from hyperacc import outcomes
 from hyperacc.guard import timing
 from hyperacc.ops import probe
-from hyperacc.ops.routes import flash
-from hyperacc.ops.routes.flash import Settings
+from hyperacc.ops.layers.attention import flash
 from tests.helpers import (
     agree,
+    as_stock,
     assert_matches,
     close,
     feature,
@@ -22,9 +26,12 @@ from tests.helpers import (
     on_threads,
     only,
     ran,
+    routed,
     tiny_llama,
     with_twin,
 )
+
+Settings = namedtuple("Settings", "p causal scale")
 
 
 class Attend(nn.Module):
@@ -52,6 +59,13 @@ def seeded(function):
     return lambda *tensors: (torch.manual_seed(5), function(*tensors))[1]
 
 
+def by_the_kernel(settings, q, k, v, mask=None):
+    grouped = {"enable_gqa": True} if q.shape[1] != k.shape[1] else {}
+    if grouped and torch.__version__ < "2.5":
+        grouped, k, v = {}, *(t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, *settings[:2], scale=settings.scale, **grouped)
+
+
 @given(
     st.tuples(st.integers(1, 2), st.integers(1, 2), st.integers(1, 3)),
     st.tuples(st.integers(3, 140), st.integers(8, 140), st.integers(2, 80)),
@@ -70,33 +84,41 @@ def test_the_kernel_matches_float64(counts, sizes, masking, p):
     mask = {
         "padding": (torch.arange(keys) >= keys // 2 - 1).expand(batch, 1, 1, keys),
         "pairs": (torch.rand(keys, queries) < 0.7).t() & (torch.arange(queries) != 1)[:, None],
-        "added": 3 * torch.randn(q.shape[1], queries, keys),
+        "added": 3 * torch.randn(1, q.shape[1], queries, keys),
     }.get(masking)
     settings = Settings(p, masking == "causal", width**-0.5)
-    ours = seeded(lambda *t: flash.attention(settings, *t, mask))
-    agree(ours, seeded(lambda *t: by_the_formula(*t, mask, settings)), q, k, v, tolerance=2e-5)
+    hyperacc.undo(), outcomes.begin()
+    _kept, ours = routed(attention=True), seeded(lambda *t: by_the_kernel(settings, *t, mask))
+    with mock.patch.object(flash, "FEWEST", 1):
+        agree(ours, seeded(lambda *t: by_the_formula(*t, mask, settings)), q, k, v, tolerance=2e-5)
+    assert feature("attention")["calls"] == (1 if p else 2)
 
 
 def test_the_result_does_not_depend_on_the_threads():
-    tensors = heads(), heads(), heads()
+    _kept, tensors = routed(attention=True), (heads(), heads(), heads())
 
     def run():
-        return probe.evaluate(lambda *t: flash.attention(Settings(0, True, 0.2), *t, None), tensors)
+        return probe.evaluate(lambda *t: by_the_kernel(Settings(0, True, 0.2), *t), tensors)
 
     results = [on_threads(count, run) for count in (3, 1)]
-    assert all(map(torch.equal, *results))
+    assert all(map(torch.equal, *results)) and ran("attention")
 
 
-def test_rows_of_the_lowest_number_and_huge_scores_match_float64():
+def test_rows_of_the_lowest_number_and_huge_scores():
     mask = torch.zeros(70, 70)
     mask[:, 50:] = torch.finfo(torch.float32).min
     mask[3] = -(2.0**100)
     model, settings = only(Attend(), attention=True), Settings(0.0, False, 24**-0.5)
-    agree(
-        lambda *t: model(*t, mask), lambda *t: by_the_formula(*t, mask, settings), heads(), heads(), heads()
+    tensors = heads(), heads(), heads()
+    close(model(*tensors, mask).double(), by_the_formula(*(t.double() for t in tensors), mask, settings))
+    results = (
+        probe.evaluate(lambda *t: model(*t, mask), tensors),
+        as_stock(probe.evaluate, lambda *t: model(*t, mask), tensors),
     )
+    for got, want in zip(*results, strict=True):
+        close(got, want)
     huge = heads() * 1e6, heads() * 1e6, heads()
-    results = probe.evaluate(lambda *t: flash.attention(settings, *t, None), huge)
+    results = probe.evaluate(lambda *t: by_the_kernel(settings, *t), huge)
     assert all(t.isfinite().all() for t in results) and ran("attention")
 
 
@@ -107,25 +129,28 @@ def test_equal_values_as_in_detrs_first_layer_pass_the_guard():
 
 def test_one_query_and_one_key():
     q, k, v = (heads(rows=1) for _ in "qkv")
-    close(flash.attention(Settings(0.0, True, 1.0), q, k, v, None), v)
+    close(flash.forward(flash.Settings(True, 1.0), q, k, v)[0], v)
 
 
 def test_nan_reaches_the_rows_that_torchs_does():
     q, k, v = (heads().detach() for _ in "qkv")
     q[0, 1, 5, 2] = k[1, 0, 9, 0] = math.nan
-    expected = by_the_formula(q, k, v, None, Settings(0.0, False, 1.0))
-    assert torch.equal(only(Attend(), attention=True)(q, k, v).isnan(), expected.isnan()) and ran("attention")
+    model = only(Attend(), attention=True)
+    for p in (0.0, 0.2):
+        assert torch.equal(model(q, k, v, None, p).isnan(), as_stock(model, q, k, v, None, p).isnan())
+    assert ran("attention")
 
 
 @pytest.mark.parametrize("contiguous", [False, True])
 @pytest.mark.parametrize("settings", [{}, {"is_causal": True, "scale": 0.1}, {"dropout_p": 0.2}], ids=str)
 def test_values_layout_and_random_draws_are_torchs(settings, contiguous):
     tensors = [t.contiguous() if contiguous else t for t in (heads(), heads(), heads())]
-    results = []
-    for model in with_twin(Attend(), attention=True):
-        results.append(
-            [*probe.evaluate(seeded(lambda *t, m=model: m(*t, **settings)), tensors), torch.rand(2)]
-        )
+    model = only(Attend(), attention=True)
+
+    def run():
+        return [*probe.evaluate(seeded(lambda *t: model(*t, **settings)), tensors), torch.rand(2)]
+
+    results = run(), as_stock(run)
     for got, want in zip(*results, strict=True):
         close(got, want)
     assert results[0][0].stride() == results[1][0].stride() and ran("attention")
@@ -154,7 +179,8 @@ def test_a_gradient_penalty_batched_gradients_and_a_result_changed_in_place():
 
     x, grads = heads(), torch.randn(2, 2, 3, 70, 24)
     agree(penalty(model), penalty(stock), x, tolerance=1e-4)
-    outputs = (seeded(lambda m=m: m(x, x, x, dropout_p=0.2))() for m in (model, stock))
+    attend = seeded(lambda: model(x, x, x, dropout_p=0.2))
+    outputs = attend(), as_stock(attend)
     close(*(torch.autograd.grad(y, x, grads, is_grads_batched=True)[0] for y in outputs))
     assert feature("attention")["calls"] == 2
 
@@ -172,7 +198,7 @@ def test_llama_with_dropout_padding_and_checkpointing(reentrant, padded):
     assert ran("attention")
 
 
-def test_a_module_that_checkpoints_its_own_attention_is_left_alone():
+def test_a_module_that_checkpoints_its_own_attention():
     class Saving(nn.Module):
         def forward(self, x):
             return checkpoint(self.attend, x, use_reentrant=False)
@@ -180,8 +206,8 @@ def test_a_module_that_checkpoints_its_own_attention_is_left_alone():
         def attend(self, x):
             return F.scaled_dot_product_attention(x, x, x)
 
-    agree(only(Saving(), attention="auto"), Saving(), heads())
-    assert feature("attention")["status"] == "skipped"
+    agree(only(Saving(), attention=True), Saving(), heads())
+    assert feature("attention")["calls"] == 3
 
 
 @pytest.mark.parametrize(
@@ -192,7 +218,6 @@ def test_a_module_that_checkpoints_its_own_attention_is_left_alone():
         lambda m: m(heads(1), heads(), heads()),
         lambda m: m(*(heads().double() for _ in "qkv")),
         lambda m: m(*(heads(width=257) for _ in "qkv")),
-        lambda m: m(*(heads(4)[:, 0] for _ in "qkv")),
         lambda m: m(*(heads(rows=8) for _ in "qkv")),
         lambda m: sdpa_kernel(SDPBackend.MATH)(m)(heads(), heads(), heads()),
     ],
@@ -202,13 +227,13 @@ def test_a_module_that_checkpoints_its_own_attention_is_left_alone():
         "broadcast",
         "float64",
         "wide",
-        "no heads",
         "small",
         "chosen backend",
     ],
 )
 def test_other_forms_stay_with_torch(call):
-    assert torch.equal(*(seeded(call)(m) for m in with_twin(Attend(), attention=True)))
+    expected = seeded(call)(Attend())
+    assert torch.equal(seeded(call)(only(Attend(), attention=True)), expected)
     assert feature("attention")["calls"] == 0
 
 
@@ -224,10 +249,10 @@ def test_other_forms_stay_with_torch(call):
     ],
 )
 def test_the_users_error_passes_even_after_good_calls(mistake):
-    model, stock = with_twin(Attend(), attention=True)
-    model(heads(), heads(), heads())
     with pytest.raises((RuntimeError, TypeError)) as theirs:
-        mistake(stock)
+        mistake(Attend())
+    model = only(Attend(), attention=True)
+    model(heads(), heads(), heads())
     with pytest.raises(theirs.type) as ours:
         mistake(model)
     assert str(ours.value) == str(theirs.value)

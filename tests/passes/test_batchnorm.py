@@ -66,8 +66,9 @@ def test_the_variance_survives_a_large_mean_an_outlier_and_a_constant(backend, l
 
 def test_a_nan_stays_in_its_channel():
     x = torch.randn(9, 3)
-    x[4, 1] = torch.nan
     layer = only(nn.BatchNorm1d(3), batchnorm=True)
+    layer(x)
+    x[4, 1] = torch.nan
     assert layer(x).isnan().all(0).tolist() == layer.running_var.isnan().tolist() == [False, True, False]
     assert ran("batchnorm")
 
@@ -88,7 +89,7 @@ def test_a_layer_that_also_takes_torchs_path_before_backward():
     model, stock = with_twin(nn.BatchNorm1d(3), batchnorm=True)
     x = torch.randn(9, 6)
     assert_matches(model, stock, lambda m: m(x[:, :3]) + m(x[:, 3:].contiguous()))
-    assert feature("batchnorm")["calls"] == 1
+    assert feature("batchnorm")["calls"] == 2  # the second call, forward and backward
 
 
 def test_two_values_in_a_channel_are_no_fault():

@@ -1,6 +1,3 @@
-import threading
-from unittest import mock
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,24 +6,26 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils import checkpoint
 
-import hyperacc
-from hyperacc.ops.routes import bernoulli
-from tests.helpers import assert_matches, feature, needs, only, ran, with_twin
+from hyperacc.ops.layers.bernoulli import masks
+from tests.helpers import assert_matches, feature, needs, only, ran, routed, with_twin
 
 # Only an old torch excuses it: a broken kernel declines in the same way, and must fail here.
-pytestmark = [] if bernoulli.obstacle() is None else needs("torch", "2.11")
-STOCK = F.dropout
+pytestmark = [] if masks.obstacle() is None else needs("torch", "2.11")
 X = torch.linspace(-1, 1, 64 * 160).view(64, 160)
 
 
 class Block(nn.Module):
-    def __init__(self, inside=lambda: None):
+    def __init__(self):
         super().__init__()
-        self.linear, self.drop, self.inside = nn.Linear(160, 160), nn.Dropout(0.1), inside
+        self.linear, self.drop = nn.Linear(160, 160), nn.Dropout(0.1)
 
     def forward(self, x):
-        self.inside()
         return F.dropout(self.drop(self.linear(x)).t(), 0.3, self.training)
+
+
+def drawn(mask, p):
+    assert masks.draw(mask, p, mask.new_ones(()), torch.default_generator)
+    return mask
 
 
 @given(
@@ -40,11 +39,10 @@ class Block(nn.Module):
 @example(623, 1, 0.5, torch.float32)  # a value's two words lie in different blocks
 def test_masks_and_later_draws_are_torchs_bit_for_bit(earlier, count, p, dtype):
     results = []
-    for fill in (bernoulli.fill, lambda noise, p: torch.dropout(noise, p, True)):
+    for fill in (drawn, torch.Tensor.bernoulli_):
         torch.manual_seed(count)
         torch.rand(earlier), torch.randn(earlier % 2)  # the second leaves a spare normal value in the state
-        with mock.patch.object(bernoulli, "_as_torch_does", None):
-            results.append((fill(torch.ones(count, dtype=dtype), p), torch.get_rng_state(), torch.randn(3)))
+        results.append((fill(torch.ones(count, dtype=dtype), p), torch.get_rng_state(), torch.randn(3)))
     assert all(map(torch.equal, *results))
 
 
@@ -53,7 +51,7 @@ def test_the_lower_word_decides_a_tie():
     draw = float(torch.rand((), dtype=torch.float64))
     for keep, kept in ((draw, False), (draw + 2**-53, True)):
         torch.manual_seed(1)
-        assert bool(bernoulli.fill(torch.empty(1), 1 - keep)) is kept
+        assert bool(drawn(torch.empty(1), keep)) is kept
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -76,57 +74,43 @@ def test_activation_checkpointing_replays_the_masks(style):
     model, stock = with_twin(Block(), bernoulli=True)
     how = {"use_reentrant": style == "reentrant"}
     if style == "selective":
-        save_all = lambda *_, **__: checkpoint.CheckpointPolicy.PREFER_SAVE  # noqa: E731
-        how["context_fn"] = lambda: checkpoint.create_selective_checkpoint_contexts(save_all)
+        how["context_fn"] = lambda: checkpoint.create_selective_checkpoint_contexts(
+            [torch.ops.aten.addmm.default]
+        )
     x = X.clone().requires_grad_()
     assert_matches(model, stock, lambda m: checkpoint.checkpoint(m, x, **how) if m is model else m(x), 0)
     assert ran("bernoulli")
 
 
-def test_torchs_function_is_back_after_a_call_and_after_an_error():
-    model = only(Block(), bernoulli=True)
-    model(X)
-    assert F.dropout is STOCK
-    with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        model(X.t())
-    assert F.dropout is STOCK
-    with pytest.raises(ValueError, match="between 0 and 1"):
-        model.drop.p = 1.5
-        model(X)
+def test_a_generator_of_the_users_own_advances_as_in_stock():
+    def run():
+        generator = torch.Generator().manual_seed(3)
+        return torch.empty_like(X.t()).bernoulli_(0.3, generator=generator), generator.get_state()
+
+    expected, state = run(), torch.get_rng_state()
+    _kept = routed(bernoulli=True)
+    assert all(map(torch.equal, run(), expected)) and torch.equal(torch.get_rng_state(), state)
+    assert ran("bernoulli")
 
 
-def test_another_thread_gets_torchs_function():
-    def elsewhere():
-        thread = threading.Thread(target=F.dropout, args=(X,))
-        thread.start(), thread.join()
-
-    only(Block(elsewhere), bernoulli=True)(X)
-    assert feature("bernoulli")["calls"] == 2
+def test_the_users_error_passes():
+    _kept = routed(bernoulli=True)
+    with pytest.raises(RuntimeError, match="in \\[0, 1\\]"):
+        torch.empty_like(X).bernoulli_(1.5)
 
 
 def test_draws_made_meanwhile_are_not_repeated(monkeypatch):
-    drawn, kernel = [], bernoulli._kernel
-    monkeypatch.setattr(bernoulli, "_kernel", lambda *a: (kernel(*a), drawn.extend(torch.rand(900).tolist())))
-    bernoulli.fill(torch.empty(5), 0.5)
-    assert set(drawn).isdisjoint(torch.rand(50).tolist())
-
-
-def test_someone_elses_wrapper_sees_every_call():
-    model = only(Block(), bernoulli=True)
-    with mock.patch.object(F, "dropout", wraps=STOCK) as theirs:
-        model(X)
-    assert (theirs.call_count, feature("bernoulli")["calls"]) == (2, 0)
-
-
-def test_a_symbolic_trace_records_torchs_function():
-    model = only(nn.Sequential(Block()), bernoulli=True)
-    assert STOCK in [node.target for node in torch.fx.symbolic_trace(model).graph.nodes]
+    theirs, kernel = [], masks._kernel
+    _kept = routed(bernoulli=True)
+    monkeypatch.setattr(masks, "_kernel", lambda *a: (kernel(*a), theirs.extend(torch.rand(20_500).tolist())))
+    F.dropout(X)
+    assert theirs and len(set(theirs) & set(torch.rand(20).tolist())) < 2
 
 
 def test_a_wrong_mask_is_caught(monkeypatch):
-    monkeypatch.setattr(bernoulli, "fill", lambda noise, p: (bernoulli._draw(noise, p), torch.rand(1))[0])
-    with pytest.raises(hyperacc.StrictError, match="differs"):
-        only(Block(), bernoulli=True)(X)
+    kernel = masks._kernel
+    monkeypatch.setattr(masks, "_kernel", lambda *a: kernel(*a[:-1], a[-1] // 2))
+    assert masks.obstacle.__wrapped__() == "this torch draws its masks in another way"
 
 
 def test_it_yields_to_the_fused_dropout():

@@ -1,17 +1,35 @@
+"""The layout is used between convolutions, and whatever could tell finds stock's."""
+
+import copy
+import threading
+
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from tests.helpers import Mixed, assert_matches, close, feature, images, only, with_twin
+from hyperacc.compat import tensors
+from tests.helpers import Mixed, as_stock, assert_matches, close, feature, images, only, with_twin
+
+pytestmark = pytest.mark.skipif(not tensors.can_count_references(), reason="this torch is too old")
 
 
-class Tail(nn.Module):
-    def __init__(self, tail):
+class Net(nn.Module):
+    """`between` gets what the second convolution made, which is converted."""
+
+    def __init__(self, between=lambda x: x):
         super().__init__()
-        self.conv, self.norm, self.tail = nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6), tail
+        self.first, self.norm, self.second = nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6), nn.Conv2d(6, 6, 1)
+        self.between = between
 
     def forward(self, x):
-        return self.tail(self.norm(self.conv(x)))
+        return self.between(self.second(self.norm(self.first(x)).relu_()))
+
+
+def used():
+    assert feature("channels_last")["status"] == "applied"
+    return feature("channels_last")["calls"]
 
 
 def write_through_view(x):
@@ -19,60 +37,222 @@ def write_through_view(x):
     return x
 
 
-TAILS = {
-    "flat": lambda x: x.view(len(x), -1),
-    "after-inplace": lambda x: x.relu_().view(-1),
+def write_through_reshape(x):
+    x.reshape(len(x), -1)[:, :100] = 0
+    return x
+
+
+def scatter_into_a_like(x):
+    mask = torch.zeros_like(x)
+    mask.flatten(1).scatter_(1, x.flatten(1).topk(20).indices, 1.0)
+    return x * mask
+
+
+def write_through_contiguous(x):
+    x.contiguous().mul_(2)
+    return x
+
+
+def write_through_numpy(x):
+    x.detach().numpy().reshape(-1)[:50] = 1
+    return x
+
+
+def write_to_a_part(x):
+    first, _ = x.chunk(2, 1)
+    with torch.no_grad():
+        first.detach().mul_(2)
+    return x + 1
+
+
+def write_to_the_whole(x):
+    _, second = x.detach().chunk(2, 1)
+    return x.add_(1) * second.sum()
+
+
+class Flatten(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.shape = x.shape
+        return x.view(len(x), -1) * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.view(ctx.shape) * 2
+
+
+def in_a_thread(x):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(x.view(len(x), -1)))
+    thread.start(), thread.join()
+    return results[0]
+
+
+USES = {
+    "view": lambda x: x.view(len(x), -1),
+    "view after in place": lambda x: x.relu_().view(-1),
     "view_as": lambda x: x.view_as(torch.empty(4, 216)),
-    "derived": lambda x: (x.view(4, 6, -1) * 2).view(4, -1),
-    "write-through": write_through_view,
+    "view of a slice": lambda x: x[:, :4].view(4, -1),
+    "view of a result": lambda x: (x.sigmoid() * x + 1).view(4, -1),
+    "view of parts": lambda x: torch.mul(*x.chunk(2, 1)).view(4, -1) + x.chunk(2, 1)[1].view(4, -1),
+    "view of a concatenation": lambda x: torch.cat([x, F.max_pool2d(x, 3, 1, 1)], 1).view(4, -1),
+    "view of a pooled map": lambda x: F.adaptive_avg_pool2d(x, 1).view(4, -1),
+    "complex view": lambda x: torch.view_as_complex(x.view(4, 6, 6, 3, 2)).abs(),
+    "as_strided": lambda x: x.as_strided((4, 6, 3, 3), (216, 36, 12, 2)),
+    "strides": lambda x: x * x.stride(1) * x.is_contiguous(),
+    "dropout": lambda x: F.dropout(x, 0.5),
+    "noise": lambda x: x + torch.randn_like(x),
+    "write through a view": write_through_view,
+    "write through reshape": write_through_reshape,
+    "write through contiguous": write_through_contiguous,
+    "write through numpy": write_through_numpy,
+    "write to a part": write_to_a_part,
+    "write to the whole": write_to_the_whole,
+    "scatter into a like": scatter_into_a_like,
+    "checkpoint": lambda x: checkpoint(lambda t: t.view(4, -1).sin(), x, use_reentrant=False),
+    "reentrant checkpoint": lambda x: checkpoint(lambda t: t.view(4, -1).sin(), x, use_reentrant=True),
+    "vmap": lambda x: torch.vmap(lambda t: t.view(-1))(x),
+    "func.grad": lambda x: torch.func.grad(lambda t: t.view(-1).sin().sum())(x),
 }
 
 
-def test_activations_are_converted_and_weights_are_not():
-    model = only(nn.Conv2d(3, 6, 3), channels_last=True)
-    assert model(images()[0]).is_contiguous(memory_format=torch.channels_last)
-    assert model.weight.is_contiguous()
-    assert model(images()[0][0]).dim() == 3
+def test_convolutions_after_the_first_get_the_layout_and_weights_do_not():
+    model = only(Net(), channels_last=True)
+    saved = model(images()[0]).grad_fn._saved_input
+    assert saved.is_contiguous(memory_format=torch.channels_last) and not saved.is_contiguous()
+    assert all(p.is_contiguous() for p in model.parameters()) and used() == 2
 
 
-@pytest.mark.parametrize("tail", TAILS)
-def test_view_works_and_nothing_runs_twice(tail):
-    model, stock = with_twin(Tail(TAILS[tail]), channels_last=True)
+@pytest.mark.parametrize("use", USES)
+def test_every_use_is_as_in_stock_and_nothing_runs_twice(use):
+    model, stock = with_twin(Net(USES[use]), channels_last=True)
     for _ in range(2):
         assert_matches(model, stock, lambda m: m(images()[0]), 1e-4)
     assert model.norm.num_batches_tracked == 2
-    assert (feature("channels_last")["status"], feature("channels_last")["views_repaired"]) == ("applied", 2)
-    with torch.inference_mode():
-        close(model(images()[0]), stock(images()[0]), 1e-4)
+    assert used() == 4
+    if "checkpoint" not in use and use != "func.grad":
+        with torch.inference_mode():
+            ours, theirs = ((torch.manual_seed(0), m(images()[0]))[1] for m in (model, stock))
+        close(ours, theirs, 1e-4)
+        assert ours.stride() == theirs.stride()
 
 
-def test_a_view_outside_the_model_works_too():
-    model, stock = with_twin(nn.Conv2d(3, 6, 3), channels_last=True)
-    assert_matches(model, stock, lambda m: m(images()[0]).view(-1))
+class Keeper:
+    """Hides a function from the inspection of the model's code."""
+
+    def __init__(self, function):
+        self.functions = iter(lambda: function, None)
+
+    def __call__(self, x):
+        return next(self.functions)(x)
 
 
-@pytest.mark.parametrize("tail", [lambda x: x[:, :4].view(4, -1), lambda x: x * x.detach().view(-1)[0]])
-def test_a_view_that_cannot_stay_an_alias_ends_the_conversion(tail):
-    model, stock = with_twin(Tail(tail), channels_last=True, strict=False)
+def flat(x):
+    return x.view(x.size(0), -1) * 2
+
+
+UNSEEN = {
+    "custom function": lambda: Flatten.apply,
+    "script": lambda: torch.jit.script(flat),
+    "compiled": lambda: torch.compile(flat, backend="aot_eager", fullgraph=True),
+}
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+@pytest.mark.parametrize("kind", UNSEEN)
+def test_code_that_no_mode_sees_gets_stocks_layout(kind, hidden, fresh_compiler):
+    if kind == "script" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    function, stock = UNSEEN[kind](), Net(flat)
+    model = copy.deepcopy(stock)
+    model.between = Keeper(function) if hidden else function
+    only(model, channels_last=True)
     for _ in range(3):
         assert_matches(model, stock, lambda m: m(images()[0]), 1e-4)
-    assert (feature("channels_last")["status"], feature("channels_last")["calls"]) == ("reverted", 1)
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_another_thread_gets_stocks_layout(late):
+    model, stock = Net(), Net()
+    stock.load_state_dict(model.state_dict())
+    if late:
+        only(model, channels_last=True)(images()[0]), stock(images()[0])
+    for net in (model, stock):
+        net.second.register_forward_hook(lambda _, __, y: in_a_thread(y))
+    assert_matches(only(model, channels_last=True), stock, lambda m: m(images()[0]), 1e-4)
+
+
+def test_whatever_leaves_the_model_has_stocks_strides():
+    def strides(model):
+        left = []
+        model.between = lambda x: (left.append(x * 2), setattr(model, "kept", x + 1), {"out": [x]})[2]
+        model.norm.register_forward_hook(lambda _, inputs, output: left.extend([*inputs, output]))
+        model.second.register_forward_hook(
+            lambda _, __, y: y.register_hook(lambda g: left.append(g)) and None
+        )
+        model.second.register_full_backward_hook(lambda _, ins, outs: left.extend([*ins, *outs]))
+        x = images()[0].requires_grad_()
+        y = model(x)["out"][0]
+        grads = torch.autograd.grad(y.square().sum(), (x, *model.parameters()))
+        return [t.stride() for t in (y, model.kept, *left, *grads)]
+
+    model, stock = with_twin(Net(), channels_last=True)
+    assert strides(model) == as_stock(strides, stock) and used()
+
+
+def test_an_exception_carries_stocks_layout_out():
+    def fail(x):
+        raise KeyError(x)
+
+    with pytest.raises(KeyError) as error:
+        only(Net(fail), channels_last=True)(images()[0])
+    assert error.value.args[0].is_contiguous() and used()
+
+
+def test_the_users_own_channels_last_stays():
+    model, stock = with_twin(Net(), channels_last=True)
+    x = images()[0].to(memory_format=torch.channels_last)
+    assert model(x).stride() == stock(x).stride()
 
 
 @pytest.mark.parametrize(
     ("mistake", "message"),
-    [(lambda x: x.view(7, -1), "invalid for input"), (lambda x: torch.ones(5, 7).t().view(-1), "view size")],
+    [
+        (lambda x: x.view(7, -1), "invalid for input"),
+        (lambda x: x.transpose(1, 2).view(-1), "view size"),
+        (lambda x: x.permute(0, 2, 3, 1).view(-1), "view size"),
+        (lambda x: torch.ones(5, 7).t().view(-1), "view size"),
+        (lambda x: x.sigmoid().add_(1).sum().backward(), "modified by an inplace"),
+    ],
 )
-def test_the_users_own_view_errors_pass(mistake, message):
+def test_the_users_own_errors_pass(mistake, message):
     with pytest.raises(RuntimeError, match=message):
-        only(Tail(mistake), channels_last=True)(images()[0])
+        only(Net(mistake), channels_last=True)(images()[0])
+
+
+def test_a_tensor_subclass_still_recognises_torchs_methods():
+    view = torch.Tensor.view
+
+    class Handled(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return "handled" if function is view else NotImplemented
+
+    model = only(Net(lambda x: torch.zeros(4).as_subclass(Handled).view(2, 2)), channels_last=True)
+    assert model(images()[0]) == "handled" and used()
 
 
 def test_conv3d_beside_conv2d():
     layers = nn.Conv2d(3, 6, 3), nn.ConvTranspose2d(6, 6, 2), nn.Unflatten(1, (2, 3)), nn.Conv3d(2, 2, 2)
     model, stock = with_twin(nn.Sequential(*layers), channels_last=True)
     assert_matches(model, stock, lambda m: m(images()[0]))
-    assert feature("channels_last")["calls"] == 2
+    assert used() == 2
+
+
+def test_under_autocast():
+    model, stock = with_twin(Net(), channels_last=True)
+    assert_matches(model, stock, torch.autocast("cpu")(lambda m: m(images()[0])), 5e-2)
+    assert used() == 2
 
 
 def test_lbfgs_and_parameters_to_vector():
@@ -83,23 +263,17 @@ def test_lbfgs_and_parameters_to_vector():
 
         def closure(m=m):
             m.zero_grad()
-            (loss := nn.functional.cross_entropy(m(x), y)).backward()
+            (loss := F.cross_entropy(m(x), y)).backward()
             return loss
 
         optimizer.step(closure)
     close(*(nn.utils.parameters_to_vector(m.parameters()) for m in (model, stock)), 1e-4)
-    assert feature("channels_last")["status"] == "applied"
+    assert used()
 
 
-def test_auto_declines_under_deterministic_algorithms():
-    torch.use_deterministic_algorithms(True)
-    only(Mixed(), channels_last="auto")
-    assert "deterministic" in feature("channels_last")["reason"]
-
-
-def test_other_code_still_compiles_while_view_is_patched(fresh_compiler):
-    model, stock = with_twin(Tail(lambda x: x), channels_last=True)
-    flatten = torch.compile(lambda x: x.view(len(x), -1) * 2, backend="aot_eager", fullgraph=True)
-    close(flatten(stock(images()[0])), stock(images()[0]).flatten(1) * 2)
-    assert feature("channels_last")["status"] == "pending"
-    del model
+def test_auto_stops_converting_where_no_second_convolution_follows():
+    model = only(nn.Sequential(nn.Conv2d(3, 6, 3), nn.Dropout(), nn.Conv2d(6, 6, 3)), channels_last="auto")
+    for _ in range(3):
+        model(images()[0])
+    assert feature("channels_last")["calls"] == 2
+    assert "reaches no second convolution" in feature("channels_last")["reason"]

@@ -15,10 +15,10 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, TensorDataset
 
 import hyperacc
-from hyperacc.ops.routes import bernoulli
+from hyperacc.ops.layers.bernoulli import masks
 from hyperacc.passes import Phase, passes_of
 from hyperacc.passes.perception import Extensions
-from tests.helpers import Mixed, assert_matches, close, feature, images, only, tiny_llama
+from tests.helpers import Mixed, as_stock, assert_matches, close, feature, images, only, tiny_llama
 from tests.perception.models import Detector
 
 #: For each model pass: a model that it changes, and a function from the model to its output.
@@ -56,7 +56,7 @@ PASSES = [
     for cls in passes_of(phase)
     if cls.name != "collectives" and not issubclass(cls, Extensions)
 ]
-if bernoulli.obstacle():
+if masks.obstacle():
     PASSES = [cls for cls in PASSES if cls.name != "bernoulli"]
 model_passes = pytest.mark.parametrize("name", [cls.name for cls in PASSES if cls.phase is Phase.MODEL])
 every_pass = pytest.mark.parametrize("cls", PASSES, ids=lambda cls: cls.name)
@@ -73,7 +73,7 @@ def accelerated(name):
     build, call = MODELS[name]
     stock = build()
     model = only(copy.deepcopy(stock), **{name: True}, **SETTINGS)
-    call(stock).sum().backward()
+    as_stock(lambda: call(stock).sum().backward())
     call(model).sum().backward()
     assert feature(name)["status"] == "applied"
     return model, stock, call
@@ -167,11 +167,11 @@ def test_a_copy_runs_on_its_own_weights(name, duplicate):
 
 
 @model_passes
-def test_type_comparisons_still_hold(name):
+def test_no_module_changes_its_class_or_its_attributes(name):
     model, stock, _ = accelerated(name)
     for ours, theirs in zip(model.modules(), stock.modules(), strict=True):
-        assert type(ours) in {type(theirs)}
-        assert type(ours) in [type(theirs)]
+        assert type(ours) is type(theirs)
+        assert vars(ours).keys() == vars(theirs).keys()
     assert repr(model) == repr(stock)
 
 

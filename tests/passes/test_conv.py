@@ -1,7 +1,9 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
@@ -9,11 +11,22 @@ from torch import nn
 import hyperacc
 from hyperacc import outcomes
 from hyperacc.ops import probe
-from hyperacc.ops.routes import route
-from hyperacc.ops.routes.depthwise import Depthwise
-from hyperacc.ops.routes.direct import Direct, Pointwise
-from hyperacc.ops.routes.winograd import Winograd
-from tests.helpers import agree, assert_matches, close, feature, on_threads, only, ran, with_twin
+from hyperacc.ops.layers import conv
+from hyperacc.ops.layers.conv.depthwise import Depthwise
+from hyperacc.ops.layers.conv.direct import Direct, Pointwise
+from hyperacc.ops.layers.conv.winograd import Winograd
+from tests.helpers import (
+    agree,
+    as_stock,
+    assert_matches,
+    close,
+    feature,
+    on_threads,
+    only,
+    ran,
+    routed,
+    with_twin,
+)
 
 
 def pair(least, most):
@@ -31,17 +44,14 @@ LAYERS = st.one_of(
 )
 
 
-@pytest.fixture(autouse=True)
-def any_size(monkeypatch):
-    monkeypatch.setattr(route, "_SMALLEST", 1)
-
-
-@given(LAYERS, st.integers(1, 3), pair(5, 14))
-def test_each_route_matches_float64(layer, batch, size):
+@given(LAYERS, st.integers(1, 3), pair(5, 14), st.booleans())
+def test_each_route_matches_float64_and_has_torchs_strides(layer, batch, size, last):
     hyperacc.undo(), outcomes.begin()
     exact = copy.deepcopy(layer).double()
-    x = torch.randn(batch, layer.in_channels, *size, requires_grad=True)
-    ours, theirs = only(layer, conv=True, channels_last=True)(x), exact(x.double())
+    x = torch.randn(batch, layer.in_channels, *size)
+    x = (x.to(memory_format=torch.channels_last) if last else x).requires_grad_()
+    stock = probe.evaluate(layer, (x,))
+    ours, theirs = only(layer, conv=True)(x), exact(x.double())
     grad = torch.randn(ours.shape)
     close(ours.double(), theirs)
     grads = (
@@ -49,6 +59,9 @@ def test_each_route_matches_float64(layer, batch, size):
     )
     for got, want in zip(*grads, strict=True):
         close(got, want.float())
+    results = probe.evaluate(layer, (x,))
+    assert [t.squeeze().stride() for t in results] == [t.squeeze().stride() for t in stock]
+    assert ours.stride() == stock[0].stride()
     assert ran("conv")
 
 
@@ -64,14 +77,21 @@ def test_kernels_match_float64_on_any_number_of_threads(cls, widths, kernel, str
     groups = widths[0] if cls is Depthwise else 1
     x = torch.randn(3, widths[0], *size, requires_grad=True)
     weight = torch.randn(widths[1], widths[0] // groups, *kernel, requires_grad=True)
-    chosen = cls(stride, padding, groups, tuple(weight.shape))
-    layer = nn.Conv2d(1, 1, 1, stride, padding)
+    hyperacc.undo(), outcomes.begin()
+    _kept = routed(conv=True)
 
     def ours(x, weight):
-        return chosen.fused(layer, x, weight, None)
+        with mock.patch.object(conv, "kernel_for", lambda _: cls):
+            y = F.conv2d(x, weight, None, stride, padding, 1, groups)
+            return [y, *torch.autograd.grad(y, (x, weight), y.detach().float().cos().to(y))]
 
-    agree(ours, lambda *t: chosen.original(layer, *t, None), x, weight, tolerance=2e-5)
-    alone, shared = (on_threads(count, lambda: probe.evaluate(ours, (x, weight))) for count in (1, 3))
+    alone, shared = (on_threads(count, lambda: ours(x, weight)) for count in (1, 3))
+    assert feature("conv")["calls"] == 4
+    y = F.conv2d(x.double(), weight.double(), None, stride, padding, 1, groups)
+    for got, want in zip(
+        alone, [y, *torch.autograd.grad(y, (x, weight), alone[0].detach().cos().double())], strict=True
+    ):
+        close(got, want.float(), 2e-5)
     for got, want in zip(shared, alone, strict=True):
         close(got, want, 1e-5 if cls is Pointwise else 0)  # torch's products do depend on the threads
 
@@ -82,7 +102,52 @@ def test_a_resnet_block_with_in_place_activations_and_a_gradient_penalty():
     x = torch.randn(2, 3, 9, 9, requires_grad=True)
     assert_matches(model, stock, lambda m: m(x).view(-1))
     assert_matches(model, stock, lambda m: torch.autograd.grad(m(x).square().sum(), x, create_graph=True)[0])
-    assert feature("conv")["calls"] == 6
+    assert ran("conv")
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_a_batch_taken_in_parts_matches_float64(last, monkeypatch):
+    monkeypatch.setattr(conv, "_SCRATCH", 20_000)
+    x = torch.randn(5, 16, 9, 9).to(memory_format=torch.channels_last if last else torch.contiguous_format)
+    _kept = routed(conv=True)
+    agree(F.conv2d, F.conv2d, *(t.requires_grad_() for t in (x, torch.randn(17, 16, 3, 3), torch.randn(17))))
+    assert feature("conv")["calls"] == 2
+
+
+def holed(*shape):
+    mask = torch.ones(shape)
+    mask[..., 3:9, 2:10] = 0
+    return mask
+
+
+def poisoned(value):
+    x = torch.randn(2, 16, 14, 14)
+    x[1, 3, 6, 5] = value
+    return x
+
+
+SPECIAL = {
+    "a count of valid pixels": lambda: (holed(2, 16, 14, 14), torch.ones(16, 16, 3, 3)),
+    "a hole": lambda: (holed(2, 16, 14, 14) * torch.randn(2, 16, 14, 14), torch.randn(16, 16, 3, 3)),
+    "a causal filter": lambda: (torch.randn(2, 16, 14, 14), torch.randn(16, 16, 3, 3).tril(-1)),
+    "nan": lambda: (poisoned(torch.nan), torch.randn(16, 16, 3, 3)),
+    "infinity": lambda: (poisoned(torch.inf), torch.randn(16, 16, 3, 3)),
+}
+
+
+@pytest.mark.parametrize("case", SPECIAL)
+def test_zeros_whole_numbers_nan_and_infinity_stay_where_stock_has_them(case):
+    tensors = [t.requires_grad_() for t in SPECIAL[case]()]
+
+    def run():
+        return probe.evaluate(lambda *t: F.conv2d(*t, padding=1), tensors, lambda ys: [holed(*ys[0].shape)])
+
+    _kept = routed(conv=True)
+    for got, want in zip(run(), as_stock(run), strict=True):
+        for kind in (torch.isnan, torch.isposinf, torch.isneginf, lambda t: t == 0):
+            assert torch.equal(kind(got), kind(want))
+        assert case != "a count of valid pixels" or torch.equal(got, want)
+    assert feature("conv")["calls"] == 2
 
 
 def test_a_layer_edited_after_the_swap_keeps_its_new_meaning():
@@ -90,7 +155,7 @@ def test_a_layer_edited_after_the_swap_keeps_its_new_meaning():
     assert_matches(model, stock, lambda m: m(torch.randn(2, 16, 9, 9)))
     model.dilation = stock.dilation = (2, 2)
     assert_matches(model, stock, lambda m: m(torch.randn(2, 16, 9, 9)))
-    assert feature("conv")["calls"] == 1
+    assert feature("conv")["calls"] == 2
 
 
 @pytest.mark.parametrize("shape", [(2, 17, 9, 9), (2, 16, 40, 2)])

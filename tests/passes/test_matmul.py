@@ -1,38 +1,91 @@
 import pytest
 import torch
+import torch.nn.functional as F
+from hypothesis import example, given
+from hypothesis import strategies as st
 from torch import nn
 
+import hyperacc
+from hyperacc import compat
 from hyperacc.guard import timing
-from hyperacc.ops.routes import linear
-from tests.helpers import agree, assert_matches, close, feature, only, ran, with_twin
+from hyperacc.ops import native
+from hyperacc.ops.layers.matmul import gemm
+from tests.helpers import (
+    agree,
+    as_stock,
+    assert_matches,
+    close,
+    feature,
+    on_threads,
+    only,
+    ran,
+    routed,
+    with_twin,
+)
 
 
 def net():
     return nn.Sequential(nn.Linear(130, 1100), nn.ReLU(inplace=True), nn.Linear(1100, 70, bias=False))
 
 
-@pytest.mark.parametrize("route", [linear._OneDnn, linear._Own])
+def matrix(*shape, layout):
+    if layout == "transposed":
+        return torch.randn(*shape[:-2], shape[-1], shape[-2]).mT
+    if layout == "expanded":
+        return torch.randn(shape[-1]).expand(shape)
+    return torch.randn(*shape[:-1], 2 * shape[-1])[..., ::2] if layout == "strided" else torch.randn(shape)
+
+
+sizes = st.integers(1, 90)
+layouts = st.sampled_from(["plain", "transposed", "strided", "expanded"])
+
+
+@given(st.sampled_from([(), (1,), (3,)]), sizes, sizes, sizes, layouts, layouts, st.booleans())
+@example((), 530, 410, 600, "plain", "transposed", True)  # several blocks each way
+@example((), 7, 9, 4100, "transposed", "plain", False)  # the threads share the terms
+def test_the_kernel_matches_float64_on_any_number_of_threads(batch, m, n, k, left, right, biased):
+    a, b = matrix(*batch, m, k, layout=left), matrix(*batch, k, n, layout=right)
+    bias = torch.randn(2 * n)[::2] if biased else None
+    alone, shared = (on_threads(count, lambda: gemm.multiply(a, b, bias)) for count in (1, 3))
+    exact = a.double() @ b.double()
+    close(alone.double(), exact + bias if biased else exact, 2e-5)
+    assert torch.equal(alone, shared)
+    start = torch.randn(alone.shape)
+    close(gemm.multiply(a, b, add_to=start.clone()).double(), exact + start, 2e-5)
+
+
+@pytest.mark.parametrize("kernel", ["ours", "oneDNN"])
 @pytest.mark.parametrize("shape", [(5, 130), (2, 3, 130), (1, 130), (2100, 130)])
-def test_each_float32_route_matches(shape, route, monkeypatch):
-    monkeypatch.setattr(linear, "_float32_route", lambda: route)
+def test_each_float32_route_matches(shape, kernel, monkeypatch):
+    if kernel == "oneDNN" and compat.onednn_linear() is None:
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(native, "is_tuned", lambda: kernel == "ours")
     model, stock = with_twin(net(), matmul=True)
     x = torch.randn(shape[::-1]).permute(*range(len(shape))[::-1]).requires_grad_()
     assert_matches(model, stock, lambda m: m(x))
-    close(*(torch.autograd.grad(m(x).sum(), x)[0] for m in (model, stock)))
+    close(
+        torch.autograd.grad(model(x).sum(), x)[0], as_stock(lambda: torch.autograd.grad(stock(x).sum(), x)[0])
+    )
+    tensors = torch.randn(9, 48)[:, ::2], torch.randn(24, 40).t(), torch.randn(80)[::2]
+    agree(F.linear, F.linear, *(t.requires_grad_() for t in tensors))
     assert ran("matmul")
 
 
-@pytest.mark.parametrize("route", [linear._OneDnn, linear._Own])
-def test_each_float32_route_reads_strided_parameters(route):
-    tensors = torch.randn(9, 48)[:, ::2], torch.randn(24, 40).t(), torch.randn(80)[::2]
-    agree(route.apply, nn.functional.linear, *(t.requires_grad_() for t in tensors))
+def test_it_reaches_functions_and_gpt2s_conv1d():
+    from transformers.pytorch_utils import Conv1D
+
+    model, stock = with_twin(Conv1D(40, 24), matmul=True)
+    assert_matches(model, stock, lambda m: m(torch.randn(2, 5, 24, requires_grad=True)))
+    assert feature("matmul")["calls"] == 3
+    agree(torch.matmul, torch.matmul, *(torch.randn(3, 9, 9, requires_grad=True) for _ in "ab"))
+    assert feature("matmul")["calls"] == 6
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_widening_matches_under_autocast(dtype, monkeypatch):
     monkeypatch.setattr(timing, "time_share", lambda *_: 0.5)
-    monkeypatch.setattr(linear, "_PIECE", 1)
-    model, stock = with_twin(nn.Sequential(nn.Linear(130, 1100), nn.Linear(1100, 1100)), matmul=True)
+    monkeypatch.setattr(gemm, "_BLOCK", 100)
+    model, stock = with_twin(nn.Sequential(nn.Linear(130, 210), nn.Linear(210, 110)), matmul=True)
     assert_matches(model, stock, torch.autocast("cpu", dtype)(lambda m: m(torch.randn(2, 3, 130))), 1e-2)
     assert ran("matmul")
 
@@ -40,14 +93,19 @@ def test_widening_matches_under_autocast(dtype, monkeypatch):
 @pytest.mark.parametrize(("share", "status"), [(0.4, "applied"), (0.97, "skipped")])
 def test_auto_uses_it_only_where_it_measures_faster(share, status, monkeypatch):
     monkeypatch.setattr(timing, "time_share", lambda *_: share)
-    only(net(), matmul="auto")(torch.randn(4, 130))
+    model = only(net(), matmul="auto")
+    model(torch.randn(64, 130)).sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
     assert feature("matmul")["status"] == status
 
 
-def test_auto_declines_under_deterministic_algorithms():
-    torch.use_deterministic_algorithms(True)
-    only(net(), matmul="auto")(torch.randn(4, 130))
-    assert feature("matmul")["status"] == "skipped"
+def test_lengths_that_vary_are_timed_once_for_each_power_of_two(monkeypatch):
+    timed = []
+    monkeypatch.setattr(timing, "time_share", lambda *_: timed.append(1) or 0.5)
+    model = only(nn.Linear(256, 256), matmul="auto")
+    for length in range(129, 257, 9):
+        model(torch.randn(length, 256))
+    assert (len(timed), feature("matmul")["calls"]) == (1, 15)
 
 
 def test_gradient_penalty():
@@ -57,6 +115,40 @@ def test_gradient_penalty():
     assert ran("matmul")
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a: torch.addmm(a[0], a, a, beta=0.5),
+        lambda a: torch.addmm(a, a, a),
+        lambda a: a.to_sparse() @ a,
+        lambda a: a.long() @ a.long(),
+        lambda a: a[:, :0] @ a[:0],
+        lambda a: torch.mm(a, a, out=torch.empty(0)),
+    ],
+    ids=["factor", "matrix bias", "sparse", "integers", "empty", "out"],
+)
+def test_other_forms_stay_with_torch(call):
+    a = torch.randn(9, 9) * 3
+    expected = call(a)
+    _kept = routed(matmul=True)
+    assert torch.equal(call(a), expected) and feature("matmul")["calls"] == 0
+
+
+def test_a_lazily_negated_matrix_keeps_its_sign():
+    a = torch.randn(9, 9, dtype=torch.complex64).conj().imag
+    expected = a @ a.abs()
+    _kept = routed(matmul=True)
+    close(a @ a.abs(), expected)
+
+
 def test_the_users_dtype_error_passes():
     with pytest.raises(RuntimeError, match="same dtype"):
         only(net(), matmul=True)(torch.randn(4, 130).double())
+
+
+def test_a_wrong_kernel_is_caught(monkeypatch):
+    multiply = gemm.multiply
+    monkeypatch.setattr(native, "is_tuned", lambda: True)
+    monkeypatch.setattr(gemm, "multiply", lambda *args: multiply(*args) * 1.001)
+    with pytest.raises(hyperacc.StrictError, match="kept torch's addmm: the output differs"):
+        only(net(), matmul=True)(torch.randn(4, 130))

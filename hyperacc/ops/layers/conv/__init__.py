@@ -18,7 +18,7 @@ from hyperacc.ops.layers.conv.kernel import Convolution, ConvolutionKernel, empt
 from hyperacc.ops.layers.conv.winograd import Winograd
 
 _LAST = torch.channels_last
-_KERNELS = (Winograd(), Direct(), Pointwise(), Depthwise())
+_KERNELS: tuple[type[ConvolutionKernel], ...] = (Winograd, Direct, Pointwise, Depthwise)
 #: With fewer values in both the input and the weight, a call's Python costs more than a route saves.
 _SMALLEST = 1 << 14
 #: The most multiplications, and values of images, in a timed sample.
@@ -28,13 +28,19 @@ _SCRATCH = 1 << 23
 
 
 @functools.lru_cache(maxsize=4096)
-def kernel_for(problem: Convolution) -> ConvolutionKernel | None:
+def kernel_for(problem: Convolution) -> type[ConvolutionKernel] | None:
     fitting = (kernel for kernel in _KERNELS if kernel.fits(problem))
     return next((k for k in fitting if k.overhead * _values_per_image(problem) <= 2 * _SCRATCH), None)
 
 
 def _values_per_image(problem: Convolution) -> int:
     return problem.inputs * math.prod(problem.size) + problem.outputs * math.prod(problem.output_size)
+
+
+def _kernel(problem: Convolution) -> ConvolutionKernel:
+    kind = kernel_for(problem)
+    assert kind
+    return kind(problem)
 
 
 def _parts(problem: Convolution, kernel: ConvolutionKernel) -> list[slice]:
@@ -121,7 +127,7 @@ class _Route(Route[Convolution]):
         return sized(*halved_until([batch, side], is_enough))
 
     def usually_wins(self, problem: Convolution) -> bool:
-        return native.is_tuned() and (problem.channels_last or isinstance(kernel_for(problem), Winograd))
+        return native.is_tuned() and (problem.channels_last or kernel_for(problem) is Winograd)
 
 
 class Forward(_Route):
@@ -134,16 +140,16 @@ class Forward(_Route):
         return _convolution(x, weight, *settings) if fits else None
 
     def run(self, problem: Convolution, x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Tensor:
-        kernel: Any = kernel_for(problem)
+        kernel = _kernel(problem)
         y = empty_image(
             problem.batch, problem.outputs, *problem.output_size, channels_last=problem.channels_last
         )
         weight = weight.contiguous()
         for part in _parts(problem, kernel):
-            target = y[part] if problem.channels_last else empty_image(*y[part].shape)
-            kernel.forward(problem, x[part].contiguous(memory_format=_LAST), weight, target)
-            if not problem.channels_last:
-                y[part] = target
+            target = kernel.workspace.beside("y", output := y[part])
+            kernel.forward(kernel.workspace.channels_last("x", x[part]), weight, target)
+            if target is not output:
+                output.copy_(target)
         return y if bias is None else y.add_(bias[:, None, None])
 
     def sample(self, problem: Convolution) -> tuple[Any, ...]:
@@ -160,17 +166,19 @@ class Backward(_Route):
         return problem if fits else None
 
     def run(self, problem: Convolution, grad: Tensor, x: Tensor, weight: Tensor, *_: Any) -> Any:
-        kernel: Any = kernel_for(problem)
+        kernel = _kernel(problem)
+        workspace = kernel.workspace
         dx = empty_image(*x.shape, channels_last=problem.channels_last) if problem.needs[0] else None
         dweight = dbias = None
         filters = weight.contiguous()
         for part in _parts(problem, kernel):
-            grads, inputs = (t[part].contiguous(memory_format=_LAST) for t in (grad, x))
-            target = None if dx is None else dx[part] if problem.channels_last else empty_image(*inputs.shape)
-            dweight = _added(dweight, kernel.backward(problem, grads, inputs, filters, target))
+            grads, inputs = workspace.channels_last("grad", grad[part]), workspace.channels_last("x", x[part])
+            output = None if dx is None else dx[part]
+            target = None if output is None else workspace.beside("dx", output)
+            dweight = _added(dweight, kernel.backward(grads, inputs, filters, target))
             dbias = _added(dbias, pixels(grads).sum(0) if problem.needs[2] else None)
-            if dx is not None and target is not None and not problem.channels_last:
-                dx[part] = target
+            if output is not None and target is not None and target is not output:
+                output.copy_(target)
         if dweight is not None and filters is not weight:
             dweight = dweight.contiguous(memory_format=_LAST)
         return dx, dweight, dbias

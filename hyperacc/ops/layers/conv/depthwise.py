@@ -21,16 +21,16 @@ def _geometry(problem: Convolution, x: Tensor, y: Tensor) -> Any:
 
 
 class Depthwise(ConvolutionKernel):
-    def fits(self, problem: Convolution) -> bool:
+    @staticmethod
+    def fits(problem: Convolution) -> bool:
         is_depthwise = 1 < problem.groups == problem.inputs == problem.outputs
         return is_depthwise and math.prod(problem.kernel) <= _MOST_TAPS and native.available()
 
-    def forward(self, problem: Convolution, x: Tensor, weight: Tensor, y: Tensor) -> None:
-        _forward(x, weight.flatten(1).t().contiguous(), y, _geometry(problem, x, y))
+    def forward(self, x: Tensor, weight: Tensor, y: Tensor) -> None:
+        _forward(x, weight.flatten(1).t().contiguous(), y, _geometry(self.problem, x, y))
 
-    def backward(
-        self, problem: Convolution, grad: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None
-    ) -> Tensor | None:
+    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None) -> Tensor | None:
+        problem = self.problem
         geometry = _geometry(problem, x, grad)
         if dx is not None:
             _input_grad(grad, weight.flatten(1).t().contiguous(), dx, geometry)

@@ -23,15 +23,15 @@ def _sampled(problem: Convolution, image: Tensor) -> Tensor:
 class Pointwise(ConvolutionKernel):
     """A 1x1 convolution as torch's matrix product over the pixels, where ours is not tuned."""
 
-    def fits(self, problem: Convolution) -> bool:
+    @staticmethod
+    def fits(problem: Convolution) -> bool:
         return problem.is_pointwise and not native.is_tuned()
 
-    def forward(self, problem: Convolution, x: Tensor, weight: Tensor, y: Tensor) -> None:
-        torch.mm(pixels(_sampled(problem, x)), weight.flatten(1).t(), out=pixels(y))
+    def forward(self, x: Tensor, weight: Tensor, y: Tensor) -> None:
+        torch.mm(pixels(_sampled(self.problem, x)), weight.flatten(1).t(), out=pixels(y))
 
-    def backward(
-        self, problem: Convolution, grad: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None
-    ) -> Tensor | None:
+    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None) -> Tensor | None:
+        problem = self.problem
         if dx is not None and problem.stride == (1, 1):
             torch.mm(pixels(grad), weight.flatten(1), out=pixels(dx))
         elif dx is not None:
@@ -53,17 +53,17 @@ def _geometry(problem: Convolution, x: Tensor, y: Tensor) -> Any:
 class Direct(ConvolutionKernel):
     """A matrix product for each tap of the kernel, over the pixels that it links."""
 
-    def fits(self, problem: Convolution) -> bool:
+    @staticmethod
+    def fits(problem: Convolution) -> bool:
         if problem.is_pointwise:
             return native.is_tuned()
         return native.available() and problem.groups == 1 and min(problem.inputs, problem.outputs) >= 16
 
-    def forward(self, problem: Convolution, x: Tensor, weight: Tensor, y: Tensor) -> None:
-        _forward(x, weight, y, _geometry(problem, x, y))
+    def forward(self, x: Tensor, weight: Tensor, y: Tensor) -> None:
+        _forward(x, weight, y, _geometry(self.problem, x, y))
 
-    def backward(
-        self, problem: Convolution, grad: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None
-    ) -> Tensor | None:
+    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None) -> Tensor | None:
+        problem = self.problem
         geometry = _geometry(problem, x, grad)
         if dx is not None:
             _input_grad(grad, weight, dx, geometry)

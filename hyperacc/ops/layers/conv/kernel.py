@@ -38,22 +38,49 @@ class Convolution(NamedTuple):
         return self.groups == 1 and self.kernel == (1, 1) and self.padding == (0, 0)
 
 
+class Workspace:
+    """The temporaries of one call. The parts of a batch share them, as fresh ones would fragment the heap."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, Tensor] = {}
+
+    def values(self, name: str, count: int) -> Tensor:
+        """The first request for a name must be the largest."""
+        if name not in self._buffers:
+            self._buffers[name] = torch.empty(count, dtype=torch.float32, device="cpu")
+        return self._buffers[name][:count]
+
+    def beside(self, name: str, image: Tensor) -> Tensor:
+        """The image itself if it is channels_last, or else an empty one that is."""
+        if image.is_contiguous(memory_format=torch.channels_last):
+            return image
+        batch, channels, height, width = image.shape
+        return self.values(name, image.numel()).view(batch, height, width, channels).permute(0, 3, 1, 2)
+
+    def channels_last(self, name: str, image: Tensor) -> Tensor:
+        copy = self.beside(name, image)
+        return image if copy is image else copy.copy_(image)
+
+
 class ConvolutionKernel(ABC):
-    """Each method gets images in channels_last and a contiguous weight."""
+    """Serves one call, a part of the batch at a time. Images are in channels_last, and weights contiguous."""
 
     #: Its working memory, in multiples of its input and output.
     overhead = 0.0
 
+    def __init__(self, problem: Convolution) -> None:
+        self.problem = problem
+        self.workspace = Workspace()
+
+    @staticmethod
     @abstractmethod
-    def fits(self, problem: Convolution) -> bool: ...
+    def fits(problem: Convolution) -> bool: ...
 
     @abstractmethod
-    def forward(self, problem: Convolution, x: Tensor, weight: Tensor, y: Tensor) -> None: ...
+    def forward(self, x: Tensor, weight: Tensor, y: Tensor) -> None: ...
 
     @abstractmethod
-    def backward(
-        self, problem: Convolution, grad: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None
-    ) -> Tensor | None:
+    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None) -> Tensor | None:
         """Fills `dx`, and returns the weight's gradient if it is needed."""
 
 

@@ -51,12 +51,6 @@ def _tile_counts(y: Tensor) -> list[int]:
     return [-(-size // _OUT) for size in y.shape[2:]]
 
 
-def _tiles(image: Tensor, y: Tensor) -> Tensor:
-    """Empty [36, tiles, channels]. The padding keeps the planes out of one another's cache sets."""
-    rows, channels = len(y) * math.prod(_tile_counts(y)), image.shape[1]
-    return image.new_empty_strided((_IN * _IN, rows, channels), (rows * channels + 48, channels, 1))
-
-
 def _convert(
     problem: Convolution, image: Tensor, y: Tensor, side: int, tiles: Tensor, back: bool = False
 ) -> None:
@@ -76,26 +70,27 @@ class Winograd(ConvolutionKernel):
 
     overhead = (_IN / _OUT) ** 2
 
-    def fits(self, problem: Convolution) -> bool:
+    @staticmethod
+    def fits(problem: Convolution) -> bool:
         # With more padding or fewer pixels, some outputs or taps meet only zeros.
         reaches = max(problem.padding) <= 2 and min(problem.size) >= 3
-        return (problem.kernel, problem.stride) == ((3, 3), (1, 1)) and reaches and Direct().fits(problem)
+        return (problem.kernel, problem.stride) == ((3, 3), (1, 1)) and reaches and Direct.fits(problem)
 
-    def forward(self, problem: Convolution, x: Tensor, weight: Tensor, y: Tensor) -> None:
+    def forward(self, x: Tensor, weight: Tensor, y: Tensor) -> None:
+        problem = self.problem
         found = _count(x, problem.inputs)
         if found.blank_rows or found.wild or not _is_dense(weight):
-            return Direct().forward(problem, x, weight, y)
-        inputs, outputs = _tiles(x, y), _tiles(y, y)
+            return Direct(problem).forward(x, weight, y)
+        inputs, outputs = self._tiles("input", x, y), self._tiles("output", y, y)
         _convert(problem, x, y, _IN, inputs)
         _multiply(inputs, weight, outputs, False, _sizes(inputs, outputs))
         _convert(problem, y, y, _OUT, outputs, back=True)
 
-    def backward(
-        self, problem: Convolution, grad: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None
-    ) -> Tensor | None:
-        if not self._may_transform(problem, grad, x, weight):
-            return Direct().backward(problem, grad, x, weight, dx)
-        inputs, outputs = _tiles(x, grad), _tiles(grad, grad)
+    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None) -> Tensor | None:
+        problem = self.problem
+        if not self._may_transform(grad, x, weight):
+            return Direct(problem).backward(grad, x, weight, dx)
+        inputs, outputs = self._tiles("input", x, grad), self._tiles("output", grad, grad)
         _convert(problem, grad, grad, _OUT, outputs)
         if dx is not None:
             _multiply(outputs, weight, inputs, True, _sizes(inputs, outputs))
@@ -107,7 +102,15 @@ class Winograd(ConvolutionKernel):
         _weight_grad(outputs, inputs, dweight, _sizes(inputs, outputs))
         return dweight
 
-    def _may_transform(self, problem: Convolution, grad: Tensor, x: Tensor, weight: Tensor) -> bool:
+    def _tiles(self, name: str, image: Tensor, y: Tensor) -> Tensor:
+        """Empty [36, tiles, channels]. The padding keeps the planes out of one another's cache sets."""
+        rows, channels = len(y) * math.prod(_tile_counts(y)), image.shape[1]
+        plane = rows * channels + 48
+        values = self.workspace.values(f"{name} tiles", _IN * _IN * plane)
+        return values.as_strided((_IN * _IN, rows, channels), (plane, channels, 1))
+
+    def _may_transform(self, grad: Tensor, x: Tensor, weight: Tensor) -> bool:
+        problem = self.problem
         found = _count(grad, problem.outputs)
         if found.blank_rows or found.wild or (problem.needs[0] and not _is_dense(weight)):
             return False

@@ -41,6 +41,14 @@ class _History:
     #: Conversions that reached no second convolution, and so only cost time.
     idle: set[Hashable] = field(default_factory=set)
     is_dormant: bool = False
+    #: The module's makeup when it was last examined, and the verdict.
+    makeup: list[Hashable] | None = None
+    is_opaque: bool = False
+
+    def has_become_opaque(self, root: nn.Module) -> bool:
+        if (makeup := foreign.makeup(root)) != self.makeup:
+            self.makeup, self.is_opaque = makeup, any(map(foreign.is_opaque, root.modules()))
+        return self.is_opaque
 
 
 def _script_called(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -109,7 +117,7 @@ class ChannelsLast(Pass):
         self.outcome.waiting = True
 
     def _call(self, history: _History, proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if _thread.inside:
+        if _thread.inside or (not history.is_dormant and history.has_become_opaque(args[0])):
             return proceed(*args, **kwargs)
         _thread.inside = True
         try:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperacc.compat import tensors
+from hyperacc.compat import modes, tensors
 from hyperacc.passes.model.channels_last import strides
 
 
@@ -68,9 +68,10 @@ class Converted:
 
     def restore_all(self) -> None:
         """Those that only autograd still holds can stay as they are."""
-        for mark in list(self.marks.values()):
-            if tensors.held_by_python(mark.tensor) is not None:
-                self.restore(mark)
+        with modes.no_transforms():
+            for mark in list(self.marks.values()):
+                if tensors.held_by_python(mark.tensor) is not None:
+                    self.restore(mark)
         self.marks.clear()
 
     def _forget(self, mark: Mark) -> Tensor | None:

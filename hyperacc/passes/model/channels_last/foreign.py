@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import queue
 import sys
+import threading
 import types
+from collections.abc import Hashable
+from concurrent.futures import Executor
 from typing import Any
 
 import torch
@@ -18,17 +22,24 @@ from hyperacc.ops.core.reach import Reach
 _TRUSTED = frozenset({"torch", "numpy", *sys.stdlib_module_names})
 #: Under any function mode they leave their fast path, which treats padding differently.
 _MODE_SHY = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
+#: A mode belongs to one thread, and is off inside a custom function.
+_BEYOND_MODES = (torch.autograd.Function, threading.Thread, queue.Queue, queue.SimpleQueue, Executor)
 
 
 def _is_foreign(value: Any) -> bool:
     if isinstance(value, tuple(tensors.script_callables())):
         return True
     if isinstance(value, type):
-        return issubclass(value, torch.autograd.Function)
+        return issubclass(value, _BEYOND_MODES)
     if isinstance(value, types.BuiltinFunctionType):
         home = (value.__module__ or "builtins").partition(".")[0]
         return home not in _TRUSTED or _is_foreign(value.__self__)
     return inspect.isfunction(value) and tensors.is_compiled_function(value)
+
+
+def makeup(root: nn.Module) -> list[Hashable]:
+    """Changes when a module within gets another child, class or hook."""
+    return [(id(module), type(module), *map(id, compat.forward_hooks(module))) for module in root.modules()]
 
 
 def is_opaque(module: nn.Module) -> bool:

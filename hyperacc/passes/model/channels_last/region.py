@@ -43,7 +43,7 @@ class Region(modes.OwnMode):
             return function(*args, **kwargs)
         if self.is_suspended:
             return function(*args, **kwargs)
-        if modes.in_custom_function():
+        if modes.in_custom_function() or compat.is_transformed():
             self.converted.restore_all()
             return function(*args, **kwargs)
         if function in blind.METADATA or blind.does_nothing(function, kwargs):
@@ -136,4 +136,4 @@ class Region(modes.OwnMode):
 
 def _is_watched() -> bool:
     """Saved-tensor hooks and modes see strides, and checkpointing recomputes outside the region."""
-    return modes.has_saved_tensor_hooks() or modes.has_observer() or compat.is_transformed()
+    return modes.has_saved_tensor_hooks() or modes.has_observer()
