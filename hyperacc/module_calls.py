@@ -18,13 +18,12 @@ from torch import nn
 from hyperacc import compat
 from hyperacc.patching import Edits, Shared
 
-
 #: Innermost first. They share one patch, so that they may be undone in any order.
 _arounds: list[Callable[..., Any]] = []
 
 
 def intercept(edits: Edits, around: Callable[..., Any]) -> None:
-    """Route every module's calls through `around(original, module, *args, **kwargs)`, except under the compiler."""
+    """Route every module's eager calls through `around(original, module, *args, **kwargs)`."""
     _patch.acquire(edits)
     _arounds.append(around)
     edits.on_undo(lambda: _arounds.remove(around))

@@ -21,7 +21,7 @@ def _references(reference: weakref.ref[Tensor]) -> int:
 
 @functools.cache
 def _references_of_autograd() -> int | None:
-    """What `_references` counts where only autograd keeps a tensor. None if Python's own cannot be told apart."""
+    """The count where only autograd keeps a tensor. None if Python's references cannot be told apart."""
     if not hasattr(Tensor, "_use_count"):
         return None
     factor = torch.ones(1, device="cpu", requires_grad=True)
@@ -57,7 +57,7 @@ def is_compiled_function(value: Any) -> bool:
 
 
 def before_compiling(callback: Callable[..., None]) -> Callable[[], None]:
-    """Have the compiler, which must be imported, call this before it looks at a frame. Returns the inverse."""
+    """Have the imported compiler call this before it looks at a frame. Returns the inverse."""
     handler = sys.modules["torch._dynamo.callback"].callback_handler
     handler.register_start_callback(callback)
     return lambda: handler.remove_start_callback(callback) if callback in handler.start_callbacks else None

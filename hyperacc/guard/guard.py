@@ -101,7 +101,7 @@ class Guard:
         return result
 
     def _protected(self, signature: Hashable, owner: Any, tensors: Sequence[Any]) -> Sequence[Any]:
-        """With a copy of each tensor that only the replacement keeps for backward, so the caller may write to it."""
+        """Copies each tensor that only the replacement keeps for backward, as the caller may write to it."""
         needs = tuple([t is not None and t.requires_grad for t in tensors])
         if not (torch.is_grad_enabled() and any(needs)):
             return tensors

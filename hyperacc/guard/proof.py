@@ -1,4 +1,4 @@
-"""Keeps a replacement only while the module is what it was proved to be."""
+"""Keeps a replacement only while its original is what it was proved to be."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MOST_STATES = 8
 
 
 class Proof:
-    """Stands before one module's `forward`. `examine(module)` gives the interceptor for it as it is now, if any."""
+    """Stands before one module's `forward`. `examine` gives an interceptor for the module as it is now."""
 
     def __init__(
         self, module: nn.Module, around: Around, examine: Callable[[nn.Module], Around | None], policy: Policy
@@ -48,3 +48,21 @@ class Proof:
                 f"{type(module).__name__} is hooked or was changed, so it runs as it is"
             )
         return around
+
+
+class FunctionProof:
+    """A function is proved at its first call. It runs as it is whenever it would read anything else."""
+
+    def __init__(self, label: str, policy: Policy) -> None:
+        self._label, self._policy = label, policy
+        self._premises: Premises | None = None
+
+    def holds(self, function: Callable[..., Any]) -> bool:
+        if probe.must_be_stock():
+            return False
+        if self._premises is None:
+            self._premises = Premises(function)
+        elif not self._premises.hold(function):
+            self._policy.outcome.note(f"{self._label} was changed, so it runs as it is")
+            return False
+        return True

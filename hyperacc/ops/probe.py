@@ -132,7 +132,7 @@ def leaves(tensors: Sequence[Tensor | None], constant: Sequence[int] = ()) -> li
 
 
 def varied(tensors: Sequence[Tensor | None], constant: Sequence[int] = ()) -> list[Any]:
-    """With random values for each tensor whose own are all alike, as in a dry run. Those would prove nothing."""
+    """Randomises each tensor whose values are all alike, as in a dry run. Those would prove nothing."""
     generator, results = torch.Generator().manual_seed(1), list(tensors)
     for i, t in enumerate(tensors):
         if (

@@ -27,7 +27,7 @@ def leading_excerpt(x: Tensor, keep: int = 1, elements: int = EXCERPT_ELEMENTS) 
 
 
 def leading_rows(tensors: Sequence[Any], elements: int, keep: int = 1) -> list[Any]:
-    """Cuts the first tensor as `leading_excerpt` does, and with it the others that have the same leading axes."""
+    """Cuts the first tensor as `leading_excerpt` does, and the others that have its leading axes."""
     index = leading_excerpt(tensors[0], keep, elements)
     leading = tensors[0].shape[: len(index)]
     return [t[index] if t is not None and t.shape[: len(index)] == leading else t for t in tensors]
@@ -66,7 +66,7 @@ class Replacement(ABC):
         return 0.0
 
     def writable(self, *tensors: Any) -> Collection[int] | None:
-        """The tensors that `fused` keeps for backward and the original does not. None has the guard find out."""
+        """The tensors that only `fused` keeps for backward. None has the guard find out."""
         return None
 
     def excerpt(self, *tensors: Any) -> Sequence[Tensor | None]:
@@ -114,7 +114,7 @@ class Interceptor:
 
 
 def interceptor(answer: Callable[..., Any], traced: Callable[..., Any] | None = None) -> Interceptor:
-    """For an `answer(gate, module, args, kwargs)` to a call of `forward`, which returns None to pass it on."""
+    """For an `answer(gate, module, args, kwargs)` to `forward`, which returns None to pass it on."""
 
     def around(
         gate: Gate, proceed: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hyperacc.compat import modes
 from hyperacc.guard import Guard, Policy
-from hyperacc.guard.proof import Proof
+from hyperacc.guard.proof import FunctionProof, Proof
 from hyperacc.hardware import devices
 from hyperacc.ops import native, probe
 from hyperacc.ops.deform_attn import targets as deform_attn
@@ -47,11 +47,12 @@ class _Composite:
     def __call__(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # The forward pass of a recomputation may have run while the override was out.
         is_free = self.has_served or not modes.in_backward()
-        if is_free and type(args[0]) in (Tensor, nn.Parameter) and not probe.must_be_stock():
-            if (result := self._site.intercept(self._guard, *args, **kwargs)) is not None:
-                self.has_served = True
-                return result
-        return stock(*args, **kwargs)
+        may_serve = is_free and type(args[0]) in (Tensor, nn.Parameter) and not probe.must_be_stock()
+        result = self._site.intercept(self._guard, *args, **kwargs) if may_serve else None
+        if result is None:
+            return stock(*args, **kwargs)
+        self.has_served = True
+        return result
 
 
 class Fuse(Pass):
@@ -143,10 +144,11 @@ class Fuse(Pass):
         guard, key = Guard(None, self._policy, site.label or site.name), (id(site.owner), site.name)
         self._rehearse(guard, site)
         traced = site.traced if guard.rehearsed else None
+        proof = FunctionProof(site.label or site.name, self._policy)
 
         def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling():
-                result = site.intercept(guard, original, args, kwargs)
+                result = site.intercept(guard, original, args, kwargs) if proof.holds(original) else None
             else:
                 result = None if traced is None else traced(args, kwargs)
             return original(*args, **kwargs) if result is None else result

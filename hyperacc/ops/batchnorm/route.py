@@ -13,7 +13,7 @@ from hyperacc.ops.batchnorm.cpu import STEPS
 from hyperacc.ops.batchnorm.reference import MEAN, RSTD, VARIANCE, extents, laid_out_like, memory_format
 from hyperacc.ops.core.route import Route, bucket, halved_until, values
 
-#: Values: the fewest that repay a call, the fewest on which the kernels usually win, and the most in a sample.
+#: Values: the fewest that repay a call, the fewest on which we usually win, and the most in a sample.
 _FEWEST, _LARGE, _MOST = 1 << 16, 1 << 19, 1 << 20
 
 

@@ -1,4 +1,4 @@
-"""What a proof about a module rests on, in a form that is quick to check again."""
+"""What a proof about a module or function rests on, in a form that is quick to check again."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ _SMALL = 64
 _BY_IDENTITY = (type, types.ModuleType, types.BuiltinFunctionType)
 
 
-def _mark(value: Any, root: nn.Module) -> Any:
-    """Stands for the value itself, without its parts. It refers to no instance, so it keeps no model alive."""
+def _mark(value: Any, root: Any) -> Any:
+    """Stands for the value without its parts. It refers to no instance, so it keeps no model alive."""
     if reach.is_constant(value) or isinstance(value, _BY_IDENTITY):
         return value
     if isinstance(value, nn.Module):
         # The module's own hooks run around a replacement. Those of a child that it skips would not.
-        return type(value), value is not root and compat.has_hooks(value), value.training == root.training
+        is_hooked = value is not root and compat.has_hooks(value)
+        return type(value), is_hooked, value.training == getattr(root, "training", value.training)
     if isinstance(value, types.FunctionType):
         return () if "__wrapped__" in vars(value) else value.__code__
     if isinstance(value, Tensor):
@@ -32,14 +33,14 @@ def _mark(value: Any, root: nn.Module) -> Any:
 
 
 class Premises:
-    """Everything that the module's code could read when this was made."""
+    """Everything that the code of a module or function could read when this was made."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._reach = reach.Reach(module)
-        self.marks = self._marks(module)
+    def __init__(self, root: Any) -> None:
+        self._reach = reach.Reach(root)
+        self.marks = self._marks(root)
 
-    def hold(self, module: nn.Module) -> bool:
-        return self._marks(module) == self.marks
+    def hold(self, root: Any) -> bool:
+        return self._marks(root) == self.marks
 
-    def _marks(self, module: nn.Module) -> list[Any]:
-        return [_mark(value, module) for value in self._reach.values(module)]
+    def _marks(self, root: Any) -> list[Any]:
+        return [_mark(value, root) for value in self._reach.values(root)]

@@ -59,30 +59,29 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
 
 
 class Reach:
-    """What one module's code can read. The children that have parameters count only by what it names."""
+    """What a module or function can read. Children that have parameters count only by what it names."""
 
-    def __init__(self, module: nn.Module, *, hooks: bool = False) -> None:
+    def __init__(self, root: Any, *, hooks: bool = False) -> None:
         self._hooks = hooks
         self._names, self._reflects = {"forward"}, False
-        self._weighted = {
-            name for name, child in module.named_children() if any(True for _ in child.parameters())
-        }
+        children = root.named_children() if isinstance(root, nn.Module) else ()
+        self._weighted = {name for name, child in children if any(True for _ in child.parameters())}
         known = 0
         while known < len(self._names):
             known = len(self._names)
-            functions = [value for value in self.values(module) if inspect.isfunction(value)]
+            functions = [value for value in self.values(root) if inspect.isfunction(value)]
             self._names.update(*(_names_in(inspect.unwrap(f).__code__) for f in functions if _has_code(f)))
             self._names -= _MODULE_INTERNALS
             self._reflects = not _REFLECTION.isdisjoint(self._names)
 
-    def values(self, module: nn.Module) -> list[Any]:
-        """The module and all that is within its reach, in an order that depends only on their structure."""
-        found: list[Any] = [module, *compat.forward_hooks(module)] if self._hooks else [module]
-        seen = {id(child) for name in self._weighted if (child := module._modules.get(name)) is not None}
+    def values(self, root: Any) -> list[Any]:
+        """The root and all that is within its reach, in an order that depends only on their structure."""
+        found: list[Any] = [root, *compat.forward_hooks(root)] if self._hooks else [root]
+        seen = {id(child) for name in self._weighted if (child := root._modules.get(name)) is not None}
         for value in found:
             if not isinstance(value, _CONSTANTS) and id(value) not in seen and len(found) < _MOST_VALUES:
                 seen.add(id(value))
-                found += self._parts(value, value is module)
+                found += self._parts(value, value is root)
         return found
 
     def _parts(self, value: Any, is_root: bool) -> Iterable[Any]:

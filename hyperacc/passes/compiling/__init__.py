@@ -20,7 +20,7 @@ from hyperacc.ops import probe
 from hyperacc.options.kinds import suggestion
 from hyperacc.passes.base import DETERMINISTIC, Declined, Pass, Phase
 from hyperacc.passes.compiling import regions
-from hyperacc.patching import Edits
+from hyperacc.patching import Edits, Shared
 from hyperacc.runtime import interception
 
 #: Training, validation and one changing size explain this many compilations of a function.
@@ -34,6 +34,8 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+#: A method is hidden once, however many models have it.
+_hidden: dict[tuple[type, str], Shared] = {}
 
 
 def _entry(cls: type, name: str) -> Callable[..., Any]:
@@ -47,8 +49,13 @@ def _entry(cls: type, name: str) -> Callable[..., Any]:
 
 
 def _hide_from_compiler(cls: type, name: str, edits: Edits) -> None:
-    owner, method = interception.definition(cls, name)
-    edits.set_attribute(owner, name, torch.compiler.disable(method))
+    owner = interception.definition(cls, name)[0]
+
+    def install(shared: Edits) -> None:
+        shared.on_undo(lambda: _hidden.pop((owner, name)))
+        shared.set_attribute(owner, name, torch.compiler.disable(vars(owner)[name]))
+
+    _hidden.setdefault((owner, name), Shared(install)).acquire(edits)
 
 
 def _holds_tensor(value: Any, depth: int = 3) -> bool:

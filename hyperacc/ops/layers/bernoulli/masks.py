@@ -15,7 +15,7 @@ _kernel = native.Kernel("ha_bernoulli", "pppiii")
 
 
 def draw(mask: Tensor, p: float, kept: Tensor, generator: torch.Generator) -> bool:
-    """Fill a dense tensor, in the order of its memory, with `kept` at rate `p` and zeros. False if torch must."""
+    """Fill a dense tensor, in memory order, with `kept` at rate `p` and zeros. False if torch must."""
     before = generator.get_state()
     state = before.clone()
     if (twister := compat.twister_state(state)) is None:

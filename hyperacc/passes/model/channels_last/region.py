@@ -118,7 +118,7 @@ class Region(modes.OwnMode):
         return result
 
     def _enter(self, output: Any, weight: Tensor) -> None:
-        """The first convolution of a chain runs as in stock, so it saves stock's input. Its output is converted."""
+        """Convert the output of a chain's first convolution, which has run and saved as in stock."""
         is_image = (
             type(output) is Tensor and output.dim() == 4 and not output.is_meta and strides.is_stock(output)
         )

@@ -1,0 +1,25 @@
+import json
+import re
+import sys
+
+from tests.helpers import ROOT, needs, run
+
+ONLY_ON_A_GPU = {"torch.nn.functional.cross_entropy"}
+
+
+def listed():
+    rows = [line.split("|")[1] for line in (ROOT / "docs/patches.md").read_text().splitlines() if "|" in line]
+    return re.findall(
+        r"`((?:aten::|(?:torch|lightning|accelerate|strategy|trainer)\.)[\w.]+)`", " ".join(rows)
+    )
+
+
+@needs("torch", "2.14")  # the page names that release's methods
+def test_the_page_lists_exactly_what_is_patched_and_nothing_stays():
+    found = json.loads(
+        run(sys.executable, "-m", "tests.invisible.namespaces", *listed()).stdout.splitlines()[-1]
+    )
+    methods = {name for name in found["during"] if name.endswith(".forward")}
+    during = {name.replace("pytorch_lightning.", "lightning.pytorch.") for name in found["during"]}
+    assert during - methods == set(found["listed"]) - ONLY_ON_A_GPU
+    assert found["after"] == []
