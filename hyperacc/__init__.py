@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hyperacc import callbacks
 from hyperacc.callbacks import flavours
 from hyperacc.errors import ConfigError, StrictError
+from hyperacc.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from hyperacc.api import optimize
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from hyperacc.hardware.hccl import hccl_options
     from hyperacc.outcomes import Report
 
-__version__ = "0.1.0"
 __all__ = [
     "ConfigError",
     "HyperAccCallback",

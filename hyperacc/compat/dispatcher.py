@@ -78,4 +78,4 @@ def _register(name: str, key: str, kernel: Kernel) -> Callable[[], None]:
 def attention_is_decomposed(*args: Any, **kwargs: Any) -> bool:
     """True if torch would compute this call of scaled_dot_product_attention from plain operators."""
     choose = getattr(torch, "_fused_sdp_choice", None)
-    return choose is not None and choose(*args, **kwargs) == int(SDPBackend.MATH)
+    return choose is not None and choose(*args, **kwargs) == SDPBackend.MATH.value

@@ -42,7 +42,8 @@ def held_by_python(reference: weakref.ref[Tensor]) -> Tensor | None:
     """The tensor, unless it has died or only autograd keeps it. The caller must not hold it."""
     if reference() is None:
         return None
-    count, tensor = _references(reference), reference()
+    count = _references(reference)
+    tensor: Any = reference()
     is_shared_with_cpp = tensor is not None and tensor._use_count() > 1
     return None if is_shared_with_cpp and count <= (_references_of_autograd() or 0) else tensor
 

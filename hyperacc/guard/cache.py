@@ -15,9 +15,9 @@ from pathlib import Path
 
 import torch
 
-from hyperacc import __version__
 from hyperacc.hardware import devices, processor
 from hyperacc.ops import native
+from hyperacc.version import __version__
 
 _VERDICTS = {b"yes\n": True, b"no\n": False}
 

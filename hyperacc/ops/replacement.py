@@ -142,7 +142,7 @@ class Site:
     interceptor: Interceptor
     #: None where the interceptor picks one for each call, through `Gate.of`.
     replacement: Replacement | None = None
-    variant: Hashable = None
+    variant: object = None
     rehearsal: Rehearsal | None = None
     #: It rests on what the module's code was seen to compute, and so holds only until the module changes.
     expires: bool = True

@@ -144,7 +144,7 @@ SETTINGS = (
         "cache_dir",
         PATH,
         None,
-        "Where self-tests and timing decisions are kept. Unset: `hyperacc` under `XDG_CACHE_HOME` or `~/.cache`.",
+        "Where self-tests and timings are kept. Unset: `hyperacc` under `XDG_CACHE_HOME` or `~/.cache`.",
     ),
     Setting(
         "step_times",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -77,7 +77,7 @@ class Fuse(Pass):
 
     def apply(self, target: nn.Module) -> None:
         self._policy = Policy.of(self.outcome, self.options, self.fault)
-        self._guards: dict[Hashable, Guard] = {}
+        self._guards: dict[object, Guard] = {}
         self._overrides = self.own_overrides(self._policy)
         modules, functions, left_alone = set(), set(), set()
         for site in probe.apart(lambda: list(self.sites(target))):

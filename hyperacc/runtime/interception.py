@@ -127,7 +127,8 @@ def intercept(
 
     def undo() -> None:
         forget_once()
-        if not method.interceptors and _methods.pop(id(method.installed), None):
+        if not method.interceptors and id(method.installed) in _methods:
+            del _methods[id(method.installed)]
             method.edits.undo()
 
     edits.on_undo(undo)

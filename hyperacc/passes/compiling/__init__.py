@@ -91,7 +91,7 @@ class Compile(Pass):
                 )
             name = name.lower()
         self._inner = compat.compile_backend(name, self.options["compile_mode"])
-        self._compiled: dict[Hashable, Callable[..., Any] | None] = {}
+        self._compiled: dict[object, Callable[..., Any] | None] = {}
         self._recompiles: collections.Counter[Any] = collections.Counter()
         self._graphs = 0
         self._entered = self._warned = False
@@ -152,7 +152,7 @@ class Compile(Pass):
         finally:
             _thread.inside = False
 
-    def _run(self, key: Hashable, compiled: Any, eagerly: Any, args: Any, kwargs: Any) -> Any:
+    def _run(self, key: object, compiled: Any, eagerly: Any, args: Any, kwargs: Any) -> Any:
         whole = self.options["compile_fullgraph"]
         try:
             with contextlib.nullcontext() if whole else compat.eager_on_tracing_errors():

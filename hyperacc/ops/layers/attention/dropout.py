@@ -30,6 +30,7 @@ class Call(NamedTuple):
 
 def _plain(settings: flash.Settings, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """As torch computes it."""
+    assert settings.noise is not None
     k, v = (t.float().repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     scores, bias = q.float() @ k.mT * settings.scale, settings.bias
     if settings.causal:
