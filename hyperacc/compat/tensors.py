@@ -1,4 +1,4 @@
-"""Who refers to a tensor, and the calls through which one leaves Python unseen."""
+"""Who refers to a tensor, copies that cost nothing, and the calls through which one leaves Python unseen."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+_LARGE = 1 << 18
 
 
 def _references(reference: weakref.ref[Tensor]) -> int:
@@ -46,6 +48,21 @@ def held_by_python(reference: weakref.ref[Tensor]) -> Tensor | None:
     tensor: Any = reference()
     is_shared_with_cpp = tensor is not None and tensor._use_count() > 1
     return None if is_shared_with_cpp and count <= (_references_of_autograd() or 0) else tensor
+
+
+#: A tensor's address, for reading. `data_ptr` would make a copy that has been put off.
+read_address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
+_lazy_clone = getattr(torch, "_lazy_clone", None) if hasattr(Tensor, "const_data_ptr") else None
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A clone. That of a large activation on CPU is put off until either of the two is written to."""
+    if _lazy_clone and tensor.is_cpu and tensor.grad_fn is not None and tensor.nbytes >= _LARGE:
+        storage = tensor.untyped_storage()
+        # NumPy, which fixes a storage's size, and other processes would write unnoticed.
+        if storage.nbytes() == tensor.nbytes and storage.resizable() and not storage.is_shared():
+            return _lazy_clone(tensor)
+    return tensor.clone()
 
 
 def script_callables() -> list[type]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.compat import modes
+from hyperacc.compat.tensors import copy_on_write
 from hyperacc.errors import summary
 from hyperacc.guard import selftest, timing
 from hyperacc.guard.policy import Policy
@@ -30,7 +31,7 @@ def _is_capturing(x: Tensor) -> bool:
 
 
 def _with_copies(tensors: Sequence[Any], positions: Collection[int]) -> list[Any]:
-    return [t.clone() if i in positions and t is not None else t for i, t in enumerate(tensors)]
+    return [copy_on_write(t) if i in positions and t is not None else t for i, t in enumerate(tensors)]
 
 
 class Guard:

@@ -1,5 +1,6 @@
 """What autograd saves, and what modes, tracers and checkpointing see, is stock's."""
 
+import functools
 import threading
 
 import pytest
@@ -118,23 +119,39 @@ def test_a_residual_added_in_place(name, build, dtype):
     assert ran(name)
 
 
-@pytest.mark.parametrize(
-    "edit",
-    [lambda logits: logits[:, 0].fill_(-1e9), lambda logits: logits.data.mul_(2)],
-    ids=["masked", "data"],
-)
-def test_logits_written_to_after_the_loss(edit):
+WRITES = {
+    "masked": lambda logits: lambda: logits[:, 0].fill_(-1e9),
+    "data": lambda logits: lambda: logits.data.mul_(2),
+    "numpy": lambda logits: lambda: logits.detach().numpy().fill(0),
+    "an earlier array": lambda logits: functools.partial(logits.detach().numpy().fill, 0),
+}
+
+
+@pytest.mark.parametrize("classes", [40, 10_000], ids=["copied", "copied on write"])
+@pytest.mark.parametrize("write", WRITES)
+def test_logits_written_to_after_the_loss(write, classes):
     def case(optimize):
-        layer = optimize(nn.Linear(16, 40))
+        layer = optimize(nn.Linear(16, classes))
         logits = layer(torch.randn(8, 16))
+        edit = WRITES[write](logits)
         loss = F.cross_entropy(logits, torch.arange(8))
         with torch.no_grad():
-            edit(logits)
+            edit()
         loss.backward()
-        return layer.weight.grad
+        return layer.weight.grad, logits
 
     same_as_stock(case)
     assert ran("cross_entropy")
+
+
+@needs("torch", "2.14")
+def test_logits_that_nobody_writes_to_are_not_copied():
+    layer = only(nn.Linear(16, 10_000), cross_entropy=True)
+    for _ in range(2):
+        logits = layer(torch.randn(8, 16))
+        with torch.profiler.profile(profile_memory=True) as profile:
+            F.cross_entropy(logits, torch.arange(8))
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < logits.nbytes
 
 
 @pytest.mark.parametrize("autocast", [False, True])

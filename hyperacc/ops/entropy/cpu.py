@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from hyperacc.compat.tensors import read_address
 from hyperacc.ops.native import Kernel
 
 _forward = Kernel("ha_cross_entropy_forward", "ppppiiifi")
@@ -14,7 +15,8 @@ _backward = Kernel("ha_cross_entropy_backward", "pppppiiifi")
 
 
 def forward(outputs: Sequence[Tensor], logits: Tensor, target: Tensor, *settings: Any) -> None:
-    _forward(logits.contiguous(), target.contiguous(), *outputs, *logits.shape, *settings, logits.dtype)
+    logits = logits.contiguous()
+    _forward(read_address(logits), target.contiguous(), *outputs, *logits.shape, *settings, logits.dtype)
 
 
 def backward(
@@ -22,6 +24,6 @@ def backward(
 ) -> Any:
     """With `reuse`, the logits are the caller's own contiguous scratch, and become their gradient."""
     result = logits if reuse else logits.new_empty(logits.shape)
-    inputs = (t.contiguous() for t in (grad, logits, target, stash[0]))
-    _backward(*inputs, result, *logits.shape, *settings, logits.dtype)
+    grad, logits, target, sums = (t.contiguous() for t in (grad, logits, target, stash[0]))
+    _backward(grad, read_address(logits), target, sums, result, *logits.shape, *settings, logits.dtype)
     return (result,)

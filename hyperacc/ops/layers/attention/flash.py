@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from hyperacc.compat.tensors import read_address
 from hyperacc.ops import native
 
 _kernel = native.Kernel("ha_attention", "pfi")
@@ -53,7 +54,8 @@ def settings_for(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale:
 
 
 def _described(tensor: Tensor | None) -> tuple[int, ...]:
-    return (0, 0, 0, 0) if tensor is None else (tensor.data_ptr(), *tensor.stride()[:3])
+    """The kernel writes only to tensors that were made for it."""
+    return (0, 0, 0, 0) if tensor is None else (read_address(tensor), *tensor.stride()[:3])
 
 
 def _run(settings: Settings, q: Tensor, k: Tensor, v: Tensor, *results: Tensor | None, back: bool) -> None:
