@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hyperacc.bench import operators, steps, suite
+from hyperacc.bench import operators, steps, suite, tables
 from hyperacc.bench.workloads import WORKLOADS
 from hyperacc.cli import main
 from tests.helpers import run
@@ -95,3 +95,9 @@ def test_each_contender_has_an_empty_cache_unless_one_is_given(monkeypatch):
     for options in ({}, {}, {"cache_dir": "warm"}):
         steps.Process({"contender": "callback", "options": options})._folder.cleanup()
     assert caches[2] is None and len({*caches, "the user's"}) == 4
+
+
+def test_a_row_that_release_0_1_0_saved_still_shows():
+    row = {"workload": "tiny", "contender": "stock", "seconds": 0.002, "speedup": 1.0, "quartiles": [1, 1]}
+    row |= {"peak_bytes": 2**20, "first_turn_seconds": 0.5, "loss_gap": 0.0}
+    assert tables.line("steps", row) == "| tiny | stock | 2.0 | 1.00x | 1.00-1.00 |  | 1 | 0.5 | 0e+00 |"

@@ -9,7 +9,12 @@ Row = dict[str, Any]
 
 
 def _cell(key: str, form: str = "{}", unit: float | None = None) -> Callable[[Row], str]:
-    return lambda row: "" if row[key] is None else form.format(row[key] if unit is None else row[key] / unit)
+    def show(row: Row) -> str:
+        if (value := row.get(key)) is None:  # rows that an earlier release saved lack the newer keys
+            return ""
+        return form.format(value if unit is None else value / unit)
+
+    return show
 
 
 def _times(key: str) -> Callable[[Row], str]:
