@@ -98,6 +98,9 @@ class Engine:
         )
         if phase is Phase.PROCESS and self._follows and self.options["strict"] and self.options.enabled("gc"):
             self._find_optimizers()  # now, because that pass hides what exists from the collector
+        if phase is Phase.PROCESS and job.device:
+            for applied in [applied for engine in live for applied in engine._applied.values()]:
+                applied.work.job_found()
         changed = False
         for cls in passes_of(phase):
             if self.options.enabled(cls.name) and not _is_applied(cls, target):

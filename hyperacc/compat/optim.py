@@ -60,8 +60,10 @@ def algorithm(cls: type[Optimizer]) -> Algorithm | None:
 
 
 def _recognise(cls: type[Optimizer]) -> Algorithm | None:
-    owner = next((base for base in cls.__mro__ if _GATHER in vars(base)), None)
-    if owner is None or owner not in _LISTS:
+    # Once an optimizer has been made, each class has a `step` of its own that wraps the inherited one.
+    home = inspect.unwrap(cls.step).__module__
+    owner = next((base for base in _LISTS if base.__module__ == home and hasattr(base, _GATHER)), None)
+    if owner is None or not {"self", "group"} <= {*inspect.unwrap(owner.step).__code__.co_varnames}:
         return None
     function = _namespace(owner).get(owner.__name__.lower())
     lists = [name for name in inspect.signature(getattr(owner, _GATHER)).parameters if name != "amsgrad"]
@@ -77,26 +79,26 @@ _ALGORITHMS = {cls: found for cls in _LISTS if (found := _recognise(cls))}
 def intercept_groups(
     set_attribute: Callable[[Any, str, Any], None], take: Callable[[Optimizer, Group, Lists], None]
 ) -> None:
-    """Call `take` just before torch updates a group. torch updates what it leaves in the lists."""
+    """Call `take` just before torch updates a group. torch updates what it leaves in the lists.
 
-    def intercepted(owner: type[Optimizer]) -> Callable[..., Any]:
-        original, namespace = getattr(owner, _GATHER), _namespace(owner)
+    `_init_group` cannot be the place, because the compiler wraps it for good when it first runs.
+    """
 
+    def intercepted(original: Callable[..., None], namespace: dict[str, Any]) -> Callable[..., Any]:
         @functools.wraps(original)
-        def gather(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-            result = original(optimizer, *args, **kwargs)
-            if torch.compiler.is_compiling():
-                return result
-            # The compiler and other libraries call this only to make state, and expect no update.
-            caller = sys._getframe(1)
-            if caller.f_globals is namespace and caller.f_code.co_name == "step" and not kwargs:
-                take(optimizer, args[0], [value for value in args if isinstance(value, list)])
-            return result
+        def update(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                caller = sys._getframe(1)
+                if caller.f_globals is namespace and caller.f_code.co_name == "step":
+                    variables = caller.f_locals
+                    take(variables["self"], variables["group"], [*args])
+            return original(*args, **kwargs)
 
-        return gather
+        return update
 
-    for owner in {found.owner for found in _ALGORITHMS.values()}:
-        set_attribute(owner, _GATHER, intercepted(owner))
+    for owner, function in {(found.owner, found.function) for found in _ALGORITHMS.values()}:
+        namespace, name = _namespace(owner), function.__name__
+        set_attribute(sys.modules[owner.__module__], name, intercepted(namespace[name], namespace))
 
 
 def stand_in(optimizer: Optimizer, group: Group) -> Optimizer:

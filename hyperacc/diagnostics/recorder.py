@@ -8,9 +8,9 @@ import re
 import shlex
 import sys
 import threading
-import time
 import traceback
 from datetime import timedelta
+from time import monotonic, time
 from typing import Any
 
 import psutil
@@ -107,7 +107,7 @@ class Recorder(Instrument):
         while True:
             limit = usual if self._stepped else self.options["comm.init_timeout_seconds"] or usual
             since = self.loop.progressed
-            left = since + limit - time.monotonic()
+            left = since + limit - monotonic()
             if left <= 0 and since != dumped_for:
                 dumped_for = since
                 self.dump(f"ended no step for {limit} s")
@@ -143,7 +143,7 @@ class Recorder(Instrument):
             "world_size": place.world_size,
             "reason": reason,
             "step": self.loop.step + 1,
-            "time": time.time(),
+            "time": time(),
             "started": psutil.Process().create_time(),
             "stacks": {
                 thread: [{"name": f.name, "filename": f.filename, "line": f.lineno} for f in stack[::-1]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import gc
-import time
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -47,13 +47,13 @@ class StepTimes(Instrument):
 
     def _collecting(self, phase: str, info: dict[str, int]) -> None:
         if phase == "start":
-            self._gc_began = time.perf_counter()
+            self._gc_began = perf_counter()
         else:
-            self._gc_seconds += time.perf_counter() - self._gc_began
+            self._gc_seconds += perf_counter() - self._gc_began
 
     def _mark_host(self, part: int) -> None:
         if len(self._marks) < _MAX_MARKS:
-            self._marks.append((part, time.perf_counter(), self._gc_seconds))
+            self._marks.append((part, perf_counter(), self._gc_seconds))
 
     def _mark_device(self, part: int) -> None:
         # The host runs ahead of the device, so only events on the stream show what the job waited for.
@@ -80,13 +80,13 @@ class StepTimes(Instrument):
             self._ask_for_rest()
 
     def _ask_for_rest(self) -> None:
-        share = (time.perf_counter() - self._batch_began) / _BATCH / _SHORT
+        share = (perf_counter() - self._batch_began) / _BATCH / _SHORT
         if self._seen >= _EVERY_STEP and share < 1:
             self.loop.rest = round(_BATCH / max(share, 0.01)) - _BATCH
 
     def step_begins(self) -> None:
         if self._seen % _BATCH == 0:  # also after a rest
-            self._batch_began = time.perf_counter()
+            self._batch_began = perf_counter()
         # A mark of its own leaves out the time that the other instruments took.
         self._marks, self._whole = [], self._seen >= _WARM_UP and not self.loop.distorted
         self.loop.mark(PAUSE)

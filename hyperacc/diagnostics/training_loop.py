@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import functools
 import threading
-import time
 import weakref
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ class Loop:
         #: Batches that this step has fetched.
         self.batches = 0
         #: When the loop last ended a step or fetched a batch to evaluate.
-        self.progressed = time.monotonic()
+        self.progressed = monotonic()
         #: Is told what the time since its last call was spent on.
         self.mark: Callable[[int], None] = _ignore
         self.paused = False
@@ -133,7 +133,7 @@ class Loop:
         return PAUSE if evaluating else DATA
 
     def progress(self) -> None:
-        self.progressed = time.monotonic()
+        self.progressed = monotonic()
 
     def batch_begins(self) -> None:
         """From a framework that knows where the forward pass starts."""
@@ -144,7 +144,7 @@ class Loop:
     def pause(self, paused: bool) -> None:
         """From a framework that knows when it validates or saves."""
         self.mark(PAUSE if self.paused else OTHER)
-        self.paused, self._evaluating, self.progressed = paused, False, time.monotonic()
+        self.paused, self._evaluating, self.progressed = paused, False, monotonic()
 
     def end_steps_outside_optimizer(self, edits: Edits) -> None:
         """Optimizer hooks run inside a profiler range, which must end in the recording that it began in."""
@@ -203,7 +203,7 @@ class Loop:
         self.tell("step_ended")
         self.distorted = False
         self.tell("step_begins")
-        self.batches, self.progressed = 0, time.monotonic()
+        self.batches, self.progressed = 0, monotonic()
 
     def failed(self, error: BaseException) -> None:
         self.tell("failed", error)

@@ -147,7 +147,7 @@ class Guard:
                 self._policy.fault(f"kept the original {self._label} for {where}: {problem}")
         if not self._verified[signature] or (timed and not self._is_fast(key, owner, tensors)):
             return False
-        outcome.backend = backend
+        outcome.backend, outcome.default_reason = backend, self._label
         return True
 
     def _self_test(self, backend: str, device: torch.device) -> str | None:

@@ -21,7 +21,23 @@ _CPU = torch.device("cpu")
 #: A route must take no more than this share of torch's time.
 _MAX_TIME_RATIO = 0.95
 #: With lengths that vary, there is no end to the exact sizes.
-_MOST_PROBLEMS = 4096
+_MOST_SIGNATURES = 1024
+_UNKNOWN = object()
+
+
+def _signature(args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
+    """All that a decision may depend on. It is much quicker to make than a problem."""
+    parts: list[Any] = [torch.are_deterministic_algorithms_enabled(), *kwargs]
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            is_dense = value.is_cpu and value.layout is torch.strided and not value.is_nested
+            value = (value.shape, value.stride(), value.dtype) if is_dense else Tensor
+        elif type(value) is list:
+            value = tuple(value)
+        elif type(value) is torch.Generator:
+            value = value.device
+        parts.append(value)
+    return tuple(parts)
 
 
 class _Disagrees(Exception):
@@ -34,12 +50,20 @@ class Router:
     def __init__(self, route: Route[Any], policy: Policy) -> None:
         self.route, self._policy = route, policy
         self.has_served = False
-        self._by_problem: dict[Hashable, bool] = {}
+        #: For each signature, its problem if the route serves it.
+        self._by_signature: dict[Hashable, Any] = {}
         self._by_representative: dict[Hashable, bool] = {}
 
     def __call__(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        problem = None if probe.is_running() else self.route.describe(*args, **kwargs)
-        if problem is None or not self._admits(problem):
+        if probe.is_running():
+            return stock(*args, **kwargs)
+        signature = _signature(args, kwargs)
+        if (problem := self._by_signature.get(signature, _UNKNOWN)) is _UNKNOWN:
+            problem = self._admitted(self.route.describe(*args, **kwargs))
+            if len(self._by_signature) >= _MOST_SIGNATURES:
+                self._by_signature.clear()
+            self._by_signature[signature] = problem
+        if problem is None:
             return stock(*args, **kwargs)
         compares = self._policy.shift_compare and not self.route.is_exact
         expected = stock(*self._unshared(args), **kwargs) if compares else None
@@ -53,20 +77,16 @@ class Router:
             self._policy.compared([probe.difference(want, got) for want, got in pairs if got is not None])
         return result
 
-    def _admits(self, problem: Any) -> bool:
-        key = problem, torch.are_deterministic_algorithms_enabled()
-        admitted = self._by_problem.get(key)
-        if admitted is None:
-            if len(self._by_problem) >= _MOST_PROBLEMS:
-                self._by_problem.clear()
-            admitted = self._by_problem[key] = self._decide(*key)
-        return admitted
+    def _admitted(self, problem: Any) -> Any:
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        return problem if problem is not None and self._decide(problem, deterministic) else None
 
     def _decide(self, problem: Any, deterministic: bool) -> bool:
         route, outcome = self.route, self._policy.outcome
         must_win = not route.is_exact and (self._policy.auto or route.may_lose_badly(problem))
         if self._policy.auto and route.is_small(problem):
-            outcome.default_reason = "its calls are too small to gain"
+            if outcome.backend is None:
+                outcome.default_reason = "its calls are too small to gain"
             return False
         if must_win and deterministic:
             outcome.note("chosen without timing, because deterministic algorithms are on")
@@ -78,6 +98,7 @@ class Router:
                 self._by_representative[key] = route.is_exact or self._proves_itself(*key)
         if self._by_representative[key]:
             outcome.backend = CPU
+            outcome.default_reason = "in torch's dispatcher"
         return self._by_representative[key]
 
     def _proves_itself(self, problem: Any, timed: bool) -> bool:

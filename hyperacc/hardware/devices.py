@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import importlib.util
 import itertools
-import time
 from collections.abc import Callable
+from time import perf_counter
 
 import torch
 
@@ -44,10 +44,10 @@ class Device:
         """How long the device takes for `work`."""
         synchronize = getattr(getattr(torch, self.device.type, None), "synchronize", lambda: None)
         synchronize()
-        start = time.perf_counter()
+        start = perf_counter()
         work()
         synchronize()
-        return time.perf_counter() - start
+        return perf_counter() - start
 
 
 class Cpu(Device):

@@ -77,6 +77,9 @@ class Pass(ABC):
     def apply(self, target: Any) -> None:
         """Change the target in place, recording each inverse in `self.edits`."""
 
+    def job_found(self) -> None:  # noqa: B027
+        """Called before the job's first step, on a pass that may have been applied at import."""
+
     def after_step(self) -> None:  # noqa: B027
         """Called when a step has ended."""
 

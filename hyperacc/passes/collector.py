@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-import time
+from time import perf_counter
 from typing import Any
 
 from hyperacc.passes.base import Pass, Phase
@@ -31,12 +31,12 @@ class Collector(Pass):
         # At import, most start-up objects are still to come.
         self._freeze_due = mode == "reduce_frequency"
         if self.job.device:
-            self.after_step()
+            self.job_found()
         if self.options["gc_monitor"]:
             self._monitor()
         self.outcome.done = True
 
-    def after_step(self) -> None:
+    def job_found(self) -> None:
         due, self._freeze_due = self._freeze_due, False
         # Unfreezing is all or nothing, so objects that the program froze rule ours out.
         if due and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
@@ -59,10 +59,10 @@ class Collector(Pass):
         def watch(phase: str, info: dict[str, int]) -> None:
             nonlocal started
             if phase == "start":
-                started = time.perf_counter()
+                started = perf_counter()
             else:
                 outcome.count("collections")
-                outcome.count("pause_seconds", time.perf_counter() - started)
+                outcome.count("pause_seconds", perf_counter() - started)
 
         outcome.count("collections", 0)
         outcome.count("pause_seconds", 0.0)

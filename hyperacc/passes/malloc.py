@@ -5,7 +5,7 @@ glibc unmaps every large tensor when it is freed, so the next step faults each p
 
 from __future__ import annotations
 
-import time
+from time import monotonic
 from typing import Any
 
 import psutil
@@ -71,9 +71,9 @@ class KeepMapped(Pass):
         if self._steps == 1 and self._active:
             heap.keep_mapped(largest=True)
         settling = self._steps <= _SETTLING_STEPS
-        if not self._active or not (settling or self._just_released or time.monotonic() > self._next_check):
+        if not self._active or not (settling or self._just_released or monotonic() > self._next_check):
             return
-        self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
+        self._next_check = monotonic() + _SECONDS_BETWEEN_CHECKS
         resident = psutil.Process().memory_info().rss
         if self._just_released and not settling:
             self._working_set, self._just_released = max(self._working_set, resident), False

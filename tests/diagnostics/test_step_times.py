@@ -2,8 +2,9 @@
 
 import gc
 import json
+import time
 import tracemalloc
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ def spend(seconds):
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
-    monkeypatch.setattr(steptimes, "time", SimpleNamespace(perf_counter=lambda: NOW[0]))
+    monkeypatch.setattr(steptimes, "perf_counter", lambda: NOW[0])
 
 
 class Slow(torch.utils.data.Dataset):
@@ -264,3 +265,12 @@ def test_short_steps_are_sampled_and_give_the_same_figures():
         optimizer.step()
     assert steps()["count"] == 126 + 4 * 32
     assert (steps()["seconds"], steps()["shares"]["forward"]) == pytest.approx((0.003, 1))
+
+
+def test_a_program_that_mocks_the_clock_keeps_every_reading(monkeypatch):
+    monkeypatch.setattr(steptimes, "perf_counter", time.perf_counter)
+    model = hyperacc.optimize(Net(), gc_monitor=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with mock.patch("time.perf_counter") as theirs:
+        train(model, [optimizer], between=gc.collect)
+    assert steps()["count"] and not theirs.called

@@ -2,6 +2,7 @@ import copy
 import functools
 import inspect
 import pickle
+import sys
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hyperacc
 from hyperacc.passes import optimizer as fused
-from tests.helpers import Mixed, close, feature, images, only
+from tests.helpers import Mixed, close, feature, images, only, python
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OPTIMIZERS = {
@@ -367,9 +368,31 @@ def test_many_optimizers_share_one_trial_and_undo_leaves_nothing(monkeypatch):
     trials, try_fused = [], fused._try_fused
     monkeypatch.setattr(fused, "_try_fused", lambda *args: trials.append(1) or try_fused(*args))
     classes = (Adam, AdamW, SGD)
-    before = [cls._init_group for cls in classes]
+    before = [dict(vars(sys.modules[cls.__module__])) for cls in classes]
     for weight in weights(*[4] * 20):
         descend(only(Adam([weight]), optimizer=True), 1)
     assert (len(trials), feature("optimizer")["calls"]) == (1, 20)
     hyperacc.undo()
-    assert [cls._init_group for cls in classes] == before
+    assert [dict(vars(sys.modules[cls.__module__])) for cls in classes] == before
+
+
+@pytest.mark.parametrize("first", ["hyperacc", "compiler"])
+def test_it_serves_a_process_in_which_the_compiler_has_patched_the_optimizers(first):
+    done = python(f"""
+        import torch, hyperacc
+
+        def use_compiler():
+            torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+
+        if {first == "compiler"}:
+            use_compiler()
+        weight = torch.nn.Parameter(torch.ones(4))
+        kinds = torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD
+        optimizers = [hyperacc.optimize(kind([weight], 0.1)) for kind in kinds]
+        use_compiler()
+        weight.sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        print(hyperacc.report().features["optimizer"].calls)
+    """)
+    assert done.stdout == "3\n"

@@ -151,7 +151,8 @@ def test_other_random_draws_are_compared_with_randomness_off(lab_for):
     workers = {"dataloader": "auto", "dataloader_workers": 2}
     with lab.runner.running([(workers, Spec(plans.options_of(workers), freeze=True))]) as (trial,):
         lab.runner.advance(trial, 5)
-        family = [p for p in psutil.Process().children(recursive=True) if JOB in p.cmdline()]
+        running = [p for p in psutil.Process().children(recursive=True) if p.status() != psutil.STATUS_ZOMBIE]
+        family = [p for p in running if JOB in p.cmdline()]
         assert len(family) == 3
         while any(member.status() != psutil.STATUS_STOPPED for member in family):
             psutil.wait_procs(family[1:], timeout=0.05)

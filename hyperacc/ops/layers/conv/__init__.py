@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -37,16 +37,24 @@ def _values_per_image(problem: Convolution) -> int:
     return problem.inputs * math.prod(problem.size) + problem.outputs * math.prod(problem.output_size)
 
 
+@functools.lru_cache(maxsize=4096)
+def _images_per_part(problem: Convolution, overhead: float, most: int) -> int:
+    scratch = (overhead + (not problem.channels_last)) * _values_per_image(problem) * problem.batch
+    return -(-problem.batch // max(1, math.ceil(scratch / most)))
+
+
 def _kernel(problem: Convolution) -> ConvolutionKernel:
     kind = kernel_for(problem)
     assert kind
     return kind(problem)
 
 
-def _parts(problem: Convolution, kernel: ConvolutionKernel) -> list[slice]:
-    scratch = (kernel.overhead + (not problem.channels_last)) * _values_per_image(problem) * problem.batch
-    step = -(-problem.batch // max(1, math.ceil(scratch / _SCRATCH)))
-    return [slice(start, start + step) for start in range(0, problem.batch, step)]
+def _parts(kernel: ConvolutionKernel, *images: Any) -> Iterable[Sequence[Any]]:
+    """The images, of which any may be None, cut along the batch."""
+    batch, step = kernel.problem.batch, _images_per_part(kernel.problem, kernel.overhead, _SCRATCH)
+    if step == batch:
+        return (images,)
+    return ([t if t is None else t[i : i + step] for t in images] for i in range(0, batch, step))
 
 
 def _is_channels_last(tensor: Tensor) -> bool | None:
@@ -145,12 +153,12 @@ class Forward(_Route):
             problem.batch, problem.outputs, *problem.output_size, channels_last=problem.channels_last
         )
         weight = weight.contiguous()
-        for part in _parts(problem, kernel):
-            target = kernel.workspace.beside("y", output := y[part])
-            kernel.forward(kernel.workspace.channels_last("x", x[part]), weight, target)
+        for inputs, output in _parts(kernel, x, y):
+            target = kernel.workspace.beside("y", output)
+            kernel.forward(kernel.workspace.channels_last("x", inputs), weight, target)
             if target is not output:
                 output.copy_(target)
-        return y if bias is None else y.add_(bias[:, None, None])
+        return y if bias is None else y.add_(bias.view(-1, 1, 1))
 
     def sample(self, problem: Convolution) -> tuple[Any, ...]:
         x = _image(problem, problem.inputs, problem.size, 0)
@@ -171,9 +179,8 @@ class Backward(_Route):
         dx = empty_image(*x.shape, channels_last=problem.channels_last) if problem.needs[0] else None
         dweight = dbias = None
         filters = weight.contiguous()
-        for part in _parts(problem, kernel):
-            grads, inputs = workspace.channels_last("grad", grad[part]), workspace.channels_last("x", x[part])
-            output = None if dx is None else dx[part]
+        for grads, inputs, output in _parts(kernel, grad, x, dx):
+            grads, inputs = workspace.channels_last("grad", grads), workspace.channels_last("x", inputs)
             target = None if output is None else workspace.beside("dx", output)
             dweight = _added(dweight, kernel.backward(grads, inputs, filters, target))
             dbias = _added(dbias, pixels(grads).sum(0) if problem.needs[2] else None)

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+
+@functools.lru_cache(maxsize=4096)
+def _output_size(*settings: tuple[int, ...]) -> tuple[int, ...]:
+    axes = zip(*settings, strict=True)
+    return tuple((size + 2 * pad - kernel) // stride + 1 for size, kernel, stride, pad in axes)
 
 
 class Convolution(NamedTuple):
@@ -26,8 +33,7 @@ class Convolution(NamedTuple):
 
     @property
     def output_size(self) -> tuple[int, ...]:
-        axes = zip(self.size, self.kernel, self.stride, self.padding, strict=True)
-        return tuple((size + 2 * pad - kernel) // stride + 1 for size, kernel, stride, pad in axes)
+        return _output_size(self.size, self.kernel, self.stride, self.padding)
 
     @property
     def weight_shape(self) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from hyperacc.compat import modes, tensors
 from hyperacc.hardware import devices
 from hyperacc.importing import when_imported
 from hyperacc.ops import probe
-from hyperacc.passes.base import Declined, Pass, Phase, counted
+from hyperacc.passes.base import Declined, Pass, Phase
 from hyperacc.passes.model.channels_last import foreign
 from hyperacc.passes.model.channels_last.region import Region
 from hyperacc.patching import Edits, Shared
@@ -113,7 +113,7 @@ class ChannelsLast(Pass):
             interception.intercept(
                 root, "forward", self.name, functools.partial(self._call, _History()), self.edits
             )
-        self.outcome.note(counted(sum(isinstance(root, _CONVOLUTIONS) for root in roots), "convolution"))
+        self.outcome.note("between convolutions")
         self.outcome.waiting = True
 
     def _call(self, history: _History, proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

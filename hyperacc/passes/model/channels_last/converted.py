@@ -13,8 +13,11 @@ from torch import Tensor
 from hyperacc.compat import modes, tensors
 from hyperacc.passes.model.channels_last import strides
 
+SEQUENCES = (list, tuple)
+_CONTAINERS = (*SEQUENCES, dict)
 
-@dataclass
+
+@dataclass(slots=True)
 class Mark:
     tensor: weakref.ref[Tensor]
     #: The conversions from which its layout comes.
@@ -49,10 +52,8 @@ class Converted:
         for value in values:
             if mark := self.marks.get(id(value)):
                 found.append(mark)
-            elif isinstance(value, list | tuple):
-                found += self.among(value)
-            elif isinstance(value, dict):
-                found += self.among(value.values())
+            elif isinstance(value, _CONTAINERS) and value and type(value) is not torch.Size:
+                found += self.among(value.values() if isinstance(value, dict) else value)
         return found
 
     def restore(self, mark: Mark) -> None:

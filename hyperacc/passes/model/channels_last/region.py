@@ -14,10 +14,9 @@ from torch import Tensor, nn
 
 from hyperacc import compat
 from hyperacc.compat import modes
-from hyperacc.ops.operator import autocast_dtype
 from hyperacc.outcomes import Outcome
 from hyperacc.passes.model.channels_last import blind, strides
-from hyperacc.passes.model.channels_last.converted import Converted, Mark
+from hyperacc.passes.model.channels_last.converted import SEQUENCES, Converted, Mark
 
 _PLAIN = (Tensor, nn.Parameter)
 
@@ -73,19 +72,27 @@ class Region(modes.OwnMode):
                 or not (function in blind.IN_PLACE or function in blind.COMPUTING)
             ):
                 return False
-        elif function not in blind.COMPUTING and not (function in blind.CONVOLUTIONS and first):
+        elif function not in blind.COMPUTING and not (
+            function in blind.CONVOLUTIONS and first and args[0].is_floating_point()
+        ):
             return False
-        if any(isinstance(value, Tensor) and value.dim() > 1 for value in kwargs.values()):
-            return False
+        for value in kwargs.values():
+            if isinstance(value, Tensor) and value.dim() > 1:
+                return False
         # Beside any other layout, stock's result would not be contiguous either.
-        operands = args[0] if isinstance(args[0], list | tuple) else args
-        others = (t for t in operands if isinstance(t, Tensor) and id(t) not in self.converted.marks)
-        return all(type(t) in _PLAIN and t.dim() <= 4 and strides.is_stock(t) for t in others)
+        operands = args[0] if isinstance(args[0], SEQUENCES) else args
+        for t in operands:
+            is_other = isinstance(t, Tensor) and id(t) not in self.converted.marks
+            if is_other and not (type(t) in _PLAIN and t.dim() <= 4 and strides.is_stock(t)):
+                return False
+        return True
 
     def _keep(self, function: Any, args: Any, kwargs: Any, marks: list[Mark]) -> Any:
-        origins = frozenset().union(*(mark.origins for mark in marks))
+        origins = marks[0].origins
         for mark in marks:
             mark.was_used = True
+            if mark.origins is not origins:
+                origins |= mark.origins
         if function in blind.SPLITS:
             parts = function(*args, **kwargs)
             stock = torch.empty(args[0].shape, device="meta")
@@ -103,25 +110,20 @@ class Region(modes.OwnMode):
     def _guarded(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return value if id(value) in self.converted.marks else strides.guard_gradient(value)
-        is_list_of_tensors = isinstance(value, list | tuple) and value and isinstance(value[0], Tensor)
+        is_list_of_tensors = isinstance(value, SEQUENCES) and value and isinstance(value[0], Tensor)
         return [*map(self._guarded, value)] if is_list_of_tensors else value
 
     def _convolve(self, function: Any, args: Any, kwargs: Any) -> Tensor:
         self._outcome.calls += 1
-        x, weight = args[:2]
-        if autocast_dtype(x) in (None, weight.dtype) or weight.dtype == torch.float64:
-            return function(x, strides.guard_gradient(weight), *args[2:], **kwargs)
-        # Autocast would cast an alias anew at each call. The node of its own cast serves as well.
         result = function(*args, **kwargs)
-        if result.grad_fn is not None and (cast := result.grad_fn.next_functions[1][0]) is not None:
-            cast.register_prehook(lambda grads: (strides.stock_gradient(grads[0]),))
+        if result.grad_fn is not None:
+            result.grad_fn.register_hook(strides.stock_weight_gradient)
         return result
 
     def _enter(self, output: Any, weight: Tensor) -> None:
         """Convert the output of a chain's first convolution, which has run and saved as in stock."""
-        is_image = (
-            type(output) is Tensor and output.dim() == 4 and not output.is_meta and strides.is_stock(output)
-        )
+        is_real = type(output) is Tensor and not (output.is_meta or output.is_complex())
+        is_image = is_real and output.dim() == 4 and strides.is_stock(output)
         if not is_image or output.is_contiguous(memory_format=torch.channels_last) or _is_watched():
             return
         entry = len(self.entries), weight.shape

@@ -33,6 +33,13 @@ def stock_gradient(grad: Tensor | None) -> Tensor | None:
     return grad.reshape(-1).view(grad.shape)
 
 
+def stock_weight_gradient(grads: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...] | None:
+    """A hook for a convolution's node."""
+    if (weight := stock_gradient(grads[1])) is grads[1]:
+        return None
+    return grads[0], weight, *grads[2:]
+
+
 def guard_gradient(tensor: Tensor) -> Tensor:
     """An alias through which the tensor's gradient arrives with stock's strides."""
     if tensor.dim() < 2 or not (tensor.requires_grad and torch.is_grad_enabled()):
