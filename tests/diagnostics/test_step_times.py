@@ -4,6 +4,7 @@ import gc
 import json
 import time
 import tracemalloc
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
