@@ -21,6 +21,8 @@ _NoTorchFunction = torch._C.DisableTorchFunction
 HANDS_OUT_KERNELS = hasattr(torch.library, "get_kernel")
 #: Another thread may be waiting for the GIL inside a kernel that is taken out, so none is ever freed.
 _kept_alive: list[Any] = []
+#: For each operator, the override and the kernel that it displaced.
+_newest: dict[str, tuple[Kernel, Kernel]] = {}
 
 
 def operator(name: str) -> Any:
@@ -37,12 +39,7 @@ def override_below_autograd(name: str, around: Kernel) -> Callable[[], None]:
     else:
         # An older torch cannot hand out its kernel, so ours takes the free key just above every backend.
         key, stock = "BackendSelect", functools.partial(_redispatch, op)
-
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        with _NoTorchFunction():
-            return around(functools.partial(stock, keys), *args, **kwargs)
-
-    return _register(name, key, kernel)
+    return _register(name, key, around, stock)
 
 
 def _redispatch(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -51,17 +48,27 @@ def _redispatch(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
 
 def override_composite(name: str, around: Kernel) -> Callable[[], None]:
     """The same for an operator that torch decomposes above autograd. `around` must record its own graph."""
-    stock = functools.partial(operator(name)._op_dk, _Key.CompositeImplicitAutograd)
+    return _register(name, "AutogradCPU", around, functools.partial(_decompose, operator(name)))
+
+
+def _decompose(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@functools.cache
+def _entry(name: str) -> Kernel:
+    """One function serves all of an operator's registrations, because none of them is ever freed."""
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        around, stock = _newest[name]
         with _NoTorchFunction():
-            return around(stock, *args, **kwargs)
+            return around(functools.partial(stock, keys), *args, **kwargs)
 
-    return _register(name, "AutogradCPU", kernel)
+    return compat.never_compiled(kernel)
 
 
-def _register(name: str, key: str, kernel: Kernel) -> Callable[[], None]:
-    entry = compat.never_compiled(kernel)
+def _register(name: str, key: str, around: Kernel, stock: Kernel) -> Callable[[], None]:
+    _newest[name], entry = (around, stock), _entry(name)
     stop_waiting = when_imported(compat.COMPILER, lambda _: compat.skip_frames(entry))
     library = Library("aten", "IMPL")
     library.impl(name, entry, key, with_keyset=True)
