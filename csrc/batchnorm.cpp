@@ -2,12 +2,12 @@
 // `stats` is [4, channels]: the unbiased variance, the mean, 1 / sqrt(variance + eps) and the count.
 //
 // Sums are taken in float32 over tiles that depend on the shape alone, and joined in float64.
-#include "common.h"
+#include "scratch.h"
 
 namespace ha {
 namespace {
 
-// Mirrors `_tiling` in hyperacc/ops/batchnorm/cpu.py.
+// Mirrors `tiling` in hyperacc/ops/batchnorm/cpu.py.
 struct Shape {
   i64 outer, channels, inner, tile_outer, tile_inner;
 
@@ -147,6 +147,30 @@ Status map_channels(void* out, const Shape s, i64 dtype, Body body) {
   });
 }
 
+// Copies one value for each channel to float32. A null array stands for `otherwise`.
+Status read_channels(const void* from, float otherwise, float* to, i64 width, i64 dtype) {
+  return with_dtype(dtype, [&](auto type) {
+    each_vector(0, width, [&](i64 c, i64 n) HA_LAMBDA {
+      store(to + c, from ? load(static_cast<const decltype(type)*>(from) + c, n) : splat(otherwise), n);
+    });
+    return kOk;
+  });
+}
+
+// The way back. It skips a null array.
+void write_channels(const float* from, void* to, i64 width, i64 dtype) {
+  with_dtype(dtype, [&](auto type) {
+    each_vector(0, to ? width : 0, [&](i64 c, i64 n) HA_LAMBDA {
+      store(static_cast<decltype(type)*>(to) + c, load(from + c, n), n);
+    });
+    return kOk;
+  });
+}
+
+bool all_finite(const float* values, i64 count) {
+  return std::all_of(values, values + count, [](float value) { return std::isfinite(value); });
+}
+
 }  // namespace
 
 HA_EXPORT int ha_batch_norm_moments(const void* x, float* partial, float* stats, double eps, const Shape* s, i64 dtype) {
@@ -191,6 +215,53 @@ HA_EXPORT int ha_batch_norm_input_grad(const void* grad, const void* x, const fl
   return map_channels(dx, *s, dtype, [=](auto value, auto channel) HA_LAMBDA {
     return (value(grad) - channel(offset) - (value(x) - channel(mean)) * channel(slope)) * channel(scale);
   });
+}
+
+// The next two are torch's whole operators, for one rank. Their arrays of one value for each channel have
+// `stats_dtype`, and those that torch may omit may be null. Where a sum is not finite they write nothing,
+// and leave `done` alone.
+
+HA_EXPORT int ha_batch_norm_forward(const void* x, const void* weight, const void* bias, void* running_mean,
+                                    void* running_var, void* y, void* mean, void* rstd, i64* done, double momentum,
+                                    double eps, const Shape* s, i64 dtype, i64 stats_dtype) {
+  const i64 width = s->channels;
+  const Scratch<float> stats((7 + 3 * s->tiles()) * width);
+  if (!stats) return kNoMemory;
+  float *scale = stats + 4 * width, *shift = scale + width, *running = shift + width, *partial = running + width;
+  if (const int status = read_channels(weight, 1, scale, width, stats_dtype)) return status;
+  read_channels(bias, 0, shift, width, stats_dtype);
+  if (const int status = ha_batch_norm_moments(x, partial, stats, eps, s, dtype)) return status;
+  if (!all_finite(stats, 3 * width)) return kOk;
+  const auto update = [&](void* statistic, const float* latest) {
+    read_channels(statistic, 0, running, width, stats_dtype);
+    for (i64 c = 0; c < width; ++c) running[c] = momentum * latest[c] + (1 - momentum) * running[c];
+    write_channels(running, statistic, width, stats_dtype);
+  };
+  update(running_var, stats), update(running_mean, stats + width);
+  write_channels(stats + width, mean, width, stats_dtype);
+  write_channels(stats + 2 * width, rstd, width, stats_dtype);
+  *done = 1;
+  return ha_batch_norm_normalize(x, stats, scale, shift, y, s, dtype);
+}
+
+HA_EXPORT int ha_batch_norm_backward(const void* grad, const void* x, const void* weight, const void* mean,
+                                     const void* rstd, void* dx, void* dweight, void* dbias, i64* done, const Shape* s,
+                                     i64 dtype, i64 stats_dtype) {
+  const i64 width = s->channels;
+  const Scratch<float> stats((10 + 3 * s->tiles()) * width);
+  if (!stats) return kNoMemory;
+  float *scale = stats + 4 * width, *sums = scale + width, *scratch = sums + 2 * width, *partial = scratch + 3 * width;
+  if (const int status = read_channels(weight, 1, scale, width, stats_dtype)) return status;
+  read_channels(mean, 0, stats + width, width, stats_dtype);
+  read_channels(rstd, 0, stats + 2 * width, width, stats_dtype);
+  std::fill_n(stats + 3 * width, width, float(s->outer * s->inner));
+  if (const int status = ha_batch_norm_sums(grad, x, stats, partial, sums, s, dtype)) return status;
+  if (!all_finite(sums, 2 * width)) return kOk;
+  for (i64 c = 0; c < width; ++c) scratch[c] = sums[width + c] * stats[2 * width + c];
+  write_channels(scratch, dweight, width, stats_dtype);
+  write_channels(sums, dbias, width, stats_dtype);
+  *done = 1;
+  return dx ? ha_batch_norm_input_grad(grad, x, stats, scale, sums, scratch, dx, s, dtype) : kOk;
 }
 
 }  // namespace ha

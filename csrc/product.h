@@ -78,39 +78,49 @@ struct Rows {
   i64 count;
 };
 
-// One tile of C, at `column`, with at most kHeight rows. A row of A has its values kStep apart.
-template <i64 kStep, i64 kHeight>
+// One tile of C, at `column`, with at most kHeight rows and kWidth vectors. A row of A has its values kStep apart.
+template <i64 kStep, i64 kHeight, i64 kWidth>
 HA_INLINE void multiply_tile(const Rows& rows, const float* panel, i64 depth, i64 column, i64 width, bool add) {
-  Vec sums[kHeight][kVectors] = {};
+  constexpr i64 kColumns = kWidth * kLanes;
+  Vec sums[kHeight][kWidth] = {};
   for (i64 r = 0; r < kHeight; ++r)
-    for (i64 i = kLine - 1; i < std::max(kPanel, kLine); i += kLine) __builtin_prefetch(rows.c[r] + column + i, 1);
+    for (i64 i = kLine - 1; i < std::max(kColumns, kLine); i += kLine) __builtin_prefetch(rows.c[r] + column + i, 1);
 #pragma GCC unroll 4
   for (i64 k = 0; k < depth; ++k) {
-    Vec b[kVectors];
-    for (i64 v = 0; v < kVectors; ++v) b[v] = load(panel + k * kPanel + v * kLanes);
+    Vec b[kWidth];
+    for (i64 v = 0; v < kWidth; ++v) b[v] = load(panel + k * kPanel + v * kLanes);
 #pragma GCC unroll 6
     for (i64 r = 0; r < kHeight; ++r) {
       const Vec a = splat(kStep == 1 ? rows.a[r][k] : rows.a[0][k * kStep + r]);
-      for (i64 v = 0; v < kVectors; ++v) sums[r][v] += a * b[v];
+      for (i64 v = 0; v < kWidth; ++v) sums[r][v] += a * b[v];
     }
   }
-  if (rows.count == kHeight && column + kPanel <= width) {
+  if (rows.count == kHeight && column + kColumns <= width) {
 #pragma GCC unroll 6
     for (i64 r = 0; r < kHeight; ++r) {
       float* to = rows.c[r] + column;
-      for (i64 v = 0; v < kVectors; ++v) store(to + v * kLanes, add ? sums[r][v] + load(to + v * kLanes) : sums[r][v]);
+      for (i64 v = 0; v < kWidth; ++v) store(to + v * kLanes, add ? sums[r][v] + load(to + v * kLanes) : sums[r][v]);
     }
     return;
   }
-  float edge[kHeight][kPanel];
+  float edge[kHeight][kColumns];
 #pragma GCC unroll 6
   for (i64 r = 0; r < kHeight; ++r)
-    for (i64 v = 0; v < kVectors; ++v) store(edge[r] + v * kLanes, sums[r][v]);
+    for (i64 v = 0; v < kWidth; ++v) store(edge[r] + v * kLanes, sums[r][v]);
   for (i64 r = 0; r < rows.count; ++r)
-    each_vector(0, std::min(kPanel, width - column), [&](i64 i, i64 n) HA_LAMBDA {
+    each_vector(0, std::min(kColumns, width - column), [&](i64 i, i64 n) HA_LAMBDA {
       float* to = rows.c[r] + column + i;
       store(to, add ? load(edge[r] + i) + load(to, n) : load(edge[r] + i), n);
     });
+}
+
+// The narrowest tile that covers what is left of the width.
+template <i64 kStep, i64 kHeight, i64 kWidth = kVectors>
+HA_INLINE void multiply_panel(const Rows& rows, const float* panel, i64 depth, i64 column, i64 width, bool add) {
+  if constexpr (kWidth > 1)
+    if (width - column <= (kWidth - 1) * kLanes)
+      return multiply_panel<kStep, kHeight, kWidth - 1>(rows, panel, depth, column, width, add);
+  multiply_tile<kStep, kHeight, kWidth>(rows, panel, depth, column, width, add);
 }
 
 // Multiplies rows by a packed block. Between the tiles it calls fetch(0), ..., fetch(fetches - 1), which ask for
@@ -120,8 +130,8 @@ __attribute__((noinline)) void multiply_rows(const Rows& rows, const float* bloc
                                              i64 fetches, Fetch fetch) {
   for (i64 column = 0, i = 0; column < width; column += kPanel) {
     for (; i < fetches && i * width < (column + kPanel) * fetches; ++i) fetch(i);
-    if (rows.count > 4) multiply_tile<kStep, kRows>(rows, block + column * depth, depth, column, width, add);
-    else multiply_tile<kStep, 4>(rows, block + column * depth, depth, column, width, add);
+    if (rows.count > 4) multiply_panel<kStep, kRows>(rows, block + column * depth, depth, column, width, add);
+    else multiply_panel<kStep, 4>(rows, block + column * depth, depth, column, width, add);
   }
 }
 

@@ -1,4 +1,5 @@
 import functools
+import itertools
 import time
 
 import pytest
@@ -9,6 +10,7 @@ from torch.utils import checkpoint
 import hyperacc
 from hyperacc.guard import selftest, timing
 from hyperacc.guard.cache import Cache
+from hyperacc.hardware import devices
 from hyperacc.ops.rmsnorm import cpu
 from tests.helpers import assert_matches, feature, only, ran, randomized, with_twin
 
@@ -64,10 +66,31 @@ def test_each_size_bucket_is_timed_once_on_a_bounded_part(monkeypatch):
     timed = []
     monkeypatch.setattr(timing, "time_share", lambda original, *_: timed.append(len(original()[0])) or 0.5)
     model = only(nn.RMSNorm(16), rmsnorm="auto")
-    for rows in (4, 5, 7, 40_000, 4, 40_001, 400_000):
+    for rows in (4, 5, 7, 40_000, 4, 40_001, 400_000, 800_000):
         model(torch.randn(rows, 16))
-    assert timed == [4, 20_000]
-    assert feature("rmsnorm")["calls"] == 7
+    assert timed == [4, 20_000, 25_000]
+    assert feature("rmsnorm")["calls"] == 8
+
+
+def test_a_loss_on_a_sample_is_tried_again_on_a_larger_one(monkeypatch):
+    timed = []
+
+    def loses_on_few_rows(original, *_):
+        timed.append(len(original()[0]))
+        return 0.5 if timed[-1] > 50_000 else 2.0
+
+    monkeypatch.setattr(timing, "time_share", loses_on_few_rows)
+    model = only(nn.RMSNorm(16), rmsnorm="auto")
+    for rows in (100, 400_000):
+        model(torch.randn(rows, 16))
+    assert timed == [100, 25_000, 100_000]
+    assert feature("rmsnorm")["calls"] == 1
+
+
+def test_slow_first_rounds_are_not_taken_for_a_loss(monkeypatch):
+    monkeypatch.setattr(type(devices.adapter("cpu")), "seconds", lambda _, work: work())
+    seconds = itertools.chain([3e-3] * 4, itertools.repeat(5e-4))
+    assert timing.time_share(lambda: 1e-3, lambda: next(seconds), torch.device("cpu")) == 0.5
 
 
 def test_probing_leaves_no_trace():

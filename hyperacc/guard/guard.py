@@ -18,8 +18,10 @@ from hyperacc.ops import probe
 from hyperacc.ops.operator import REFERENCE, TRITON, autocast_dtype, is_plain
 from hyperacc.ops.replacement import Rehearsal, Replacement
 
-#: The most values that are timed. A GPU needs more before its launches stop counting.
+#: The most values that are timed at first. A GPU needs more before its launches stop counting.
 _TIMED_ON_CPU, _TIMED_ON_DEVICE = 1 << 19, 1 << 23
+#: A call's fixed cost weighs more on a sample than on the input, so a loss is tried again on a larger one.
+_RETRY_FACTOR = 4
 
 
 def _most_timed(x: Tensor) -> int:
@@ -83,7 +85,7 @@ class Guard:
             return None
         x = tensors[0]
         signature = (x.device, autocast_dtype(x), self.replacement.form(*tensors))
-        key = (signature, min(x.numel(), _most_timed(x)).bit_length())
+        key = (signature, min(x.numel(), _RETRY_FACTOR * _most_timed(x)).bit_length())
         admitted = self._admitted.get(key)
         # A probe cannot run while the program captures a CUDA graph.
         if admitted is None and not _is_capturing(x):
@@ -195,8 +197,14 @@ class Guard:
         return fast
 
     def _measure(self, owner: Any, tensors: Sequence[Any]) -> bool:
-        """Forward plus backward, on a bounded part of the input."""
-        replacement, most = self.replacement, _most_timed(tensors[0])
+        most = _most_timed(tensors[0])
+        if self._keeps_up(most, owner, tensors):
+            return True
+        return tensors[0].numel() > most and self._keeps_up(_RETRY_FACTOR * most, owner, tensors)
+
+    def _keeps_up(self, most: int, owner: Any, tensors: Sequence[Any]) -> bool:
+        """Forward plus backward, on a part of the input with no more than `most` values."""
+        replacement = self.replacement
         with probe.aside():
             part = replacement.timing_sample(most, *tensors) if tensors[0].numel() > most else tensors
             inputs = probe.leaves(part, replacement.constant)
@@ -204,7 +212,9 @@ class Guard:
             writable = self._find_writable(owner, tensors, needs)
 
             def fused(*given: Any) -> Any:
-                return replacement.fused(owner, *_with_copies(given, writable))
+                # A view is copied as lazily as an activation, and a leaf is not.
+                views = [t.view_as(t) if needs[i] and i in writable else t for i, t in enumerate(given)]
+                return replacement.fused(owner, *_with_copies(views, writable))
 
             def work(function: Any) -> timing.Work:
                 return lambda: probe.evaluate(function, inputs, lambda ys: [*map(torch.ones_like, ys)])

@@ -51,6 +51,31 @@ def test_two_steps_match_float64(shape, settings, dtype, last):
     assert ran("batchnorm")
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("channels", [1, 19, 32])
+def test_a_16_bit_layer_matches_float64(dtype, channels):
+    layer = randomized(nn.BatchNorm2d(channels)).to(dtype)
+    exact = copy.deepcopy(layer).double()
+    only(layer, batchnorm=True)
+    x, grad = torch.randn(2, 6, channels, 5, 5).to(dtype)
+    results = []
+    for model, given_x in ((layer, x), (exact, x.double())):
+        y = model(given_x)
+        results.append([y, *torch.autograd.grad(y, [*model.parameters()], grad.to(y)), *model.buffers()])
+    for got, want in zip(*results, strict=True):
+        close(got.double(), want.double(), TOLERANCE[dtype])
+    assert feature("batchnorm")["calls"] == 2
+
+
+def test_strided_parameters_and_statistics_are_left_to_torch():
+    model, stock = with_twin(nn.BatchNorm1d(3), batchnorm=True)
+    x = torch.randn(9, 3)
+    for layer in (model, stock):
+        layer.running_var, layer.weight = torch.arange(6.0)[::2], nn.Parameter(torch.arange(6.0)[1::2])
+    assert_matches(model, stock, lambda m: m(x))
+    assert torch.equal(model.running_var, stock.running_var)
+
+
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
 @pytest.mark.parametrize("last", [False, True])
 def test_the_variance_survives_a_large_mean_an_outlier_and_a_constant(backend, last):

@@ -21,7 +21,7 @@ _ROWS, _PLANE = 256, 2048
 
 
 @functools.lru_cache(256)
-def _tiling(outer: int, channels: int, inner: int) -> tuple[Any, int]:
+def tiling(outer: int, channels: int, inner: int) -> tuple[Any, int]:
     """The kernels' `Shape`, and its number of tiles."""
     tile_inner = min(inner, _PLANE)
     tile_outer = min(_ROWS, max(16, outer // 16) if inner == 1 else _PLANE // tile_inner)
@@ -39,24 +39,24 @@ def _parameter(x: Tensor, given: Tensor | None, default: float) -> Tensor:
 
 class _Kernels(Steps):
     def moments(self, x: Tensor, eps: float) -> Tensor:
-        shape, tiles = _tiling(*extents(x))
+        shape, tiles = tiling(*extents(x))
         _moments(x, _rows(x, 3 * tiles), stats := _rows(x, 4), eps, shape, x.dtype)
         return stats
 
     def normalize(self, x: Tensor, stats: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        y, (shape, _) = torch.empty_like(x), _tiling(*extents(x))
+        y, (shape, _) = torch.empty_like(x), tiling(*extents(x))
         _normalize(x, stats, _parameter(x, weight, 1), _parameter(x, bias, 0), y, shape, x.dtype)
         return y
 
     def sums(self, grad: Tensor, x: Tensor, stats: Tensor) -> Tensor:
-        shape, tiles = _tiling(*extents(x))
+        shape, tiles = tiling(*extents(x))
         _sums(grad, x, stats, _rows(x, 3 * tiles), sums := _rows(x, 2), shape, x.dtype)
         return sums
 
     def input_grad(
         self, grad: Tensor, x: Tensor, stats: Tensor, weight: Tensor | None, sums: Tensor
     ) -> Tensor:
-        dx, (shape, _) = torch.empty_like(x), _tiling(*extents(x))
+        dx, (shape, _) = torch.empty_like(x), tiling(*extents(x))
         _input_grad(grad, x, stats, _parameter(x, weight, 1), sums, _rows(x, 3), dx, shape, x.dtype)
         return dx
 

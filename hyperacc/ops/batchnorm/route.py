@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hyperacc.ops import native
-from hyperacc.ops.batchnorm.cpu import STEPS
-from hyperacc.ops.batchnorm.reference import MEAN, RSTD, VARIANCE, extents, laid_out_like, memory_format
+from hyperacc.ops.batchnorm.cpu import tiling
+from hyperacc.ops.batchnorm.reference import extents, laid_out_like, memory_format
 from hyperacc.ops.core.route import Route, bucket, halved_until, values
 
 #: Values: the fewest that repay a call, the fewest on which we usually win, and the most in a sample.
-_FEWEST, _LARGE, _MOST = 1 << 16, 1 << 19, 1 << 20
+_FEWEST, _LARGE, _MOST = 1 << 16, 1 << 17, 1 << 20
+
+_forward = native.Kernel("ha_batch_norm_forward", "pppppppppffpii")
+_backward = native.Kernel("ha_batch_norm_backward", "ppppppppppii")
 
 
 class Norm(NamedTuple):
@@ -34,8 +36,17 @@ def _norm(x: Tensor, *per_channel: Tensor | None) -> Norm | None:
         return None
     given = [t for t in per_channel if t is not None]
     dtype = given[0].dtype if given else x.dtype
-    fit = all(t.shape == x.shape[1:2] and t.dtype == dtype and t.is_cpu for t in given)
+    fit = all(t.shape == x.shape[1:2] and t.dtype == dtype and t.is_cpu and t.is_contiguous() for t in given)
     return Norm(x.dtype, dtype, *extents(x)) if fit and dtype in (x.dtype, torch.float32) else None
+
+
+def _per_channel(x: Tensor, problem: Norm) -> Tensor:
+    return x.new_empty(problem.channels, dtype=problem.stats_dtype)
+
+
+def _settings(problem: Norm) -> tuple[Any, ...]:
+    shape, _ = tiling(problem.outer, problem.channels, problem.inner)
+    return shape, problem.dtype, problem.stats_dtype
 
 
 class _Route(Route[Norm]):
@@ -51,7 +62,7 @@ class _Route(Route[Norm]):
 
     def usually_wins(self, problem: Norm) -> bool:
         is_large = problem.outer * problem.channels * problem.inner >= _LARGE
-        return native.is_tuned() and is_large and (problem.inner >= 64 or problem.channels <= 64)
+        return native.is_tuned() and is_large and (problem.inner == 1 or problem.inner >= 64)
 
     def _tensors(self, problem: Norm, salt: int) -> tuple[Tensor, Tensor]:
         """An input, and a positive value for each channel."""
@@ -70,15 +81,11 @@ class Forward(_Route):
 
     def run(self, problem: Norm, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
         running_mean, running_var, _, momentum, eps = rest
-        stats = STEPS.moments(x, eps)
-        if not math.isfinite(stats.sum()):
-            return None  # torch's sums decide between infinity and NaN
-        for running, row in ((running_mean, MEAN), (running_var, VARIANCE)):
-            if running is not None:
-                # torch's kernel does not raise their version either.
-                running.data.copy_(running.float().lerp(stats[row], momentum))
-        saved = (stats[row].to(problem.stats_dtype, copy=True) for row in (MEAN, RSTD))
-        return STEPS.normalize(x, stats, weight, bias), *saved
+        results = torch.empty_like(x), _per_channel(x, problem), _per_channel(x, problem)
+        done = native.struct(0)
+        inputs = x, weight, bias, running_mean, running_var  # as in torch, no version counter rises
+        _forward(*inputs, *results, done, momentum, eps, *_settings(problem))
+        return results if done[0] else None  # torch's sums decide between infinity and NaN
 
     def sample(self, problem: Norm) -> tuple[Any, ...]:
         x, each = self._tensors(problem, 0)
@@ -100,16 +107,14 @@ class Backward(_Route):
 
     def run(self, problem: Norm, grad: Tensor, x: Tensor, weight: Any, *rest: Any) -> Any:
         _, _, mean, rstd, _, _, needs = rest
-        count = mean.new_full(mean.shape, problem.outer * problem.inner, dtype=torch.float32)
-        stats, grad = torch.stack([count, mean.float(), rstd.float(), count]), laid_out_like(x, grad)
-        sums = STEPS.sums(grad, x, stats)
-        if not math.isfinite(sums.sum()):
-            return None
-        return (
-            STEPS.input_grad(grad, x, stats, weight, sums) if needs[0] else None,
-            (sums[1] * stats[RSTD]).to(problem.stats_dtype) if needs[1] else None,
-            sums[0].to(problem.stats_dtype, copy=True) if needs[2] else None,
+        results = (
+            torch.empty_like(x) if needs[0] else None,
+            _per_channel(x, problem) if needs[1] else None,
+            _per_channel(x, problem) if needs[2] else None,
         )
+        done = native.struct(0)
+        _backward(laid_out_like(x, grad), x, weight, mean, rstd, *results, done, *_settings(problem))
+        return results if done[0] else None
 
     def sample(self, problem: Norm) -> tuple[Any, ...]:
         (x, weight), (grad, rstd) = self._tensors(problem, 0), self._tensors(problem, 2)
