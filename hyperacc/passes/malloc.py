@@ -33,7 +33,7 @@ class KeepMapped(Pass):
 
     _steps = 0
     _next_check = 0.0
-    #: The most that was resident one step after a release, when only what a step touches is mapped.
+    #: The most that was resident after the first steps or one after a release, which leave few stale holes.
     _working_set = 0
     _just_released = False
     _active = False
@@ -75,9 +75,9 @@ class KeepMapped(Pass):
             return
         self._next_check = monotonic() + _SECONDS_BETWEEN_CHECKS
         resident = psutil.Process().memory_info().rss
-        if self._just_released and not settling:
+        if settling or self._just_released:
             self._working_set, self._just_released = max(self._working_set, resident), False
-        elif settling or resident > _BOUND * self._working_set:
+        elif resident > _BOUND * self._working_set:
             heap.release_holes()
             self._just_released = True
             self.outcome.count("releases")
