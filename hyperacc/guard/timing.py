@@ -12,9 +12,11 @@ from hyperacc.hardware import devices
 Work = Callable[[], object]
 
 _ROUNDS = 7
-#: Seconds after which two rounds are enough, and a share below which they are. A loss is not believed so
-#: soon, because the first rounds may be faulting fresh pages in.
-_BUDGET, _CLEAR_WIN = 0.02, 0.7
+#: A share of the original's time that counts as a clear win.
+_CLEAR_WIN = 0.9
+#: Seconds after which two rounds are enough. Anything but a clear win gets longer, because a replacement's
+#: first rounds may be faulting its working memory in.
+_FOR_A_WIN, _OTHERWISE = 0.005, 0.08
 
 
 def time_share(original: Work, replacement: Work, device: torch.device) -> float:
@@ -27,7 +29,7 @@ def time_share(original: Work, replacement: Work, device: torch.device) -> float
         theirs.append(seconds(original))
         ours.append(seconds(replacement))
         share = min(ours) / max(min(theirs), 1e-9)
-        is_settled = sum(theirs + ours) > _BUDGET or share < _CLEAR_WIN
+        is_settled = sum(theirs + ours) > (_FOR_A_WIN if share < _CLEAR_WIN else _OTHERWISE)
         if len(ours) == _ROUNDS or (len(ours) > 1 and is_settled):
             return share
 

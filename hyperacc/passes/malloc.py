@@ -33,7 +33,7 @@ class KeepMapped(Pass):
 
     _steps = 0
     _next_check = 0.0
-    #: The most that was resident after the first steps or one after a release, which leave few stale holes.
+    #: The most that was resident one step after a release, when only what a step touches is mapped.
     _working_set = 0
     _just_released = False
     _active = False
@@ -70,14 +70,15 @@ class KeepMapped(Pass):
         self._steps += 1
         if self._steps == 1 and self._active:
             heap.keep_mapped(largest=True)
-        settling = self._steps <= _SETTLING_STEPS
-        if not self._active or not (settling or self._just_released or monotonic() > self._next_check):
+        is_due = self._steps <= _SETTLING_STEPS or self._just_released or monotonic() > self._next_check
+        if not (self._active and is_due):
             return
         self._next_check = monotonic() + _SECONDS_BETWEEN_CHECKS
         resident = psutil.Process().memory_info().rss
-        if settling or self._just_released:
+        if self._just_released:
             self._working_set, self._just_released = max(self._working_set, resident), False
-        elif resident > _BOUND * self._working_set:
+        elif self._steps >= _SETTLING_STEPS and resident > _BOUND * self._working_set:
+            # The first release also lets the pages come back as huge ones, which `thp` has asked for by now.
             heap.release_holes()
             self._just_released = True
             self.outcome.count("releases")
