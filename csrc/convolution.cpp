@@ -6,7 +6,7 @@
 namespace ha {
 namespace {
 
-// Mirrors `Direct.geometry` in hyperacc/ops/layers/conv/direct.py.
+// Mirrors `_geometry` in hyperacc/ops/layers/conv/direct.py.
 struct Geometry {
   i64 n, c, h, w, out_c, out_h, out_w, kernel_h, kernel_w, stride_h, stride_w, pad_h, pad_w, threads;
 

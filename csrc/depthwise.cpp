@@ -6,7 +6,7 @@ namespace {
 
 constexpr i64 kMaxTaps = 121;
 
-// Mirrors `Depthwise.geometry` in hyperacc/ops/layers/conv/depthwise.py.
+// Mirrors `_geometry` in hyperacc/ops/layers/conv/depthwise.py.
 struct Geometry {
   i64 n, c, h, w, out_h, out_w, kernel_h, kernel_w, stride_h, stride_w, pad_h, pad_w;
 };

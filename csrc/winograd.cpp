@@ -16,7 +16,8 @@ template <> constexpr float kMatrix<6>[6][6] = {
 template <> constexpr float kMatrix<4>[6][4] = {
     {1, 0, 0, 0}, {1, 1, 1, 1}, {1, -1, 1, -1}, {1, 0.5f, 0.25f, 0.125f}, {1, -2, 4, -8}, {0, 0, 0, 1}};
 
-// Mirrors `Winograd.transform`. Tile (ty, tx) starts at pixel (4 ty - pad_h, 4 tx - pad_w).
+// Mirrors `_convert` in hyperacc/ops/layers/conv/winograd.py.
+// Tile (ty, tx) starts at pixel (4 ty - pad_h, 4 tx - pad_w).
 struct Geometry {
   i64 n, c, h, w, tiles_h, tiles_w, pad_h, pad_w, plane;
 };

@@ -14,7 +14,7 @@ constexpr float kG[6][3] = {{1, 0, 0},
                             {1.0f / 15, -2.0f / 15, 4.0f / 15},
                             {0, 0, 1}};
 
-// Mirrors `Winograd.sizes`. The planes are the first strides of the input's and of the output's tiles.
+// Mirrors `_sizes`. The planes are the first strides of the input's and of the output's tiles.
 struct Sizes {
   i64 tiles, inputs, outputs, input_plane, output_plane, threads;
 };

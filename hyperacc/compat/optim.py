@@ -24,7 +24,11 @@ Lists = list[list[Any]]
 
 _GATHER = "_init_group"
 _ADAM_LISTS = ["params_with_grad", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "state_steps"]
-_LISTS = {Adam: _ADAM_LISTS, AdamW: _ADAM_LISTS, SGD: ["params", "grads", "momentum_buffer_list"]}
+_LISTS: dict[type[Optimizer], list[str]] = {
+    Adam: _ADAM_LISTS,
+    AdamW: _ADAM_LISTS,
+    SGD: ["params", "grads", "momentum_buffer_list"],
+}
 
 
 @dataclass(frozen=True)

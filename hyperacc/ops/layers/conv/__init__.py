@@ -16,6 +16,7 @@ from hyperacc.ops.layers.conv.depthwise import Depthwise
 from hyperacc.ops.layers.conv.direct import Direct, Pointwise
 from hyperacc.ops.layers.conv.kernel import Convolution, ConvolutionKernel, empty_image, pixels
 from hyperacc.ops.layers.conv.winograd import Winograd
+from hyperacc.ops.transpose import copy_image
 
 _LAST = torch.channels_last
 _KERNELS: tuple[type[ConvolutionKernel], ...] = (Winograd, Direct, Pointwise, Depthwise)
@@ -157,7 +158,7 @@ class Forward(_Route):
             target = kernel.workspace.beside("y", output)
             kernel.forward(kernel.workspace.channels_last("x", inputs), weight, target)
             if target is not output:
-                output.copy_(target)
+                copy_image(output, target)
         return y if bias is None else y.add_(bias.view(-1, 1, 1))
 
     def sample(self, problem: Convolution) -> tuple[Any, ...]:
@@ -185,7 +186,7 @@ class Backward(_Route):
             dweight = _added(dweight, kernel.backward(grads, inputs, filters, target))
             dbias = _added(dbias, pixels(grads).sum(0) if problem.needs[2] else None)
             if output is not None and target is not None and target is not output:
-                output.copy_(target)
+                copy_image(output, target)
         if dweight is not None and filters is not weight:
             dweight = dweight.contiguous(memory_format=_LAST)
         return dx, dweight, dbias

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hyperacc.ops.transpose import copy_image
+
 
 @functools.lru_cache(maxsize=4096)
 def _output_size(*settings: tuple[int, ...]) -> tuple[int, ...]:
@@ -65,7 +67,7 @@ class Workspace:
 
     def channels_last(self, name: str, image: Tensor) -> Tensor:
         copy = self.beside(name, image)
-        return image if copy is image else copy.copy_(image)
+        return image if copy is image else copy_image(copy, image)
 
 
 class ConvolutionKernel(ABC):

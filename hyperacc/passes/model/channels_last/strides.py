@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
+from hyperacc.ops.transpose import copy_image
+
 
 @functools.lru_cache(maxsize=1024)
 def _contiguous_strides(shape: torch.Size) -> tuple[int, ...]:
@@ -22,7 +24,8 @@ def is_stock(tensor: Tensor) -> bool:
 def rearrange(tensor: Tensor, layout: torch.memory_format) -> None:
     """For a tensor that has no alias. Its version counter stays, and so do the errors that rest on it."""
     with torch.inference_mode(tensor.is_inference()):
-        tensor.data = tensor.detach().clone(memory_format=layout)
+        values = tensor.detach()
+        tensor.data = copy_image(torch.empty_like(values, memory_format=layout), values)
 
 
 @unserializable_hook
