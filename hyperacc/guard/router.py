@@ -84,9 +84,9 @@ class Router:
     def _decide(self, problem: Any, deterministic: bool) -> bool:
         route, outcome = self.route, self._policy.outcome
         must_win = not route.is_exact and (self._policy.auto or route.may_lose_badly(problem))
-        if self._policy.auto and route.is_small(problem):
+        if self._policy.auto and (reason := route.not_worth_trying(problem)):
             if outcome.backend is None:
-                outcome.default_reason = "its calls are too small to gain"
+                outcome.default_reason = reason
             return False
         if must_win and deterministic:
             outcome.note("chosen without timing, because deterministic algorithms are on")
@@ -120,9 +120,10 @@ class Router:
         with probe.running():
             args, stock = self.route.sample(problem), dispatcher.operator(self.route.operator)
             theirs, ours = self._unshared(args), self._unshared(args)
-            problem = self.route.describe(*args)
-            original = functools.partial(stock, *theirs)
-            replacement = functools.partial(self.route.run, problem, *ours)
+            keywords = self.route.sample_keywords(problem)
+            problem = self.route.describe(*args, **keywords)
+            original = functools.partial(stock, *theirs, **keywords)
+            replacement = functools.partial(self.route.run, problem, *ours, **keywords)
             self._compare(self._effects(original(), theirs), self._effects(replacement(), ours))
             return not timed or timing.time_share(original, replacement, _CPU) <= _MAX_TIME_RATIO
 

@@ -4,6 +4,7 @@ from hyperacc.guard import timing
 from hyperacc.ops.batchnorm import route as batchnorm
 from hyperacc.ops.layers import bernoulli, conv, matmul
 from hyperacc.ops.layers.attention import flash
+from hyperacc.ops.layers.matmul import gemm
 
 
 @pytest.fixture(autouse=True)
@@ -11,6 +12,7 @@ def everything_wins():
     """At the sizes of these tests, auto would otherwise keep most originals."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(timing, "time_share", lambda *_: 0.5)
+        patch.setattr(gemm, "torch_is_at_its_best", lambda: False)
         for module, name in [
             (matmul, "_FEWEST"),
             (conv, "_SMALLEST"),

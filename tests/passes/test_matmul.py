@@ -8,6 +8,7 @@ from torch import nn
 import hyperacc
 from hyperacc import compat
 from hyperacc.guard import timing
+from hyperacc.hardware import processor
 from hyperacc.ops import native
 from hyperacc.ops.layers.matmul import gemm
 from tests.helpers import (
@@ -22,6 +23,11 @@ from tests.helpers import (
     routed,
     with_twin,
 )
+
+
+@pytest.fixture
+def on_amd(monkeypatch):
+    monkeypatch.setattr(processor, "identity", lambda: "vendor_id : AuthenticAMD")
 
 
 def net():
@@ -91,7 +97,7 @@ def test_widening_matches_under_autocast(dtype, monkeypatch):
 
 
 @pytest.mark.parametrize(("share", "status"), [(0.4, "applied"), (0.97, "skipped")])
-def test_auto_uses_it_only_where_it_measures_faster(share, status, monkeypatch):
+def test_auto_uses_it_only_where_it_measures_faster(share, status, on_amd, monkeypatch):
     monkeypatch.setattr(timing, "time_share", lambda *_: share)
     model = only(net(), matmul="auto")
     model(torch.randn(64, 130)).sum().backward()
@@ -99,7 +105,17 @@ def test_auto_uses_it_only_where_it_measures_faster(share, status, monkeypatch):
     assert feature("matmul")["status"] == status
 
 
-def test_lengths_that_vary_are_timed_once_for_each_power_of_two(monkeypatch):
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
+@pytest.mark.parametrize(("dtype", "tried"), [(torch.float32, False), (torch.bfloat16, True)], ids=str)
+def test_on_intel_auto_spends_no_timing_on_float32(dtype, tried, monkeypatch):
+    timed = []
+    monkeypatch.setattr(processor, "identity", lambda: "vendor_id : GenuineIntel")
+    monkeypatch.setattr(timing, "time_share", lambda *_: timed.append(1) or 0.5)
+    only(nn.Linear(256, 256, dtype=dtype), matmul="auto")(torch.randn(256, 256, dtype=dtype))
+    assert (bool(timed), bool(feature("matmul")["calls"])) == (tried, tried)
+
+
+def test_lengths_that_vary_are_timed_once_for_each_power_of_two(on_amd, monkeypatch):
     timed = []
     monkeypatch.setattr(timing, "time_share", lambda *_: timed.append(1) or 0.5)
     model = only(nn.Linear(256, 256), matmul="auto")

@@ -42,9 +42,16 @@ class Route(ABC, Generic[Problem]):
     def sample(self, problem: Problem) -> tuple[Any, ...]:
         """The arguments of a call with this problem."""
 
+    def sample_keywords(self, problem: Problem) -> dict[str, Any]:
+        return {}
+
     @abstractmethod
     def usually_wins(self, problem: Problem) -> bool:
         """The choice where no timing may decide."""
+
+    def not_worth_trying(self, problem: Problem) -> str | None:
+        """Why auto leaves this problem to torch without a timing."""
+        return "its calls are too small to gain" if self.is_small(problem) else None
 
     def may_lose_badly(self, problem: Problem) -> bool:
         """True where the kernel must be faster even when its feature is on."""

@@ -13,8 +13,9 @@ from hyperacc.ops.core.route import Route, bucket, values
 from hyperacc.ops.layers.attention import flash
 
 _FORWARD = "_scaled_dot_product_flash_attention_for_cpu"
-#: The most heads, and the most queries and keys, in a timed sample.
-_MOST_HEADS, _LONGEST = 8, 384
+#: The most heads, queries or keys, and scores in a timed sample. A smaller one would time our Python.
+_MOST_HEADS, _LONGEST, _MOST_SCORES = 64, 384, 8 * 384 * 384
+_HEADS_IN_A_ROW = 8
 
 
 class Attention(NamedTuple):
@@ -25,6 +26,8 @@ class Attention(NamedTuple):
     keys: int
     width: int
     causal: bool
+    #: A mask costs torch's kernel more than ours.
+    masked: bool
 
 
 def _attention(
@@ -34,7 +37,8 @@ def _attention(
         return None
     if mask is not None and (causal or mask.dtype == torch.bool or mask.dim() == 3):
         return None
-    return Attention(q.dtype, len(q) * q.shape[1], q.shape[2], k.shape[2], q.shape[3], causal)
+    batch, heads, queries, width = q.shape
+    return Attention(q.dtype, batch * heads, queries, k.shape[2], width, causal, mask is not None)
 
 
 def _is_finite(*tensors: Tensor) -> bool:
@@ -49,8 +53,8 @@ class _Route(Route[Attention]):
     def representative(self, problem: Attention) -> Attention:
         queries, keys = (min(bucket(length), _LONGEST) for length in (problem.queries, problem.keys))
         enough = -(-flash.FEWEST // (queries * keys))
-        heads = max(min(bucket(problem.heads), _MOST_HEADS), enough)
-        return problem._replace(heads=heads, queries=queries, keys=keys)
+        heads = min(bucket(problem.heads), _MOST_HEADS, _MOST_SCORES // (queries * keys))
+        return problem._replace(heads=max(heads, enough), queries=queries, keys=keys)
 
     def usually_wins(self, problem: Attention) -> bool:
         is_busy = problem.heads >= torch.get_num_threads() and problem.queries >= 32
@@ -59,9 +63,16 @@ class _Route(Route[Attention]):
     def may_lose_badly(self, problem: Attention) -> bool:
         return problem.dtype != torch.float32  # torch may have AMX
 
+    def sample_keywords(self, problem: Attention) -> dict[str, Any]:
+        if not problem.masked:
+            return {}
+        hidden = torch.full((problem.queries, problem.keys), -torch.inf, dtype=problem.dtype, device="cpu")
+        return {"attn_mask": hidden.triu(1)}
+
     def _inputs(self, problem: Attention) -> list[Tensor]:
         lengths = problem.queries, problem.keys, problem.keys
-        shapes = [(1, length, problem.heads, problem.width) for length in lengths]
+        heads = min(problem.heads, _HEADS_IN_A_ROW)
+        shapes = [(math.ceil(problem.heads / heads), length, heads, problem.width) for length in lengths]
         return [values(*shape, dtype=problem.dtype, salt=i).transpose(1, 2) for i, shape in enumerate(shapes)]
 
 
@@ -108,7 +119,8 @@ class Backward(_Route):
 
     def sample(self, problem: Attention) -> tuple[Any, ...]:
         inputs = self._inputs(problem)
-        out, logsumexp = getattr(torch.ops.aten, _FORWARD)(*inputs, 0.0, problem.causal)
+        attend = getattr(torch.ops.aten, _FORWARD)
+        out, logsumexp = attend(*inputs, 0.0, problem.causal, **self.sample_keywords(problem))
         return inputs[0].flip(2), *inputs, out, logsumexp, 0.0, problem.causal
 
 

@@ -83,6 +83,12 @@ class Mm(Route[Product]):
         fewest = _FEWEST if problem.dtype == torch.float32 else _FEWEST // 16
         return problem.batch * problem.m * problem.n * problem.k < fewest
 
+    def not_worth_trying(self, problem: Product) -> str | None:
+        # The two are level there, so a timing would cost every job and pick its winners by noise.
+        if problem.dtype == torch.float32 and gemm.torch_is_at_its_best():
+            return "torch's float32 product is as fast on Intel's CPUs"
+        return super().not_worth_trying(problem)
+
     def representative(self, problem: Product) -> Product:
         most = _MOST if problem.dtype == torch.float32 else _MOST_NARROW
 

@@ -13,8 +13,13 @@ _kernel = native.Kernel("ha_gemm", "ppppp")
 _BLOCK = 1536
 
 
+def torch_is_at_its_best() -> bool:
+    """torch multiplies through MKL, which is tuned only for Intel's CPUs."""
+    return torch.backends.mkl.is_available() and processor.is_intel()
+
+
 def is_ahead_of_torch() -> bool:
-    """Judged without timing: torch multiplies through MKL, which is at its best only on Intel's CPUs."""
+    """Judged without timing."""
     return native.is_tuned() and torch.backends.mkl.is_available() and not processor.is_intel()
 
 
