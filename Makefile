@@ -4,21 +4,24 @@ BIN := $(VENV)/bin
 # The tests start hundreds of processes, each of which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint docs sanitize packages versions
+.PHONY: setup demo test slow lint docs sanitize packages versions
 
 setup: $(VENV)/.installed
 
 # Installing again rebuilds the C++ kernels.
 $(VENV)/.installed: pyproject.toml CMakeLists.txt hyperacc_startup.pth $(wildcard csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
 	touch $@
 
 demo: setup
 	$(BIN)/python examples/lightning/train_llama.py
 
 test: setup
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+
+slow: setup
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
 
 lint: setup
 	$(BIN)/ruff check .

@@ -202,6 +202,10 @@ if importlib.util.find_spec("triton"):
     DEVICES["triton"] = "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def needs(package, least):
     """Skips a test of something that an older release lacks."""
     found = Version(importlib.metadata.version(package)).release

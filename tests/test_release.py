@@ -1,5 +1,7 @@
 """What holds for the package as a whole: optional dependencies, long runs, and the README."""
 
+import pytest
+
 from tests.helpers import python
 
 WITHOUT_EXTRAS = """
@@ -89,11 +91,13 @@ def growth(script):
     return (after[0] - before[0]) / 2**20, after[1] - before[1]
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_ten_thousand_steps():
     megabytes, objects = growth(MANY_STEPS)
     assert megabytes < 4 and objects < 500
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_fifty_fits():
     megabytes, objects = growth(MANY_FITS)
     assert megabytes < 20 and objects < 1000

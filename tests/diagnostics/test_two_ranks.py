@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from hyperacc.cli import main
-from tests.helpers import ROOT, run
+from tests.helpers import ROOT, run, slow
 
 JOB = ROOT / "tests/diagnostics/job.py"
 COMM = "comm: {train_timeout_seconds: 2, init_timeout_seconds: 100}"
@@ -39,8 +39,17 @@ def line_of(comment):
 
 
 @needs_recorder
-@pytest.mark.parametrize("fault", ["sleep", "skip", "kill"])
-@pytest.mark.parametrize("style", ["lightning", "accelerate"])
+@pytest.mark.parametrize(
+    ("style", "fault"),
+    [
+        ("accelerate", "sleep"),
+        slow("accelerate", "skip"),
+        ("accelerate", "kill"),
+        ("lightning", "sleep"),
+        ("lightning", "skip"),
+        slow("lightning", "kill"),
+    ],
+)
 def test_trace_names_the_rank(style, fault, capsys):
     if style == "accelerate":
         done = launch(["accelerate", "launch", "--config", "two.yaml", JOB, style, fault], COMM)

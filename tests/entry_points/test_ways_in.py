@@ -105,12 +105,15 @@ TWO_RANKS = {
     "torchrun fsdp": ([*RUN, *TORCHRUN, "plain", "--strategy=fsdp"], {}),
     "torchrun fsdp2": ([*RUN, *TORCHRUN, "plain", "--strategy=fsdp2"], {}),
 }
+MARKS = {
+    "ddp_spawn": [pytest.mark.slow],
+    "lightning fsdp2": [pytest.mark.slow, needs("torch", "2.6")],
+    "torchrun fsdp2": [needs("torch", "2.6")],
+}
 
 
 @two_cpus
-@pytest.mark.parametrize(
-    "way", [pytest.param(way, marks=needs("torch", "2.6") if "fsdp2" in way else ()) for way in TWO_RANKS]
-)
+@pytest.mark.parametrize("way", [pytest.param(way, marks=MARKS.get(way, ())) for way in TWO_RANKS])
 def test_two_ranks_match_stock_on_disjoint_cpus(way):
     launch(*TWO_RANKS[way])
     for number in range(2):

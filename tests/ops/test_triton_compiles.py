@@ -4,12 +4,12 @@ import sys
 import pytest
 
 from hyperacc.ops.operator import OPERATORS
-from tests.helpers import run
+from tests.helpers import run, slow
 
 pytest.importorskip("triton", minversion="3.6", reason="compile_kernels needs the interface of Triton 3.6")
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx90a", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_90", "gfx90a", slow("sm_80"), slow("gfx942")])
 def test_every_kernel_compiles(target):
     done = run(
         sys.executable, "-m", "tests.ops.compile_kernels", target, env={"TRITON_INTERPRET": None}, timeout=600
