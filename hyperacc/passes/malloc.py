@@ -13,8 +13,9 @@ import psutil
 from hyperacc.hardware import heap, limits
 from hyperacc.passes.base import Declined, Pass, Phase
 
-#: Resident memory may exceed what one step touches by this factor before free pages are given back.
-_BOUND = 1.05
+#: Free pages are given back before resident memory exceeds what one step touches by this factor. That is
+#: as late as possible, because the next step must fault them in again.
+_BOUND = 1.1
 #: Shares of the job's memory that must be available to start on auto, and to go on.
 _TO_START, _TO_CONTINUE = 0.3, 0.1
 #: Optimizer state appears in the first step, so the heap has its shape after the second.
@@ -33,8 +34,9 @@ class KeepMapped(Pass):
 
     _steps = 0
     _next_check = 0.0
-    #: The most that was resident one step after a release, when only what a step touches is mapped.
+    #: What is resident one step after a release, when only what a step touches is mapped.
     _working_set = 0
+    _resident = 0
     _just_released = False
     _active = False
 
@@ -75,9 +77,12 @@ class KeepMapped(Pass):
             return
         self._next_check = monotonic() + _SECONDS_BETWEEN_CHECKS
         resident = psutil.Process().memory_info().rss
+        growth, self._resident = max(0, resident - self._resident), resident
         if self._just_released:
-            self._working_set, self._just_released = max(self._working_set, resident), False
-        elif self._steps >= _SETTLING_STEPS and resident > _BOUND * self._working_set:
+            self._just_released, known = False, self._working_set or resident
+            # One reading may be high only because that step's blocks were badly placed.
+            self._working_set = max(known, (known + resident) // 2)
+        elif self._steps >= _SETTLING_STEPS and resident + growth > _BOUND * self._working_set:
             # The first release also lets the pages come back as huge ones, which `thp` has asked for by now.
             heap.release_holes()
             self._just_released = True

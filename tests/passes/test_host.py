@@ -1,12 +1,16 @@
 import gc
+import itertools
 import json
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from torch import nn
 
 import hyperacc
 from hyperacc.hardware import heap, limits
+from hyperacc.passes import malloc
 from tests.helpers import feature, only, python
 
 SWITCH = "sys/kernel/mm/transparent_hugepage/enabled"
@@ -121,6 +125,23 @@ def test_malloc_is_taken_back_when_memory_runs_short(host):
     host(container(0.95))
     step()
     assert feature("malloc")["status"] == "reverted"
+
+
+@pytest.mark.parametrize(
+    ("later", "releases"),
+    [([1020, 1040, 1060, 1070, 1070], 1), ([1070, 1000, 1000], 2), ([1040, 1080, 1000], 2)],
+    ids=["varying lengths", "a leap", "a steady rise"],
+)
+def test_malloc_gives_pages_back_only_when_on_course_for_the_bound(later, releases, host, monkeypatch):
+    host(container(0.2))
+    process, released = SimpleNamespace(rss=0), []
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: process)
+    monkeypatch.setattr(malloc, "monotonic", itertools.count().__next__)
+    monkeypatch.setattr(heap, "release_holes", lambda: released.append(process.rss))
+    only(nn.Linear(1, 1), malloc="auto")
+    for process.rss in [900, 1000, 1000, *later]:
+        step()
+    assert len(released) == releases
 
 
 def test_malloc_yields_to_the_users_tuning(monkeypatch):
