@@ -17,14 +17,14 @@ speedups = {(row["workload"], row["contender"]): row["speedup"] for row in rows}
 workloads = [name for name in dict.fromkeys(row["workload"] for row in rows) if name != "tiny"]
 
 plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"})
-figure, axes = plt.subplots(figsize=(8, 3), layout="constrained")
+figure, axes = plt.subplots(figsize=(10, 3), layout="constrained")
 for offset, (contender, (label, colour)) in enumerate(BARS.items(), start=-1):
     measured = [i for i, name in enumerate(workloads) if (name, contender) in speedups]
     heights = [speedups[workloads[i], contender] for i in measured]
     bars = axes.bar([i + 0.28 * offset for i in measured], heights, 0.26, label=label, color=colour)
     axes.bar_label(bars, fmt="%.2f", fontsize=8)
 axes.axhline(1, color="black", linewidth=0.6, linestyle=":", zorder=0)
-axes.set_xticks(range(len(workloads)), workloads)
+axes.set_xticks(range(len(workloads)), workloads, fontsize=8)
 axes.set_ylabel("speed-up over stock")
 axes.spines[["top", "right"]].set_visible(False)
 axes.legend(ncols=3, frameon=False, loc="upper left")
