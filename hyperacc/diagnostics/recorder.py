@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import pickle
 import re
@@ -37,15 +38,15 @@ def _recorded() -> dict[str, Any]:
     return record
 
 
-def _stacks(error: BaseException | None) -> dict[str, traceback.StackSummary]:
-    """Each thread's frames, outermost first. The main thread comes first, at the error if there is one."""
+def _stacks(error: BaseException | None, raised_in: str) -> dict[str, traceback.StackSummary]:
+    """Each thread's frames, outermost first. The main thread comes first. One that raised is at its error."""
     frames = sys._current_frames()
     threads = [thread for thread in threading.enumerate() if not thread.name.startswith("hyperacc")]
     stacks = {t.name: traceback.extract_stack(frames[t.ident]) for t in threads if t.ident in frames}
     if error is not None and error.__traceback__ is not None:
         callers = traceback.extract_stack(error.__traceback__.tb_frame)[:-1]
         whole = traceback.StackSummary.from_list([*callers, *traceback.extract_tb(error.__traceback__)])
-        stacks[threading.current_thread().name] = whole
+        stacks[raised_in] = whole
     return stacks
 
 
@@ -87,7 +88,8 @@ class Recorder(Instrument):
 
     def failed(self, error: BaseException) -> None:
         gist = re.sub(r"\[\S+:\d+\] ", "", summary(error)).split(". ")[0]  # without the C++ source line
-        self.dump(f"raised {gist}", error)
+        dump = functools.partial(self.dump, error=error, raised_in=threading.current_thread().name)
+        signals.with_patience(dump, f"raised {gist}")
 
     def _watch_collectives(self) -> None:
         """torch logs a failed collective while it handles the error, even one that the program catches."""
@@ -114,14 +116,14 @@ class Recorder(Instrument):
             if self._stopped.wait(min(left, 1.0) if left > 0 else 0.25):
                 return
 
-    def dump(self, reason: str, error: BaseException | None = None) -> None:
-        """Never raises. May be called from any thread."""
+    def dump(self, reason: str, error: BaseException | None = None, raised_in: str = "") -> None:
+        """Never raises. Not for the main thread, where SIGTERM's handler would wait for the lock it holds."""
         if not self._lock.acquire(timeout=30):
             return
         try:
             # Once the group is destroyed, a dump would say less than the one that it replaces.
             if ranks.has_group() or not self._had_group:
-                self._had_group, stacks, record = ranks.has_group(), _stacks(error), _recorded()
+                self._had_group, stacks, record = ranks.has_group(), _stacks(error, raised_in), _recorded()
                 # The first dump of a stall shows its cause, and later ones only how the job was ended.
                 moment = self.loop.progressed, [entry.get("record_id") for entry in record["entries"][-2:]]
                 if moment != self._dumped or reason.endswith("SIGUSR2"):

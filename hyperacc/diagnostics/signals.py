@@ -29,10 +29,15 @@ def _die_of(number: int) -> None:
     os.kill(os.getpid(), number)
 
 
-def _with_patience(action: Callable[[str], None], reason: str) -> None:
+def with_patience(action: Callable[[str], None], reason: str) -> None:
+    """Run the action in a thread, which no signal's handler interrupts, and wait a while for it."""
     worker = threading.Thread(target=action, args=(reason,), name="hyperacc-dump", daemon=True)
-    worker.start()
-    worker.join(_PATIENCE)
+    try:
+        worker.start()
+    except RuntimeError:  # the process is out of threads, or Python is shutting down
+        action(reason)
+    else:
+        worker.join(_PATIENCE)
 
 
 def before_terminate(action: Callable[[str], None], edits: Edits) -> None:
@@ -50,7 +55,7 @@ def before_terminate(action: Callable[[str], None], edits: Edits) -> None:
     def terminating() -> None:
         with contextlib.suppress(BaseException):
             if os.getpid() in owner:
-                _with_patience(action, "was aborted by a C++ exception")
+                with_patience(action, "was aborted by a C++ exception")
         procedure(earlier)()  # prints the exception and aborts
 
     def restore() -> None:
@@ -75,7 +80,7 @@ def listen(action: Callable[[str], None], edits: Edits) -> None:
 
     def act(number: int) -> None:
         if own in _listening:
-            _with_patience(action, f"received {signal.Signals(number).name}")
+            with_patience(action, f"received {signal.Signals(number).name}")
         # Lightning calls us from a handler of its own, and then ends the run in good order.
         fatal = number == signal.SIGTERM and before[signal.SIGTERM] == signal.SIG_DFL
         if fatal and signal.getsignal(number) is handler:

@@ -1,6 +1,7 @@
 import os
 import pickle
 import signal
+import threading
 from datetime import timedelta
 from pathlib import Path
 
@@ -87,6 +88,40 @@ def test_dumps_end_nothing_and_sigterm_still_does_from_inside_native_code():
     assert (done.returncode, done.stdout) == (-signal.SIGTERM, "-15 False\nRank 0 received SIGUSR2\n")
     facts = pickle.loads(Path("outputs/comm_traces/rank_0").read_bytes())["hyperacc"]
     assert (facts["reason"], facts["step"]) == ("received SIGTERM", 2)
+
+
+def test_sigterm_in_the_middle_of_an_errors_dump_does_not_lose_it():
+    code = """
+    import os, signal, time, torch, hyperacc
+    hyperacc.optimize(torch.nn.Linear(1, 1), all=False, comm={"trace_buf_size": 9})
+
+    def terminated_meanwhile():
+        hyperacc.compat.recorded_collectives = list
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.3)
+        return []
+
+    def train():
+        raise RuntimeError("peer is gone")
+
+    hyperacc.compat.recorded_collectives = terminated_meanwhile
+    train()
+    """
+    assert python(code, check=False, timeout=60).returncode == -signal.SIGTERM
+    facts = pickle.loads(Path("outputs/comm_traces/rank_0").read_bytes())["hyperacc"]
+    assert facts["reason"] == "raised RuntimeError: peer is gone"
+    assert facts["stacks"]["MainThread"][0]["name"] == "train"
+
+
+def test_an_error_is_dumped_where_no_thread_can_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    hyperacc.optimize(torch.nn.Linear(1, 1), all=False, comm=COMM)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        torch.ones(1).backward()
+    assert "does not require grad" in Path("outputs/fr/stacks.0.txt").read_text()
 
 
 def test_a_dump_that_cannot_be_written_costs_a_warning(log):
