@@ -46,7 +46,7 @@ def _stacks(error: BaseException | None, raised_in: str) -> dict[str, traceback.
     if error is not None and error.__traceback__ is not None:
         callers = traceback.extract_stack(error.__traceback__.tb_frame)[:-1]
         whole = traceback.StackSummary.from_list([*callers, *traceback.extract_tb(error.__traceback__)])
-        stacks[raised_in] = whole
+        stacks[raised_in or threading.current_thread().name] = whole
     return stacks
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import distributed
 
 import hyperacc
+from hyperacc.diagnostics.recorder import Recorder
 from tests.helpers import python
 
 COMM = {"trace_buf_size": 50, "save_traces_folder": "fr", "save_traces_file_prefix": "r"}
@@ -122,6 +123,20 @@ def test_an_error_is_dumped_where_no_thread_can_start(monkeypatch):
     with pytest.raises(RuntimeError, match="does not require grad"):
         torch.ones(1).backward()
     assert "does not require grad" in Path("outputs/fr/stacks.0.txt").read_text()
+
+
+def test_an_error_given_without_its_thread_is_the_callers():
+    hyperacc.optimize(torch.nn.Linear(1, 1), all=False, comm=COMM)
+    (recorder,) = (found for found in hyperacc.diagnostics.loop.instruments if isinstance(found, Recorder))
+
+    def train():
+        raise RuntimeError("peer is gone")
+
+    with pytest.raises(RuntimeError) as raised:
+        train()
+    recorder.dump("raised", raised.value)
+    stacks = pickle.loads(Path("outputs/fr/r0").read_bytes())["hyperacc"]["stacks"]
+    assert stacks["MainThread"][0]["name"] == "train"
 
 
 def test_a_dump_that_cannot_be_written_costs_a_warning(log):
