@@ -13,10 +13,10 @@ endif()
 enable_language(CXX)
 include(CheckCXXCompilerFlag)
 
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
-file(GLOB hashed CONFIGURE_DEPENDS csrc/*.cpp csrc/*.h)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
+file(GLOB_RECURSE hashed CONFIGURE_DEPENDS csrc/*.cpp csrc/*.h)
 
-# hyperacc/ops/native.py computes the same digest to notice a stale build in a checkout.
+# hyperacc/hardware/native.py computes the same digest to notice a stale build in a checkout.
 set(digests "")
 foreach(path IN LISTS hashed)
   file(SHA256 ${path} digest)
@@ -25,13 +25,14 @@ endforeach()
 string(SHA256 source_hash "${digests}")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${hashed})
 
-set_source_files_properties(csrc/runtime.cpp PROPERTIES COMPILE_DEFINITIONS HA_SOURCE_HASH="${source_hash}")
+set_source_files_properties(csrc/core/runtime.cpp PROPERTIES COMPILE_DEFINITIONS HA_SOURCE_HASH="${source_hash}")
 
 set(HYPERACC_SANITIZE OFF CACHE BOOL "Build with AddressSanitizer and UBSan")
 
 function(add_kernels name)
   add_library(${name} MODULE ${sources})
   set_target_properties(${name} PROPERTIES PREFIX "lib" SUFFIX ".so" CXX_VISIBILITY_PRESET hidden)
+  target_include_directories(${name} PRIVATE csrc)
   target_compile_features(${name} PRIVATE cxx_std_17)
   target_compile_options(${name} PRIVATE -O3 -fno-math-errno -fno-exceptions -Wall ${ARGN})
   if(HYPERACC_SANITIZE)

@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 setup: $(VENV)/.installed
 
 # Installing again rebuilds the C++ kernels.
-$(VENV)/.installed: pyproject.toml CMakeLists.txt hyperacc_startup.pth $(wildcard csrc/*)
+$(VENV)/.installed: pyproject.toml CMakeLists.txt hyperacc_startup.pth $(wildcard csrc/*/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
 	touch $@

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hyperacc import callbacks
 from hyperacc.callbacks import flavours
 from hyperacc.errors import ConfigError, StrictError
-from hyperacc.version import __version__ as __version__
+from hyperacc.runtime.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from hyperacc.api import optimize

@@ -38,8 +38,8 @@ def optimize(target: Target, *, config: str | os.PathLike[str] | None = None, **
     if resolved.active:
         runner.follow_optimizers()
     if isinstance(target, DataLoader):
-        return runner.tuned(target, engine.last_job() or Job.on(likely_device()))
-    job = Job.on(device_of(target))
+        return runner.tuned(target, engine.last_job() or Job(likely_device()))
+    job = Job(device_of(target))
     if isinstance(target, Optimizer):
         runner.run(Phase.OPTIMIZER, target, job)
     else:

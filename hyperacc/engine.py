@@ -9,12 +9,13 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from hyperacc import diagnostics, outcomes, ranks
+from hyperacc import diagnostics, outcomes
 from hyperacc.errors import ConfigError, StrictError, summary
-from hyperacc.log import logger
 from hyperacc.options import Options
 from hyperacc.passes import Declined, Job, Pass, Phase, passes_of
-from hyperacc.patching import Edits, Shared
+from hyperacc.runtime import ranks
+from hyperacc.runtime.edits import Edits, Shared
+from hyperacc.runtime.log import logger
 
 
 class _Process:
@@ -29,8 +30,8 @@ live: list[Engine] = []
 #: Steps for which `strict` waits for an optimizer that exists but has not stepped.
 _STRICT_PATIENCE = 100
 
-#: A pass's class and the id of its target.
-_Key = tuple[type[Pass], int]
+#: A feature and the id of its target.
+_Key = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -102,9 +103,9 @@ class Engine:
             for applied in [applied for engine in live for applied in engine._applied.values()]:
                 applied.work.job_found()
         changed = False
-        for cls in passes_of(phase):
-            if self.options.enabled(cls.name) and not _is_applied(cls, target):
-                work = cls(self.options, job, report)
+        for feature, cls in passes_of(phase):
+            if self.options.enabled(feature.name) and not _is_applied(feature.name, target):
+                work = cls(feature, phase, self.options, job, report)
                 changed |= (bool(job.device) or work.can_apply_at_import()) and self._apply(work, target)
         if self._follows and phase in (Phase.MODEL, Phase.OPTIMIZER):
             self.diagnostics.begin(job, target if phase is Phase.MODEL else None)
@@ -120,17 +121,17 @@ class Engine:
 
     def tuned(self, original: Any, job: Job) -> Any:
         """A tuned copy of a loader, or the loader itself if nothing about it should change."""
-        from hyperacc.passes import loader
+        from hyperacc.passes import dataloader
 
         self.start()
         if self._follows:
             self.diagnostics.begin(job, guessed=True)
-        if not hasattr(type(original), "__weakref__") or _is_applied(loader.Loader, original):
+        if not hasattr(type(original), "__weakref__") or _is_applied("dataloader", original):
             return original  # such as a list of batches
         self._given[id(original)] = original
-        if not self.options.enabled(loader.Loader.name):
+        if not self.options.enabled("dataloader"):
             return original
-        twin = loader.copy_of(original)
+        twin = dataloader.copy_of(original)
         return twin if self.run(Phase.LOADER, twin, job) else original
 
     def attached(self, feature: str, reason: str) -> None:
@@ -159,7 +160,7 @@ class Engine:
                 raise
             work.fault(f"taken back, because applying it raised {summary(error)}")
             return False
-        key, dead = (type(work), id(target)), self._dead
+        key, dead = (work.name, id(target)), self._dead
         self._applied[key] = _Applied(work, weakref.ref(target, lambda _: dead.append(key)))
         if type(work).after_step is not Pass.after_step:
             self._listening[key] = work
@@ -212,8 +213,8 @@ class Engine:
     def demand_effects(self) -> None:
         """Under `strict`, raise if a feature that is on has had its chance and done nothing."""
         for phase in self._phases:
-            for cls in passes_of(phase):
-                outcomes.current().demand_effect(cls.name, self.options)
+            for feature, _ in passes_of(phase):
+                outcomes.current().demand_effect(feature.name, self.options)
 
     def _optimizer_stepped(self, optimizer: Any) -> None:
         """Another optimizer may train a part of the model that has not run yet, as in a GAN."""
@@ -272,8 +273,8 @@ class Engine:
         self._given.clear()
 
 
-def _is_applied(cls: type[Pass], target: Any) -> bool:
-    found = (engine._applied.get((cls, id(target))) for engine in live)
+def _is_applied(feature: str, target: Any) -> bool:
+    found = (engine._applied.get((feature, id(target))) for engine in live)
     return any(applied and applied.target() is target for applied in found)
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from hyperacc.errors import StrictError
-from hyperacc.log import logger
 from hyperacc.options import FEATURES, Options
+from hyperacc.runtime.log import logger
 
 FORMAT_VERSION = 1
 STEP_PARTS = ("data", "forward", "backward", "optimizer", "gc", "other")

@@ -15,7 +15,7 @@ from packaging.version import Version
 from torch import nn
 
 import hyperacc
-from hyperacc.ops import probe
+from hyperacc.guard import probe
 
 ROOT = Path(__file__).parent.parent
 

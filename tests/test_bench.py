@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hyperacc.bench import operators, steps, suite, tables
-from hyperacc.bench.workloads import WORKLOADS
 from hyperacc.cli import main
+from hyperacc.tools.bench import operators, steps, suite, tables
+from hyperacc.tools.bench.workloads import WORKLOADS
 from tests.helpers import run
 
 

@@ -10,8 +10,7 @@ from torch import nn
 import hyperacc
 from hyperacc import outcomes
 from hyperacc.guard import cache, timing
-from hyperacc.hardware import processor
-from hyperacc.ops import native
+from hyperacc.hardware import native, processor
 from tests.helpers import feature, on_threads, ran
 
 CPU = torch.device("cpu")

@@ -11,7 +11,7 @@ import hyperacc
 from hyperacc.guard import selftest, timing
 from hyperacc.guard.cache import Cache
 from hyperacc.hardware import devices
-from hyperacc.ops.rmsnorm import cpu
+from hyperacc.ops.transformer.rmsnorm import cpu
 from tests.helpers import assert_matches, feature, only, ran, randomized, with_twin
 
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hyperacc
 from hyperacc import engine
-from hyperacc.passes.fuse import RMSNorm
+from hyperacc.passes.model.fuse import Fuse
 from tests.helpers import feature, only
 
 
@@ -18,7 +18,7 @@ from tests.helpers import feature, only
 def events(monkeypatch):
     """Gets a "." at each `after_step`."""
     found = []
-    monkeypatch.setattr(RMSNorm, "after_step", lambda self: found.append("."))
+    monkeypatch.setattr(Fuse, "after_step", lambda self: found.append("."))
     return found
 
 

@@ -9,8 +9,8 @@ import time
 
 import compute_bound
 
-from hyperacc.ops import probe
-from hyperacc.ops.rmsnorm import cpu
+from hyperacc.guard import probe
+from hyperacc.ops.transformer.rmsnorm import cpu
 
 if sys.argv[1:2] not in (["wrong"], ["slow"]):
     sys.exit("usage: planted.py wrong|slow")

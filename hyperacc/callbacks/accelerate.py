@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from hyperacc import diagnostics, engine, ranks
+from hyperacc import diagnostics, engine
+from hyperacc.hardware.devices import adapter
 from hyperacc.options import Options, resolve
 from hyperacc.passes import Job, Phase, host_only
-from hyperacc.patching import Edits, Shared
+from hyperacc.runtime import ranks
+from hyperacc.runtime.edits import Edits, Shared
 
 Call = Callable[..., Any]
 AnyAccelerator = TypeVar("AnyAccelerator")
@@ -99,7 +101,7 @@ def _job(accelerator: Any) -> Job:
     local_size = 1 if size == 1 else ranks.current().local_size
     place = ranks.Ranks(accelerator.process_index, size, accelerator.local_process_index, local_size)
     half_precision = accelerator.mixed_precision != "no"
-    return Job.on(accelerator.device, ranks=place, half_precision=half_precision, vetoes=vetoes)
+    return Job(adapter(accelerator.device), ranks=place, half_precision=half_precision, vetoes=vetoes)
 
 
 def _plugin_for(accelerator: Any) -> HyperAccPlugin | None:

@@ -8,7 +8,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from hyperacc.importing import when_imported
+from hyperacc.runtime.imports import when_imported
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 #: Each framework's feature, and its top-level packages.

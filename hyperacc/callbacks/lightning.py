@@ -7,12 +7,14 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from hyperacc import compat, diagnostics
+from hyperacc import diagnostics
 from hyperacc.callbacks import flavours
+from hyperacc.compat.lightning import layer_sync
 from hyperacc.engine import PROCESS, Engine
+from hyperacc.hardware.devices import adapter
 from hyperacc.options import Options, resolve
 from hyperacc.passes import Job, Phase, host_only
-from hyperacc.ranks import Ranks
+from hyperacc.runtime.ranks import Ranks
 
 if TYPE_CHECKING:
     _Callback = object
@@ -34,8 +36,8 @@ def _job(trainer: Any) -> Job:
     known = names & _KNOWN_STRATEGIES and not any(word in name for word in _UNKNOWN_ENGINES for name in names)
     local_size = max(1, trainer.world_size // trainer.num_nodes)
     indices = tuple(device.index for device in getattr(strategy, "parallel_devices", None) or ())
-    return Job.on(
-        strategy.root_device,
+    return Job(
+        adapter(strategy.root_device),
         indices=() if None in indices else indices,
         ranks=Ranks(trainer.global_rank, trainer.world_size, trainer.local_rank, local_size),
         half_precision="16" in str(trainer.precision),
@@ -89,7 +91,7 @@ class HyperAccCallback(_Callback):
 
         # No callback hook lies between `configure_model` and the DDP or FSDP wrap, but this call does.
         def setup(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            sync = compat.layer_sync(strategy) if stage == "fit" else None
+            sync = layer_sync(strategy) if stage == "fit" else None
             if sync is None or not _CONVERTING_STRATEGIES & {cls.__name__ for cls in type(strategy).__mro__}:
                 engine.take_model(pl_module, job)
                 return original(*args, **kwargs)

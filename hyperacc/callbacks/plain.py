@@ -15,11 +15,12 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
-from hyperacc import engine, module_calls
+from hyperacc import engine
 from hyperacc.callbacks.flavours import FRAMEWORKS
-from hyperacc.importing import when_imported
+from hyperacc.compat.torch import module_calls
 from hyperacc.passes import Job, Phase, host_only
-from hyperacc.patching import Edits
+from hyperacc.runtime.edits import Edits
+from hyperacc.runtime.imports import when_imported
 
 Call = Callable[..., Any]
 
@@ -85,15 +86,16 @@ class PlainLoop:
             model = model.module
         if engine.was_given(model) or self._stands_back() or next(model.parameters(), None) is None:
             return
-        from hyperacc.hardware.devices import device_of, likely_device
-        from hyperacc.ops import probe
+        from hyperacc.guard import probe
+        from hyperacc.hardware.devices import adapter, device_of, likely_device
 
         if probe.must_be_stock():  # a tracer or a mode would record our work, so a later call must do
             return
+        found = adapter(device) if device else device_of(model)
         foreign = type(model).__module__.split(".")[0] in ("deepspeed", "megatron")
-        job = Job.on(device or device_of(model), vetoes=host_only(type(model).__name__) if foreign else {})
+        job = Job(found, vetoes=host_only(type(model).__name__) if foreign else {})
         # A call on CPU where there is a GPU may be a dry run, so the host waits for the optimizer.
-        if job.device == likely_device().type:
+        if found.kind == likely_device().kind:
             self._tune_host(job)
         self._engine.run(Phase.MODEL, model, job)
 
@@ -119,7 +121,7 @@ class PlainLoop:
         if not (engine.was_given(optimizer) or self._stands_back()):
             from hyperacc.hardware.devices import device_of
 
-            job = Job.on(device_of(optimizer))
+            job = Job(device_of(optimizer))
             self._tune_host(job)
             self._engine.run(Phase.OPTIMIZER, optimizer, job)
 
@@ -138,4 +140,4 @@ class PlainLoop:
         if not (engine.was_given(loader) or self._stands_back()):
             from hyperacc.hardware.devices import likely_device
 
-            self._engine.run(Phase.LOADER, loader, engine.last_job() or Job.on(likely_device()))
+            self._engine.run(Phase.LOADER, loader, engine.last_job() or Job(likely_device()))

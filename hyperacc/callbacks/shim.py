@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 
 from hyperacc.callbacks.flavours import FRAMEWORKS, PACKAGES
 from hyperacc.errors import StrictError, summary
-from hyperacc.importing import when_imported
 from hyperacc.options import FEATURES, resolve
 from hyperacc.options.resolve import for_framework, is_launched
+from hyperacc.runtime.imports import when_imported
 
 if TYPE_CHECKING:
     from hyperacc.engine import Engine

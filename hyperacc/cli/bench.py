@@ -51,6 +51,6 @@ def main(arguments: argparse.Namespace) -> int:
     os.environ.setdefault(
         "KINETO_LOG_LEVEL", "6"
     )  # or the profiler that measures memory prints into the table
-    from hyperacc.bench import suite
+    from hyperacc.tools.bench import suite
 
     return suite.run(arguments)

@@ -45,7 +45,7 @@ def _hardware() -> dict[str, Any]:
 
     from hyperacc.hardware import devices, hccl, heap, topology
 
-    kind = devices.likely_device().type
+    kind = devices.likely_device().kind
     runtime = getattr(torch, kind)
     return {
         "system": platform.platform(),
@@ -61,8 +61,7 @@ def _hardware() -> dict[str, Any]:
 
 
 def _kernels() -> dict[str, Any]:
-    from hyperacc.hardware import devices
-    from hyperacc.ops import native
+    from hyperacc.hardware import devices, native
 
     return {
         "cpu": f"C++ ({native.describe()})" if native.available() else f"reference: {native.describe()}",
@@ -88,7 +87,7 @@ def _limits() -> dict[str, Any]:
 def _cpu_plan(ranks: int | None) -> dict[str, Any]:
     from hyperacc.hardware import affinity, locate, topology
     from hyperacc.hardware.plan import plan
-    from hyperacc.ranks import current
+    from hyperacc.runtime.ranks import current
 
     kind, launched = locate.present(), current()
     try:

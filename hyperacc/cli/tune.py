@@ -14,8 +14,8 @@ from hyperacc.errors import ConfigError
 from hyperacc.options import resolve
 
 if TYPE_CHECKING:
-    from hyperacc.tuning.findings import Findings
-    from hyperacc.tuning.runner import Job
+    from hyperacc.tools.tune.findings import Findings
+    from hyperacc.tools.tune.runner import Job
 
 
 def _seconds(text: str) -> float:
@@ -44,9 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _job(arguments: argparse.Namespace) -> Job:
     """Refuse whatever would otherwise fail only after the trials."""
-    from hyperacc.tuning import config, protocol, saving
-    from hyperacc.tuning.runner import Job
-    from hyperacc.tuning.schedule import LEAST_STEPS
+    from hyperacc.tools.harness import protocol
+    from hyperacc.tools.tune import config, saving
+    from hyperacc.tools.tune.runner import Job
+    from hyperacc.tools.tune.schedule import LEAST_STEPS
 
     if not (command := command_of(arguments)):
         raise ConfigError(
@@ -69,7 +70,7 @@ def _job(arguments: argparse.Namespace) -> Job:
 
 
 def _deliver(findings: Findings, arguments: argparse.Namespace) -> None:
-    from hyperacc.tuning import config, page, saving, summary
+    from hyperacc.tools.tune import config, page, saving, summary
 
     done = []
     try:  # the files come first, because the terminal may be gone
@@ -84,8 +85,8 @@ def _deliver(findings: Findings, arguments: argparse.Namespace) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from hyperacc.tuning import session
-    from hyperacc.tuning.results import TuneError
+    from hyperacc.tools.tune import session
+    from hyperacc.tools.tune.results import TuneError
 
     job = _job(arguments)
     with session.noting_signals() as signals:

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from hyperacc.diagnostics import folders, groups
 from hyperacc.errors import ConfigError
-from hyperacc.importing import when_imported
 from hyperacc.options import Options
 from hyperacc.options.sections import recorder_entries
-from hyperacc.passes import Job, collectives
-from hyperacc.patching import Edits, Shared
+from hyperacc.passes import Job
+from hyperacc.passes.host import collectives
+from hyperacc.runtime.edits import Edits, Shared
+from hyperacc.runtime.imports import when_imported
 
 if TYPE_CHECKING:
     from hyperacc.diagnostics.training_loop import Loop
@@ -104,9 +105,7 @@ class Diagnostics:
         if step is not None:
             watched.step = step
         if not guessed or options[_PROFILE] or options[_SNAPSHOT]:
-            watched.meet(
-                torch.device(job.device if job.index is None else f"{job.device}:{job.index}"), model
-            )
+            watched.meet(torch.device(str(job.device)), model)
         self.record()
         on_cpu = watched.device.type == "cpu"
         # In this order: snapshots may use the profiler's trace, and the timer leaves out the time of both.

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hyperacc.errors import ConfigError, summary
-from hyperacc.log import logger
 from hyperacc.options import Options
+from hyperacc.runtime.log import logger
 
 DUMPS, TRACES = "comm.save_traces_folder", "profiling.save_traces_folder"
 SNAPSHOTS = "profiling.save_memory_snapshot_folder"

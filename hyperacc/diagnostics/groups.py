@@ -10,14 +10,14 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from hyperacc import ranks
 from hyperacc.hardware import hccl
-from hyperacc.importing import when_imported
-from hyperacc.log import logger
 from hyperacc.options import Options
 from hyperacc.options.sections import recorder_entries
-from hyperacc.passes.collectives import set_before_group
-from hyperacc.patching import Edits
+from hyperacc.passes.host.collectives import set_before_group
+from hyperacc.runtime import ranks
+from hyperacc.runtime.edits import Edits
+from hyperacc.runtime.imports import when_imported
+from hyperacc.runtime.log import logger
 
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _FORMER_NAMES = {

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from hyperacc.options import Options
-from hyperacc.patching import Edits
+from hyperacc.runtime.edits import Edits
 
 if TYPE_CHECKING:
     from hyperacc.diagnostics.training_loop import Loop

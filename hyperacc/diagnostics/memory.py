@@ -12,11 +12,19 @@ from typing import Any
 
 import torch
 
-from hyperacc import compat, diagnostics, module_calls, ranks
+from hyperacc import diagnostics
+from hyperacc.compat.torch import module_calls
+from hyperacc.compat.torch.profiler import (
+    allocator_snapshot,
+    is_profiling,
+    observe_out_of_memory,
+    record_allocations,
+)
 from hyperacc.diagnostics import folders, timeline
 from hyperacc.diagnostics.instrument import Instrument
 from hyperacc.diagnostics.profiler import TIMELINE, Profiler
-from hyperacc.log import logger
+from hyperacc.runtime import ranks
+from hyperacc.runtime.log import logger
 
 _SIGNS = ("DefaultCPUAllocator", "out of memory")
 
@@ -35,7 +43,7 @@ def _observe(kind: str) -> None:
         if diagnostics.loop:
             diagnostics.loop.failed(MemoryError())
 
-    compat.observe_out_of_memory(kind, observer)
+    observe_out_of_memory(kind, observer)
 
 
 class Snapshots(Instrument):
@@ -57,12 +65,12 @@ class Snapshots(Instrument):
 
     def _record(self) -> None:
         kind = self.loop.device.type
-        compat.record_allocations(kind, self._entries)
-        self.edits.on_undo(lambda: compat.record_allocations(kind, 0))
+        record_allocations(kind, self._entries)
+        self.edits.on_undo(lambda: record_allocations(kind, 0))
         _observe(kind)
 
     def _take(self, error: BaseException | None) -> dict[str, Any]:
-        return compat.allocator_snapshot(self.loop.device.type)
+        return allocator_snapshot(self.loop.device.type)
 
     def _is_due(self, step: int) -> bool:
         return step % self.options["profiling.profile_freq"] == 0
@@ -115,7 +123,7 @@ class CpuSnapshots(Snapshots):
     def step_begins(self) -> None:
         if self.loop.device.type != "cpu":  # the model was first seen on its way to a device
             return self.edits.undo()
-        tracing = getattr(self._profiler(), "tracer", None) or compat.is_profiling()
+        tracing = getattr(self._profiler(), "tracer", None) or is_profiling()
         if self._is_due(self.loop.step + 1) and not tracing:
             cpu = [torch.profiler.ProfilerActivity.CPU]
             self._profile = torch.profiler.profile(activities=cpu, **TIMELINE)  # type: ignore[arg-type]

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from hyperacc import compat, ranks
+from hyperacc.compat.torch.profiler import is_profiling
 from hyperacc.diagnostics import folders
 from hyperacc.diagnostics.instrument import Instrument
 from hyperacc.diagnostics.tracers import AscendTracer, Tracer
 from hyperacc.errors import summary
-from hyperacc.log import logger
 from hyperacc.options import Options
+from hyperacc.runtime import ranks
+from hyperacc.runtime.log import logger
 
 #: What a tensor timeline needs.
 TIMELINE = {"record_shapes": True, "profile_memory": True, "with_stack": True}
@@ -50,7 +51,7 @@ class Profiler(Instrument):
         self._reached |= not chosen
         if chosen and self.tracer is None and steps and step >= warm_up and step not in self._given_up:
             self._given_up = range(step, steps.stop)
-            if compat.is_profiling():
+            if is_profiling():
                 logger.warning("[profiler] No trace of step %d: another profiler is running.", steps[-1])
             else:
                 self._open(step, steps, rank)

@@ -16,22 +16,29 @@ from typing import Any
 
 import psutil
 
-from hyperacc import compat, ranks
+from hyperacc.compat.lightning import LIGHTNING_SIGTERM_HANDLER
+from hyperacc.compat.torch.distributed import (
+    collective_logger,
+    process_groups,
+    recorded_collectives,
+    set_collective_timeouts,
+)
 from hyperacc.diagnostics import folders, groups, signals
 from hyperacc.diagnostics.instrument import Instrument
 from hyperacc.errors import summary
 from hyperacc.hardware import hccl
-from hyperacc.log import logger
+from hyperacc.runtime import ranks
+from hyperacc.runtime.log import logger
 
 
 def _recorded() -> dict[str, Any]:
     record: dict[str, Any] = {"version": "2.4", "entries": []}
-    for part in (pickle.loads(data) for data in compat.recorded_collectives()):
+    for part in (pickle.loads(data) for data in recorded_collectives()):
         # Lightning broadcasts from its SIGTERM handler, which would look like joining the stuck call.
         entries = [
             entry
             for entry in part.get("entries", ())
-            if all(frame["name"] != compat.LIGHTNING_SIGTERM_HANDLER for frame in entry.get("frames", ()))
+            if all(frame["name"] != LIGHTNING_SIGTERM_HANDLER for frame in entry.get("frames", ()))
         ]
         if entries:
             record |= part | {"entries": record["entries"] + entries}
@@ -62,7 +69,7 @@ class CollectiveTimeout(Instrument):
         if self._due:
             self._due = False
             timeout = timedelta(seconds=self.options["comm.train_timeout_seconds"])
-            self.edits.on_undo(compat.set_collective_timeouts(timeout))
+            self.edits.on_undo(set_collective_timeouts(timeout))
 
 
 class Recorder(Instrument):
@@ -100,7 +107,7 @@ class Recorder(Instrument):
                 self.failed(error)
             return True
 
-        if source := compat.collective_logger():
+        if source := collective_logger():
             source.addFilter(look)
             self.edits.on_undo(lambda: source.removeFilter(look))
 
@@ -139,7 +146,7 @@ class Recorder(Instrument):
         # Gloo files every group under the empty name, on which torchfrtrace fails.
         record["pg_config"] = {
             name: {"name": name, "desc": description, "ranks": str(members)}
-            for name, description, members in compat.process_groups()
+            for name, description, members in process_groups()
         }
         record["hyperacc"] = {
             "world_size": place.world_size,

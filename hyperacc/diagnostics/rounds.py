@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from hyperacc.compat import optim
+from hyperacc.compat.torch import optim
 
 
 class Rounds:

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from hyperacc.patching import Edits
+from hyperacc.runtime.edits import Edits
 
 #: Launchers end the other ranks with the first. The second only asks for a dump.
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR2)

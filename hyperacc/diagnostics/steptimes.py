@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from hyperacc import outcomes, ranks
+from hyperacc import outcomes
 from hyperacc.diagnostics import stragglers
 from hyperacc.diagnostics.breakdown import Breakdown
 from hyperacc.diagnostics.instrument import Instrument
 from hyperacc.diagnostics.training_loop import GC, PAUSE
-from hyperacc.log import logger
+from hyperacc.runtime import ranks
+from hyperacc.runtime.log import logger
 
 _WARM_UP = 2
 #: A step with more marks than this is an evaluation that never ends, or the like.

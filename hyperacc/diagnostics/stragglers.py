@@ -9,11 +9,12 @@ from __future__ import annotations
 import json
 from statistics import median
 
-from hyperacc import compat, ranks
+from hyperacc.compat.torch.distributed import default_store
 from hyperacc.diagnostics.breakdown import Breakdown
 from hyperacc.errors import summary
-from hyperacc.log import logger
 from hyperacc.outcomes import STEP_PARTS
+from hyperacc.runtime import ranks
+from hyperacc.runtime.log import logger
 
 _KEY = "hyperacc/steps/"
 _PERIOD = 512
@@ -52,7 +53,7 @@ class Exchange:
         if step - self._began >= len(self._stages):
             return
         try:
-            self._store, self._place = compat.default_store(), ranks.current()
+            self._store, self._place = default_store(), ranks.current()
             if self._store is not None and self._place.world_size > 1:
                 self._stages[step - self._began]()
         except Exception as error:  # the rank that served the store has ended

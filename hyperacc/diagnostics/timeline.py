@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from hyperacc import compat
+from hyperacc.compat.torch.profiler import profile_as_snapshot
 
 Frames = list[dict[str, Any]]
 
@@ -27,7 +27,7 @@ def _snapshot(tensors: Iterable[tuple[int, int, Frames]], trace: list[Any], cove
 
 def of_profile(profile: Any, entries: int) -> dict[str, Any]:
     """The tensors that the profiled steps made, used or freed, with their stacks."""
-    converted, alive = compat.profile_as_snapshot(profile), []
+    converted, alive = profile_as_snapshot(profile), []
     cpu = len(converted["device_traces"]) - 1
     # torch puts them all into one invented segment, with the gaps between them as free memory.
     for segment in (segment for segment in converted["segments"] if segment["device"] == cpu):

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from hyperacc import compat
+from hyperacc.compat.torch_npu import npu_utilisation_metrics
 from hyperacc.diagnostics import folders
-from hyperacc.log import logger
 from hyperacc.options import Options
+from hyperacc.runtime.log import logger
 
 
 class Tracer:
@@ -99,7 +99,7 @@ class AscendTracer(Tracer):
             activities=[profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU],
             schedule=self._schedule(profiler),
             on_trace_ready=self._export,
-            experimental_config=compat.npu_utilisation_metrics(profiler),
+            experimental_config=npu_utilisation_metrics(profiler),
             **flags,
         )
 

@@ -15,14 +15,15 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from hyperacc import compat
+from hyperacc.compat.torch.compiler import COMPILER, never_compiled, skip_frames
+from hyperacc.compat.torch.dataloader import loader_waits
 from hyperacc.diagnostics.instrument import Instrument
 from hyperacc.diagnostics.rounds import Rounds
 from hyperacc.errors import summary
 from hyperacc.hardware.devices import device_of
-from hyperacc.importing import when_imported
-from hyperacc.log import logger
-from hyperacc.patching import Edits
+from hyperacc.runtime.edits import Edits
+from hyperacc.runtime.imports import when_imported
+from hyperacc.runtime.log import logger
 
 #: What a stretch of time was spent on. A pause belongs to no step.
 DATA, FORWARD, BACKWARD, OPTIMIZER, GC, OTHER, PAUSE = range(7)
@@ -78,11 +79,11 @@ class Loop:
         edits.on_undo(register_optimizer_step_post_hook(after).remove)
         edits.on_undo(lambda: setattr(self, "_busy", True))  # a wrapper that stays only forwards
         backward = self._time(torch.autograd, "backward", BACKWARD, edits)
-        for owner, name in compat.loader_waits():
+        for owner, name in loader_waits():
             self.time_loading(owner, name, edits)
         # After a graph break, the compiler would take each of these for a function to compile.
-        skip = functools.partial(compat.skip_frames, before, after, backward)
-        edits.on_undo(when_imported(compat.COMPILER, lambda _: skip()))
+        skip = functools.partial(skip_frames, before, after, backward)
+        edits.on_undo(when_imported(COMPILER, lambda _: skip()))
 
     def time_loading(self, owner: Any, name: str, edits: Edits) -> None:
         self._time(owner, name, DATA, edits)
@@ -176,7 +177,7 @@ class Loop:
         if self._trained and not self._stepping:
             self.mark(OTHER)
 
-    @compat.never_compiled
+    @never_compiled
     def _after_optimizer(self, optimizer: Any) -> None:
         last, stepping, trained = self._rounds.last(), self._stepping, self._trained
         self._stepping = self._trained = False
@@ -189,7 +190,7 @@ class Loop:
         self._thread = threading.get_ident()
         self.mark(OPTIMIZER)
         if last is None:
-            self.meet(device_of(optimizer))
+            self.meet(device_of(optimizer).device)
         self._overdue = self._rounds.ends_with(optimizer, trained)
         if self._overdue and not self._deferring:
             self._end_step()
@@ -197,7 +198,7 @@ class Loop:
                 self._resting, self._busy = self.rest, True
         self.rest = 0
 
-    @compat.never_compiled
+    @never_compiled
     def _end_step(self) -> None:
         self.step, self._overdue = self.step + 1, False
         self.tell("step_ended")

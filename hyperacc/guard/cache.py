@@ -15,23 +15,14 @@ from pathlib import Path
 
 import torch
 
-from hyperacc.hardware import devices, processor
-from hyperacc.ops import native
-from hyperacc.version import __version__
+from hyperacc.hardware import devices
+from hyperacc.runtime.version import __version__
 
 _VERDICTS = {b"yes\n": True, b"no\n": False}
 
 
 def default_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hyperacc")
-
-
-def _platform(device: torch.device) -> tuple[object, ...]:
-    """All that a verdict may depend on, beside its own key."""
-    versions = __version__, torch.__version__, processor.identity()
-    if device.type == "cpu":
-        return *versions, native.build(), torch.get_num_threads()
-    return *versions, devices.adapter(device).name, devices.triton_version()
 
 
 @dataclass(frozen=True)
@@ -62,7 +53,8 @@ class Cache:
         return self.put(name, key, device, decide()) if verdict is None else verdict
 
     def _file(self, name: str, key: object, device: torch.device) -> Path:
-        digest = hashlib.sha256(repr((key, _platform(device))).encode()).hexdigest()
+        platform = __version__, torch.__version__, devices.adapter(device).fingerprint()
+        digest = hashlib.sha256(repr((key, platform)).encode()).hexdigest()
         return self.folder / f"{name}-{digest[:32]}"
 
 

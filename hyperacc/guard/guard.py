@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperacc.compat import modes
-from hyperacc.compat.tensors import copy_on_write
+from hyperacc.compat.torch import modes
+from hyperacc.compat.torch.tensors import copy_on_write
 from hyperacc.errors import summary
-from hyperacc.guard import selftest, timing
+from hyperacc.guard import probe, selftest, timing
 from hyperacc.guard.policy import Policy
-from hyperacc.ops import probe
-from hyperacc.ops.operator import REFERENCE, TRITON, autocast_dtype, is_plain
-from hyperacc.ops.replacement import Rehearsal, Replacement
+from hyperacc.guard.replacement import Rehearsal, Replacement
+from hyperacc.hardware.backends import autocast_dtype, is_plain
+from hyperacc.hardware.devices import REFERENCE, TRITON
 
 #: The most values that are timed at first. A GPU needs more before its launches stop counting.
 _TIMED_ON_CPU, _TIMED_ON_DEVICE = 1 << 19, 1 << 23
@@ -84,7 +84,7 @@ class Guard:
             self.leave_alone("inputs that are not plain tensors take the original path")
             return None
         x = tensors[0]
-        signature = (x.device, autocast_dtype(x), self.replacement.form(*tensors))
+        signature = (x.device, autocast_dtype(x), self.replacement.cache_key(*tensors))
         key = (signature, min(x.numel(), _RETRY_FACTOR * _most_timed(x)).bit_length())
         admitted = self._admitted.get(key)
         # A probe cannot run while the program captures a CUDA graph.
@@ -119,9 +119,9 @@ class Guard:
         replacement = self.replacement
         if (declared := replacement.writable(*tensors)) is not None:
             return declared
-        with probe.aside():
+        with probe.isolated():
             constant = [i for i, needed in enumerate(needs) if not needed]
-            inputs = probe.leaves(replacement.excerpt(*tensors), constant)
+            inputs = probe.leaves(replacement.sample(*tensors), constant)
             theirs: set[int] = set()
             with contextlib.suppress(Exception):  # then nothing is known to be safe
                 theirs = probe.saved_inputs(lambda *t: replacement.original(owner, *t), inputs)
@@ -163,11 +163,11 @@ class Guard:
     def _verify(self, owner: Any, tensors: Sequence[Any]) -> str | None:
         """None if both agree, otherwise how they differ. Empty if the original itself fails."""
         replacement = self.replacement
-        with probe.aside():
+        with probe.isolated():
             try:
-                inputs = probe.leaves(replacement.excerpt(*tensors), replacement.constant)
+                inputs = probe.leaves(replacement.sample(*tensors), replacement.constant)
                 inputs = probe.leaves(probe.varied(inputs, replacement.constant), replacement.constant)
-                original, fused = replacement.check(owner, *inputs)
+                original, fused = replacement.comparison_pair(owner, *inputs)
                 with modes.NoRandomDraws():
                     expected = probe.evaluate(original, inputs)
             except Exception as error:
@@ -205,7 +205,7 @@ class Guard:
     def _keeps_up(self, most: int, owner: Any, tensors: Sequence[Any]) -> bool:
         """Forward plus backward, on a part of the input with no more than `most` values."""
         replacement = self.replacement
-        with probe.aside():
+        with probe.isolated():
             part = replacement.timing_sample(most, *tensors) if tensors[0].numel() > most else tensors
             inputs = probe.leaves(part, replacement.constant)
             needs = [t is not None and t.requires_grad for t in inputs]
@@ -220,13 +220,13 @@ class Guard:
                 return lambda: probe.evaluate(function, inputs, lambda ys: [*map(torch.ones_like, ys)])
 
             original = work(lambda *given: replacement.original(owner, *given))
-            return timing.time_share(original, work(fused), tensors[0].device) <= replacement.slowest
+            return timing.time_share(original, work(fused), tensors[0].device) <= replacement.max_time_ratio
 
     def _compare(self, owner: Any, tensors: Sequence[Any], result: Any) -> None:
-        with probe.aside(), torch.no_grad():
+        with probe.isolated(), torch.no_grad():
             expected = self.replacement.expected(owner, *tensors)
         if expected is not None:
             pairs = zip(probe.as_tuple(expected), probe.as_tuple(result), strict=True)
-            with probe.aside():
+            with probe.isolated():
                 gaps = [probe.difference(want, got) for want, got in pairs if isinstance(want, Tensor)]
             self._policy.compared(gaps)

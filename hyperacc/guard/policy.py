@@ -7,24 +7,33 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hyperacc.guard.cache import Cache, default_folder
+from hyperacc.hardware.devices import Device
 from hyperacc.options import Options
-from hyperacc.outcomes import Outcome
+from hyperacc.outcomes import Outcome, Report
 
 
 @dataclass(frozen=True)
 class Policy:
+    report: Report
     outcome: Outcome
+    device: Device
     #: The feature is on auto, so that speed matters as well as correctness.
     auto: bool
     shift_compare: bool
+    skips_timing: bool
     #: Records a fallback, or raises under `strict`.
     fault: Callable[[str], None]
     cache: Cache
 
     @classmethod
-    def of(cls, outcome: Outcome, options: Options, fault: Callable[[str], None]) -> Policy:
+    def of(
+        cls, feature: str, report: Report, device: Device, options: Options, fault: Callable[[str], None]
+    ) -> Policy:
         cache = Cache(Path(options["cache_dir"] or default_folder()).absolute())
-        return cls(outcome, not options.is_on(outcome.name), options["shift_compare"], fault, cache)
+        outcome, auto = report.features[feature], not options.is_on(feature)
+        return cls(
+            report, outcome, device, auto, options["shift_compare"], options.skips_timing, fault, cache
+        )
 
     def too_slow(self) -> None:
         self.outcome.count("sizes_left_to_original")

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from hyperacc.guard import probe
 from hyperacc.guard.policy import Policy
-from hyperacc.ops import probe
-from hyperacc.ops.core.premises import Premises
+from hyperacc.guard.premises import Premises
 from hyperacc.runtime.interception import Around
 
 #: A module whose settings follow a schedule is examined in this many states, and is stock in the others.

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperacc.compat import dispatcher
+from hyperacc.compat.torch import dispatcher
 from hyperacc.errors import summary
-from hyperacc.guard import timing
+from hyperacc.guard import probe, timing
 from hyperacc.guard.policy import Policy
-from hyperacc.ops import probe
-from hyperacc.ops.core.route import Route
-from hyperacc.ops.operator import CPU
+from hyperacc.guard.route import Route
+from hyperacc.hardware.devices import CPU
 
 _CPU = torch.device("cpu")
 #: A route must take no more than this share of torch's time.

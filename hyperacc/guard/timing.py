@@ -36,4 +36,4 @@ def time_share(original: Work, replacement: Work, device: torch.device) -> float
 
 def is_faster(policy: Policy, key: object, device: torch.device, measure: Callable[[], bool]) -> bool:
     """The remembered verdict, or else that of `measure`."""
-    return policy.cache.remembered(policy.outcome.name, key, device, measure)
+    return policy.skips_timing or policy.cache.remembered(policy.outcome.name, key, device, measure)

@@ -8,7 +8,7 @@ import os
 
 from hyperacc.hardware import limits
 from hyperacc.hardware.topology import Cpus, format_cpus, parse_cpus
-from hyperacc.patching import Edits
+from hyperacc.runtime.edits import Edits
 
 #: "<the job's CPUs>;<the CPUs that we bound to>". Lightning starts the other ranks from rank 0, and
 #: they must divide the job's CPUs, not the share that they inherit.

@@ -1,14 +1,22 @@
-"""One small adapter for each kind of device."""
+"""One adapter for each kind of device. Other code asks the adapter, and never tests a device's name."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import itertools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from time import perf_counter
+from typing import Any
 
 import torch
+
+from hyperacc.hardware import limits, native, processor
+
+#: The backends of an operator: C++ kernels, Triton kernels, and plain PyTorch.
+CPU, TRITON, REFERENCE = "cpu", "triton", "reference"
 
 
 @functools.cache
@@ -23,34 +31,112 @@ def triton_version() -> str | None:
 class Device:
     """A device about which we know nothing, so that auto leaves its model alone."""
 
+    #: The model computes on the host's own cores, and its tensors are in the host's memory.
+    is_host = False
+    #: The key under which torch's dispatcher finds our operators. None where only references run.
+    dispatch_key: str | None = None
+    #: Batches reach it sooner from pinned memory.
     pins_memory = False
+    #: `runtime.Event` can time its work without waiting for it.
+    has_events = False
+    #: Compiled code can be replayed as CUDA graphs.
+    has_graphs = False
+    #: torch has fused Adam and SGD kernels for it.
+    has_fused_optimizers = False
+    #: float32 convolutions round to TF32 unless told otherwise.
+    convolves_in_tf32 = False
+    #: Its autocast computes `torch.pow` in float32.
+    autocast_widens_pow = False
+    #: The library that runs its collectives.
+    collectives = "NCCL or RCCL"
+    #: The package whose `profiler` traces it, and the category of its work in such a trace.
+    profiler_package, trace_category = "torch", "cpu_op"
+    #: Why channels_last is never used here, even when it is on.
+    refuses_channels_last: str | None = None
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, kind: str, index: int | None = None) -> None:
+        #: torch's name for it, and its number among the visible ones if that is known.
+        self.kind, self.index = kind, index
+
+    def __str__(self) -> str:
+        return self.kind if self.index is None else f"{self.kind}:{self.index}"
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(str(self))
+
+    @property
+    def runtime(self) -> Any:
+        """torch's module for it, such as `torch.cuda`, or None."""
+        return getattr(torch, self.kind, None)
 
     @property
     def name(self) -> str:
-        return self.device.type
+        """The product, where the runtime tells it."""
+        return self.kind
+
+    def count(self) -> int:
+        """How many accelerators of this kind are visible. It does not initialise their runtime."""
+        return 0
+
+    def backend(self) -> str:
+        """Which kernels serve its tensors."""
+        return REFERENCE
+
+    def fingerprint(self) -> tuple[object, ...]:
+        """All that a kernel's speed may depend on here."""
+        return processor.identity(), self.name, triton_version()
 
     def against_compile(self) -> str | None:
         """Why auto should not compile here."""
-        return f"auto does not compile on {self.device.type}; set compile=True"
+        return f"auto does not compile on {self.kind}; set compile=True"
 
     def against_channels_last(self, half_precision: bool) -> str | None:
         """Why auto should not use channels_last here."""
-        return f"no gain is known on {self.device.type}; set channels_last=True"
+        return f"no gain is known on {self.kind}; set channels_last=True"
+
+    def as_current(self) -> AbstractContextManager[object]:
+        """Makes it the device on which Triton launches."""
+        return contextlib.nullcontext()
+
+    def multiprocessors(self) -> int:
+        """How many Triton programs run side by side. Two stand for them in the interpreter."""
+        return 2
+
+    def is_capturing(self) -> bool:
+        """True while the program records a CUDA graph, in which nothing may be probed or timed."""
+        return False
+
+    def synchronize(self) -> None:
+        if hasattr(self.runtime, "synchronize"):
+            self.runtime.synchronize()
 
     def seconds(self, work: Callable[[], object]) -> float:
         """How long the device takes for `work`."""
-        synchronize = getattr(getattr(torch, self.device.type, None), "synchronize", lambda: None)
-        synchronize()
+        self.synchronize()
         start = perf_counter()
         work()
-        synchronize()
+        self.synchronize()
         return perf_counter() - start
+
+    def peak_bytes(self) -> int:
+        """The most memory in use so far: an accelerator's tensors, or else the resident set."""
+        if hasattr(self.runtime, "max_memory_allocated"):
+            return self.runtime.max_memory_allocated(self.device)
+        return limits.peak_resident()
 
 
 class Cpu(Device):
+    is_host = has_fused_optimizers = True
+    dispatch_key = "CPU"
+    collectives = "Gloo"
+
+    def backend(self) -> str:
+        return CPU if native.available() else REFERENCE
+
+    def fingerprint(self) -> tuple[object, ...]:
+        return processor.identity(), native.build(), torch.get_num_threads()
+
     def against_compile(self) -> str | None:
         return "auto leaves CPU models eager; set compile=True"
 
@@ -58,26 +144,49 @@ class Cpu(Device):
         return None if torch.backends.mkldnn.is_available() else "this torch has no oneDNN convolutions"
 
 
-class Cuda(Device):
-    pins_memory = True
+class Accelerator(Device):
+    """One whose runtime has the interface of `torch.cuda`."""
+
+    pins_memory = has_events = True
 
     @property
     def name(self) -> str:
-        return torch.cuda.get_device_name(self.device)
+        return self.runtime.get_device_name(self.index)
+
+    def count(self) -> int:
+        return self.runtime.device_count() if self.runtime else 0
+
+    def is_capturing(self) -> bool:
+        return self.runtime.is_current_stream_capturing()
+
+
+class Cuda(Accelerator):
+    has_graphs = has_fused_optimizers = convolves_in_tf32 = autocast_widens_pow = True
+    dispatch_key = "CUDA"
+    trace_category = "kernel"
+
+    def backend(self) -> str:
+        return TRITON if has_triton() else REFERENCE
 
     def against_compile(self) -> str | None:
         if not has_triton():
             return "Triton is not installed"
-        return None if torch.cuda.get_device_capability(self.device) >= (7, 0) else "Triton needs sm_70"
+        return None if torch.cuda.get_device_capability(self.index) >= (7, 0) else "Triton needs sm_70"
 
     def against_channels_last(self, half_precision: bool) -> str | None:
-        major, _ = torch.cuda.get_device_capability(self.device)
+        major, _ = torch.cuda.get_device_capability(self.index)
         if major >= 8 or (major == 7 and half_precision):
             return None
         return "it pays only on tensor cores (sm_80, or sm_70 in half precision); set channels_last=True"
 
+    def as_current(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.index)
+
+    def multiprocessors(self) -> int:
+        return torch.cuda.get_device_properties(self.index).multi_processor_count
+
     def seconds(self, work: Callable[[], object]) -> float:
-        with torch.cuda.device(self.device):
+        with self.as_current():
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()
             work()
@@ -96,29 +205,50 @@ class Rocm(Cuda):
         return "MIOpen's gain depends on the card and its version; set channels_last=True"
 
 
-class Npu(Device):
-    pins_memory = True
+class Npu(Accelerator):
+    collectives = "HCCL"
+    profiler_package = "torch_npu"
+    refuses_channels_last = "Ascend has its own layouts"
+
+    def is_capturing(self) -> bool:
+        return hasattr(self.runtime, "is_current_stream_capturing") and super().is_capturing()
+
+
+#: By torch's name for the device. A test that puts its own class here changes every decision for that kind.
+ADAPTERS: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Rocm if torch.version.hip else Cuda, "npu": Npu}
 
 
 def adapter(device: torch.device | str, index: int | None = None) -> Device:
-    device = torch.device(device if index is None else f"{device}:{index}")
-    kinds: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Rocm if torch.version.hip else Cuda, "npu": Npu}
-    return kinds.get(device.type, Device)(device)
+    """For a `torch.device`, or for a kind and an index."""
+    kind, index = (device, index) if isinstance(device, str) else (device.type, device.index)
+    return ADAPTERS.get(kind, Device)(kind, index)
 
 
-def likely_device() -> torch.device:
-    """Where a job on this host probably trains. Counting devices does not initialise their runtime."""
-    for kind in ("cuda", "npu"):
-        if hasattr(torch, kind) and getattr(torch, kind).device_count():
-            return torch.device(kind)
-    return torch.device("cpu")
+def host() -> Device:
+    return adapter("cpu")
 
 
-def device_of(target: torch.nn.Module | torch.optim.Optimizer) -> torch.device:
+def dispatch_keys() -> set[str]:
+    return {cls.dispatch_key for cls in ADAPTERS.values() if cls.dispatch_key}
+
+
+def likely_device() -> Device:
+    """Where a job on this host probably trains."""
+    return next((found for found in map(adapter, ADAPTERS) if found.count()), None) or host()
+
+
+def device_of(target: torch.nn.Module | torch.optim.Optimizer) -> Device:
     """Where the target trains, judged by where it is now."""
     if isinstance(target, torch.optim.Optimizer):
         tensors = itertools.chain.from_iterable(group["params"] for group in target.param_groups)
     else:
         tensors = itertools.chain(target.parameters(), target.buffers())
-    found = {tensor.device for tensor in tensors if tensor.device.type != "meta"}
-    return max(found, key=lambda device: device.type != "cpu", default=None) or likely_device()
+    found = map(adapter, {tensor.device for tensor in tensors if not tensor.is_meta})
+    return min(found, key=lambda device: device.is_host, default=None) or likely_device()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """For any allocator. Those of the CPU and of Ascend raise a plain RuntimeError."""
+    if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(limits.OUT_OF_MEMORY.search(str(error)))

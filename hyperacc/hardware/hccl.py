@@ -79,9 +79,9 @@ def hccl_options(mode: str | int = "AIV", **config: Any) -> Any:
     if type(number) is not int or not 0 <= number < len(_GROUP_MODES):
         raise ConfigError(f"mode cannot be {mode!r}. Allowed: {', '.join(_GROUP_MODES)}, or 0 to 3.")
     importlib.import_module("torch_npu")
-    from hyperacc import compat
+    from hyperacc.compat.torch_npu import hccl_group_options
 
-    options = compat.hccl_group_options()
+    options = hccl_group_options()
     # Assigned whole: reading the attribute gives a copy.
     options.hccl_config = {"hccl_op_expansion_mode": number, **config}
     return options

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,12 @@ import psutil
 
 #: Where /proc, /sys and /dev are found.
 ROOT = Path("/")
+#: How allocators and loader workers say that memory has run out.
+OUT_OF_MEMORY = re.compile(
+    r"out ?of ?memory|MemoryError|DefaultCPUAllocator|can(no|')t allocate memory|bad_alloc"
+    r"|insufficient shared memory|Bus error",
+    re.I,
+)
 
 
 def read(path: Path) -> str:

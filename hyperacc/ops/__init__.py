@@ -1,21 +1,21 @@
 """Fused operators. Each is usable alone, differentiable, and runs on any device."""
 
-from hyperacc.ops.batchnorm import SyncBatchNorm
-from hyperacc.ops.deform_agg import deformable_aggregation
-from hyperacc.ops.deform_attn import ms_deform_attn
-from hyperacc.ops.entropy import cross_entropy
-from hyperacc.ops.focal import sigmoid_focal_loss, softmax_focal_loss
-from hyperacc.ops.gated import geglu, swiglu
-from hyperacc.ops.gaussians import Camera, rasterize_gaussians
-from hyperacc.ops.gelu import fast_gelu
-from hyperacc.ops.linear_entropy import linear_cross_entropy
-from hyperacc.ops.masking import dropout, dropout_add
-from hyperacc.ops.operator import backend_for
-from hyperacc.ops.polygon import soft_polygon
-from hyperacc.ops.rmsnorm import rms_norm
-from hyperacc.ops.rotary import rope
-from hyperacc.ops.scatter import dynamic_scatter
-from hyperacc.ops.voxel import voxelization
+from hyperacc.hardware.backends import backend_for
+from hyperacc.ops.layers.syncbn import SyncBatchNorm
+from hyperacc.ops.perception.deform_agg import deformable_aggregation
+from hyperacc.ops.perception.deform_attn import ms_deform_attn
+from hyperacc.ops.perception.focal_loss import sigmoid_focal_loss, softmax_focal_loss
+from hyperacc.ops.perception.rasterizer.gaussians import Camera, rasterize_gaussians
+from hyperacc.ops.perception.rasterizer.polygon import soft_polygon
+from hyperacc.ops.perception.voxel import voxelization
+from hyperacc.ops.perception.voxel.scatter import dynamic_scatter
+from hyperacc.ops.transformer.cross_entropy import cross_entropy
+from hyperacc.ops.transformer.dropout import dropout, dropout_add
+from hyperacc.ops.transformer.fast_gelu import fast_gelu
+from hyperacc.ops.transformer.gated_mlp import geglu, swiglu
+from hyperacc.ops.transformer.linear_cross_entropy import linear_cross_entropy
+from hyperacc.ops.transformer.rmsnorm import rms_norm
+from hyperacc.ops.transformer.rope import rope
 
 __all__ = [
     "Camera",

@@ -31,6 +31,8 @@ class Options:
     values: Mapping[str, Any]
     sources: Mapping[str, str]
     warnings: tuple[str, ...] = ()
+    #: Auto admits every kernel that is right, so that a check sees all that a run could choose.
+    skips_timing: bool = False
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]

@@ -7,18 +7,36 @@ from dataclasses import dataclass
 from hyperacc.options.kinds import BOOLEAN, PATH, SWITCH, TEXT, Kind, Setting, choice, integer
 from hyperacc.options.sections import SECTION_SETTINGS
 
+MMCV = "mmcv._ext"
+
 
 @dataclass(frozen=True)
 class Feature:
     """Something that is on, off or auto."""
 
     name: str
+    #: The package within hyperacc that has its code, in a module or folder with the feature's name.
+    package: str
     doc: str
     hook: bool = True
     in_default_set: bool = True
     kind: Kind = SWITCH
-    #: It can supply what a job cannot run without.
-    enables: bool = False
+    #: Compiled extensions that it patches, and supplies where they are missing. A leading dot stands for any
+    #: package. They are named here because they must be watched for before torch is imported.
+    supplies: tuple[str, ...] = ()
+    #: Python modules that it only patches.
+    patches: tuple[str, ...] = ()
+    #: Without any extension, it still makes a job run that would otherwise fail.
+    rescues: bool = False
+
+    @property
+    def enables(self) -> bool:
+        """True if it can supply what a job cannot run without."""
+        return self.rescues or bool(self.supplies)
+
+    @property
+    def module(self) -> str:
+        return f"hyperacc.{self.package}.{self.name}"
 
     @property
     def variable(self) -> str:
@@ -26,46 +44,90 @@ class Feature:
 
 
 MASTERS = (
-    Feature("all_hooks", "The default set's features that are marked *hook*."),
-    Feature("all", "The whole default set."),
+    Feature("all_hooks", "", "The default set's features that are marked *hook*."),
+    Feature("all", "", "The whole default set."),
 )
 
+#: In the order of the report, and within each phase in the order in which they apply.
 FEATURES = (
-    Feature("gc", "Fewer collector pauses.", hook=False),
-    Feature("numabind", "Binds each rank to its share of its device's NUMA node.", hook=False),
-    Feature("thp", "Huge pages for this process.", hook=False),
-    Feature("malloc", "Keeps freed host memory mapped, within a bound.", hook=False),
-    Feature("collectives", "The collective library's recommended settings, by `comm.preset`.", hook=False),
-    Feature("lightning", "Adds the callback to every Trainer."),
-    Feature("accelerate", "Adds the plugin to every Accelerator."),
-    Feature("rmsnorm", "Fused RMSNorm."),
-    Feature("rope", "Fused rotary position embeddings."),
-    Feature("gated_mlp", "Fused activation and product of SwiGLU and GeGLU."),
-    Feature("fast_gelu", "Fused GELU of the tanh form."),
-    Feature("dropout", "Fused dropout. Draws other masks than torch does.", in_default_set=False),
-    Feature("cross_entropy", "Fused cross-entropy. The logits stay available."),
+    Feature("gc", "passes.host", "Fewer collector pauses.", hook=False),
+    Feature("numabind", "passes.host", "Binds each rank to its share of its device's NUMA node.", hook=False),
+    Feature("thp", "passes.host", "Huge pages for this process.", hook=False),
+    Feature("malloc", "passes.host", "Keeps freed host memory mapped, within a bound.", hook=False),
+    Feature(
+        "collectives",
+        "passes.host",
+        "The collective library's recommended settings, by `comm.preset`.",
+        hook=False,
+    ),
+    Feature("lightning", "callbacks", "Adds the callback to every Trainer."),
+    Feature("accelerate", "callbacks", "Adds the plugin to every Accelerator."),
+    Feature("rmsnorm", "ops.transformer", "Fused RMSNorm."),
+    Feature("rope", "ops.transformer", "Fused rotary position embeddings."),
+    Feature("gated_mlp", "ops.transformer", "Fused activation and product of SwiGLU and GeGLU."),
+    Feature("fast_gelu", "ops.transformer", "Fused GELU of the tanh form."),
+    Feature(
+        "dropout",
+        "ops.transformer",
+        "Fused dropout. Draws other masks than torch does.",
+        in_default_set=False,
+    ),
+    Feature("cross_entropy", "ops.transformer", "Fused cross-entropy. The logits stay available."),
     Feature(
         "linear_cross_entropy",
+        "ops.transformer",
         "Output layer and loss without materialising the logits.",
         in_default_set=False,
     ),
-    Feature("focal_loss", "Fused softmax and sigmoid focal losses.", enables=True),
-    Feature("voxel", "Voxelization and dynamic scatter.", enables=True),
-    Feature("deform_attn", "Multi-scale deformable attention.", enables=True),
-    Feature("deform_agg", "Sparse4D's deformable aggregation.", enables=True),
-    Feature("rasterizer", "Soft polygons and 3D Gaussian splatting.", enables=True),
     Feature(
-        "syncbn", "Replaces SyncBatchNorm layers, on CPU too. Never converts plain BatchNorm.", enables=True
+        "focal_loss",
+        "ops.perception",
+        "Fused softmax and sigmoid focal losses.",
+        supplies=(MMCV,),
+        patches=("mmcv.ops.focal_loss",),
     ),
-    Feature("batchnorm", "BatchNorm on CPU by a faster route, where there is one."),
-    Feature("matmul", "Matrix products on CPU by a faster route, where there is one."),
-    Feature("conv", "float32 2-D convolution on CPU by a faster route, where there is one."),
-    Feature("attention", "`scaled_dot_product_attention` on CPU by a faster route, where there is one."),
-    Feature("bernoulli", "Draws torch's own dropout masks on CPU, bit for bit, faster."),
-    Feature("channels_last", "Runs chains of 2-D convolutions in channels_last, inside the model only."),
-    Feature("compile", "`torch.compile` in place. Auto: on GPUs, not on CPU."),
-    Feature("optimizer", "torch's fused step for Adam, AdamW and SGD."),
-    Feature("dataloader", "Workers, prefetch and pinned memory."),
+    Feature("voxel", "ops.perception", "Voxelization and dynamic scatter.", supplies=(MMCV, ".voxel_layer")),
+    Feature(
+        "deform_attn",
+        "ops.perception",
+        "Multi-scale deformable attention.",
+        supplies=(MMCV, "MultiScaleDeformableAttention"),
+    ),
+    Feature(
+        "deform_agg",
+        "ops.perception",
+        "Sparse4D's deformable aggregation.",
+        supplies=(".deformable_aggregation_ext",),
+    ),
+    Feature(
+        "rasterizer",
+        "ops.perception",
+        "Soft polygons and 3D Gaussian splatting.",
+        supplies=("native_rasterizer", "diff_gaussian_rasterization"),
+    ),
+    Feature(
+        "syncbn",
+        "ops.layers",
+        "Replaces SyncBatchNorm layers, on CPU too. Never converts plain BatchNorm.",
+        rescues=True,
+    ),
+    Feature("batchnorm", "ops.layers", "BatchNorm on CPU by a faster route, where there is one."),
+    Feature("matmul", "ops.layers", "Matrix products on CPU by a faster route, where there is one."),
+    Feature("conv", "ops.layers", "float32 2-D convolution on CPU by a faster route, where there is one."),
+    Feature(
+        "attention",
+        "ops.layers",
+        "`scaled_dot_product_attention` on CPU by a faster route, where there is one.",
+    ),
+    Feature("bernoulli", "ops.layers", "Draws torch's own dropout masks on CPU, bit for bit, faster."),
+    Feature(
+        "channels_last",
+        "passes.model",
+        "Runs chains of 2-D convolutions in channels_last, inside the model only.",
+    ),
+    Feature("compile", "passes.model", "`torch.compile` in place. Auto: on GPUs, not on CPU."),
+    Feature("optimizer", "passes", "torch's fused step for Adam, AdamW and SGD."),
+    Feature("dataloader", "passes", "Workers, prefetch and pinned memory."),
 )
 
 SETTINGS = (

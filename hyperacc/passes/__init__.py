@@ -1,52 +1,33 @@
-"""One optimisation per file, and the order in which they apply."""
+"""The passes that apply the features, found through the table of options and applied in its order."""
 
 from __future__ import annotations
 
 import functools
-import pkgutil
+import importlib
 
+from hyperacc.options.table import FEATURES, Feature
 from hyperacc.passes.base import Declined, Job, Pass, Phase, host_only
 
 __all__ = ["Declined", "Job", "Pass", "Phase", "host_only", "passes_of"]
 
-# By name, because the process passes must load without torch.
-_ORDER = {
-    Phase.PROCESS: (
-        "numabind:NumaBind",
-        "collector:Collector",
-        "thp:HugePages",
-        "malloc:KeepMapped",
-        "collectives:Collectives",
-        "perception:Voxel",
-        "perception:DeformAttn",
-        "perception:DeformAgg",
-        "perception:FocalLoss",
-        "perception:Rasterizer",
-    ),
-    Phase.MODEL: (
-        "fuse:RMSNorm",
-        "fuse:Rope",
-        "fuse:GatedMlp",
-        "fuse:FastGelu",
-        "fuse:Dropout",
-        "fuse:DeformAttn",
-        "fuse:FocalLoss",
-        "model.routes:Matmul",
-        "model.routes:Conv",
-        "model.routes:Attention",
-        "model.routes:Bernoulli",
-        "fuse:CrossEntropy",
-        "fuse:LinearCrossEntropy",
-        "model.routes:BatchNorm",
-        "syncbn:SyncBatchNorm",
-        "model.channels_last:ChannelsLast",
-        "compiling:Compile",
-    ),
-    Phase.OPTIMIZER: ("optimizer:FusedStep",),
-    Phase.LOADER: ("loader:Loader",),
-}
+#: The package whose features act in each phase.
+_PACKAGES = {Phase.PROCESS: "passes.host", Phase.MODEL: "passes.model"}
+#: The phases that have a single feature.
+_FEATURES = {Phase.OPTIMIZER: "optimizer", Phase.LOADER: "dataloader"}
+
+
+def _pass_class(feature: Feature, phase: Phase) -> type[Pass] | None:
+    """It imports only this phase's code, because the process passes must load without torch."""
+    if feature.package == _PACKAGES.get(phase) or feature.name == _FEATURES.get(phase):
+        return importlib.import_module(feature.module).PASS
+    if phase is Phase.PROCESS and feature.supplies:
+        return importlib.import_module("hyperacc.passes.host.extensions").Extensions
+    if phase is Phase.MODEL and feature.package.startswith("ops."):
+        fuse = importlib.import_module("hyperacc.passes.model.fuse")
+        return fuse.Fuse if fuse.fusion_of(feature) else None
+    return None
 
 
 @functools.cache
-def passes_of(phase: Phase) -> tuple[type[Pass], ...]:
-    return tuple(pkgutil.resolve_name(f"{__name__}.{name}") for name in _ORDER[phase])
+def passes_of(phase: Phase) -> list[tuple[Feature, type[Pass]]]:
+    return [(feature, cls) for feature in FEATURES if (cls := _pass_class(feature, phase))]

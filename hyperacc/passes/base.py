@@ -5,13 +5,17 @@ from __future__ import annotations
 import enum
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from hyperacc.errors import StrictError
 from hyperacc.options import FEATURES, Options
+from hyperacc.options.table import Feature
 from hyperacc.outcomes import Report
-from hyperacc.patching import Edits
-from hyperacc.ranks import Ranks, current
+from hyperacc.runtime.edits import Edits
+from hyperacc.runtime.ranks import Ranks, current
+
+if TYPE_CHECKING:
+    from hyperacc.hardware.devices import Device
 
 DETERMINISTIC = "it changes which random numbers are drawn, and deterministic algorithms are on"
 
@@ -27,10 +31,8 @@ class Phase(enum.Enum):
 class Job:
     """What an entry point knows about the run."""
 
-    #: The kind of device, such as "cuda". Empty at import, before it can be known.
-    device: str = ""
-    #: This rank's device among the visible ones, if the entry point knows it.
-    index: int | None = None
+    #: The adapter of this rank's device. None at import, before it can be known.
+    device: Device | None = None
     #: The device index of each rank on this host, where that is not simply its local rank.
     indices: tuple[int, ...] = ()
     ranks: Ranks = field(default_factory=current)
@@ -38,15 +40,11 @@ class Job:
     #: Features that the entry point rules out, each with its reason.
     vetoes: dict[str, str] = field(default_factory=dict)
 
-    @classmethod
-    def on(cls, device: Any, **facts: Any) -> Job:
-        return cls(device.type, device.index, **facts)
-
 
 def host_only(framework: str) -> dict[str, str]:
     """Vetoes for a framework that replaces the model's parameters or step in ways that we have not run."""
-    safe = ("gc", "thp", "malloc", "numabind", "collectives", "dataloader")
-    return {f.name: f"not known to be safe under {framework}" for f in FEATURES if f.name not in safe}
+    unsafe = [f.name for f in FEATURES if f.package != "passes.host" and f.name != "dataloader"]
+    return dict.fromkeys(unsafe, f"not known to be safe under {framework}")
 
 
 class Declined(Exception):
@@ -56,14 +54,18 @@ class Declined(Exception):
 class Pass(ABC):
     """One application of one optimisation. It must not keep its target alive."""
 
-    name: ClassVar[str]
-    phase: ClassVar[Phase]
-
-    def __init__(self, options: Options, job: Job, report: Report) -> None:
+    def __init__(self, feature: Feature, phase: Phase, options: Options, job: Job, report: Report) -> None:
+        self.feature, self.name, self.phase = feature, feature.name, phase
         self.options, self.job, self.report = options, job, report
         self.outcome = report.features[self.name]
         self.auto = not options.is_on(self.name)
         self.edits = Edits()
+
+    @property
+    def device(self) -> Device:
+        """Only a pass that `can_apply_at_import` may run before the job has one."""
+        assert self.job.device is not None
+        return self.job.device
 
     def can_apply_at_import(self) -> bool:
         """For process passes: whether it makes sense before the job's device is known."""

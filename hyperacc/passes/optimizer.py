@@ -19,15 +19,16 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from hyperacc import compat
-from hyperacc.compat import optim
-from hyperacc.compat.optim import Algorithm, Group, Lists
+from hyperacc.compat.torch import optim
+from hyperacc.compat.torch.modes import is_transformed
+from hyperacc.compat.torch.optim import Algorithm, Group, Lists
+from hyperacc.compat.torch.tensors import version_counter
 from hyperacc.errors import summary
-from hyperacc.ops import probe
-from hyperacc.ops.sample import Maker
+from hyperacc.guard import probe
+from hyperacc.ops.core.samples import Maker
 from hyperacc.outcomes import Report
-from hyperacc.passes.base import Pass, Phase
-from hyperacc.patching import Shared
+from hyperacc.passes.base import Pass
+from hyperacc.runtime.edits import Shared
 
 #: A parameter, its gradient and its state, one entry for each of the lists. None stands for a role that
 #: is not in use, and for a momentum buffer that SGD has yet to make.
@@ -70,9 +71,6 @@ def _user_chose(group: Group) -> bool:
 
 
 class FusedStep(Pass):
-    name = "optimizer"
-    phase = Phase.OPTIMIZER
-
     def declines(self, target: Optimizer) -> str | None:
         if type(target) not in (Adam, AdamW, SGD):
             return f"torch has no fused step for {type(target).__name__}"
@@ -146,7 +144,7 @@ def _step_obstacle(optimizer: Optimizer, settings: dict[str, Any]) -> str | None
     for value in settings.values():
         if value is not None and not (isinstance(value, _NUMBERS) and value >= 0):
             return "settings that are tensors or negative"
-    if torch.is_grad_enabled() or compat.is_transformed() or optim.is_under_a_mode():
+    if torch.is_grad_enabled() or is_transformed() or optim.is_under_a_mode():
         return "steps that are traced or run under a torch mode"
     if (
         getattr(optimizer, "grad_scale", None) is not None
@@ -261,7 +259,7 @@ def _try_fused(
         """The tensors after the last step, and how far that step raised their version counters."""
         make = Maker(dtype, device)  # it has a generator of its own
         parameter = make(131)  # a vectorised part and a tail
-        twin = optim.stand_in(optimizer, group | values | {"params": [parameter]})
+        twin = optim.bare_optimizer(optimizer, group | values | {"params": [parameter]})
         seen: list[tuple[Row, list[int]]] = []
 
         def take(twin: Optimizer, group: Group, lists: Lists) -> None:
@@ -279,7 +277,7 @@ def _try_fused(
         return row, [now - then for now, then in zip(_versions(row), before, strict=True)]
 
     try:
-        with probe.aside(), torch.no_grad():
+        with probe.isolated(), torch.no_grad():
             (expected, usual_rises), (actual, fused_rises) = run(fused=False), run(fused=True)
             if usual_rises[1]:  # on a GPU, Nesterov momentum without weight decay does
                 return _Verdict("with these settings it also changes the gradients")
@@ -292,4 +290,7 @@ def _try_fused(
 
 
 def _versions(row: Row) -> list[int]:
-    return [0 if tensor is None else compat.version(tensor) for tensor in row]
+    return [0 if tensor is None else version_counter(tensor) for tensor in row]
+
+
+PASS = FusedStep

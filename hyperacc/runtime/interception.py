@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from hyperacc.patching import Edits
+from hyperacc.runtime.edits import Edits
 
 #: `around(proceed, module, *args, **kwargs)`, where `proceed` takes the module too.
 Around = Callable[..., Any]

@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 
-from hyperacc.importing import when_imported
+from hyperacc.runtime.imports import when_imported
 
 _ACCELERATE = (
     "accelerate",

@@ -11,11 +11,14 @@ import pytest
 import torch
 
 import hyperacc
-from hyperacc import diagnostics, engine, ranks
+from hyperacc import diagnostics, engine
 from hyperacc.diagnostics import memory
 from hyperacc.hardware import hccl
+from hyperacc.hardware.devices import adapter
 from hyperacc.options import resolve
-from hyperacc.passes import Job, Phase, collectives
+from hyperacc.passes import Job, Phase
+from hyperacc.passes.host import collectives
+from hyperacc.runtime import ranks
 from tests import lightning_job
 from tests.diagnostics import fake_npu
 from tests.helpers import feature
@@ -41,7 +44,7 @@ def variables():
 
 
 def apply(**options):
-    engine.Engine(resolve({"all": False} | options)).run(Phase.PROCESS, engine.PROCESS, Job("npu"))
+    engine.Engine(resolve({"all": False} | options)).run(Phase.PROCESS, engine.PROCESS, Job(adapter("npu")))
     return feature("collectives")
 
 
@@ -143,7 +146,7 @@ def train_on_npu_5(monkeypatch):
         npu = SimpleNamespace(type="npu", index=5)
         with monkeypatch.context() as patch:  # torch knows no such device without the real extension
             patch.setattr(torch, "device", {"npu:5": npu, "cpu": torch.device("cpu")}.get)
-            runner.diagnostics.begin(Job("npu", 5))
+            runner.diagnostics.begin(Job(adapter("npu", 5)))
         for _ in range(steps):
             optimizer.step()
 

@@ -97,7 +97,7 @@ def test_sigterm_in_the_middle_of_an_errors_dump_does_not_lose_it():
     hyperacc.optimize(torch.nn.Linear(1, 1), all=False, comm={"trace_buf_size": 9})
 
     def terminated_meanwhile():
-        hyperacc.compat.recorded_collectives = list
+        hyperacc.diagnostics.recorder.recorded_collectives = list
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(0.3)
         return []
@@ -105,7 +105,7 @@ def test_sigterm_in_the_middle_of_an_errors_dump_does_not_lose_it():
     def train():
         raise RuntimeError("peer is gone")
 
-    hyperacc.compat.recorded_collectives = terminated_meanwhile
+    hyperacc.diagnostics.recorder.recorded_collectives = terminated_meanwhile
     train()
     """
     assert python(code, check=False, timeout=60).returncode == -signal.SIGTERM

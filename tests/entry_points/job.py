@@ -32,7 +32,7 @@ DATA = TensorDataset(*images(16))
 def build():
     torch.manual_seed(0)
     if arguments.break_rank == int(os.environ.get("LOCAL_RANK", 0)):
-        from hyperacc.ops.rmsnorm import cpu
+        from hyperacc.ops.transformer.rmsnorm import cpu
 
         cpu.backward = lambda *_: 1 / 0
     return Mixed()

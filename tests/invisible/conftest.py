@@ -1,10 +1,12 @@
 import pytest
 
 from hyperacc.guard import timing
-from hyperacc.ops.batchnorm import route as batchnorm
-from hyperacc.ops.layers import bernoulli, conv, matmul
 from hyperacc.ops.layers.attention import flash
+from hyperacc.ops.layers.batchnorm import targets as batchnorm
+from hyperacc.ops.layers.bernoulli import targets as bernoulli
+from hyperacc.ops.layers.conv import targets as conv
 from hyperacc.ops.layers.matmul import gemm
+from hyperacc.ops.layers.matmul import targets as matmul
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import hyperacc
-from hyperacc.compat import dispatcher
+from hyperacc.compat.torch import dispatcher
 from hyperacc.passes.model import overrides
 from tests.helpers import Mixed, assert_matches, feature, images, needs, only, python, ran, with_twin
 from tests.invisible.models import Attention, Mlp, Norm, same_as_stock
@@ -188,7 +188,7 @@ def test_a_kernel_is_taken_out_while_another_thread_calls_it():
         pytest.skip("with this torch, overrides stay")
     done = python("""
         import threading, torch
-        from hyperacc.compat import dispatcher
+        from hyperacc.compat.torch import dispatcher
 
         a, stop = torch.ones(4, 4), threading.Event()
         def work():

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
-from hyperacc.ops.rmsnorm import cpu
+from hyperacc.ops.transformer.rmsnorm import cpu
 from tests.helpers import feature, only, ran, tiny_llama
 from tests.invisible.models import Mlp, Norm, Swish, same_as_stock
 

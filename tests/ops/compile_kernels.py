@@ -15,9 +15,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from hyperacc.ops import launch, probe
-from hyperacc.ops.operator import OPERATORS, use_backend
-from hyperacc.ops.sample import Maker
+from hyperacc.guard import probe
+from hyperacc.hardware.backends import use_backend
+from hyperacc.ops.core import launch
+from hyperacc.ops.core.operator import OPERATORS
+from hyperacc.ops.core.samples import Maker
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hyperacc
 from hyperacc import outcomes
+from hyperacc.hardware.backends import use_backend
 from hyperacc.ops import SyncBatchNorm
-from hyperacc.ops.operator import use_backend
 from tests import clean_exit  # noqa: F401
 from tests.helpers import feature, only, randomized
 

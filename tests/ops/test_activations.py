@@ -8,7 +8,7 @@ from transformers.activations import ACT2FN
 
 import hyperacc
 from hyperacc import ops
-from hyperacc.ops.sample import Maker
+from hyperacc.ops.core.samples import Maker
 from tests.helpers import agree, assert_matches, feature, only, ran, tiny_llama, with_twin
 
 

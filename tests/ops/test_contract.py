@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch import Tensor
 
-from hyperacc.guard import selftest
-from hyperacc.ops import probe
-from hyperacc.ops.operator import OPERATORS, backend_for, use_backend
-from hyperacc.ops.sample import Maker
+from hyperacc.guard import probe
+from hyperacc.hardware.backends import backend_for, use_backend
+from hyperacc.ops.core import selftest
+from hyperacc.ops.core.operator import OPERATORS
+from hyperacc.ops.core.samples import Maker
 from tests.helpers import DEVICES, close, needs, on_threads
 
 BACKENDS = [name for name in DEVICES if name != "reference"]

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from hyperacc import ops
+from hyperacc.ops.core.samples import Maker
 from hyperacc.ops.layers.matmul import gemm
-from hyperacc.ops.sample import Maker
 from tests.helpers import agree, assert_matches, feature, needs, only, ran, tiny_llama, with_twin
 from tests.ops import architectures
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from hyperacc import ops
-from hyperacc.ops.masking import cpu, targets
+from hyperacc.ops.transformer.dropout import cpu, targets
 from tests.helpers import assert_same, feature, observe, only, ran
 
 

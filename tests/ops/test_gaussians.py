@@ -19,10 +19,10 @@ from scipy.spatial.transform import Rotation
 
 import hyperacc
 from hyperacc import ops
-from hyperacc.ops import probe
-from hyperacc.ops.gaussians import blend, harmonics, tiles
-from hyperacc.ops.operator import use_backend
-from hyperacc.ops.sample import Maker
+from hyperacc.guard import probe
+from hyperacc.hardware.backends import use_backend
+from hyperacc.ops.core.samples import Maker
+from hyperacc.ops.perception.rasterizer.gaussians import blend, harmonics, tiles
 from tests.helpers import ROOT, close, feature, on_threads, only, ran, run
 
 NAME = "diff_gaussian_rasterization"

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hyperacc import ops
-from hyperacc.ops import native
+from hyperacc.hardware import native
 from tests.helpers import ROOT, on_threads, python, run
 
 INSTRUCTION_SETS = {"default": "baseline", "avx2": "avx2", "avx512": "avx512"}
@@ -25,7 +25,7 @@ def test_each_instruction_set_meets_the_contract(capability):
     files = [*(str(ROOT / f"tests/{name}.py") for name in suites), __file__]
     code = f"""
         import sys, pytest
-        from hyperacc.ops import native
+        from hyperacc.hardware import native
         assert native.describe() == {INSTRUCTION_SETS[capability]!r}
         sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", {selection!r}, *{files!r}]))
     """

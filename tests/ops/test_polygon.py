@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import hyperacc
 from hyperacc import ops
-from hyperacc.ops import probe
-from hyperacc.ops.operator import use_backend
-from hyperacc.ops.polygon import MODES, reference
+from hyperacc.guard import probe
+from hyperacc.hardware.backends import use_backend
+from hyperacc.ops.perception.rasterizer.polygon import MODES, reference
 from tests.helpers import agree, close, feature, on_threads, only, ran, upstream_vectors
 
 NAME = "native_rasterizer"

@@ -8,7 +8,7 @@ from torch import nn
 
 import hyperacc
 from hyperacc import ops
-from hyperacc.ops.sample import Maker
+from hyperacc.ops.core.samples import Maker
 from tests.helpers import assert_matches, close, feature, only, ran, randomized, upstream, with_twin
 
 F32, BF16 = torch.float32, torch.bfloat16

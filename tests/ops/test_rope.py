@@ -8,8 +8,8 @@ from torch import nn
 
 import hyperacc
 from hyperacc import ops
-from hyperacc.ops import probe
-from hyperacc.ops.sample import Maker
+from hyperacc.guard import probe
+from hyperacc.ops.core.samples import Maker
 from tests.helpers import agree, close, feature, only, ran, tiny_llama, upstream
 
 apply_rotary = None

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hyperacc.ops import SyncBatchNorm
-from hyperacc.ops.batchnorm import cpu
+from hyperacc.ops.layers.syncbn import cpu
 from tests.helpers import assert_matches, close, feature, only, randomized, run
 from tests.ops import syncbn_ranks as job
 

@@ -3,7 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hyperacc.ops import native, transpose
+from hyperacc.hardware import native
+from hyperacc.ops.layers import transpose
 
 LAYOUTS = [torch.contiguous_format, torch.channels_last]
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from hyperacc.ops.operator import OPERATORS
+from hyperacc.ops.core.operator import OPERATORS
 from tests.helpers import run, slow
 
 pytest.importorskip("triton", minversion="3.6", reason="compile_kernels needs the interface of Triton 3.6")

@@ -13,8 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hyperacc
 from hyperacc import outcomes
-from hyperacc.guard import timing
-from hyperacc.ops import probe
+from hyperacc.guard import probe, timing
 from hyperacc.ops.layers.attention import flash
 from tests.helpers import (
     agree,

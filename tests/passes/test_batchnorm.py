@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hyperacc
 from hyperacc import outcomes
-from hyperacc.ops.batchnorm import training
+from hyperacc.ops.layers.syncbn import training
 from tests.helpers import assert_matches, close, feature, only, ran, randomized, with_twin
 
 CLASSES = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}

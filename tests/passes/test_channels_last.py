@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from hyperacc.compat import tensors
+from hyperacc.compat.torch import tensors
 from tests.helpers import Mixed, as_stock, assert_matches, close, feature, images, only, with_twin
 
 pytestmark = pytest.mark.skipif(not tensors.can_count_references(), reason="this torch is too old")

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import hyperacc
-from hyperacc import compat
+from hyperacc.compat.torch.compiler import can_compile_backward_now
 from tests.helpers import Mixed, assert_matches, feature, images, needs, only, python, tiny_llama, with_twin
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -30,7 +30,7 @@ def sample(model):
 
 
 def use_backend(monkeypatch, backend):
-    monkeypatch.setattr(compat, "compile_backend", lambda name, mode: backend)
+    monkeypatch.setattr("hyperacc.passes.model.compile.compile_backend", lambda name, mode: backend)
 
 
 def test_auto_leaves_cpu_models_eager():
@@ -76,7 +76,7 @@ def test_a_failing_second_graph_falls_back_alone(monkeypatch):
     assert "ZeroDivisionError" in feature("compile")["reason"]
 
 
-@pytest.mark.skipif(not compat.can_compile_backward_now(), reason="this torch compiles backward lazily")
+@pytest.mark.skipif(not can_compile_backward_now(), reason="this torch compiles backward lazily")
 def test_a_failing_backward_compilation_falls_back(monkeypatch):
     from torch._dynamo.backends.common import aot_autograd
 

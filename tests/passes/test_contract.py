@@ -1,5 +1,6 @@
 """What every pass must do. A pass joins by having a case here."""
 
+import collections
 import copy
 import gc
 import io
@@ -17,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import hyperacc
 from hyperacc.ops.layers.bernoulli import masks
 from hyperacc.passes import Phase, passes_of
-from hyperacc.passes.perception import Extensions
+from hyperacc.passes.host.extensions import Extensions
 from tests.helpers import Mixed, as_stock, assert_matches, close, feature, images, only, tiny_llama
 from tests.perception.models import Detector
 
@@ -50,11 +51,12 @@ OTHERS = {
 SETTINGS = {"compile_backend": "eager", "dataloader_workers": 1}
 
 #: These act only on Ascend or on an extension. tests/diagnostics and tests/perception check their undo.
+Case = collections.namedtuple("Case", "name phase")
 PASSES = [
-    cls
+    Case(row.name, phase)
     for phase in Phase
-    for cls in passes_of(phase)
-    if cls.name != "collectives" and not issubclass(cls, Extensions)
+    for row, cls in passes_of(phase)
+    if row.name != "collectives" and cls is not Extensions
 ]
 if masks.obstacle():
     PASSES = [cls for cls in PASSES if cls.name != "bernoulli"]

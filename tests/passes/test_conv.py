@@ -10,8 +10,8 @@ from torch import nn
 
 import hyperacc
 from hyperacc import outcomes
-from hyperacc.ops import probe
-from hyperacc.ops.layers import conv
+from hyperacc.guard import probe
+from hyperacc.ops.layers.conv import targets as conv
 from hyperacc.ops.layers.conv.depthwise import Depthwise
 from hyperacc.ops.layers.conv.direct import Direct, Pointwise
 from hyperacc.ops.layers.conv.winograd import Winograd

@@ -10,7 +10,7 @@ from torch import nn
 
 import hyperacc
 from hyperacc.hardware import heap, limits
-from hyperacc.passes import malloc
+from hyperacc.passes.host import malloc
 from tests.helpers import feature, only, python
 
 SWITCH = "sys/kernel/mm/transparent_hugepage/enabled"

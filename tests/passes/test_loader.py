@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRando
 
 import hyperacc
 from hyperacc.hardware import limits
+from hyperacc.hardware.devices import adapter
 from hyperacc.passes import Job
-from hyperacc.passes.loader import budget
+from hyperacc.passes.dataloader import budget
 from tests.helpers import feature, only
 
 MB = 2**20
@@ -90,7 +91,7 @@ class Stream(IterableDataset):
 def many_cpus(monkeypatch, host):
     host({})
     monkeypatch.setattr(limits, "allowed_cpus", lambda: set(range(5)))
-    monkeypatch.setattr("hyperacc.api.likely_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr("hyperacc.api.likely_device", lambda: adapter("cpu"))
 
 
 def tune(loader, **options):
@@ -209,7 +210,7 @@ def test_the_default_is_a_ceiling_lowered_to_spare_cpus(many_cpus):
 def test_on_cpu_the_model_keeps_its_cores(many_cpus, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
     assert tune(DataLoader(Slow())).num_workers == 0
-    assert budget.spare_cpus(Job("cuda")) == 4
+    assert budget.spare_cpus(Job(adapter("cuda"))) == 4
 
 
 def test_a_containers_cpu_quota(many_cpus, host):
@@ -273,9 +274,9 @@ def test_the_users_own_settings_are_not_lowered_by_defaults(many_cpus):
 
 def test_memory_is_pinned_for_an_accelerator_only(monkeypatch):
     loader = DataLoader(Numbers(), num_workers=1)
-    monkeypatch.setattr("hyperacc.api.likely_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr("hyperacc.api.likely_device", lambda: adapter("cpu"))
     assert not tune(loader, dataloader_workers=-1).pin_memory
-    monkeypatch.setattr("hyperacc.api.likely_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr("hyperacc.api.likely_device", lambda: adapter("cuda"))
     pinned = tune(loader, dataloader_workers=-1)
     assert pinned.pin_memory
     assert not tune(loader, dataloader_workers=-1, dataloader_no_pin_memory=True).pin_memory

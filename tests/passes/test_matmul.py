@@ -6,10 +6,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import hyperacc
-from hyperacc import compat
+from hyperacc.compat.torch.onednn import onednn_linear
 from hyperacc.guard import timing
-from hyperacc.hardware import processor
-from hyperacc.ops import native
+from hyperacc.hardware import native, processor
 from hyperacc.ops.layers.matmul import gemm
 from tests.helpers import (
     agree,
@@ -63,7 +62,7 @@ def test_the_kernel_matches_float64_on_any_number_of_threads(batch, m, n, k, lef
 @pytest.mark.parametrize("kernel", ["ours", "oneDNN"])
 @pytest.mark.parametrize("shape", [(5, 130), (2, 3, 130), (1, 130), (2100, 130)])
 def test_each_float32_route_matches(shape, kernel, monkeypatch):
-    if kernel == "oneDNN" and compat.onednn_linear() is None:
+    if kernel == "oneDNN" and onednn_linear() is None:
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(native, "is_tuned", lambda: kernel == "ours")
     model, stock = with_twin(net(), matmul=True)

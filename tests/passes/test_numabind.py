@@ -9,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hyperacc.hardware import topology
+from hyperacc.hardware.devices import adapter
 from hyperacc.hardware.plan import plan
 from hyperacc.hardware.topology import Unsure, format_cpus, parse_cpus
 from hyperacc.passes import Job
-from hyperacc.passes.numabind import device_indices
-from hyperacc.ranks import Ranks
+from hyperacc.passes.host.numabind import device_indices
+from hyperacc.runtime.ranks import Ranks
 from tests.helpers import ROOT, python
 
 PUBLISHED = ROOT.parent / "shared/reference/topologies.json"
@@ -175,10 +176,13 @@ def test_an_overlap_is_bound_and_cpu_ranks_split_the_cores(build):
 
 def test_which_device_each_rank_uses(build, monkeypatch):
     build(SMALL)
-    assert device_indices(Job("cuda", 1, ranks=Ranks(9, 16, 1, None)), "cuda") == [0, 1, 2, 3]
-    assert device_indices(Job("cuda", 3, (2, 3), Ranks(1, 2, 1, 2)), "cuda") == [2, 3]
-    assert device_indices(Job("cuda", 2, ranks=Ranks()), "cuda") == [2]
-    for job in (Job("cuda", 0, ranks=Ranks(1, 2, 1, 2)), Job("cpu", ranks=Ranks(1, 4, 1, None))):
+    assert device_indices(Job(adapter("cuda", 1), ranks=Ranks(9, 16, 1, None)), "cuda") == [0, 1, 2, 3]
+    assert device_indices(Job(adapter("cuda", 3), (2, 3), Ranks(1, 2, 1, 2)), "cuda") == [2, 3]
+    assert device_indices(Job(adapter("cuda", 2), ranks=Ranks()), "cuda") == [2]
+    for job in (
+        Job(adapter("cuda", 0), ranks=Ranks(1, 2, 1, 2)),
+        Job(adapter("cpu"), ranks=Ranks(1, 4, 1, None)),
+    ):
         with pytest.raises(Unsure, match="not known"):
             device_indices(job, job.device)
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")

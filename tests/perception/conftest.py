@@ -5,7 +5,7 @@ import textwrap
 import pytest
 from torch import nn
 
-from hyperacc.ops.operator import use_backend
+from hyperacc.hardware.backends import use_backend
 from tests.helpers import DEVICES, only
 
 

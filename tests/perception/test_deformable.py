@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hyperacc import ops
-from hyperacc.ops import probe
-from hyperacc.ops.deform_agg import samples as aggregation
-from hyperacc.ops.deform_attn import samples as attention
-from hyperacc.ops.operator import use_backend
-from hyperacc.ops.sample import Maker
+from hyperacc.guard import probe
+from hyperacc.hardware.backends import use_backend
+from hyperacc.ops.core.samples import Maker
+from hyperacc.ops.perception.deform_agg import samples as aggregation
+from hyperacc.ops.perception.deform_attn import samples as attention
 from tests.helpers import DEVICES, agree, close, upstream_vectors
 
 LEVELS = st.lists(st.tuples(st.integers(1, 6), st.integers(1, 6)), min_size=1, max_size=3)
@@ -186,7 +186,7 @@ def test_upstream_vectors(device):
 
 def test_deterministic_algorithms_rule_out_the_atomic_kernels(monkeypatch):
     pytest.importorskip("triton")
-    from hyperacc.ops import launch
+    from hyperacc.ops.core import launch
 
     monkeypatch.setattr(launch, "run", lambda *_, **__: pytest.fail("a kernel was launched"))
     torch.use_deterministic_algorithms(True)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import hyperacc
-from hyperacc.ops.deform_attn.samples import arguments
-from hyperacc.ops.sample import Maker
+from hyperacc.ops.core.samples import Maker
+from hyperacc.ops.perception.deform_attn.samples import arguments
 from tests.helpers import agree, assert_matches, feature, observe, only, ran, with_twin
 
 transformers = pytest.importorskip("transformers")

@@ -9,9 +9,9 @@ from torch import nn
 
 import hyperacc
 from hyperacc import ops
-from hyperacc.ops.deform_agg import samples as aggregation
-from hyperacc.ops.deform_attn import samples as attention
-from hyperacc.ops.sample import Maker
+from hyperacc.ops.core.samples import Maker
+from hyperacc.ops.perception.deform_agg import samples as aggregation
+from hyperacc.ops.perception.deform_attn import samples as attention
 from tests.helpers import agree, close, feature, only, python, ran
 from tests.perception.test_deformable import aggregate, attend
 

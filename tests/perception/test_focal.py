@@ -9,7 +9,7 @@ from torch import nn
 
 import hyperacc
 from hyperacc import ops
-from hyperacc.ops.operator import use_backend
+from hyperacc.hardware.backends import use_backend
 from tests.helpers import DEVICES, agree, assert_matches, close, feature, only, ran, upstream_vectors
 
 torchvision = pytest.importorskip("torchvision")

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hyperacc import ops
-from hyperacc.ops.operator import use_backend
+from hyperacc.hardware.backends import use_backend
 from tests.helpers import DEVICES, close, on_threads, ran, upstream_vectors
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hyperacc import ops
-from hyperacc.ops.operator import use_backend
+from hyperacc.hardware.backends import use_backend
 from tests.helpers import DEVICES, ran, upstream_vectors
 
 WILD = [float("nan"), float("inf"), -float("inf"), 3e38, -3e38, 2.0**31, -1e-30, -0.0, 2.0, -2.0]

@@ -114,9 +114,8 @@ def trainer():
 
 
 if "wrong" in traits:
-    from hyperacc.guard import timing
-    from hyperacc.ops import probe
-    from hyperacc.ops.rmsnorm import cpu
+    from hyperacc.guard import probe, timing
+    from hyperacc.ops.transformer.rmsnorm import cpu
 
     def backward(*arguments, right=cpu.backward):
         grad, weight_grad = right(*arguments)

@@ -9,11 +9,11 @@ from pathlib import Path
 from unittest import mock
 
 from hyperacc.options import FEATURES
-from hyperacc.tuning import lab, runner
-from hyperacc.tuning.findings import Findings
-from hyperacc.tuning.progress import Progress
-from hyperacc.tuning.results import Interrupted, Result
-from hyperacc.tuning.search import search
+from hyperacc.tools.tune import lab, runner
+from hyperacc.tools.tune.findings import Findings
+from hyperacc.tools.tune.progress import Progress
+from hyperacc.tools.tune.results import Interrupted, Result
+from hyperacc.tools.tune.search import search
 
 
 @dataclass

@@ -16,8 +16,8 @@ from hyperacc.cli import main
 from hyperacc.options import FEATURES, resolve
 from hyperacc.options.resolve import for_framework
 from hyperacc.startup import launch
-from hyperacc.tuning import config, page, summary
-from hyperacc.tuning.findings import Findings
+from hyperacc.tools.tune import config, page, summary
+from hyperacc.tools.tune.findings import Findings
 from tests.tuning.simulation import World
 
 OUT = Path("hyperacc.yaml")

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hyperacc.tuning import summary
-from hyperacc.tuning.results import TuneError
+from hyperacc.tools.tune import summary
+from hyperacc.tools.tune.results import TuneError
 from tests.tuning.simulation import World, row, verdicts
 
 devices = pytest.mark.parametrize("device", ["cpu", "cuda"])

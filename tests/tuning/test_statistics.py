@@ -8,14 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from hyperacc.tuning import agreement, schedule, speed
-from hyperacc.tuning.results import Result
+from hyperacc.runtime import timing
+from hyperacc.tools.tune import agreement, schedule
+from hyperacc.tools.tune.results import Result
 
 
 @pytest.mark.parametrize("count", [6, 7, 9, 15, 24, 54, 200])
 def test_the_interval_is_the_sign_tests(count):
     ratios = [random.Random(index).lognormvariate(0.2, 0.3) for index in range(count)]
-    found = speed.compare(ratios, [1.0] * count)
+    found = timing.compare(ratios, [1.0] * count)
     assert (found.low, found.high) == pytest.approx(
         tuple(stats.quantile_test(ratios).confidence_interval(0.95))
     )
@@ -29,27 +30,27 @@ def test_it_covers_the_truth_despite_drift_and_pauses():
 
     for _ in range(500):
         load = [generator.uniform(1, 3) for _ in range(15)]
-        found = speed.compare([measured(1.2 * x) for x in load], [measured(x) for x in load])
+        found = timing.compare([measured(1.2 * x) for x in load], [measured(x) for x in load])
         covered += found.low <= 1.2 <= found.high
     assert covered >= 470
 
 
 def test_a_gain_must_beat_both_kinds_of_noise():
-    assert speed.Speedup(1.05, 1.01, 1.1).is_gain(0.02)
-    assert not speed.Speedup(1.05, 0.99, 1.1).is_gain(0.02)
-    assert not speed.Speedup(1.05, 1.04, 1.06).is_gain(speed.noise_of(speed.Speedup(0.94, 0.9, 1.0), True))
-    assert speed.noise_of(speed.Speedup(1.03, 1.02, 1.04), took_turns=False) == pytest.approx(0.06)
+    assert timing.Speedup(1.05, 1.01, 1.1).is_gain(0.02)
+    assert not timing.Speedup(1.05, 0.99, 1.1).is_gain(0.02)
+    assert not timing.Speedup(1.05, 1.04, 1.06).is_gain(timing.noise_of(timing.Speedup(0.94, 0.9, 1.0), True))
+    assert timing.noise_of(timing.Speedup(1.03, 1.02, 1.04), took_turns=False) == pytest.approx(0.06)
 
 
 def test_payback():
-    assert speed.payback(30, 1.0, speed.Speedup(2, 2, 2)) == 60
-    assert speed.payback(30, 1.0, speed.Speedup(0.9, 0.9, 0.9)) is None
+    assert timing.payback(30, 1.0, timing.Speedup(2, 2, 2)) == 60
+    assert timing.payback(30, 1.0, timing.Speedup(0.9, 0.9, 0.9)) is None
 
 
 @given(st.floats(1e-5, 100), st.integers(11, 500), st.integers(0, 64), st.none() | st.integers(1, 999))
 def test_a_schedule_has_enough_turns_within_the_steps(seconds, steps, workers, epoch):
     found = schedule.schedule(seconds, steps, [0, workers], epoch)
-    assert found.turns >= speed.LEAST_TURNS and found.steps_after(found.turns) <= steps
+    assert found.turns >= timing.LEAST_TURNS and found.steps_after(found.turns) <= steps
 
 
 def test_a_turn_holds_whole_bursts_of_workers_and_whole_short_epochs():

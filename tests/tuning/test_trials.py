@@ -12,14 +12,14 @@ import pytest
 
 from hyperacc.cli import main
 from hyperacc.options import resolve
-from hyperacc.tuning import plans, summary
-from hyperacc.tuning.checking import Checker
-from hyperacc.tuning.findings import Findings
-from hyperacc.tuning.lab import Lab
-from hyperacc.tuning.progress import Progress
-from hyperacc.tuning.protocol import VARIABLE, Spec
-from hyperacc.tuning.results import OutOfTime
-from hyperacc.tuning.runner import Job, Runner
+from hyperacc.tools.harness.protocol import VARIABLE, Spec
+from hyperacc.tools.tune import plans, summary
+from hyperacc.tools.tune.checking import Checker
+from hyperacc.tools.tune.findings import Findings
+from hyperacc.tools.tune.lab import Lab
+from hyperacc.tools.tune.progress import Progress
+from hyperacc.tools.tune.results import OutOfTime
+from hyperacc.tools.tune.runner import Job, Runner
 from tests.helpers import interrupt_after, start
 
 JOB = str(Path(__file__).with_name("job.py"))

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import torch
 
-from hyperacc.compat import dispatcher
+from hyperacc.compat.torch import dispatcher
 
 
 class Server(Protocol):

@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyperacc import compat
-from hyperacc.compat import dispatcher
-from hyperacc.ops import probe
+from hyperacc.compat.torch import dispatcher
+from hyperacc.compat.torch.modes import is_batched
+from hyperacc.guard import Guard, probe
+from hyperacc.guard.replacement import Replacement
+from hyperacc.guard.sites import OperatorSite
+from hyperacc.hardware.backends import is_plain
+from hyperacc.hardware.devices import CPU
 from hyperacc.ops.layers.attention import flash
 from hyperacc.ops.layers.bernoulli import masks
-from hyperacc.ops.operator import CPU, is_plain
-from hyperacc.ops.replacement import Gate, OperatorSite, Replacement
 
 
 class Call(NamedTuple):
@@ -53,7 +55,7 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, bias, noise, out, stats = ctx.saved_tensors
         settings, again = flash.Settings(ctx.causal, ctx.scale, bias, noise), torch.is_grad_enabled()
-        if not (again or compat.is_batched(grad)):
+        if not (again or is_batched(grad)):
             return None, *flash.backward(settings, grad, q, k, v, out, stats)
         with torch.enable_grad(), torch.autocast("cpu", enabled=False):
             # Views, because one tensor may serve in several places.
@@ -85,7 +87,7 @@ class WithDropout(Replacement):
         q, k, v, mask = tensors
         return _Fused.apply(_settings(owner, q, k, mask), q, k, v)
 
-    def form(self, *tensors: Any) -> Hashable:
+    def cache_key(self, *tensors: Any) -> Hashable:
         q, k, _, mask = tensors
         return q.dtype, q.shape[3], q.shape[1] // k.shape[1], None if mask is None else mask.dtype
 
@@ -95,7 +97,7 @@ class WithDropout(Replacement):
     def writable(self, *tensors: Any) -> tuple[int, ...]:
         return 0, 1, 2, 3  # torch keeps scaled or reshaped copies
 
-    def excerpt(self, *tensors: Any) -> Any:
+    def sample(self, *tensors: Any) -> Any:
         q, k, v, mask = tensors
         heads, length = 2 * q.shape[1] // k.shape[1], 300
         if mask is not None:
@@ -109,7 +111,7 @@ class WithDropout(Replacement):
 
 
 def _intercept(
-    gate: Gate,
+    guard: Guard,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -127,7 +129,7 @@ def _intercept(
         return None
     if not dispatcher.attention_is_decomposed(q, k, v, mask, p, causal, **rest):
         return None
-    return gate.of(WithDropout(causal))(Call(p, causal, rest.get("scale")), q, k, v, mask)
+    return guard.of(WithDropout(causal))(Call(p, causal, rest.get("scale")), q, k, v, mask)
 
 
 SITE = OperatorSite("scaled_dot_product_attention", _intercept)

@@ -1,4 +1,4 @@
-"""Binds csrc/attention.cpp, which never holds more than a tile of the scores."""
+"""Binds csrc/layers/attention.cpp, which never holds more than a tile of the scores."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from hyperacc.compat.tensors import read_address
-from hyperacc.ops import native
+from hyperacc.compat.torch.tensors import read_address
+from hyperacc.hardware import native
 
 _kernel = native.Kernel("ha_attention", "pfi")
 _WIDEST = 256

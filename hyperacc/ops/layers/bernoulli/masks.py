@@ -1,4 +1,4 @@
-"""Binds csrc/bernoulli.cpp, which draws torch's own masks and leaves the generator as torch would."""
+"""Binds csrc/layers/bernoulli.cpp, which draws torch's own masks and leaves the generator as torch would."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import math
 import torch
 from torch import Tensor
 
-from hyperacc import compat
-from hyperacc.ops import native
+from hyperacc.compat.torch.modes import no_dispatch_modes
+from hyperacc.compat.torch.tensors import mt19937_state
+from hyperacc.hardware import native
 
 _kernel = native.Kernel("ha_bernoulli", "pppiii")
 
@@ -18,7 +19,7 @@ def draw(mask: Tensor, p: float, kept: Tensor, generator: torch.Generator) -> bo
     """Fill a dense tensor, in memory order, with `kept` at rate `p` and zeros. False if torch must."""
     before = generator.get_state()
     state = before.clone()
-    if (twister := compat.twister_state(state)) is None:
+    if (twister := mt19937_state(state)) is None:
         return False
     _kernel(twister, mask, kept, mask.element_size(), mask.numel(), math.ceil(p * 2**53))
     if not torch.equal(before, generator.get_state()):
@@ -44,7 +45,7 @@ def obstacle() -> str | None:
 
 def dropout_factors(noise: Tensor, p: float, generator: torch.Generator) -> Tensor:
     """Fill a dense tensor with what torch's dropout would multiply by."""
-    with compat.no_dispatch_modes():  # selective checkpointing would hand back a state that has moved on
+    with no_dispatch_modes():  # selective checkpointing would hand back a state that has moved on
         if obstacle() or not draw(noise, 1 - p, noise.new_ones(()).div_(1 - p), generator):
             noise.bernoulli_(1 - p, generator=generator).div_(1 - p)
     return noise

@@ -1,4 +1,4 @@
-"""Binds csrc/depthwise.cpp."""
+"""Binds csrc/layers/depthwise.cpp."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hyperacc.ops import native
+from hyperacc.hardware import native
 from hyperacc.ops.layers.conv.kernel import Convolution, ConvolutionKernel
 
 _forward = native.Kernel("ha_depthwise_forward", "pppp")

@@ -1,4 +1,4 @@
-"""Convolution as matrix products: torch's own, or those of csrc/convolution.cpp."""
+"""Convolution as matrix products: torch's own, or those of csrc/layers/conv.cpp."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperacc.ops import native
+from hyperacc.hardware import native
 from hyperacc.ops.layers.conv.kernel import Convolution, ConvolutionKernel, pixels
 
 _forward = native.Kernel("ha_convolution_forward", "pppp")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hyperacc.ops.transpose import copy_image
+from hyperacc.ops.layers.transpose import copy_image
 
 
 @functools.lru_cache(maxsize=4096)

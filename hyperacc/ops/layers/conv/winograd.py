@@ -1,4 +1,4 @@
-"""Binds csrc/winograd.cpp and csrc/winograd_products.cpp.
+"""Binds csrc/layers/winograd.cpp and csrc/layers/winograd_gemm.cpp.
 
 The transform mixes the pixels of a tile. It would blur a result that is exactly zero or a whole number, and
 spread NaN to neighbours, so values that could give such a result take the direct sum.
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyperacc.ops import native
+from hyperacc.hardware import native
 from hyperacc.ops.layers.conv.direct import Direct
 from hyperacc.ops.layers.conv.kernel import Convolution, ConvolutionKernel
 

@@ -1,12 +1,11 @@
-"""Binds csrc/gemm.cpp. Matrices are 2-D, or 3-D with the batch first."""
+"""Binds csrc/layers/gemm.cpp. Matrices are 2-D, or 3-D with the batch first."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from hyperacc.hardware import processor
-from hyperacc.ops import native
+from hyperacc.hardware import native, processor
 
 _kernel = native.Kernel("ha_gemm", "ppppp")
 #: The side of the blocks of a 16-bit product that are held in float32.

@@ -11,16 +11,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyperacc import compat
-from hyperacc.compat import modes, tensors
-from hyperacc.hardware import devices
-from hyperacc.importing import when_imported
-from hyperacc.ops import probe
-from hyperacc.passes.base import Declined, Pass, Phase
+from hyperacc.compat.torch import modes, tensors
+from hyperacc.compat.torch.compiler import COMPILER
+from hyperacc.guard import probe
+from hyperacc.passes.base import Declined, Pass
 from hyperacc.passes.model.channels_last import foreign
 from hyperacc.passes.model.channels_last.region import Region
-from hyperacc.patching import Edits, Shared
 from hyperacc.runtime import interception
+from hyperacc.runtime.edits import Edits, Shared
+from hyperacc.runtime.imports import when_imported
 
 _CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
 
@@ -71,7 +70,7 @@ def _watch_unseen_calls(edits: Edits) -> None:
     for cls in tensors.script_callables():
         edits.wrap(cls, "__call__", _script_called)
     edits.on_undo(
-        when_imported(compat.COMPILER, lambda _: edits.on_undo(tensors.before_compiling(_compilation_starts)))
+        when_imported(COMPILER, lambda _: edits.on_undo(tensors.before_compiling(_compilation_starts)))
     )
 
 
@@ -91,19 +90,15 @@ def _roots(model: nn.Module) -> list[nn.Module]:
 
 
 class ChannelsLast(Pass):
-    name = "channels_last"
-    phase = Phase.MODEL
-
     def declines(self, target: nn.Module) -> str | None:
         if not any(isinstance(module, _CONVOLUTIONS) for module in target.modules()):
             return "the model has no 2-D convolution"
-        if self.job.device == "npu":
-            return "Ascend has its own layouts"
-        device = devices.adapter(self.job.device, self.job.index)
-        return device.against_channels_last(self.job.half_precision) if self.auto else None
+        if self.device.refuses_channels_last:
+            return self.device.refuses_channels_last
+        return self.device.against_channels_last(self.job.half_precision) if self.auto else None
 
     def apply(self, target: nn.Module) -> None:
-        if not probe.apart(tensors.can_count_references):
+        if not probe.in_thread(tensors.can_count_references):
             raise Declined("with this torch, a tensor that leaves the model cannot be told from the others")
         roots = [root for root in _roots(target) if not interception.is_intercepted(root, self.name)]
         if not roots:
@@ -150,3 +145,6 @@ class ChannelsLast(Pass):
             if history.is_dormant:
                 self.outcome.note("left off where the layout reaches no second convolution")
         return result
+
+
+PASS = ChannelsLast

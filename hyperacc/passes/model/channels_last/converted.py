@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperacc.compat import modes, tensors
+from hyperacc.compat.torch import modes, tensors
 from hyperacc.passes.model.channels_last import strides
 
 SEQUENCES = (list, tuple)

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyperacc import compat
-from hyperacc.compat import tensors
-from hyperacc.ops.core.reach import Reach
+from hyperacc.compat.torch import tensors
+from hyperacc.compat.torch.compiler import is_compiled
+from hyperacc.compat.torch.modules import forward_hooks, has_hooks, is_scripted
+from hyperacc.guard.reach import Reach
 
 #: Their compiled code reaches a tensor only through its Python methods, if at all.
 _TRUSTED = frozenset({"torch", "numpy", *sys.stdlib_module_names})
@@ -39,13 +40,13 @@ def _is_foreign(value: Any) -> bool:
 
 def makeup(root: nn.Module) -> list[Hashable]:
     """Changes when a module within gets another child, class or hook."""
-    return [(id(module), type(module), *map(id, compat.forward_hooks(module))) for module in root.modules()]
+    return [(id(module), type(module), *map(id, forward_hooks(module))) for module in root.modules()]
 
 
 def is_opaque(module: nn.Module) -> bool:
     """Judged by its own code and hooks. Its children are judged by theirs."""
-    if isinstance(module, _MODE_SHY) or compat.is_compiled(module) or compat.is_scripted(module):
+    if isinstance(module, _MODE_SHY) or is_compiled(module) or is_scripted(module):
         return True
-    if type(module).__module__.startswith("torch.nn.") and not compat.has_hooks(module):
+    if type(module).__module__.startswith("torch.nn.") and not has_hooks(module):
         return False
     return any(map(_is_foreign, Reach(module, hooks=True).values(module)))

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyperacc import compat
-from hyperacc.compat import modes
+from hyperacc.compat.torch import modes
+from hyperacc.compat.torch.modes import is_transformed
 from hyperacc.outcomes import Outcome
 from hyperacc.passes.model.channels_last import blind, strides
 from hyperacc.passes.model.channels_last.converted import SEQUENCES, Converted, Mark
@@ -42,7 +42,7 @@ class Region(modes.OwnMode):
             return function(*args, **kwargs)
         if self.is_suspended:
             return function(*args, **kwargs)
-        if modes.in_custom_function() or compat.is_transformed():
+        if modes.in_custom_function() or is_transformed():
             self.converted.restore_all()
             return function(*args, **kwargs)
         if function in blind.METADATA or blind.does_nothing(function, kwargs):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from hyperacc.ops.transpose import copy_image
+from hyperacc.ops.layers.transpose import copy_image
 
 
 @functools.lru_cache(maxsize=1024)

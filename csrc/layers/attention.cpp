@@ -1,0 +1,174 @@
+// Attention in float32, one tile of scores at a time, so that they stay in cache. With dropout's factors N:
+//   P = softmax(scale Q Kt + bias)     O = (P * N) V
+//   dS = scale P * (dO Vt * N - rowsum(dO * O))     dQ = dS K     dK = dSt Q     dV = (P * N)t dO
+// `stats` is [batch, heads, queries, 2]: each row's maximum and sum exp(s - maximum). A task is one query head.
+#include "layers/gemm.h"
+#include "core/softmax.h"
+
+namespace ha {
+namespace {
+
+// A tile of scores. The padding keeps its rows out of one another's cache sets.
+constexpr i64 kQueries = 64, kKeys = 256, kScoreStride = kKeys + kLine;
+// Mirrors `_WIDEST` in hyperacc/ops/layers/attention/flash.py.
+constexpr i64 kWidest = 256;
+
+// The rows of one head.
+struct Matrix {
+  float* data;
+  i64 stride;
+
+  float* operator[](i64 row) const { return data + row * stride; }
+  Matrix from(i64 row) const { return {(*this)[row], stride}; }
+};
+
+// [batch, heads, rows, values], whose last stride is 1. Mirrors `_described`.
+struct Array {
+  float* data;
+  i64 batch, head, row;
+
+  Matrix at(i64 b, i64 h) const { return data ? Matrix{data + b * batch + h * head, row} : Matrix{nullptr, 0}; }
+};
+
+// `group` query heads share a key head. The gradients of keys and values have a head for each query head.
+struct Problem {
+  i64 batch, heads, group, queries, keys, width, causal;
+  Array q, k, v, bias, noise, out, stats, grad, dq, dk, dv;
+
+  // How many of the `count` keys from `first` on a query attends to.
+  i64 visible(i64 query, i64 first, i64 count) const { return causal ? std::min(count, query + 1 - first) : count; }
+};
+
+struct alignas(64) Tiles {
+  float keys_across[kWidest * kKeys], values_across[kWidest * kKeys], down[kKeys * kWidest], rows[kQueries * kWidest];
+  float scores[kQueries * kScoreStride] = {}, grads[kQueries * kScoreStride] = {};
+};
+
+// C (+)= A B over the first `depth` rows of a block that was packed with `packed` rows.
+void product(Matrix a, Matrix c, i64 count, const float* block, i64 depth, i64 packed, i64 width, bool add) {
+  for (i64 column = 0, step = depth == packed ? width : kPanel; column < width; column += step) {
+    i64 row = -1;
+    multiply(count, block + column * packed, depth, std::min(step, width - column), add, [&]() HA_LAMBDA {
+      ++row;
+      return std::pair<const float*, float*>(a[row], c[row] + column);
+    });
+  }
+}
+
+// C += St B, where S is a tile of `depth` queries by `count` keys.
+void add_transposed(Tiles& tiles, const float* scores, Matrix b, Matrix c, i64 count, i64 depth, i64 width) {
+  pack(tiles.rows, depth, width, b.data, b.stride, 1);
+  for (i64 m = 0; m < count; m += kRows) {
+    Rows rows{{scores + m}, {}, std::min(kRows, count - m)};
+    for (i64 r = 0; r < kRows; ++r) rows.c[r] = c[m + std::min(r, rows.count - 1)];
+    multiply_rows<kScoreStride>(rows, tiles.rows, depth, width, true, 0, [](i64) {});
+  }
+}
+
+HA_INLINE void scale_row(float* row, i64 width, float factor) {
+  each_vector(0, width, [&](i64 i, i64 n) HA_LAMBDA { store(row + i, load(row + i, n) * factor, n); });
+}
+
+// Both passes round the logits alike, by storing them. Otherwise a huge one could exceed its own row's maximum.
+__attribute__((noinline)) void make_logits(float* scores, const float* bias, i64 count, float scale) {
+  each_vector(0, count, [&](i64 i, i64 n) HA_LAMBDA {
+    store(scores + i, load(scores + i) * scale + (bias ? load(bias + i, n) : Vec{}));
+  });
+}
+
+// Calls body(first query, queries, keys) for each tile that meets the `count` keys from `first` on.
+template <class Body>
+HA_INLINE void each_tile(const Problem& p, i64 first, i64 count, Body body) {
+  for (i64 top = p.causal ? first : 0; top < p.queries; top += kQueries) {
+    const i64 height = std::min(kQueries, p.queries - top);
+    body(top, height, p.visible(top + height - 1, first, count));
+  }
+}
+
+// A row that may attend to nothing gives zeros, as in torch.
+HA_INLINE float shift_for(float top) { return top == -INFINITY ? 0 : top; }
+HA_INLINE float inverse_of(float total) { return total == 0 ? 0 : 1 / total; }
+
+void forward(Tiles& tiles, const Problem& p, i64 b, i64 h, float scale) {
+  const Matrix q = p.q.at(b, h), k = p.k.at(b, h / p.group), v = p.v.at(b, h / p.group), out = p.out.at(b, h);
+  const Matrix bias = p.bias.at(b, h), noise = p.noise.at(b, h), stats = p.stats.at(b, h);
+  const Matrix scores{tiles.scores, kScoreStride};
+  for (i64 row = 0; row < p.queries; ++row) stats[row][0] = -INFINITY, stats[row][1] = 0;
+  for (i64 first = 0; first < p.keys; first += kKeys) {
+    const i64 count = std::min(kKeys, p.keys - first);
+    pack(tiles.keys_across, p.width, count, k[first], 1, k.stride);
+    pack(tiles.down, count, p.width, v[first], v.stride, 1);
+    each_tile(p, first, count, [&](i64 top, i64 height, i64 keys) HA_LAMBDA {
+      const i64 padded = ceil_div(keys, kPanel) * kPanel;
+      product(q.from(top), scores, height, tiles.keys_across, p.width, p.width, padded, false);
+      for (i64 row = top; row < top + height; ++row) {
+        float *s = scores[row - top], &peak = stats[row][0], &total = stats[row][1];
+        const i64 seen = p.visible(row, first, keys);
+        make_logits(s, bias.data ? bias[row] + first : nullptr, seen, scale);
+        const float earlier = std::exchange(peak, std::max(peak, maximum(s, seen))), shift = shift_for(peak);
+        const float* factors = noise.data ? noise[row] + first : nullptr;
+        const float added = sum_over(seen, [&](i64 i, i64 n) HA_LAMBDA {
+          const Vec weight = first_lanes(exp(load(s + i) - shift), n, 0);
+          store(s + i, factors ? weight * load(factors + i, n) : weight);
+          return weight;
+        });
+        for (i64 i = ceil_div(seen, kLanes) * kLanes; i < keys; i += kLanes) store(s + i, Vec{});
+        if (first && earlier != peak) {
+          const float fade = exp(splat(earlier - shift))[0];
+          scale_row(out[row], p.width, fade), total *= fade;
+        }
+        total += added;
+      }
+      product(scores, out.from(top), height, tiles.down, keys, count, p.width, first > 0);
+    });
+  }
+  for (i64 row = 0; row < p.queries; ++row) scale_row(out[row], p.width, inverse_of(stats[row][1]));
+}
+
+void backward(Tiles& tiles, const Problem& p, i64 b, i64 h, float scale) {
+  const Matrix q = p.q.at(b, h), k = p.k.at(b, h / p.group), v = p.v.at(b, h / p.group), out = p.out.at(b, h);
+  const Matrix grad = p.grad.at(b, h), dq = p.dq.at(b, h), dk = p.dk.at(b, h), dv = p.dv.at(b, h);
+  const Matrix bias = p.bias.at(b, h), noise = p.noise.at(b, h), stats = p.stats.at(b, h);
+  const Matrix scores{tiles.scores, kScoreStride}, grads{tiles.grads, kScoreStride};
+  for (i64 first = 0; first < p.keys; first += kKeys) {
+    const i64 count = std::min(kKeys, p.keys - first);
+    pack(tiles.keys_across, p.width, count, k[first], 1, k.stride);
+    pack(tiles.values_across, p.width, count, v[first], 1, v.stride);
+    pack(tiles.down, count, p.width, k[first], k.stride, 1);
+    for (i64 key = first; key < first + count; ++key) std::fill_n(dk[key], p.width, 0.0f), std::fill_n(dv[key], p.width, 0.0f);
+    each_tile(p, first, count, [&](i64 top, i64 height, i64 keys) HA_LAMBDA {
+      const i64 padded = ceil_div(keys, kPanel) * kPanel;
+      product(q.from(top), scores, height, tiles.keys_across, p.width, p.width, padded, false);
+      product(grad.from(top), grads, height, tiles.values_across, p.width, p.width, padded, false);
+      for (i64 row = top; row < top + height; ++row) {
+        float *s = scores[row - top], *ds = grads[row - top];
+        const i64 seen = p.visible(row, first, keys);
+        make_logits(s, bias.data ? bias[row] + first : nullptr, seen, scale);
+        const float shift = shift_for(stats[row][0]), inverse = inverse_of(stats[row][1]);
+        const float mean = sum_over(p.width, [&](i64 i, i64 n) HA_LAMBDA { return load(grad[row] + i, n) * load(out[row] + i, n); });
+        const float* factors = noise.data ? noise[row] + first : nullptr;
+        each_vector(0, seen, [&](i64 i, i64 n) HA_LAMBDA {
+          const Vec weight = exp(load(s + i) - shift) * inverse, factor = factors ? load(factors + i, n) : splat(1);
+          store(s + i, first_lanes(weight * factor, n, 0));
+          store(ds + i, first_lanes(weight * (load(ds + i) * factor - mean) * scale, n, 0));
+        });
+        for (i64 i = ceil_div(seen, kLanes) * kLanes; i < keys; i += kLanes) store(s + i, Vec{}), store(ds + i, Vec{});
+      }
+      product(grads, dq.from(top), height, tiles.down, keys, count, p.width, first > 0);
+      add_transposed(tiles, tiles.scores, grad.from(top), dv.from(first), keys, height, p.width);
+      add_transposed(tiles, tiles.grads, q.from(top), dk.from(first), keys, height, p.width);
+    });
+  }
+}
+
+}  // namespace
+
+HA_EXPORT int ha_attention(const Problem* problem, double scale, i64 back) {
+  const Problem p = *problem;
+  if (p.width > kWidest) return kBadIndex;
+  return parallel_products<Tiles>(p.batch * p.heads, [&](Tiles& tiles, i64 task) {
+    (back ? backward : forward)(tiles, p, task / p.heads, task % p.heads, scale);
+  });
+}
+
+}  // namespace ha

@@ -1,0 +1,1 @@
+"""torch's private names, by subject."""

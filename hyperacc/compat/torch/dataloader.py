@@ -1,0 +1,106 @@
+"""The private names of torch's DataLoader that added workers need. Where one is missing, none is added."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from hyperacc.compat import find
+
+_worker_module: Any = getattr(getattr(torch.utils.data, "_utils", None), "worker", None)
+
+
+def is_supported() -> bool:
+    has_worker_info = hasattr(_worker_module, "WorkerInfo") and hasattr(_worker_module, "_worker_info")
+    return has_worker_info and hasattr(DataLoader, "_get_iterator") and map_fetcher() is not None
+
+
+def makes_own_iterator(loader: Any) -> bool:
+    name = "_get_iterator"
+    return name in vars(loader) or getattr(type(loader), name, None) is not getattr(DataLoader, name, None)
+
+
+def wrap_iterator_factory(wrap: Callable[..., None], around: Callable[..., Any]) -> None:
+    """Wrap the method, of `(loader)`, that chooses between loading in this process and in workers."""
+    wrap(DataLoader, "_get_iterator", around)
+
+
+def forget_persistent_workers(loader: Any) -> None:
+    """For a copy, which would otherwise share them with its original."""
+    if "_iterator" in vars(loader):
+        loader._iterator = None
+
+
+def new_fetcher(loader: Any) -> Any:
+    """An object whose `fetch(index)` loads and collates a batch as this loader does."""
+    batched = loader.batch_sampler is not None
+    return map_fetcher()(loader.dataset, batched, loader.collate_fn, loader.drop_last)
+
+
+def fetcher_of(iterator: Any) -> Any:
+    """The fetcher of a single-process iterator over a map-style dataset, or None for any other iterator."""
+    fetcher = getattr(iterator, "_dataset_fetcher", None)
+    known = all(hasattr(iterator, name) for name in ("_sampler_iter", "_index_sampler", "_base_seed"))
+    return fetcher if known and type(fetcher) is map_fetcher() else None
+
+
+def set_fetcher(iterator: Any, fetcher: Any) -> None:
+    iterator._dataset_fetcher = fetcher
+
+
+def sampler_of(iterator: Any) -> tuple[Any, Iterator[Any]]:
+    """The sampler that yields an index for each batch, and its running iterator."""
+    return iterator._index_sampler, iterator._sampler_iter
+
+
+def base_seed(iterator: Any) -> int:
+    """The seed for workers, which every iterator draws, even one without workers."""
+    return iterator._base_seed
+
+
+def pinning_setup(iterator: Any) -> Callable[[], None] | None:
+    """What another thread must call before it pins this iterator's memory. None if it must not pin."""
+    accelerator = getattr(torch, "accelerator", None)
+    if not getattr(iterator, "_pin_memory", False):
+        return None
+    if torch.cuda.is_available():
+        return functools.partial(torch.cuda.set_device, torch.cuda.current_device())
+    if accelerator is not None and hasattr(accelerator, "set_device_index"):
+        return functools.partial(accelerator.set_device_index, accelerator.current_device_index())
+    return None
+
+
+def become_worker(number: int, count: int, seed: int, dataset: Any) -> None:
+    """Make `get_worker_info()` answer in this process."""
+    info = _worker_module.WorkerInfo(id=number, num_workers=count, seed=seed, dataset=dataset)
+    _worker_module._worker_info = info
+
+
+def split_storage(value: Any) -> tuple[torch.UntypedStorage, torch.dtype | None] | None:
+    """The bytes and the dtype of a storage, as pickling a tensor meets it. None for any other object."""
+    if type(value) is torch.UntypedStorage:
+        return value, None
+    if type(value) is getattr(torch, "TypedStorage", None) and hasattr(value, "_untyped_storage"):
+        return value._untyped_storage, value.dtype
+    return None
+
+
+def join_storage(storage: torch.UntypedStorage, dtype: torch.dtype | None) -> Any:
+    """The inverse of `split_storage`. Unpickling a tensor expects a typed storage in either case."""
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype or torch.uint8, _internal=True)
+
+
+def map_fetcher() -> Any:
+    """The class whose `fetch(indices)` loads a batch of a map-style dataset, in whichever process."""
+    return find("torch.utils.data._utils.fetch", "_MapDatasetFetcher")
+
+
+def loader_waits() -> list[tuple[type, str]]:
+    """The methods in which a loop waits for its DataLoader: for a batch, and for workers to start."""
+    names = {"_BaseDataLoaderIter": "__next__", "_MultiProcessingDataLoaderIter": "__init__"}
+    found = [(find("torch.utils.data.dataloader", cls), method) for cls, method in names.items()]
+    return [(cls, method) for cls, method in found if cls]

@@ -1,0 +1,88 @@
+"""Puts Python kernels into torch's dispatcher, and takes them out again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.library import Library
+from torch.nn.attention import SDPBackend
+
+from hyperacc.compat.torch.compiler import COMPILER, never_compiled, skip_frames
+from hyperacc.runtime.imports import when_imported
+
+Kernel = Callable[..., Any]
+
+_Key = torch._C.DispatchKey
+_NoTorchFunction = torch._C.DisableTorchFunction
+
+HANDS_OUT_KERNELS = hasattr(torch.library, "get_kernel")
+#: Another thread may be waiting for the GIL inside a kernel that is taken out, so none is ever freed.
+_kept_alive: list[Any] = []
+#: For each operator, the override and the kernel that it displaced.
+_newest: dict[str, tuple[Kernel, Kernel]] = {}
+
+
+def operator(name: str) -> Any:
+    """An ATen overload such as "bernoulli_.float", or None if this torch lacks it."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+
+
+def override_below_autograd(name: str, around: Kernel) -> Callable[[], None]:
+    """Send the operator's CPU calls through `around(stock, *args, **kwargs)`. Returns the inverse."""
+    op = operator(name)
+    if HANDS_OUT_KERNELS:
+        key, stock = "CPU", torch.library.get_kernel(op, "CPU").call_boxed
+    else:
+        # An older torch cannot hand out its kernel, so ours takes the free key just above every backend.
+        key, stock = "BackendSelect", functools.partial(_redispatch, op)
+    return _register(name, key, around, stock)
+
+
+def _redispatch(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    return op.redispatch(keys.remove(_Key.BackendSelect), *args, **kwargs)
+
+
+def override_composite(name: str, around: Kernel) -> Callable[[], None]:
+    """The same for an operator that torch decomposes above autograd. `around` must record its own graph."""
+    return _register(name, "AutogradCPU", around, functools.partial(_decompose, operator(name)))
+
+
+def _decompose(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@functools.cache
+def _entry(name: str) -> Kernel:
+    """One function serves all of an operator's registrations, because none of them is ever freed."""
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        around, stock = _newest[name]
+        with _NoTorchFunction():
+            return around(functools.partial(stock, keys), *args, **kwargs)
+
+    return never_compiled(kernel)
+
+
+def _register(name: str, key: str, around: Kernel, stock: Kernel) -> Callable[[], None]:
+    _newest[name], entry = (around, stock), _entry(name)
+    stop_waiting = when_imported(COMPILER, lambda _: skip_frames(entry))
+    library = Library("aten", "IMPL")
+    library.impl(name, entry, key, with_keyset=True)
+    if HANDS_OUT_KERNELS:
+        _kept_alive.append(torch.library.get_kernel(operator(name), key))
+
+    def remove() -> None:
+        stop_waiting()
+        library._destroy()
+
+    return remove
+
+
+def attention_is_decomposed(*args: Any, **kwargs: Any) -> bool:
+    """True if torch would compute this call of scaled_dot_product_attention from plain operators."""
+    choose = getattr(torch, "_fused_sdp_choice", None)
+    return choose is not None and choose(*args, **kwargs) == SDPBackend.MATH.value

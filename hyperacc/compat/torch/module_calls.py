@@ -1,0 +1,57 @@
+"""Intercepts the calls of every module, in a way that profilers survive.
+
+When a profiler first records stacks, it notes the code of `nn.Module.__call__`. From then on it takes each
+frame of that code for a module's call, and reads the local `self` unchecked. The wrapper of `Edits.wrap` has
+no such local and serves many functions, so it would end the process with a segmentation fault.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from hyperacc.compat.torch.profiler import wrap_profiler_start
+from hyperacc.runtime.edits import Edits, Shared
+
+#: Innermost first. They share one patch, so that they may be undone in any order.
+_arounds: list[Callable[..., Any]] = []
+
+
+def intercept(edits: Edits, around: Callable[..., Any]) -> None:
+    """Route every module's eager calls through `around(original, module, *args, **kwargs)`."""
+    _patch.acquire(edits)
+    _arounds.append(around)
+    edits.on_undo(lambda: _arounds.remove(around))
+
+
+def _install(edits: Edits) -> None:
+    original, arounds = nn.Module.__call__, [_arounds]
+
+    @functools.wraps(original)
+    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        proceed = original
+        for around in () if torch.compiler.is_compiling() or not arounds else arounds[0]:
+            proceed = functools.partial(around, proceed)
+        return proceed(self, *args, **kwargs)
+
+    edits.set_attribute(nn.Module, "__call__", call)
+    edits.on_undo(arounds.clear)  # in case other code has wrapped ours, which then stays
+    wrap_profiler_start(edits.wrap, _start_on_stock_call)
+
+
+_patch = Shared(_install)
+
+
+def _start_on_stock_call(start: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A profiler that noted our code would name no module once we have undone it."""
+    shown = Edits()
+    shown.set_attribute(nn.Module, "__call__", inspect.unwrap(nn.Module.__call__))
+    try:
+        return start(*args, **kwargs)
+    finally:
+        shown.undo()

@@ -1,0 +1,186 @@
+"""The one declaration that registers an operator with `torch.library` and picks its backend."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperacc.compat.torch.modes import is_batched
+from hyperacc.hardware import native
+from hyperacc.hardware.backends import backend_for, device_backend
+from hyperacc.hardware.devices import REFERENCE, TRITON, dispatch_keys
+
+#: Every declared operator, by name.
+OPERATORS: dict[str, Operator] = {}
+
+_library = torch.library.Library("hyperacc", "FRAGMENT")
+
+
+def is_ruled_out(operator: Operator) -> bool:
+    """True where the Triton kernel would make a run depend on the order of its atomic additions."""
+    return operator.atomic and torch.are_deterministic_algorithms_enabled()
+
+
+class Operator:
+    """A differentiable operator whose folder `package` holds its three implementations.
+
+    - `reference.forward(*arguments)` is the specification in plain PyTorch, and
+      `reference.allocate(*arguments)` returns the empty result followed by anything to stash for backward.
+    - `cpu` and `gpu` each have `forward(outputs, *arguments)`, which fills those tensors, and
+      `backward(grad, stash, needs, *arguments)`, which returns a new contiguous gradient (or None where
+      none is needed) for each tensor argument.
+    - `samples.SAMPLES` feeds the contract suite and the self-test.
+
+    Tensor arguments come first in `schema`, and there is one result. If it is `linear` in its first
+    argument, that is not kept for backward, where the gradient stands in for it. With `residual`, the second
+    argument is only added to the result, and gets the incoming gradient as it is. The caller casts floating-
+    point tensors to one of `dtypes` or to float64. An operator that `gathers` reads scattered values, so its
+    kernels are not held to wide loads. If its Triton kernel is `atomic`, deterministic algorithms take the
+    reference. An `opaque` one stays a kernel under `torch.compile`, which otherwise traces the reference.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        package: str,
+        schema: str,
+        *,
+        stash: int = 0,
+        linear: bool = False,
+        residual: bool = False,
+        dtypes: Sequence[torch.dtype] = tuple(native.DTYPES),
+        gathers: bool = False,
+        atomic: bool = False,
+        opaque: bool = False,
+    ) -> None:
+        self.dtypes, self.gathers, self.atomic, self._opaque = dtypes, gathers, atomic, opaque
+        self.name, self.package, self._linear, self._residual = name, package, linear, residual
+        self._tensors = schema.count("Tensor")
+        self._single = stash == 0
+        self._reference = self.module("reference")
+        returns = "Tensor" if self._single else f"({', '.join(['Tensor'] * (1 + stash))})"
+        self.registered = self._define(name, f"({schema}) -> {returns}", self._forward, self._fake_forward)
+        self._registered_backward = self._define(
+            f"{name}_backward",
+            f"(Tensor grad, Tensor[] stash, bool[] needs, {schema}) -> Tensor[]",
+            self._backward,
+            self._fake_backward,
+        )
+        torch.library.register_autograd(
+            f"hyperacc::{name}", self._differentiate, setup_context=self._save, lib=_library
+        )
+        OPERATORS[name] = self
+
+    def __call__(self, *arguments: Any) -> Any:
+        if not self._takes_kernel(arguments[: self._tensors]):
+            return self._reference.forward(*arguments)
+        outputs = self.registered(*arguments)
+        return outputs if self._single else outputs[0]
+
+    def _takes_kernel(self, tensors: Sequence[Any]) -> bool:
+        if self._opaque and tensors[0].is_meta:
+            return True  # whose shape needs no values, unlike the reference
+        if self._opaque and torch.compiler.is_compiling():
+            given = [t for t in tensors if t is not None]
+            served = all(t.numel() and (t.dtype in self.dtypes or not t.is_floating_point()) for t in given)
+            backend = device_backend(tensors[0].device) if served else REFERENCE
+        else:
+            backend = backend_for(*tensors)
+        return backend != REFERENCE and not (backend == TRITON and is_ruled_out(self))
+
+    def gradients(
+        self, grad: Tensor, *arguments: Any, stash: Sequence[Tensor] = (), constant: Sequence[int] = ()
+    ) -> list[Any]:
+        """Backward alone: for each tensor argument its gradient, or None for integers and at `constant`."""
+        tensors, constants = arguments[: self._tensors], arguments[self._tensors :]
+        needs = [t is not None and t.is_floating_point() and i not in constant for i, t in enumerate(tensors)]
+        if self._takes_kernel(tensors):
+            found = self._registered_backward(grad, list(stash), needs, *arguments)
+        else:
+            leaves = [t.detach().requires_grad_() if n else t for t, n in zip(tensors, needs, strict=True)]
+            found = self._differentiate_reference(grad, leaves, needs, constants)
+        remaining = iter(found)
+        return [next(remaining) if needed else None for needed in needs]
+
+    def module(self, name: str) -> ModuleType:
+        return _import(f"{self.package}.{name}")
+
+    @staticmethod
+    def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+        _library.define(name + schema)
+        for key in dispatch_keys():
+            _library.impl(name, kernel, key)
+        torch.library.register_fake(f"hyperacc::{name}", fake, lib=_library)
+        return getattr(torch.ops.hyperacc, name).default
+
+    def _kernels(self, device: torch.device) -> ModuleType:
+        return self.module("gpu" if device_backend(device) == TRITON else "cpu")
+
+    def _fake_forward(self, *arguments: Any) -> Any:
+        outputs = self._reference.allocate(*arguments)
+        return outputs[0] if self._single else outputs
+
+    def _forward(self, *arguments: Any) -> Any:
+        outputs = self._reference.allocate(*arguments)
+        self._kernels(arguments[0].device).forward(outputs, *arguments)
+        return outputs[0] if self._single else outputs
+
+    def _fake_backward(self, grad: Tensor, stash: Any, needs: list[bool], *arguments: Any) -> list[Tensor]:
+        return [t.new_empty(t.shape) for t, needed in zip(arguments, needs, strict=False) if needed]
+
+    def _backward(self, grad: Tensor, stash: Any, needs: list[bool], *arguments: Any) -> list[Tensor]:
+        found = self._kernels(grad.device).backward(grad, stash, needs, *arguments)
+        return [found[index] for index, needed in enumerate(needs) if needed]
+
+    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        stash = () if self._single else output[1:]
+        ctx.mark_non_differentiable(*stash)
+        ctx.set_materialize_grads(False)  # or each stashed tensor would get a gradient of zeros
+        unneeded = self._linear + self._residual
+        ctx.save_for_backward(*stash, *[None] * unneeded, *inputs[unneeded : self._tensors])
+        ctx.stashed, ctx.constants = len(stash), inputs[self._tensors :]
+
+    def _differentiate(self, ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        saved = list(ctx.saved_tensors)
+        stash, tensors = saved[: ctx.stashed], saved[ctx.stashed :]
+        needs = list(ctx.needs_input_grad[: self._tensors])
+        if self._linear:
+            tensors[0] = grad
+        if self._residual:
+            needs[1] = False
+        if not any(needs):
+            found: Sequence[Tensor] = ()
+        elif torch.is_grad_enabled() or is_batched(grad):
+            found = self._differentiate_reference(grad, tensors, needs, ctx.constants)
+        else:
+            found = self._registered_backward(grad, stash, needs, *tensors, *ctx.constants)
+        remaining = iter(found)
+        grads = [next(remaining) if needed else None for needed in needs]
+        if self._residual and ctx.needs_input_grad[1]:
+            grads[1] = grad
+        return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
+
+    def _differentiate_reference(
+        self, grad: Tensor, tensors: list[Tensor], needs: list[bool], constants: tuple[Any, ...]
+    ) -> Sequence[Tensor]:
+        """For `create_graph=True` and batched gradients, which the backward kernels cannot serve."""
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            if self._linear:
+                tensors[0] = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device).requires_grad_()
+            # An alias each, so that a tensor passed twice gets each of its two gradients once.
+            tensors = [t.view_as(t) if needed else t for t, needed in zip(tensors, needs, strict=True)]
+            result = self._reference.forward(*tensors, *constants)
+        wanted = [t for t, needed in zip(tensors, needs, strict=True) if needed]
+        return torch.autograd.grad(result, wanted, grad, create_graph=create_graph)
+
+
+_import = functools.cache(importlib.import_module)

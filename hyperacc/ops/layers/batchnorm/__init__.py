@@ -1,0 +1,1 @@
+"""BatchNorm within one process, on the kernels of `syncbn`."""

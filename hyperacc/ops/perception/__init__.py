@@ -1,0 +1,1 @@
+"""Operators of detection and rendering, one folder for each feature."""

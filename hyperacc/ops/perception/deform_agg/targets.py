@@ -1,0 +1,67 @@
+"""Sparse4D's and SparseDrive's `deformable_aggregation_ext`, of both generations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperacc.ops.perception import bilinear
+from hyperacc.ops.perception.deform_agg import deformable_aggregation, operator, prepare, reference
+from hyperacc.ops.perception.extension import Binding, Dispatch, Extension
+
+_DIFFERENTIABLE = (0, 3, 4)
+
+
+@dataclass(frozen=True)
+class _Aggregation(Binding):
+    operator = "deformable_aggregation"
+
+    def reference(self, *tensors: Any) -> Any:
+        return reference.forward(*prepare(*tensors))
+
+    def fused(self, owner: Any, *tensors: Any) -> Any:
+        return deformable_aggregation(*tensors)
+
+    def gradients(self, grad: Tensor, *tensors: Any) -> Sequence[Tensor | None]:
+        found = operator.gradients(grad.float(), *prepare(*tensors))
+        return [
+            None if g is None else g.view(t.shape).to(t.dtype) for g, t in zip(found, tensors, strict=True)
+        ]
+
+    def upstream(self, module: Any, *tensors: Any) -> Any:
+        return module.deformable_aggregation_forward(*tensors)
+
+    def upstream_gradients(self, module: Any, grad: Tensor, *tensors: Any) -> Any:
+        features, *others = (torch.zeros_like(tensors[i]) for i in _DIFFERENTIABLE)
+        module.deformable_aggregation_backward(*tensors, grad, features, *others)
+        return features, None, None, *others
+
+    def sample(self, *tensors: Any) -> Any:
+        features, shapes, starts, locations, weights = tensors
+        every = max(1, weights.shape[1] // 64)
+        locations, weights = locations[:1, ::every], weights[:1, ::every]
+        for sizes in shapes.flip(-1).unbind(-2):
+            locations = locations.masked_fill(bilinear.on_borders(locations, sizes), -1.0)
+        return [t.contiguous() for t in (features[:1], shapes, starts, locations, weights)]
+
+
+def _forward(dispatch: Dispatch, *tensors: Tensor) -> Tensor:
+    return dispatch(_Aggregation(), *tensors)
+
+
+def _backward(dispatch: Dispatch, *tensors: Tensor) -> None:
+    found = dispatch.gradients(_Aggregation(), tensors[5], *tensors[:5])
+    for buffer, index in zip(tensors[6:], _DIFFERENTIABLE, strict=True):
+        buffer.add_(found[index])
+
+
+EXTENSIONS = (
+    Extension(
+        ".deformable_aggregation_ext",
+        {"deformable_aggregation_forward": _forward, "deformable_aggregation_backward": _backward},
+    ),
+)

@@ -1,0 +1,90 @@
+"""Deformable attention in Triton. A program takes a block of queries of one head."""
+
+# mypy: disable-error-code="no-untyped-def"
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hyperacc.ops.core import launch
+from hyperacc.ops.perception.bilinear_gpu import cell, corner, load_level
+
+
+@triton.jit
+def _attend(
+    Value, Shapes, Starts, Where, Weights, Out, DValue, DWhere, DWeights,
+    rows, heads, channels, queries, levels, points,
+    BACKWARD: tl.constexpr, QUERIES: tl.constexpr, CHANNELS: tl.constexpr,
+):  # fmt: skip
+    """`Out` is the result, or in backward its gradient."""
+    blocks = tl.cdiv(queries, QUERIES)
+    pair = (tl.program_id(0) // blocks).to(tl.int64)
+    batch, head = pair // heads, pair % heads
+    query = tl.program_id(0) % blocks * QUERIES + tl.arange(0, QUERIES)
+    channel = tl.arange(0, CHANNELS)[None, :]
+    live = query < queries
+    mask = live[:, None] & (channel < channels)
+    item = (batch * queries + query) * heads + head
+    total = tl.zeros((QUERIES, CHANNELS), tl.float32)
+    if BACKWARD:
+        total = tl.load(Out + item[:, None] * channels + channel, mask, other=0.0).to(tl.float32)
+    for level in range(levels):
+        height, width, start, poison = load_level(Shapes, Starts, level, rows)
+        for point in range(points):
+            at = (item * levels + level) * points + point
+            left, across = cell(tl.load(Where + 2 * at, live, other=0.0).to(tl.float32), width)
+            top, down = cell(tl.load(Where + 2 * at + 1, live, other=0.0).to(tl.float32), height)
+            weight = tl.load(Weights + at, live, other=0.0).to(tl.float32) + poison
+            d_weight = tl.zeros((QUERIES,), tl.float32)
+            d_x = tl.zeros((QUERIES,), tl.float32)
+            d_y = tl.zeros((QUERIES,), tl.float32)
+            for k in tl.static_range(4):
+                row, inside, share_x, share_y = corner(left, top, across, down, height, width, k)
+                offset = (((batch * rows + start + row) * heads + head) * channels)[:, None] + channel
+                value = tl.load(Value + offset, mask & inside[:, None], other=0.0).to(tl.float32)
+                share = (weight * share_x * share_y)[:, None]
+                if BACKWARD:
+                    tl.atomic_add(DValue + offset, share * total, mask & inside[:, None], sem="relaxed")
+                    dot = tl.sum(value * total, 1)
+                    d_weight += dot * share_x * share_y
+                    d_x += dot * share_y * (k % 2 * 2 - 1)
+                    d_y += dot * share_x * (k // 2 * 2 - 1)
+                else:
+                    total += share * value
+            if BACKWARD:
+                tl.store(DWeights + at, d_weight, live)
+                tl.store(DWhere + 2 * at, d_x * weight * width, live)
+                tl.store(DWhere + 2 * at + 1, d_y * weight * height, live)
+    if not BACKWARD:
+        tl.store(Out + item[:, None] * channels + channel, total, mask)
+
+
+def _run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], backward: bool) -> None:
+    (batch, rows, heads, channels), (_, queries, _, levels, points) = inputs[0].shape, inputs[4].shape
+    wide = triton.next_power_of_2(channels)
+    block = max(1, min(32, 1024 // wide))
+    launch.run(
+        _attend,
+        (batch * heads * triton.cdiv(queries, block),),
+        *(t.contiguous() for t in inputs),
+        *outputs,
+        *(rows, heads, channels, queries, levels, points),
+        BACKWARD=backward,
+        QUERIES=block,
+        CHANNELS=wide,
+        num_warps=4,
+    )
+
+
+def forward(outputs: Sequence[Tensor], *inputs: Tensor) -> None:
+    _run(inputs, [outputs[0]] * 4, backward=False)
+
+
+def backward(grad: Tensor, stash: Any, needs: Any, *inputs: Tensor) -> Any:
+    grad_value = inputs[0].new_zeros(inputs[0].shape, dtype=torch.float32)
+    others = [t.new_empty(t.shape) for t in inputs[3:]]
+    _run(inputs, [grad.contiguous(), grad_value, *others], backward=True)
+    return grad_value.to(inputs[0].dtype), None, None, *others

@@ -1,0 +1,202 @@
+"""Finds deformable attention: in mmcv's and Deformable-DETR's extensions, and written with grid_sample."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperacc.guard import Guard, Policy, inspection
+from hyperacc.guard.inspection import shallow_copy
+from hyperacc.guard.replacement import Rehearsal
+from hyperacc.guard.sites import FunctionSite, Fusion, Site, Unknown, interceptor
+from hyperacc.hardware.backends import autocast_dtype
+from hyperacc.ops.core.samples import Maker
+from hyperacc.ops.perception import bilinear
+from hyperacc.ops.perception.deform_attn import ms_deform_attn, operator, prepare, reference, samples
+from hyperacc.ops.perception.extension import Binding, Dispatch, Extension
+
+
+@dataclass(frozen=True)
+class _Attention(Binding):
+    operator = "ms_deform_attn"
+
+    def reference(self, *tensors: Any) -> Any:
+        return reference.forward(*prepare(*tensors))
+
+    def fused(self, owner: Any, *tensors: Any) -> Any:
+        return ms_deform_attn(*tensors)
+
+    def gradients(self, grad: Tensor, *tensors: Any) -> Sequence[Tensor | None]:
+        return operator.gradients(grad, *prepare(*tensors))
+
+    def sample(self, *tensors: Any) -> Any:
+        value, shapes, _, locations, weights = prepare(*tensors)
+        every = max(1, weights.shape[1] // 256)
+        locations, weights = locations[:1, ::every], weights[:1, ::every]
+        sizes = shapes.flip(-1)[:, None]
+        moved = torch.where(bilinear.on_borders(locations, sizes), locations + 0.37 / sizes, locations)
+        # What is still on a border, in a 16-bit type, is moved off the map.
+        moved = moved.to(locations.dtype)
+        moved = moved.masked_fill(bilinear.on_borders(moved, sizes), -3.0)
+        return [t.contiguous() for t in (value[:1], *tensors[1:3], moved, weights)]
+
+
+@dataclass(frozen=True)
+class _Compiled(_Attention):
+    #: mmcv's backward fills buffers, and Deformable-DETR's returns its gradients.
+    fills: bool
+
+    def upstream(self, module: Any, *tensors: Any) -> Any:
+        return module.ms_deform_attn_forward(*tensors, len(tensors[0]))
+
+    def upstream_gradients(self, module: Any, grad: Tensor, *tensors: Any) -> Any:
+        buffers = [torch.zeros_like(tensors[i]) for i in (0, 3, 4)] if self.fills else []
+        returned = module.ms_deform_attn_backward(*tensors, grad, *buffers, len(tensors[0]))
+        value, *others = buffers or returned
+        return value, None, None, *others
+
+
+def _forward(
+    fills: bool,
+    dispatch: Dispatch,
+    value: Tensor,
+    value_spatial_shapes: Tensor,
+    value_level_start_index: Tensor,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    im2col_step: int,
+) -> Tensor:
+    tensors = value, value_spatial_shapes, value_level_start_index, sampling_locations, attention_weights
+    return dispatch(_Compiled(fills), *tensors)
+
+
+def _backward_into(dispatch: Dispatch, *args: Any, im2col_step: int = 0) -> None:
+    value, _, _, *others = dispatch.gradients(_Compiled(True), args[5], *args[:5])
+    for buffer, gradient in zip(args[6:9], (value, *others), strict=True):
+        buffer.add_(gradient)
+
+
+def _backward(dispatch: Dispatch, *args: Any, im2col_step: int = 0) -> list[Tensor]:
+    value, _, _, *others = dispatch.gradients(_Compiled(False), args[5], *args[:5])
+    return [value, *others]
+
+
+EXTENSIONS = tuple(
+    Extension(
+        module,
+        {
+            "ms_deform_attn_forward": functools.partial(_forward, fills),
+            "ms_deform_attn_backward": _backward_into if fills else _backward,
+        },
+    )
+    for module, fills in (("mmcv._ext", True), ("MultiScaleDeformableAttention", False))
+)
+
+
+@dataclass(frozen=True)
+class _Sampled(_Attention):
+    """Written with grid_sample. Its owner is transformers' module, or a function of four arguments."""
+
+    def upstream(self, owner: Any, *tensors: Any) -> Any:
+        value, shapes, starts, locations, weights = tensors
+        if not isinstance(owner, nn.Module):
+            return owner(value, shapes, locations, weights)
+        return shallow_copy(owner).forward(
+            value, shapes, shapes.tolist(), starts, locations, weights, len(value)
+        )
+
+    def fused(self, owner: Any, *tensors: Any) -> Any:
+        return _as_grid_sample(*tensors)
+
+
+def _as_grid_sample(
+    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
+) -> Tensor:
+    """With the dtype that the original has: autocast runs grid_sample in float32."""
+    least = torch.float32 if autocast_dtype(value) else weights.dtype
+    return ms_deform_attn(
+        value.to(torch.promote_types(value.dtype, least)), shapes, starts, locations, weights
+    )
+
+
+def _tables(levels: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+    shapes = (
+        levels if isinstance(levels, Tensor) else torch.tensor([[h, w] for h, w in levels], device=device)
+    )
+    sizes = shapes.prod(1)
+    return shapes, sizes.cumsum(0) - sizes
+
+
+@functools.lru_cache(maxsize=64)
+def _cached_tables(levels: tuple[tuple[int, int], ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    with torch.inference_mode(False):
+        return _tables(levels, device)
+
+
+def _attend(guard: Guard, owner: Any, value: Any, shapes: Any, locations: Any, weights: Any) -> Any:
+    try:
+        levels = tuple(
+            (int(h), int(w)) for h, w in (shapes.tolist() if isinstance(shapes, Tensor) else shapes)
+        )
+        tensors = prepare(value, *_cached_tables(levels, value.device), locations, weights)
+    except (AttributeError, TypeError, ValueError):
+        guard.leave_alone("calls with other shapes take the original path")
+        return None
+    return guard.of(_Sampled())(owner, *tensors) if sum(h * w for h, w in levels) == value.shape[1] else None
+
+
+def _module_traced(module: Any, args: Any, kwargs: Any) -> Any:
+    return _as_grid_sample(*args[:2], *args[3:6]) if len(args) == 7 else None
+
+
+def _module_called(guard: Guard, module: Any, args: Any, kwargs: Any) -> Any:
+    return _attend(guard, module, args[0], args[2], args[4], args[5]) if len(args) == 7 else None
+
+
+_MODULE = interceptor(_module_called, _module_traced)
+
+
+def _function_called(guard: Guard, original: Any, args: Any, kwargs: Any) -> Any:
+    if kwargs:
+        names = list(inspect.signature(original).parameters)[len(args) :]
+        args = (*args, *(kwargs[name] for name in names)) if kwargs.keys() == set(names) else ()
+    return _attend(guard, original, *args) if len(args) == 4 else None
+
+
+def _function_traced(args: Any, kwargs: Any) -> Any:
+    if len(args) != 4:
+        return None
+    value, shapes, locations, weights = args
+    return _as_grid_sample(value, *_tables(shapes, value.device), locations, weights)
+
+
+def _usual_call(device: torch.device) -> Sequence[Tensor]:
+    return samples.arguments(Maker(torch.float32, device), [(32, 32), (16, 16)], 2, 1280, 8, 32, 4)
+
+
+def _is_named_so(name: str) -> bool:
+    return "deform" in name.lower() and "att" in name.lower()
+
+
+def find(model: nn.Module, policy: Policy) -> Iterator[Site | FunctionSite | Unknown]:
+    for module in model.modules():
+        cls = type(module)
+        likely = _is_named_so(cls.__name__) and inspection.is_stateless(module)
+        if likely and inspection.required_arguments(cls.forward) == 8:
+            yield Site(module, _MODULE, None, cls, Rehearsal(_Sampled(), module, _usual_call))
+    for owner, name, function in inspection.globals_used(model):
+        if inspect.isfunction(function) and _is_named_so(name):
+            if len(inspect.signature(function).parameters) == 4:
+                rehearsal = Rehearsal(_Sampled(), function, _usual_call)
+                yield FunctionSite(owner, name, _function_called, "", rehearsal, _function_traced)
+            else:
+                yield Unknown(name)
+
+
+FUSION = Fusion("deformable attention", find)

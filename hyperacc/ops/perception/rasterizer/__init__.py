@@ -1,0 +1,1 @@
+"""Soft polygons and 3D Gaussian splatting."""

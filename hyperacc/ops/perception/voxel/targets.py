@@ -1,0 +1,173 @@
+"""Voxelization in `mmcv._ext`, and in the `voxel_layer` of mmdet3d and of BEVFusion."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperacc.ops.perception import voxel
+from hyperacc.ops.perception.extension import Binding, Dispatch, Extension, UseOriginal
+from hyperacc.ops.perception.voxel.grid import Grid
+from hyperacc.ops.perception.voxel.scatter import targets as scatter
+from hyperacc.runtime.supplying import StubModule
+
+_MMCV = "mmcv._ext"
+_SAMPLE_ROWS = 8192
+
+
+@functools.cache
+def _order(module: Any) -> str:
+    """One import path has both orders of coordinates, so the name does not tell."""
+    if module.__name__ == _MMCV:
+        return "zyx"
+    if not isinstance(module, StubModule):
+        cell = torch.zeros(1, 3, dtype=torch.int32, device="cpu")
+        point = torch.tensor([[0.5, 1.5, 2.5]], dtype=torch.float32, device="cpu")
+        with contextlib.suppress(RuntimeError):  # it has no CPU kernel
+            inspect.unwrap(module.dynamic_voxelize)(point, cell, [1.0] * 3, [0.0] * 3 + [3.0] * 3, 3)
+            return "zyx" if cell[0, 0] else "xyz"
+    # Every copy of the Python wrapper reverses its `pcd_shape` exactly when its kernel reverses the cells.
+    package = sys.modules.get(module.__name__.rpartition(".")[0])
+    files = [file for folder in getattr(package, "__path__", ()) for file in Path(folder).glob("*.py")]
+    lines = [line for f in files for line in re.findall(rb"(?m)^[^#\n]*pcd_shape *=[^#\n]*", f.read_bytes())]
+    if len(orders := {"zyx" if b"[::-1]" in line else "xyz" for line in lines}) != 1:
+        raise NotImplementedError(
+            f"cannot tell whether {module.__name__} gives cells as z, y, x or as x, y, z. "
+            "Call hyperacc.ops.voxelization(..., order=...) instead."
+        )
+    return orders.pop()
+
+
+@dataclass(frozen=True)
+class _Dynamic(Binding):
+    operator = "voxel_cells"
+    constant = (0,)
+
+    grid: Grid
+    order: str
+
+    def reference(self, *tensors: Any) -> Any:
+        return voxel.dynamic(tensors[0], self.grid, self.order, by_reference=True, staged=tensors[0].is_cuda)
+
+    def fused(self, owner: Any, *tensors: Any) -> Any:
+        return voxel.dynamic(tensors[0], self.grid, self.order, staged=tensors[0].is_cuda)
+
+    def upstream(self, module: Any, *tensors: Any) -> Any:
+        points, coors = tensors[0], tensors[0].new_zeros((len(tensors[0]), 3), dtype=torch.int32)
+        if module.__name__ == _MMCV:
+            module.dynamic_voxelize_forward(points, *_as_tensors(self.grid), coors, NDim=3)
+        else:
+            module.dynamic_voxelize(points, coors, *_as_lists(self.grid), 3)
+        return coors
+
+    def sample(self, *tensors: Any) -> Any:
+        return [tensors[0][:_SAMPLE_ROWS]]
+
+
+@dataclass(frozen=True)
+class _Hard(Binding):
+    """Its second tensor is the caller's zeroed buffer for the voxels, if there is one."""
+
+    operator = "voxel_cells"
+    constant = (0, 1)
+
+    grid: Grid
+    order: str
+    limits: tuple[int, int]
+    #: Early versions have no `deterministic` argument.
+    flag: tuple[bool, ...]
+
+    def reference(self, *tensors: Any) -> Any:
+        return voxel.hard(tensors[0], self.grid, self.order, self.limits, by_reference=True)
+
+    def fused(self, owner: Any, *tensors: Any) -> Any:
+        return voxel.hard(tensors[0], self.grid, self.order, self.limits, into=tensors[1])
+
+    def upstream(self, module: Any, *tensors: Any) -> Any:
+        points, (most_points, most) = tensors[0], self.limits
+        buffers = [points.new_zeros((most, most_points, points.shape[1]))]
+        buffers += [points.new_zeros(shape, dtype=torch.int32) for shape in ((most, 3), (most,))]
+        if module.__name__ == _MMCV:
+            found = torch.zeros((), dtype=torch.int64, device="cpu")
+            module.hard_voxelize_forward(
+                points, *_as_tensors(self.grid), *buffers, found, *self.limits, 3, *self.flag
+            )
+        else:
+            found = module.hard_voxelize(points, *buffers, *_as_lists(self.grid), *self.limits, 3, *self.flag)
+        return tuple(buffer[:found] for buffer in buffers)
+
+    def sample(self, *tensors: Any) -> Any:
+        return [tensors[0][:_SAMPLE_ROWS], None]
+
+
+def _as_lists(grid: Grid) -> list[list[float]]:
+    return [list(grid.size), [*grid.low, *grid.high]]
+
+
+def _as_tensors(grid: Grid) -> list[Tensor]:
+    return [torch.tensor(values, dtype=torch.float32, device="cpu") for values in _as_lists(grid)]
+
+
+def _grid(dispatch: Dispatch, voxel_size: Any, coors_range: Any, dimensions: int) -> tuple[Grid, str]:
+    if dimensions != 3:
+        if isinstance(dispatch.module, StubModule):
+            raise ValueError(f"NDim must be 3, got {dimensions}")
+        raise UseOriginal
+    return Grid.of(voxel_size, coors_range), _order(dispatch.module)
+
+
+def _dynamic(
+    dispatch: Dispatch, points: Tensor, coors: Tensor, voxel_size: Any, coors_range: Any, NDim: int = 3
+) -> None:
+    coors.copy_(dispatch(_Dynamic(*_grid(dispatch, voxel_size, coors_range, NDim)), points))
+
+
+def _hard(
+    dispatch: Dispatch,
+    points: Tensor,
+    voxels: Tensor,
+    coors: Tensor,
+    num_points_per_voxel: Tensor,
+    voxel_size: Any,
+    coors_range: Any,
+    max_points: int,
+    max_voxels: int,
+    NDim: int = 3,
+    deterministic: bool | None = None,
+) -> int:
+    flag = () if deterministic is None else (True,)
+    binding = _Hard(*_grid(dispatch, voxel_size, coors_range, NDim), (int(max_points), int(max_voxels)), flag)
+    found = dispatch(binding, points, voxels)
+    for buffer, part in zip((voxels, coors, num_points_per_voxel), found, strict=True):
+        if buffer.data_ptr() != part.data_ptr():
+            buffer[: len(part)] = part
+    return len(found[0])
+
+
+def _mmcv_dynamic(
+    dispatch: Dispatch, points: Tensor, voxel_size: Any, coors_range: Any, coors: Tensor, NDim: int = 3
+) -> None:
+    _dynamic(dispatch, points, coors, voxel_size, coors_range, NDim)
+
+
+def _mmcv_hard(
+    dispatch: Dispatch, points: Tensor, voxel_size: Any, coors_range: Any, *args: Any, **kwargs: Any
+) -> None:
+    *buffers, voxel_num = args[:4]
+    voxel_num.fill_(_hard(dispatch, points, *buffers, voxel_size, coors_range, *args[4:], **kwargs))  # type: ignore[call-arg]
+
+
+EXTENSIONS = (
+    Extension(_MMCV, {"dynamic_voxelize_forward": _mmcv_dynamic, "hard_voxelize_forward": _mmcv_hard}),
+    Extension(".voxel_layer", {"dynamic_voxelize": _dynamic, "hard_voxelize": _hard}),
+    *scatter.EXTENSIONS,
+)

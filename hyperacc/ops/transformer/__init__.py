@@ -1,0 +1,1 @@
+"""Operators of transformers, one folder for each feature."""

@@ -1,0 +1,244 @@
+"""Finds cross-entropy: `F.cross_entropy`, `nn.CrossEntropyLoss`, and the causal-LM loss of transformers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperacc.guard import Guard, Policy, inspection
+from hyperacc.guard.replacement import Replacement, leading_index
+from hyperacc.guard.sites import Found, FunctionSite, Fusion, Interceptor, OperatorSite, Site, interceptor
+from hyperacc.hardware.backends import autocast_dtype
+from hyperacc.ops.transformer.cross_entropy import REDUCTIONS, cross_entropy
+
+
+class Loss(Replacement):
+    """Its first tensor is [..., features], and its last the class indices [...]."""
+
+    operator = "cross_entropy"
+
+    def cache_key(self, *tensors: Any) -> Hashable:
+        first, *middle, target = tensors
+        return super().cache_key(first, *middle), target.dtype, target.shape == first.shape[:-1]
+
+    def backend(self, *tensors: Any) -> str | None:
+        first, target = tensors[0], tensors[-1]
+        fits = first.is_floating_point() and target.dtype == torch.int64 and target.shape == first.shape[:-1]
+        return super().backend(*tensors) if fits and first.dim() > 1 else None
+
+    def sample(self, *tensors: Any) -> Any:
+        first, *middle, target = tensors
+        index = leading_index(target, keep=0, elements=16)
+        target = target[index].clone()
+        target[..., 1::2].clamp_(min=0)  # the first labels are often all ignored, which would test nothing
+        return first[index], *middle, target
+
+    def timing_sample(self, elements: int, *tensors: Any) -> Any:
+        first, *middle, target = tensors
+        index = leading_index(target, keep=0, elements=max(16, elements // first.shape[-1]))
+        return first[index], *middle, target[index]
+
+
+def unless_out_of_range(loss: Callable[[], Tensor]) -> Tensor | None:
+    """For a label out of range the original runs, and raises its own error."""
+    try:
+        return loss()
+    except IndexError:
+        return None
+
+
+@dataclass(frozen=True)
+class _Plain(Loss):
+    """Its owner is the label smoothing, which a schedule may change at every step."""
+
+    ignore_index: int
+    reduction: str
+    smoothed: bool
+
+    def _settings(self, owner: Any) -> dict[str, Any]:
+        return {"ignore_index": self.ignore_index, "reduction": self.reduction, "label_smoothing": owner}
+
+    def original(self, owner: Any, *tensors: Any) -> Any:
+        return nn.functional.cross_entropy(*tensors, **self._settings(owner))
+
+    def fused(self, owner: Any, *tensors: Any) -> Any:
+        dtype = torch.float32 if autocast_dtype(tensors[0]) else tensors[0].dtype
+        return unless_out_of_range(lambda: cross_entropy(*tensors, **self._settings(owner)).to(dtype))
+
+    def backend(self, *tensors: Any) -> str | None:
+        return super().backend(*tensors) if tensors[0].dim() == 2 and tensors[0].element_size() < 8 else None
+
+
+def _plain(
+    guard: Guard,
+    args: Any,
+    weight: Any = None,
+    ignore_index: Any = -100,
+    reduction: Any = "mean",
+    label_smoothing: Any = 0.0,
+    **rest: Any,
+) -> Any:
+    valid = isinstance(ignore_index, int) and reduction in REDUCTIONS and 0 <= label_smoothing <= 1
+    if len(args) != 2 or weight is not None or not valid or any(value is not None for value in rest.values()):
+        guard.leave_alone("class weights and legacy arguments take the original path")
+        return None
+    return guard.of(_Plain(ignore_index, reduction, label_smoothing > 0))(label_smoothing, *args)
+
+
+@interceptor
+def _module(guard: Guard, loss: Any, args: Any, kwargs: Any) -> Any:
+    return (
+        None
+        if kwargs
+        else _plain(guard, args, loss.weight, loss.ignore_index, loss.reduction, loss.label_smoothing)
+    )
+
+
+FUNCTIONS = (
+    FunctionSite(
+        nn.functional, "cross_entropy", lambda guard, _, args, kwargs: _plain(guard, args, **kwargs)
+    ),
+)
+
+
+def _operator(
+    guard: Guard,
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = 1,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Any:
+    names = dict(enumerate(("none", "mean", "sum")))
+    return _plain(guard, (logits, target), weight, ignore_index, names.get(reduction), label_smoothing)
+
+
+#: On CPU it stands for the function and the module.
+OPERATOR = OperatorSite("cross_entropy_loss", _operator)
+
+
+@dataclass(frozen=True)
+class CausalCall:
+    """One call of transformers' causal-LM loss."""
+
+    function: Callable[..., Tensor]
+    logits: Any
+    #: `labels`, or `shift_labels` if `shifted`.
+    labels: Any
+    shifted: bool
+    vocab_size: int
+    items: Tensor | int | None
+    ignore_index: int
+
+    @classmethod
+    def of(cls, function: Any, args: Any, kwargs: Any) -> CausalCall | None:
+        names = ("logits", "labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels")
+        given = dict(zip(names, args, strict=False), **kwargs)
+        shifted = given.get("shift_labels") is not None
+        labels = given.get("shift_labels" if shifted else "labels")
+        if not is_causal_loss(function) or not isinstance(labels, Tensor) or given.get("label_smoothing"):
+            return None
+        rest = given.get("vocab_size", 0), given.get("num_items_in_batch"), given.get("ignore_index", -100)
+        return cls(function, given.get("logits"), labels, shifted, *rest)
+
+    @property
+    def kind(self) -> Hashable:
+        return self.shifted, self.items is None, self.ignore_index
+
+    def original(self, logits: Tensor, labels: Tensor) -> Tensor:
+        extra = {"shift_labels": labels.contiguous()} if self.shifted else {}
+        settings = {"num_items_in_batch": self.items, "ignore_index": self.ignore_index}
+        return self.function(logits.contiguous(), labels, self.vocab_size, **settings, **extra)
+
+    def fused(self, loss: Callable[..., Tensor], labels: Tensor) -> Tensor | None:
+        if not self.shifted:
+            labels = nn.functional.pad(labels[..., 1:], (0, 1), value=self.ignore_index)
+        settings = {"num_items_in_batch": self.items, "ignore_index": self.ignore_index}
+        return unless_out_of_range(lambda: loss(labels, **settings))
+
+
+@dataclass(frozen=True)
+class _Causal(Loss):
+    kind: Hashable
+
+    def original(self, owner: Any, *tensors: Any) -> Any:
+        return owner.original(*tensors)
+
+    def fused(self, owner: Any, *tensors: Any) -> Any:
+        logits, labels = tensors
+        return owner.fused(functools.partial(cross_entropy, logits), labels)
+
+    def backend(self, *tensors: Any) -> str | None:
+        return super().backend(*tensors) if tensors[0].element_size() < 8 else None
+
+
+class _Routed:
+    """What an intercepted model's `loss_function` returns."""
+
+    def __init__(self, answer: Callable[..., Any], guard: Guard, function: Callable[..., Any]) -> None:
+        self._answer, self._guard, self.__wrapped__ = answer, guard, function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._answer(self._guard, self.__wrapped__, args, kwargs)
+        return self.__wrapped__(*args, **kwargs) if result is None else result
+
+
+def is_causal_loss(function: Any) -> bool:
+    """Judged by its code, because a wrapper that adds to the loss may have copied its name."""
+    while isinstance(function, _Routed):
+        function = function.__wrapped__
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.startswith("transformers.") and function.__code__.co_name == "ForCausalLMLoss"
+
+
+def has_causal_loss(module: Any) -> bool:
+    """True for a transformers model whose `forward` calls that loss."""
+    if not isinstance(getattr(type(module), "loss_function", None), property):
+        return False
+    used = any(
+        "loss_function" in f.__code__.co_names
+        for f in inspection.functions_of(module)
+        if f.__name__ == "forward"
+    )
+    return used and is_causal_loss(module.loss_function)
+
+
+def loss_interceptor(answer: Callable[..., Any]) -> Interceptor:
+    """Routes a model's `loss_function` through `answer(guard, function, args, kwargs)`."""
+    return Interceptor(lambda guard, get, model: _Routed(answer, guard, get(model)), "loss_function")
+
+
+def _causal(guard: Guard, function: Any, args: Any, kwargs: Any) -> Any:
+    call = CausalCall.of(function, args, kwargs)
+    if call is None or type(call.logits) is not Tensor or call.logits.shape[-1:] != (call.vocab_size,):
+        return None
+    return guard.of(_Causal(call.kind))(call, call.logits, call.labels.to(call.logits.device))
+
+
+_causal_model = loss_interceptor(_causal)
+
+
+def find(model: nn.Module, policy: Policy) -> Iterator[Found]:
+    on_host = policy.device.is_host
+    for module in model.modules():
+        if (
+            not on_host
+            and isinstance(module, nn.CrossEntropyLoss)
+            and type(module).forward is nn.CrossEntropyLoss.forward
+        ):
+            yield Site(module, _module, variant="module", expires=False)
+        elif has_causal_loss(module):
+            yield Site(module, _causal_model, variant="causal", expires=False)
+    if on_host:
+        yield OPERATOR
+    elif not policy.auto:
+        yield from FUNCTIONS
+
+
+FUSION = Fusion("causal-LM loss or CrossEntropyLoss module", find, absorbed_by="linear_cross_entropy")

@@ -1,0 +1,146 @@
+"""Finds modules that compute `down(act(gate(x)) * up(x))`, whatever they and their children are called.
+
+The projections are called as usual, so LoRA wrappers, quantisation and hooks on them still run.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperacc.guard import Guard, Policy, inspection, probe
+from hyperacc.guard.replacement import SAMPLE_ELEMENTS, Replacement, leading_rows
+from hyperacc.guard.sites import Fusion, Site, Unknown, interceptor
+from hyperacc.ops.core.samples import Maker
+from hyperacc.ops.transformer.gated_mlp import gated, reference
+
+
+@dataclass(frozen=True)
+class Variant(Replacement):
+    """Its tensors are the outputs of `projections`: two, or one that holds both halves."""
+
+    operator = "gated"
+
+    projections: tuple[str, ...]
+    down: str
+    gate_first: bool
+    gelu: bool
+
+    def split(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        first, second = tensors if len(tensors) == 2 else tensors[0].chunk(2, -1)
+        return (first, second) if self.gate_first else (second, first)
+
+    def original(self, owner: Any, *tensors: Any) -> Any:
+        answers = {name: lambda _, t=t: t for name, t in zip(self.projections, tensors, strict=True)}
+        return inspection.with_stubs(owner, {**answers, self.down: lambda product: product}).forward(
+            tensors[0]
+        )
+
+    def fused(self, owner: Any, *tensors: Any) -> Any:
+        return gated(*self.split(*tensors), self.gelu)
+
+    def cache_key(self, *tensors: Any) -> Hashable:
+        return super().cache_key(*tensors), tensors[0].shape == tensors[-1].shape
+
+    def backend(self, *tensors: Any) -> str | None:
+        gate, up = self.split(*tensors)
+        return super().backend(*tensors) if gate.shape == up.shape else None
+
+    def sample(self, *tensors: Any) -> Any:
+        return leading_rows(tensors, SAMPLE_ELEMENTS)
+
+    def timing_sample(self, elements: int, *tensors: Any) -> Any:
+        return leading_rows(tensors, elements)
+
+
+@interceptor
+def _fused(guard: Guard, module: Any, args: Any, kwargs: Any) -> Any:
+    variant: Variant = guard.replacement
+    if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
+        return None
+    tensors = [getattr(module, name)(args[0]) for name in variant.projections]
+    product = guard(module, *tensors)
+    return getattr(module, variant.down)(variant.original(module, *tensors) if product is None else product)
+
+
+def _widths(layer: nn.Module) -> tuple[int, int] | None:
+    widths = getattr(layer, "in_features", None), getattr(layer, "out_features", None)
+    return (widths[0], widths[1]) if isinstance(widths[0], int) and isinstance(widths[1], int) else None
+
+
+def find(model: nn.Module, policy: Policy) -> Iterator[Site | Unknown]:
+    for module in model.modules():
+        layers = {
+            name: _widths(child)
+            for name, child in module.named_children()
+            if not inspection.is_stateless(child)
+        }
+        if (
+            not _is_gated_shape(layers)
+            or isinstance(module, nn.Sequential)
+            or not inspection.takes_one_input(module)
+        ):
+            continue
+        if next(module.parameters(recurse=False), None) is None and (variant := _identify(module, layers)):
+            yield Site(module, _fused, variant, (type(module), variant))
+        elif len(set(layers.values())) > 1:  # three equal layers are attention's, as a rule
+            yield Unknown(type(module).__name__)
+
+
+def _is_gated_shape(layers: dict[str, Any]) -> bool:
+    if None in layers.values() or len(layers) not in (2, 3):
+        return False
+    for down, *projections in itertools.permutations(layers.values()):
+        if len(set(projections)) == 1 and projections[0][1] * len(projections) == 2 * down[0]:
+            return True
+    return False
+
+
+def _identify(module: nn.Module, layers: dict[str, Any]) -> Variant | None:
+    make = Maker(torch.float32)
+    if not all(inspection.can_bypass(child) for name, child in module.named_children() if name not in layers):
+        return None
+    with probe.isolated(), torch.autocast("cpu", enabled=False):
+        # Values far from zero show any clamp.
+        sizes = torch.tensor([[1.0], [3.0], [1e3]], device="cpu")
+        outputs = {name: make(2, 3, width, grad=False) * sizes for name, (_, width) in layers.items()}
+        x = make(2, 3, 8)
+        for training in (True, False):
+            if not (traced := inspection.trace(module, outputs, x, training=training)):
+                return None
+            result, inputs = traced
+            *projections, down = inputs
+            if result is not outputs[down] or any(inputs[name] is not x for name in projections):
+                return None
+            variants = [
+                Variant(tuple(projections), down, gate_first, gelu)
+                for gate_first, gelu in itertools.product((True, False), repeat=2)
+            ]
+            tensors = [outputs[name] for name in projections]
+            matching = [v for v in variants if _agrees(inputs[down], v, tensors)]
+            if not matching:
+                return None
+        leaves, variant = probe.leaves(tensors), matching[0]
+        try:
+            expected = probe.evaluate(functools.partial(variant.original, module), leaves)
+        except RuntimeError:  # an in-place activation
+            return None
+        actual = probe.evaluate(lambda *t: reference.forward(*variant.split(*t), variant.gelu), leaves)
+        return None if probe.disagreement(expected, actual, 1e-4) else variant
+
+
+def _agrees(product: Any, variant: Variant, tensors: list[Tensor]) -> bool:
+    gate, up = variant.split(*tensors)
+    if not isinstance(product, Tensor) or not product.shape == gate.shape == up.shape:
+        return False
+    expected = reference.forward(gate, up, variant.gelu)
+    return not probe.disagreement(expected.unbind(1), product.unbind(1), 1e-5)
+
+
+FUSION = Fusion("SwiGLU or GeGLU block", find)

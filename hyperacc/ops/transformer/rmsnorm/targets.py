@@ -1,0 +1,172 @@
+"""Finds RMSNorm modules by what they compute. Names and source text do not tell the variants apart."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperacc.guard import Guard, Policy, inspection, probe
+from hyperacc.guard.inspection import shallow_copy
+from hyperacc.guard.premises import Premises
+from hyperacc.guard.replacement import Replacement, leading_rows
+from hyperacc.guard.sites import Fusion, Site, Unknown, interceptor
+from hyperacc.ops.core.samples import Maker
+from hyperacc.ops.transformer.rmsnorm import adaptive, reference, rms_norm
+
+_F32, _BF16 = torch.float32, torch.bfloat16
+
+
+def _intercept(guard: Guard, module: Any, args: Any, kwargs: Any) -> Any:
+    return guard(module, args[0], getattr(module, "weight", None)) if len(args) == 1 and not kwargs else None
+
+
+_fused = interceptor(_intercept)
+
+
+@interceptor
+def _fused_pair(guard: Guard, module: Any, args: Any, kwargs: Any) -> Any:
+    """For openpi's norm, which returns a gate of None when it is given no condition."""
+    if not args or any(extra is not None for extra in (*args[1:], *kwargs.values())):
+        return None
+    result = _intercept(guard, module, args[:1], {})
+    return None if result is None else (result, None)
+
+
+@functools.cache
+def _default_eps(dtype: torch.dtype) -> float:
+    """What torch takes `eps=None` for: float32's epsilon, or in older releases that of the input's dtype."""
+    with probe.isolated(), torch.autocast("cpu", enabled=False):
+        normed = nn.functional.rms_norm(torch.full((1,), 2.0**-8, dtype=dtype, device="cpu"), [1])
+    return torch.finfo(_F32 if normed.item() > 0.9 else dtype).eps
+
+
+@dataclass(frozen=True)
+class Variant(Replacement):
+    operator = "rms_norm"
+
+    #: The module's attribute that holds epsilon.
+    eps_name: str
+    offset: float
+    cast: str
+    #: The module returns `(result, None)`.
+    pair: bool = False
+
+    def eps(self, owner: Any, dtype: torch.dtype) -> float:
+        eps = getattr(owner, self.eps_name)
+        return _default_eps(dtype) if eps is None else float(eps)
+
+    def original(self, owner: Any, *tensors: Any) -> Any:
+        x, weight = tensors
+        return self.unpack(_twin(owner, weight).forward(x))
+
+    def unpack(self, returned: Any) -> Any:
+        is_pair = type(returned) is tuple and len(returned) == 2 and returned[1] is None
+        return (returned[0] if is_pair else None) if self.pair else returned
+
+    def fused(self, owner: Any, *tensors: Any) -> Any:
+        x, weight = tensors
+        return rms_norm(x, weight, self.eps(owner, x.dtype), offset=self.offset, cast=self.cast)
+
+    def backend(self, *tensors: Any) -> str | None:
+        x, weight = tensors
+        fits = x.dim() > 0 and x.dtype in (_F32, _BF16, torch.float16)
+        return (
+            super().backend(*tensors) if fits and (weight is None or weight.shape == x.shape[-1:]) else None
+        )
+
+    def timing_sample(self, elements: int, *tensors: Any) -> Any:
+        return *leading_rows(tensors[:1], elements), tensors[1]
+
+
+def find(model: nn.Module, policy: Policy) -> Iterator[Site | Unknown]:
+    known: list[tuple[object, Variant | None]] = []
+    for module in model.modules():
+        variant = None
+        if _could_be_norm(module):
+            state = Premises(module).marks, [p.shape for p in module.parameters()]
+            if not any(state == other for other, _ in known):
+                known.append((state, _identify(module)))
+            variant = next(found for other, found in known if state == other)
+        if variant:
+            yield Site(module, _fused_pair if variant.pair else _fused, variant, (type(module), variant))
+        elif site := adaptive.identify(module):
+            yield site
+        elif "rms" in type(module).__name__.lower():
+            yield Unknown(type(module).__name__)
+
+
+def _twin(module: nn.Module, weight: Tensor | None) -> Any:
+    return shallow_copy(module) if weight is None else shallow_copy(module, weight=weight)
+
+
+def _could_be_norm(module: nn.Module) -> bool:
+    parameters = dict(module.named_parameters(recurse=False))
+    return (
+        bool(inspection.eps_names(module))
+        and not isinstance(module, nn.LayerNorm | nn.GroupNorm)
+        and next(module.children(), None) is None
+        and all(name == "weight" for name, _ in module.named_buffers())
+        and all(name == "weight" and p.dim() == 1 for name, p in parameters.items())
+        and inspection.takes_one_input(module)
+        and inspection.can_probe(module)
+    )
+
+
+def _identify(module: nn.Module) -> Variant | None:
+    """The variant that matches the module in float32 and rounds most like it in bfloat16."""
+    weight = getattr(module, "weight", None)
+    shape = getattr(weight, "shape", getattr(module, "normalized_shape", (48,)))
+    if not isinstance(weight, Tensor | None) or not isinstance(shape, tuple) or len(shape) != 1:
+        return None
+    make = Maker(_F32)
+    with probe.isolated(), torch.autocast("cpu", enabled=False):
+        # Small rows show where epsilon goes, and large ones any clamp.
+        x = make(2, 4, shape[0], grad=False) * torch.tensor([[1e-4], [1e-2], [1.0], [1e3]], device="cpu")
+        w = None if weight is None else make(shape[0], grad=False)
+        for name, offset, pair in itertools.product(inspection.eps_names(module), (0.0, 1.0), (False, True)):
+            variants = [Variant(name, offset, cast, pair) for cast in ("output", "input", "weight")]
+            if _matches(module, variants[0], x, w):
+                return min(variants, key=lambda variant: _rounding_gap(module, variant, x, w))
+    return None
+
+
+def _reference(module: nn.Module, variant: Variant, x: Tensor, weight: Tensor | None) -> Tensor:
+    return reference.forward(x, weight, variant.eps(module, x.dtype), variant.offset, variant.cast)
+
+
+def _matches(module: nn.Module, variant: Variant, x: Tensor, weight: Tensor | None) -> bool:
+    for training in (True, False):
+        tensors = probe.leaves((x, weight))
+        twin = _twin(module, tensors[1])
+        twin.training = training
+        changed = inspection.has_effects(twin)
+        try:
+            expected = probe.evaluate(lambda x, _, twin=twin: variant.unpack(twin.forward(x)), tensors)
+        except Exception:
+            return False
+        actual = probe.evaluate(functools.partial(_reference, module, variant), tensors)
+        if probe.disagreement(expected, actual, 2e-5) or changed():
+            return False
+    return True
+
+
+def _rounding_gap(module: nn.Module, variant: Variant, x: Tensor, weight: Tensor | None) -> float:
+    gap = 0.0
+    for x_dtype, weight_dtype in ((_BF16, _BF16), (_BF16, _F32), (_F32, _BF16)):
+        tensors = x.to(x_dtype), None if weight is None else weight.to(weight_dtype)
+        try:
+            expected = variant.original(module, *tensors)
+        except Exception:  # the module does not take these dtypes, so no real input will have them
+            continue
+        actual = _reference(module, variant, *tensors)
+        gap += float((expected != actual).float().mean()) if expected.dtype == actual.dtype else 2.0
+    return gap
+
+
+FUSION = Fusion("RMSNorm", find)

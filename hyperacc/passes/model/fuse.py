@@ -1,0 +1,185 @@
+"""Puts guarded replacements into a model. The `FUSION` in each feature's `targets.py` says where."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperacc.compat.torch import dispatcher, modes
+from hyperacc.guard import Guard, Policy, probe
+from hyperacc.guard.proof import FunctionProof, Proof
+from hyperacc.guard.router import Router
+from hyperacc.guard.sites import Found, FunctionSite, Fusion, OperatorSite, Site, Unknown
+from hyperacc.hardware import native
+from hyperacc.options.table import Feature
+from hyperacc.passes.base import DETERMINISTIC, Declined, Pass, counted
+from hyperacc.passes.model.overrides import Override
+from hyperacc.runtime import interception
+from hyperacc.runtime.edits import Edits, Shared
+from hyperacc.runtime.interception import Around
+
+#: A function is patched once, however many models call it.
+_functions: dict[tuple[int, str], Shared] = {}
+
+
+class _Composite:
+    """Serves an `OperatorSite`."""
+
+    def __init__(self, site: OperatorSite, guard: Guard) -> None:
+        self._site, self._guard = site, guard
+        self.has_served = False
+
+    def __call__(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # The forward pass of a recomputation may have run while the override was out.
+        is_free = self.has_served or not modes.in_backward()
+        may_serve = is_free and type(args[0]) in (Tensor, nn.Parameter) and not probe.must_be_stock()
+        result = self._site.intercept(self._guard, *args, **kwargs) if may_serve else None
+        if result is None:
+            return stock(*args, **kwargs)
+        self.has_served = True
+        return result
+
+
+def fusion_of(feature: Feature) -> Fusion | None:
+    """None for a feature that only answers for extensions."""
+    return getattr(importlib.import_module(f"{feature.module}.targets"), "FUSION", None)
+
+
+class Fuse(Pass):
+    @functools.cached_property
+    def _fusion(self) -> Fusion:
+        fusion = fusion_of(self.feature)
+        assert fusion is not None
+        return fusion
+
+    @functools.cached_property
+    def _policy(self) -> Policy:
+        return Policy.of(self.name, self.report, self.device, self.options, self.fault)
+
+    def declines(self, target: nn.Module) -> str | None:
+        fusion = self._fusion
+        if fusion.changes_draws and self.must_keep_random_draws:
+            return DETERMINISTIC
+        if fusion.routes and not self.device.is_host:
+            return "it applies to CPU training only"
+        if not all(dispatcher.operator(route.operator) for route in fusion.routes):
+            return "this torch lacks its operators"
+        if fusion.routes and fusion.routes_need_kernels and not native.available():
+            return f"it needs the C++ kernels: {native.describe()}"
+        return fusion.declines(target, self._policy)
+
+    def _sites(self, model: nn.Module) -> list[Found]:
+        found = probe.in_thread(lambda: list(self._fusion.find(model, self._policy)))
+        return found if self.auto else [*found, *self._fusion.torch_functions]
+
+    def apply(self, target: nn.Module) -> None:
+        fusion = self._fusion
+        self._guards: dict[object, Guard] = {}
+        self._overrides = [
+            Override(route.operator, Router(route, self._policy), below_autograd=True)
+            for route in fusion.routes
+        ]
+        modules, functions, left_alone = set(), set(), set()
+        for site in self._sites(target):
+            if isinstance(site, Unknown):
+                left_alone.add(f"{site.name} (unknown variant)")
+            elif isinstance(site, OperatorSite):
+                server = _Composite(site, Guard(None, self._policy, site.name))
+                self._overrides.append(Override(site.name, server, below_autograd=False))
+            elif isinstance(site, FunctionSite):
+                self._patch(site)
+                functions.add(site.label or site.name)
+            elif not interception.can_intercept(site.module, site.interceptor.method):
+                left_alone.add(f"{type(site.module).__name__} (patched by other code)")
+            elif not interception.is_intercepted(site.module, self.name, site.interceptor.method):
+                self._intercept(site)
+                modules.add(id(site.module))
+        for override in self._overrides:
+            self.edits.on_undo(override.remove)
+            override.install()
+        notes = [f"left alone: {', '.join(sorted(left_alone))}"] if left_alone else []
+        found = ", ".join(
+            [counted(len(modules), "module"), *sorted(functions)] if modules else sorted(functions)
+        )
+        has_others = self._overrides or (
+            self.feature.supplies and self.outcome.status in ("pending", "applied")
+        )
+        if not (found or has_others):
+            raise Declined(notes[0] if notes else f"the model has no {fusion.sought}")
+        for note in filter(None, (found, *notes, fusion.changes_draws)):
+            self.outcome.note(note)
+        if fusion.patch:
+            fusion.patch.acquire(self.edits)
+        self._awaits_modules = bool(found)
+        self.outcome.waiting = True
+        if not fusion.routes and self.device.is_host and not native.available():
+            self.outcome.note(f"only the reference is available: {native.describe()}")
+
+    def _guard(self, site: Site) -> Guard:
+        if site.variant not in self._guards:
+            self._guards[site.variant] = Guard(site.replacement, self._policy, type(site.module).__name__)
+        return self._guards[site.variant]
+
+    def _intercept(self, site: Site) -> None:
+        guard = self._guard(site)
+        self._rehearse(guard, site)
+        around: Around = functools.partial(site.interceptor.around, guard)
+        if site.expires:
+            around = Proof(site.module, around, self._examine_again, self._policy)
+        traced = site.interceptor.traced if guard.rehearsed or not site.rehearsal else None
+        interception.intercept(site.module, site.interceptor.method, self.name, around, self.edits, traced)
+
+    def _examine_again(self, module: nn.Module) -> Around | None:
+        try:
+            sites = self._sites(module)
+        except Exception:  # whatever it has become, it runs as it is
+            return None
+        site = next((site for site in sites if isinstance(site, Site) and site.module is module), None)
+        return None if site is None else functools.partial(site.interceptor.around, self._guard(site))
+
+    def _rehearse(self, guard: Guard, site: Site | FunctionSite) -> None:
+        may_compile = self.options.is_on("compile") or (
+            self.options.enabled("compile") and not self.device.is_host
+        )
+        if site.rehearsal and may_compile:
+            guard.rehearse(site.rehearsal, self.device.device)
+
+    def _patch(self, site: FunctionSite) -> None:
+        guard, key = Guard(None, self._policy, site.label or site.name), (id(site.owner), site.name)
+        self._rehearse(guard, site)
+        traced = site.traced if guard.rehearsed else None
+        proof = FunctionProof(site.label or site.name, self._policy)
+
+        def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                result = site.intercept(guard, original, args, kwargs) if proof.holds(original) else None
+            else:
+                result = None if traced is None else traced(args, kwargs)
+            return original(*args, **kwargs) if result is None else result
+
+        def install(edits: Edits) -> None:
+            edits.on_undo(lambda: _functions.pop(key))
+            original = getattr(site.owner, site.name)
+            edits.wrap(site.owner, site.name, around)
+            if inspect.isfunction(original):
+                getattr(site.owner, site.name).__prepare_scriptable__ = lambda: original
+
+        _functions.setdefault(key, Shared(install)).acquire(self.edits)
+
+    def after_step(self) -> None:
+        if self.auto:
+            for override in self._overrides:
+                override.after_step()
+        if self._overrides and not self._awaits_modules and not self.report.features["compile"].calls:
+            self.outcome.waiting = False
+        if (absorber := self._fusion.absorbed_by) and self.outcome.status == "pending":
+            other = self.report.features[absorber]
+            if other.calls:
+                self.outcome.done, self.outcome.backend = True, other.backend
+                self.outcome.note(f"computed inside {absorber}")

@@ -1,0 +1,31 @@
+"""The `hyperacc` logger and its line format."""
+
+from __future__ import annotations
+
+import logging
+import sys
+
+from hyperacc.runtime import ranks
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        place = ranks.current()
+        record.place = f"{place.rank}|{place.world_size}"
+        try:
+            # Looked up each time, because progress bars and notebooks replace sys.stderr.
+            sys.stderr.write(self.format(record) + "\n")
+        except (OSError, ValueError, AttributeError):
+            self.handleError(record)
+
+
+_handler = _Handler()
+_handler.setFormatter(
+    logging.Formatter(
+        "%(asctime)s - RANK %(place)s - %(name)s - %(levelname)s - %(message)s", "%Y-%m-%d %H:%M:%S"
+    )
+)
+logger = logging.getLogger("hyperacc")
+logger.addHandler(_handler)
+logger.setLevel(logging.INFO)
+logger.propagate = False

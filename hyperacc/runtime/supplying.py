@@ -1,0 +1,113 @@
+"""Watches for the import of extension modules, and stands in for those that are missing."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from hyperacc.runtime.imports import LoaderProxy, find_after
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """A pattern is a module's name, or with a leading dot the end of one."""
+    return any(f".{name}".endswith(p) if p.startswith(".") else name == p for p in patterns)
+
+
+class StubModule(ModuleType):
+    """An extension that is missing. The passes put into it the functions that they supply."""
+
+    #: Why the real module is not in use.
+    __reason__ = "is not installed"
+
+    def __getattr__(self, name: str) -> Any:
+        problem = (
+            f"{self.__name__}.{name} is not available: {self.__name__} {self.__reason__}, and hyperacc "
+            "supplies only the operators whose flag is on (HA_USE_VOXEL, HA_USE_DEFORM_ATTN, "
+            "HA_USE_DEFORM_AGG, HA_USE_FOCAL_LOSS, HA_USE_RASTERIZER). Others need the real extension."
+        )
+        if name.startswith("_") or self.__name__ != "mmcv._ext":
+            raise AttributeError(problem)
+
+        # mmcv checks for all its functions at import.
+        def missing(*args: Any, **kwargs: Any) -> None:
+            raise NotImplementedError(problem)
+
+        return missing
+
+
+@dataclass(frozen=True, eq=False)
+class Watch:
+    names: tuple[str, ...]
+    #: Those of them to stand in for.
+    supplied: tuple[str, ...]
+    loaded: Callable[[ModuleType], object]
+
+
+_watches: list[Watch] = []
+
+
+class _Finder:
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
+        if not any(matches(name, watch.names) for watch in _watches):
+            return None
+        spec = find_after(cls, name, path, target)
+        supply = any(matches(name, watch.supplied) for watch in _watches)
+        # A folder of unbuilt sources is found as a namespace package, which has no loader yet.
+        if spec is None or spec.loader is None:
+            return ModuleSpec(name, _Loader(None, True)) if supply else spec  # type: ignore[arg-type]
+        spec.loader = _Loader(spec.loader, supply)
+        return spec
+
+
+class _Loader(LoaderProxy):
+    def __init__(self, real: Any, supply: bool) -> None:
+        super().__init__(real)
+        self._supply = supply
+
+    def _stand_in(self, name: str, error: ImportError) -> StubModule:
+        """For an extension that was built against another torch."""
+        if not self._supply:
+            raise error
+        module = StubModule(name)
+        module.__reason__ = f"does not load ({error})"
+        return module
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        try:
+            return self._real.create_module(spec) if self._real else StubModule(spec.name)
+        except ImportError as error:
+            return self._stand_in(spec.name, error)
+
+    def exec_module(self, module: Any) -> None:
+        name = module.__spec__.name
+        if not isinstance(module, StubModule):
+            try:
+                super().exec_module(module)
+            except ImportError as error:
+                sys.modules[name] = self._stand_in(name, error)
+                sys.modules[name].__spec__ = module.__spec__
+        for watch in [watch for watch in _watches if matches(name, watch.names)]:
+            watch.loaded(sys.modules[name])
+
+
+def start(watch: Watch) -> Callable[[], None]:
+    """Call `watch.loaded` for each module that it names, now or once imported. Returns a way to stop."""
+
+    def stop() -> None:
+        _watches.remove(watch)
+        if not _watches and _Finder in sys.meta_path:
+            sys.meta_path.remove(_Finder)
+
+    endings = tuple(name.lstrip(".") for name in watch.names)  # a quick first test, for thousands of modules
+    for name, module in list(sys.modules.items()):
+        if name.endswith(endings) and module is not None and matches(name, watch.names):
+            watch.loaded(module)
+    _watches.append(watch)
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+    return stop

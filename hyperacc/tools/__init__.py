@@ -1,0 +1,1 @@
+"""What the commands run: the trial harness, and `tune` and `bench` on top of it."""

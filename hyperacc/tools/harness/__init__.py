@@ -1,0 +1,1 @@
+"""Runs a training command in steps, and compares the times of several."""

@@ -1,0 +1,22 @@
+"""What runs in a trial's own processes. hyperacc_startup.pth calls `start` before anything else."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+
+from hyperacc.runtime.imports import when_imported
+from hyperacc.tools.harness.inside import frameworks, pinning, randomness
+from hyperacc.tools.harness.protocol import VARIABLE, Channel
+
+
+@functools.cache  # a virtual environment runs .pth lines twice
+def start() -> None:
+    channel = Channel(os.environ[VARIABLE])
+    spec = channel.spec()
+    pinning.pin(spec)
+    randomness.seed(spec.calm)
+    frameworks.silence(channel.folder / "outputs")
+    when_imported("torch", lambda _: importlib.import_module(f"{__name__}.recorder").Recorder(channel, spec))
+    channel.send("started")

@@ -1,0 +1,96 @@
+"""Switches off the frameworks' checkpoints and loggers, and ends a trial where their training ends."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hyperacc.callbacks.flavours import PACKAGES
+from hyperacc.runtime.edits import Edits
+from hyperacc.runtime.imports import when_imported
+
+Call = Callable[..., Any]
+
+_edits = Edits()
+_lengths: list[Callable[[], float]] = []
+
+
+def job_length() -> int | None:
+    """The number of optimizer steps still to come, where a framework knows it."""
+    steps = _lengths[-1]() if _lengths else math.inf
+    return int(steps) if 0 < steps < math.inf else None
+
+
+def silence(outputs: Path) -> None:
+    """What insists on a folder gets `outputs`, which is deleted with the trial."""
+    for package in PACKAGES:
+        when_imported(package, functools.partial(_lightning, str(outputs)))
+    for package in ("lightning.fabric", "lightning_fabric"):
+        when_imported(package, lambda fabric: _skip(fabric.Fabric, "save", "log_dict"))
+    when_imported("accelerate", _accelerate)
+    when_imported("transformers.trainer", _transformers)
+
+
+def _skip(owner: Any, *names: str) -> None:
+    for name in names:
+        if hasattr(owner, name):
+            _edits.wrap(owner, name, lambda *args, **kwargs: None)
+
+
+def _end_after(cls: Any, name: str, length: Callable[[Any], float]) -> None:
+    def train(original: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+        _lengths.append(lambda: length(trainer))
+        original(trainer, *args, **kwargs)
+        os._exit(0)  # what follows in the script would save or publish a half-trained model
+
+    _edits.wrap(cls, name, train)
+
+
+def _lightning(outputs: str, package: Any) -> None:
+    dummy = importlib.import_module(f"{package.__name__}.loggers.logger").DummyLogger
+    dummy.save_dir = dummy.log_dir = dummy.root_dir = outputs
+
+    def init(original: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+        os.makedirs(outputs, exist_ok=True)
+        if not kwargs.get("barebones"):
+            # Callbacks and `self.logger.experiment` need a logger, and schedulers a validation metric.
+            kwargs |= {"logger": kwargs.get("logger") is not False and dummy(), "profiler": None}
+            kwargs |= {
+                "num_sanity_val_steps": 0,
+                "limit_val_batches": 2 * (kwargs.get("limit_val_batches") != 0),
+            }
+        original(trainer, *args, **kwargs | {"default_root_dir": outputs})
+
+    _edits.wrap(package.Trainer, "__init__", init)
+    _end_after(
+        package.Trainer, "fit", lambda trainer: trainer.estimated_stepping_batches - trainer.global_step
+    )
+    _skip(package.Trainer, "save_checkpoint")
+    # The callback stays, because scripts refer to it. Its hooks would also delete older checkpoints.
+    checkpoint = package.callbacks.ModelCheckpoint
+    _skip(checkpoint, *(name for name in vars(checkpoint) if name.startswith("on_")))
+    _skip(package.strategies.Strategy, "remove_checkpoint")
+
+
+def _accelerate(package: Any) -> None:
+    _skip(package.Accelerator, "save_state", "save_model", "save", "init_trackers")
+
+
+def _transformers(module: Any) -> None:
+    def init(original: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+        if settings := kwargs.get("args", args[1] if len(args) > 1 else None):
+            settings.push_to_hub = False
+        original(trainer, *args, **kwargs)
+        for callback in list(trainer.callback_handler.callbacks):
+            if any(cls.__module__.startswith("transformers.integrations") for cls in type(callback).__mro__):
+                trainer.remove_callback(callback)
+
+    _edits.wrap(module, "get_reporting_integration_callbacks", lambda *args, **kwargs: [])
+    _edits.wrap(module.Trainer, "__init__", init)
+    _end_after(module.Trainer, "train", lambda trainer: trainer.state.max_steps - trainer.state.global_step)
+    _skip(module.Trainer, "_save_checkpoint", "save_model", "save_state", "push_to_hub")

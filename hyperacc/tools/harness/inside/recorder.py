@@ -1,0 +1,170 @@
+"""Records a trial's steps, and holds it until the tuner allows more.
+
+It knows no framework: a loss is what `backward` is called on, and a step ends when the first optimizer steps.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.utils.data import DataLoader, get_worker_info
+
+from hyperacc import outcomes
+from hyperacc.runtime import ranks
+from hyperacc.runtime.edits import Edits
+from hyperacc.tools.harness.inside import frameworks, pinning, randomness, tensors
+from hyperacc.tools.harness.protocol import CHECKED_STEPS, Channel, Spec
+
+Call = Callable[..., Any]
+
+
+def _guard_is_probing() -> bool:
+    probe = sys.modules.get("hyperacc.ops.probe")
+    return probe is not None and probe.is_running()
+
+
+class Recorder:
+    def __init__(self, channel: Channel, spec: Spec) -> None:
+        self._channel, self._spec, self._edits = channel, spec, Edits()
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._leader: Callable[[], Optimizer | None] = lambda: None
+        self._device = torch.device("cpu")
+        self._steps = self._recorded = 0
+        self._began = self._has_losses = self._in_backward = False
+        self._since = time.perf_counter()
+        #: For each step since the last record, what `backward` was called on.
+        self._losses: list[list[Tensor]] = [[]]
+        self._norms: list[float] = []
+        self._precisions: set[str] = set()
+        self._fingerprints: set[int] = set()
+        self._facts: dict[str, Any] = {}
+        self._edits.wrap(Optimizer, "add_param_group", self._optimizer_made)
+        self._edits.wrap(DataLoader, "__iter__", self._loader_iterated)
+
+    def _parameters(self) -> list[Tensor]:
+        alive = filter(None, (reference() for reference in self._optimizers))
+        return list(
+            dict.fromkeys(p for found in alive for group in found.param_groups for p in group["params"])
+        )
+
+    def _optimizer_made(self, add: Call, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        add(optimizer, *args, **kwargs)
+        if _guard_is_probing() or any(known() is optimizer for known in self._optimizers):
+            return
+        if not self._optimizers:
+            # Only now, because `disable` loads the compiler, which an optimizer has just done anyway.
+            self._edits.wrap(torch.autograd, "backward", torch.compiler.disable(self._backward))
+            register_optimizer_step_post_hook(torch.compiler.disable(self._stepped))
+            self._watching = nn.modules.module.register_module_forward_pre_hook(self._module_called)
+        self._optimizers.append(weakref.ref(optimizer))
+
+    def _loader_iterated(self, iterate: Call, loader: Any, /) -> Any:
+        # The training loader is the one that was started last before the first step.
+        if not self._steps:
+            self._facts |= {"workers": loader.num_workers, "epoch": None}
+            with contextlib.suppress(TypeError, NotImplementedError):
+                self._facts["epoch"] = len(loader)
+        return iterate(loader)
+
+    def _module_called(self, module: nn.Module, _: Any) -> None:
+        if torch.compiler.is_compiling() or get_worker_info() or next(module.parameters(), None) is None:
+            return
+        if not self._began:
+            self._begin()
+        if self._spec.calm:
+            randomness.calm_modules(module)
+        elif self._spec.survey:
+            self._precisions |= tensors.precisions(module.parameters(recurse=False), self._device)
+        else:
+            self._watching.remove()
+
+    def _begin(self) -> None:
+        """Trials start up side by side, and wait here: from the first call on, the guard times kernels."""
+        self._began = True
+        parameters = self._parameters()
+        self._device = next((p.device for p in parameters if p.device.type != "cpu"), self._device)
+        self._precisions |= tensors.precisions(parameters, self._device)
+        if self._spec.nudge:
+            tensors.nudge(parameters)
+        if self._spec.calm:
+            randomness.calm_functions()
+        self._send("ready", group=os.getpgrp())
+        self._wait()
+
+    def _backward(self, backward: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if self._in_backward or _guard_is_probing():  # reentrant checkpointing calls it again
+            return backward(*args, **kwargs)
+        self._in_backward = True
+        try:
+            result = backward(*args, **kwargs)
+        finally:
+            self._in_backward = False
+        roots = args[0] if args else kwargs["tensors"]
+        for root in roots if isinstance(roots, list | tuple) else [roots]:
+            if isinstance(root, Tensor):
+                self._losses[-1].append(tensors.local(root).sum())
+        if self._steps < CHECKED_STEPS:
+            # Here and not at the step, by which time clipping may have made every norm the same.
+            self._norms = tensors.gradient_norms(self._parameters())
+        return result
+
+    def _stepped(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._leader() is None and not _guard_is_probing():
+            self._leader = weakref.ref(optimizer)
+        # Without a new loss, this is a subclass's step around `super().step()`.
+        if optimizer is not self._leader() or (self._has_losses and not self._losses[-1]):
+            return
+        self._has_losses = bool(self._losses[-1])
+        if not self._began:
+            self._begin()
+        self._steps += 1
+        if self._steps == 1:
+            self._watching.remove()
+            distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+            self._facts["batches"] = max(1, len(self._losses[-1]))
+            self._facts |= {"device": self._device.type, "distributed": distributed}
+            self._facts |= {"length": frameworks.job_length(), "precisions": sorted(self._precisions)}
+        if self._steps <= self._spec.warm_up or self._steps - self._recorded == self._spec.turn:
+            self._record()
+        self._losses.append([])
+
+    def _record(self) -> None:
+        tensors.synchronize(self._device)
+        record: dict[str, Any] = {"seconds": time.perf_counter() - self._since}
+        record["losses"] = [sum(map(float, step)) for step in self._losses]
+        if self._steps <= CHECKED_STEPS:
+            record["norms"] = self._norms or tensors.gradient_norms(self._parameters())
+            self._fingerprints.add(randomness.fingerprint(self._device))
+        waits = self._steps >= self._channel.allowed()
+        if waits or self._steps == CHECKED_STEPS:
+            self._facts |= {"random": len(self._fingerprints) > 1, "peak": tensors.peak_bytes(self._device)}
+            record["facts"] = self._facts | {
+                "report": outcomes.current().to_dict(),
+                "overrides": pinning.overrides,
+            }
+        self._send("steps", **record)
+        self._losses, self._norms, self._recorded = [], [], self._steps
+        self._wait()
+
+    def _send(self, kind: str, **content: Any) -> None:
+        if ranks.current().rank == 0:
+            self._channel.send(kind, **content)
+
+    def _wait(self) -> None:
+        while self._steps >= self._channel.allowed():
+            if self._spec.freeze:
+                # Workers that loaded ahead during another trial's turn would make loading look free.
+                os.killpg(0, signal.SIGSTOP)
+            else:
+                time.sleep(0.005)
+        self._since = time.perf_counter()

@@ -1,0 +1,87 @@
+"""Whether two trials trained alike, judged by their first losses and gradient norms."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from hyperacc.tools.harness.protocol import CHECKED_STEPS
+from hyperacc.tools.tune.results import Result
+
+QUANTITIES = ("loss", "gradient norm", "gradient norm of one parameter")
+#: The least relative tolerance for each of the quantities.
+FLOORS: dict[str, tuple[float, ...]] = {
+    "float64": (1e-6, 1e-5, 1e-4),
+    "float32": (1e-4, 1e-3, 1e-2),
+    "tf32": (2e-3, 1e-2, 5e-2),
+    "float16": (2e-3, 2e-2, 5e-2),
+    "bfloat16": (1e-2, 5e-2, 1.5e-1),
+}
+#: What two stock runs differ by is one draw, which a third would often exceed.
+MARGIN = 5
+#: A gradient that is zero in exact arithmetic holds only rounding errors, so none counts as smaller than
+#: this share of the largest.
+_SMALLEST = 1e-3
+
+#: For each checked step, a relative difference in each of the quantities.
+Gaps = list[tuple[float, ...]]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    #: The largest relative difference of a loss.
+    loss: float
+    #: What is beyond its tolerance, or nothing.
+    problem: str = ""
+    #: Compared with randomness off.
+    calm: bool = False
+
+
+def _gap(expected: float, actual: float, least: float = 0.0) -> float:
+    if not (math.isfinite(expected) and math.isfinite(actual)):
+        return 0.0 if math.isfinite(expected) == math.isfinite(actual) else math.inf
+    return abs(actual - expected) / max(abs(expected), least, 1e-30)
+
+
+def _largest(values: Iterable[float]) -> float:
+    return max((abs(value) for value in values if math.isfinite(value)), default=0.0)
+
+
+def _gaps(stock: Result, other: Result) -> Iterator[tuple[float, ...]]:
+    scale = _largest(stock.losses[:CHECKED_STEPS])  # a loss may pass through zero
+    for loss, other_loss, norms, other_norms in zip(
+        stock.losses, other.losses, stock.norms, other.norms, strict=False
+    ):
+        least = _SMALLEST * _largest(norms)
+        each = [_gap(a, b, least) for a, b in itertools.zip_longest(norms, other_norms, fillvalue=math.inf)]
+        total = _gap(math.hypot(*norms), math.hypot(*other_norms))
+        yield _gap(loss, other_loss, scale / 10), total, max(each, default=0.0)
+
+
+def tolerances(stock: Result, repeats: Iterable[Result]) -> Gaps:
+    """The floor of the coarsest precision in use, or more where stock's repeats have drifted that far."""
+    limits = max(FLOORS.get(name, FLOORS["float32"]) for name in stock.facts.get("precisions") or ["float32"])
+    found: Gaps = []
+    for step in zip(*(_gaps(stock, repeat) for repeat in repeats), strict=False):
+        loss, total, each = (_largest(gaps) for gaps in zip(*step, strict=True))
+        # In a job that amplifies rounding, one number can still agree by chance, but not every parameter's.
+        drift = max(MARGIN * loss, each if found else each / 100), max(MARGIN * total, each), MARGIN * each
+        found.append(limits := tuple(map(max, limits, drift)))
+    return found
+
+
+def judge(stock: Result, other: Result, allowed: Gaps, calm: bool = False) -> Agreement:
+    gaps = list(_gaps(stock, other))
+    problems = [
+        f"the {quantity} differs by {gap:.1e} in step {step}, and {limit:.1e} is allowed"
+        for step, (found, limits) in enumerate(zip(gaps, allowed, strict=False), start=1)
+        for quantity, gap, limit in zip(QUANTITIES, found, limits, strict=True)
+        if gap > limit
+    ]
+    if len(gaps) < len(allowed):
+        problems.append(f"the job ended after {len(gaps)} steps")
+    if all(map(math.isfinite, stock.losses)) and not all(map(math.isfinite, other.losses)):
+        problems.append("the loss is not finite")
+    return Agreement(max((step[0] for step in gaps), default=0.0), next(iter(problems), ""), calm)

@@ -1,0 +1,68 @@
+"""What the search has found so far. It is whole at any moment, because the search may be cut short."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from hyperacc.runtime.timing import LEAST_NOISE, Speedup
+from hyperacc.tools.tune.agreement import Agreement
+from hyperacc.tools.tune.plans import Plan
+from hyperacc.tools.tune.results import Match, Result
+
+KEPT, DROPPED, SUGGESTED = "kept", "dropped", "suggested"
+NO_GAIN, SLOWER, NOT_TRIED, NO_EFFECT = "no gain", "slower", "not tried", "no effect"
+
+
+@dataclass
+class Row:
+    name: str
+    verdict: str
+    note: str = ""
+    #: The options that the row is about.
+    change: Plan = field(default_factory=dict)
+    #: The trials without the change and with it.
+    match: Match | None = None
+    agreement: Agreement | None = None
+
+    @property
+    def speedup(self) -> Speedup | None:
+        return self.match.speedup if self.match else None
+
+
+@dataclass
+class Findings:
+    command: list[str]
+    stock: Result | None = None
+    plan: Plan = field(default_factory=dict)
+    #: The plan's speed-up over stock.
+    speedup: Speedup = field(default_factory=Speedup)
+    #: The plan against stock in fresh processes, after it was chosen.
+    confirmation: Row | None = None
+    #: Stock against stock.
+    calibration: Match | None = None
+    noise: float = LEAST_NOISE
+    took_turns: bool = False
+    rows: list[Row] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    #: Why the search ended early, if it did.
+    cut_short: str = ""
+    trials: int = 0
+    seconds: float = 0.0
+
+    @property
+    def has_evidence(self) -> bool:
+        return any(row.verdict != NOT_TRIED for row in self.rows)
+
+    def add(self, row: Row) -> Row:
+        """A later row about the same thing replaces the earlier one."""
+        self.rows = [*(known for known in self.rows if known.name != row.name), row]
+        return row
+
+    def reconcile(self) -> None:
+        """A change that won its own race may still be missing from the plan."""
+        for row in self.rows:
+            if row.verdict == KEPT and not (self.plan and row.change.items() <= self.plan.items()):
+                replaced = self.plan and row.change.keys() <= self.plan.keys()
+                row.verdict = DROPPED
+                why = "another value is faster" if replaced else "the plan that it was in did not hold up"
+                row.note = "; ".join(filter(None, (row.note, why)))
