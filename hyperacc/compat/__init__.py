@@ -1,10 +1,79 @@
-"""Every private name of another library that hyperacc uses, in one module or folder for each library."""
+"""Every private name of another library that hyperacc uses, in one module or folder for each library.
+
+Declare a name at the top of its library's module, and reach it through the declaration:
+
+    _WORLD = Private("torch.distributed.distributed_c10d", "_world")
+    _BASE_SEED = Private("torch.utils.data.dataloader", "_BaseDataLoaderIter._base_seed", "dataloader")
+
+    _WORLD.get()  # the object, or None
+    _BASE_SEED.of(iterator)  # an instance's attribute, or None
+
+Any release may drop such a name, so its absence must be safe. Either the default gives the cautious answer,
+or the declaration lists the features that need the name, which ask `missing` and decline.
+"""
 
 from __future__ import annotations
 
 import functools
 import importlib
+import inspect
+import sys
 from typing import Any
+
+#: tests/test_compat.py checks that each of them exists in the installed libraries.
+DECLARED: list[Private] = []
+
+
+class Private:
+    """The name at the dotted `path` within `module`. Declaring it imports nothing.
+
+    For an attribute of instances, `path` goes through the class whose methods set or read it. `since` is the
+    first release with the name, where older ones are supported too.
+    """
+
+    def __init__(self, module: str, path: str, *needed_by: str, since: str | None = None) -> None:
+        self.module, self.path, self.needed_by, self.since = module, path, needed_by, since
+        self.library = module.partition(".")[0]
+        self.name = path.rpartition(".")[2]
+        DECLARED.append(self)
+
+    def __repr__(self) -> str:
+        return f"{self.module}.{self.path}"
+
+    def owner(self) -> Any:
+        """The module or class that should have the name, or None. Imports the module."""
+        try:
+            return functools.reduce(getattr, self.path.split(".")[:-1], importlib.import_module(self.module))
+        except (ImportError, AttributeError):
+            return None
+
+    def get(self, default: Any = None) -> Any:
+        """Imports the module. A hot path keeps the result."""
+        return getattr(self.owner(), self.name, default)
+
+    def of(self, instance: object, default: Any = None) -> Any:
+        return getattr(instance, self.name, default)
+
+    @functools.cached_property
+    def exists(self) -> bool:
+        owner = self.owner()
+        return hasattr(owner, self.name) or (isinstance(owner, type) and _is_used_by(owner, self.name))
+
+
+def _is_used_by(cls: type, attribute: str) -> bool:
+    """A class does not list its instances' attributes, but the code of its methods names them."""
+    methods = [member for base in cls.__mro__ for member in vars(base).values() if inspect.isfunction(member)]
+    codes = [getattr(inspect.unwrap(method), "__code__", method.__code__) for method in methods]
+    return any(attribute in code.co_names or attribute in code.co_consts for code in codes)
+
+
+def missing(*features: str) -> str | None:
+    """Why these features must decline, or None. A library that the job has not imported lacks nothing."""
+    needed = [
+        name for name in DECLARED if name.library in sys.modules and set(features) & set(name.needed_by)
+    ]
+    absent = [repr(name) for name in needed if not name.exists]
+    return f"needs {', '.join(absent)}, which the installed release lacks" if absent else None
 
 
 @functools.cache
