@@ -2,83 +2,46 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import gc
 import itertools
-import pickle
 import random
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-
-def _numpy() -> Any:
-    return sys.modules.get("numpy.random")
+from hyperacc.runtime import random_state
 
 
 def seed_globals(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
     if "numpy" in sys.modules:
-        import numpy.random  # numpy loads it at its first use, which would seed it from the system
-
-        # The third word keeps numpy's Mersenne Twister from yielding the same numbers as Python's.
-        numpy.random.seed([seed % 2**32, seed >> 32, 1])
+        import numpy.random  # noqa: F401  # NumPy would load it at its first use, and seed it from the system
+    random_state.seed(seed)
 
 
-def _globals() -> list[Any]:
-    shared = [random.random.__self__, torch.default_generator]  # type: ignore[attr-defined]
-    return [*shared, _numpy().get_state.__self__] if _numpy() else shared
-
-
-def global_states() -> list[Any]:
-    return states(_globals())
-
-
-@contextlib.contextmanager
-def globals_seeded(seed: int) -> Iterator[None]:
-    """Draw as a worker would, and leave this process's streams where they were."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        if numpy := _numpy():
-            stack.callback(numpy.set_state, numpy.get_state(legacy=False))
-        seed_globals(seed)
-        yield
-
-
-def states(generators: Iterable[Any]) -> list[Any]:
+def states(generators: Iterable[object]) -> list[object]:
     """A value that changes whenever one of the generators is drawn from."""
-    return [_state(generator) for generator in generators]
-
-
-def _state(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return random.Random.getstate(generator)
-    if isinstance(generator, torch.Generator):
-        if generator.device.type != "cpu":
-            return None  # a draw from it fails in a worker
-        state = generator.get_state()
-        return ctypes.string_at(state.data_ptr(), state.numel())
-    if isinstance(generator, _numpy().RandomState):
-        return pickle.dumps(generator.get_state(legacy=False))
-    return pickle.dumps(generator.bit_generator.state)
+    host = torch.default_generator.device
+    # A draw from an accelerator's generator fails in a worker, so it needs no watching.
+    on_host = [g for g in generators if not isinstance(g, torch.Generator) or g.device == host]
+    return [random_state.state_of(generator) for generator in on_host]
 
 
 def _classes() -> tuple[type, ...]:
-    numpy = _numpy()
-    return (random.Random, torch.Generator, *((numpy.Generator, numpy.RandomState) if numpy else ()))
+    classes = random.Random, torch.Generator
+    if numpy_random := sys.modules.get("numpy.random"):
+        return *classes, numpy_random.Generator, numpy_random.RandomState
+    return classes
 
 
 def private_among(objects: Iterable[Any]) -> list[Any]:
     """The generators among these objects, apart from the global ones."""
     objects = list(objects)
-    classes, shared = _classes(), {id(generator) for generator in _globals()}
+    classes, shared = _classes(), {id(generator) for generator in random_state.global_generators()}
     # By type, because `isinstance` reads `__class__`, which wakes lazy proxies.
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, classes)}
     found = itertools.compress(objects, map(kinds.__contains__, map(type, objects)))

@@ -25,6 +25,7 @@ from hyperacc.passes.dataloader.forecast import Forecast, NoForecastError
 from hyperacc.passes.dataloader.pool import Pool
 from hyperacc.passes.dataloader.snapshot import Snapshot
 from hyperacc.passes.dataloader.worker import Habits, Verdict
+from hyperacc.runtime import random_state
 
 DRAWS_DIFFER = "random augmentation, and later draws, may differ from stock"
 
@@ -164,7 +165,8 @@ class Lookahead:
         if self._plan.must_keep_random_draws:
             batch = self._fetcher.fetch(index)
         else:
-            with generators.globals_seeded(self._seed):
+            with random_state.preserved():
+                generators.seed_globals(self._seed)
                 batch = self._fetcher.fetch(index)
         self._interrupt(f"a batch fails in a worker ({verdict.failure})")
         return batch

@@ -21,6 +21,7 @@ from hyperacc.compat.torch import dataloader as private
 from hyperacc.errors import summary
 from hyperacc.passes.dataloader import generators, survey, transport
 from hyperacc.passes.dataloader.snapshot import Snapshot
+from hyperacc.runtime import random_state
 
 CHANGES = "it changes as it is read (a counter or a cache), and workers would each change a copy"
 HIDDEN_GENERATOR = "it draws from a random generator that is not global, whose numbers workers would repeat"
@@ -64,14 +65,14 @@ class Checker:
         native, modules = generators.draw_native(), len(sys.modules)
         generators.reset_native()
         generators.seed_globals(seed)
-        shared, hidden = generators.global_states(), generators.states(self._watched)
+        shared, hidden = random_state.global_states(), generators.states(self._watched)
         try:
             start = time.perf_counter()
             batch = self.fetcher.fetch(index)
             self.seconds = time.perf_counter() - start
             return transport.pack(batch)
         finally:
-            after = generators.global_states()
+            after = random_state.global_states()
             self.drawn = after if after != shared else None
             self.used_hidden_generator |= generators.states(self._watched) != hidden
             self.used_hidden_generator |= generators.draw_native()[: len(native)] != native

@@ -1,0 +1,67 @@
+"""The host's global random generators: Python's, torch's and NumPy's.
+
+Only the libraries that are already imported take part, so nothing here imports torch or NumPy.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import pickle
+import random
+import sys
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+
+def global_generators() -> list[object]:
+    found = [random.random.__self__]  # type: ignore[attr-defined]
+    if torch := sys.modules.get("torch"):
+        found.append(torch.default_generator)
+    if numpy_random := sys.modules.get("numpy.random"):
+        found.append(numpy_random.get_state.__self__)
+    return found
+
+
+def seed(number: int) -> None:
+    """Seed each global generator. Those of accelerators are left alone."""
+    random.seed(number)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(number)
+    if numpy_random := sys.modules.get("numpy.random"):
+        # The third word keeps NumPy's Mersenne Twister from yielding the same numbers as Python's.
+        numpy_random.seed([number % 2**32, number >> 32, 1])
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[None]:
+    """Put each global generator back afterwards, whatever the block seeds or draws."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if numpy_random := sys.modules.get("numpy.random"):
+            stack.callback(numpy_random.set_state, numpy_random.get_state(legacy=False))
+        yield
+
+
+def state_of(generator: Any) -> object:
+    """A comparable value that changes with each draw from a Python, torch or NumPy generator on the host."""
+    if isinstance(generator, random.Random):
+        return random.Random.getstate(generator)
+    if (torch := sys.modules.get("torch")) and isinstance(generator, torch.Generator):
+        state = generator.get_state()
+        return ctypes.string_at(state.data_ptr(), state.numel())
+    if isinstance(generator, sys.modules["numpy.random"].RandomState):
+        return pickle.dumps(generator.get_state(legacy=False))
+    return pickle.dumps(generator.bit_generator.state)
+
+
+def global_states() -> list[object]:
+    return [state_of(generator) for generator in global_generators()]
+
+
+def fingerprint(*other_states: object) -> int:
+    """A checksum of the global states and of any others given. Equal states give it in every process."""
+    return zlib.crc32(pickle.dumps([*global_states(), *other_states]))
