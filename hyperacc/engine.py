@@ -14,7 +14,7 @@ from hyperacc.errors import ConfigError, StrictError, summary
 from hyperacc.options import Options
 from hyperacc.passes import Declined, Job, Pass, Phase, passes_of
 from hyperacc.runtime import ranks
-from hyperacc.runtime.edits import Edits, Shared
+from hyperacc.runtime.edits import Edits
 from hyperacc.runtime.log import logger
 
 
@@ -182,7 +182,13 @@ class Engine:
         if not self._follows:
             self._follows = True
             self.edits.on_undo(lambda: setattr(self, "_follows", False))
-            _following.acquire(self.edits)
+            from hyperacc.compat.torch import steps
+
+            steps.subscribe(self.edits, self._clock_ticked, optimizer_stepped=self._optimizer_stepped)
+
+    def _clock_ticked(self, _: Any) -> None:
+        self.step_ended()
+        self._judge_when_due()
 
     def step_ended(self) -> None:
         for key, work in list(self._listening.items()):
@@ -226,6 +232,7 @@ class Engine:
                 self._awaited = self._parameters_with_an_optimizer()
         if self._awaited:
             self._awaited.difference_update(_parameter_ids(optimizer))
+        self._judge_when_due()
 
     def _find_optimizers(self) -> None:
         """Note the program's optimizers, which we need not have been given."""
@@ -281,42 +288,6 @@ def _is_applied(feature: str, target: Any) -> bool:
 def _parameter_ids(optimizer: Any) -> set[int]:
     groups = getattr(optimizer, "param_groups", ())  # one whose constructor failed has none
     return {id(parameter) for group in groups for parameter in group.get("params", ())}
-
-
-def _follow(edits: Edits) -> None:
-    import torch
-    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-
-    from hyperacc.diagnostics.rounds import StepClock
-
-    def followers() -> list[Engine]:
-        return [engine for engine in live if engine._follows]
-
-    def step_ended() -> None:
-        for engine in followers():
-            engine.step_ended()
-            engine._judge_when_due()
-
-    clock = StepClock(step_ended)
-
-    def before(*_: Any) -> None:
-        if not torch.compiler.is_compiling():
-            clock.before()
-
-    def after(optimizer: Any, *_: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
-        for engine in followers():
-            engine._optimizer_stepped(optimizer)
-        clock.after(optimizer)
-        for engine in followers():
-            engine._judge_when_due()
-
-    edits.on_undo(register_optimizer_step_pre_hook(before).remove)
-    edits.on_undo(register_optimizer_step_post_hook(after).remove)
-
-
-_following = Shared(_follow)
 
 
 def last_job() -> Job | None:

@@ -10,8 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 import hyperacc
 from hyperacc import engine
+from hyperacc.compat.torch import steps
 from hyperacc.passes.model.fuse import Fuse
-from tests.helpers import feature, only
+from hyperacc.runtime.edits import Edits
+from tests.helpers import feature, needs, only
 
 
 @pytest.fixture
@@ -60,6 +62,20 @@ def test_a_subclass_that_calls_its_parents_step_ends_one_step(events):
         model(torch.ones(4)).sum().backward()
         optimizer.step()
     assert events == ["."] * 2
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=needs("torch", "2.6"))])
+def test_a_subscriber_needs_no_engine_and_may_break_graphs(compiled, fresh_compiler):
+    model, edits, seen = nn.Linear(2, 2), Edits(), []
+    optimizer = SGD(model.parameters(), 0.1)
+    step = torch.compile(optimizer.step, backend="eager") if compiled else optimizer.step
+    steps.subscribe(edits, lambda last: seen.append((last, torch.compiler.is_compiling())), break_graphs=True)
+    for index in range(4):
+        if index == 3:
+            edits.undo()
+        model(torch.ones(2)).sum().backward()
+        step()
+    assert seen == [(optimizer, False)] * 3
 
 
 def step_in_backward(model, stepped=lambda: None):

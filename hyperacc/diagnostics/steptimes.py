@@ -72,7 +72,7 @@ class StepTimes(Instrument):
         self._seen += 1
         if self._seen == _WARM_UP:
             self._choose_clock()
-        elif self._whole and len(self._marks) < _MAX_MARKS:
+        elif self._whole and 1 < len(self._marks) < _MAX_MARKS:  # after one that ended late, a step is empty
             self._queued.append((self._marks, self.loop.batches))
             if self._runtime or len(self._queued) >= _BATCH:
                 self._add_finished()

@@ -13,12 +13,11 @@ from time import monotonic
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from hyperacc.compat.torch import steps
 from hyperacc.compat.torch.compiler import COMPILER, never_compiled, skip_frames
 from hyperacc.compat.torch.dataloader import loader_waits
 from hyperacc.diagnostics.instrument import Instrument
-from hyperacc.diagnostics.rounds import Rounds
 from hyperacc.errors import summary
 from hyperacc.hardware.devices import device_of
 from hyperacc.runtime.edits import Edits
@@ -48,42 +47,32 @@ class Loop:
         self.paused = False
         #: The next step is slowed by a profiler.
         self.distorted = False
-        #: Optimizer steps to let pass unwatched after this one. Only a lone instrument may ask for it.
+        #: Steps to let pass unwatched after this one. Only a lone instrument may ask for it.
         self.rest = 0
         self._resting = 0
         self._thread = threading.get_ident()
         self._deferring = 0
-        #: Inside a timed call; after a batch for evaluation; after a backward pass; inside an optimizer.
-        self._busy = self._evaluating = self._trained = self._stepping = False
+        #: Inside a timed call; after a batch for evaluation; after a backward pass.
+        self._busy = self._evaluating = self._trained = False
         #: The step's last optimizer is done, but the instruments have not been told.
         self._overdue = False
         self._model: Callable[[], Any] = lambda: None
         self._training = True
-        self._rounds = Rounds()
+        self._optimizer: Callable[[], Any] = lambda: None
 
     def install(self, edits: Edits) -> None:
-        def before(*_: Any) -> None:
-            if not (torch.compiler.is_compiling() or self._resting):
-                self._before_optimizer()
-            self._stepping = True
-
-        def after(optimizer: Any, *_: Any) -> None:
-            if torch.compiler.is_compiling():
-                self._overdue = True  # compiled code repeats this, and the next event ends the step
-            elif self._resting > 1 and len(self.instruments) == 1:
-                self._resting -= 1
-            else:
-                self._after_optimizer(optimizer)
-
-        edits.on_undo(register_optimizer_step_pre_hook(before).remove)
-        edits.on_undo(register_optimizer_step_post_hook(after).remove)
+        self._clock = steps.subscribe(
+            edits,
+            self._step_ended,
+            optimizer_begins=self._optimizer_begins,
+            optimizer_stepped=self._optimizer_stepped,
+        )
         edits.on_undo(lambda: setattr(self, "_busy", True))  # a wrapper that stays only forwards
         backward = self._time(torch.autograd, "backward", BACKWARD, edits)
         for owner, name in loader_waits():
             self.time_loading(owner, name, edits)
-        # After a graph break, the compiler would take each of these for a function to compile.
-        skip = functools.partial(skip_frames, before, after, backward)
-        edits.on_undo(when_imported(COMPILER, lambda _: skip()))
+        # After a graph break, the compiler would take the wrapper for a function to compile.
+        edits.on_undo(when_imported(COMPILER, lambda _: skip_frames(backward)))
 
     def time_loading(self, owner: Any, name: str, edits: Edits) -> None:
         self._time(owner, name, DATA, edits)
@@ -117,7 +106,7 @@ class Loop:
         return timed
 
     def _enter(self, part: int, grad_enabled: bool) -> int:
-        if self._overdue:
+        if self._overdue or self._clock.stepped_in_graph:
             self.mark(OPTIMIZER if part == DATA else FORWARD)
             self._end_step()
         self._busy = True
@@ -166,41 +155,48 @@ class Loop:
 
     def state(self) -> list[Any]:
         """The model's and the optimizer's tensors."""
-        model, optimizer = self._model(), self._rounds.last()
+        model, optimizer = self._model(), self._optimizer()
         tensors = [*model.parameters(), *model.buffers()] if model is not None else []
         tensors += [tensor.grad for tensor in tensors if tensor.is_leaf]
         states = getattr(optimizer, "state", {}).values()
         return tensors + [value for state in states if isinstance(state, dict) for value in state.values()]
 
-    def _before_optimizer(self) -> None:
+    def _optimizer_begins(self) -> None:
         # Before a backward pass, this is the start of a step with a closure.
-        if self._trained and not self._stepping:
+        if self._trained and not self._busy:
             self.mark(OTHER)
 
-    @never_compiled
-    def _after_optimizer(self, optimizer: Any) -> None:
-        last, stepping, trained = self._rounds.last(), self._stepping, self._trained
-        self._stepping = self._trained = False
-        if self._resting:
-            self._resting, self._busy = 0, False
-            self.tell("step_begins")
+    def _optimizer_stepped(self, optimizer: Any) -> None:
+        self._trained = False
+        if self._busy or self.paused:
             return
-        if self._busy or self.paused or (optimizer is last and not stepping):
-            return  # a step inside backward or validation, or a subclass's call of `super().step`
         self._thread = threading.get_ident()
         self.mark(OPTIMIZER)
-        if last is None:
+        if self._optimizer() is None:
             self.meet(device_of(optimizer).device)
-        self._overdue = self._rounds.ends_with(optimizer, trained)
-        if self._overdue and not self._deferring:
+        self._optimizer = weakref.ref(optimizer)
+
+    def _step_ended(self, _: Any) -> None:
+        alone = len(self.instruments) == 1
+        if self._resting > 1 and alone:
+            self._resting -= 1
+        elif self._resting:
+            self._resting, self._busy = 0, False
+            self.tell("step_begins")
+        elif self.paused:
+            pass  # an optimizer that validation uses
+        elif self._busy or self._deferring:
+            self._overdue = True
+        else:
             self._end_step()
-            if self.rest and len(self.instruments) == 1:
+            if self.rest and alone:
                 self._resting, self._busy = self.rest, True
         self.rest = 0
 
     @never_compiled
     def _end_step(self) -> None:
-        self.step, self._overdue = self.step + 1, False
+        self.step += 1
+        self._overdue = self._clock.stepped_in_graph = False
         self.tell("step_ended")
         self.distorted = False
         self.tell("step_begins")

@@ -6,10 +6,12 @@ import functools
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 from hyperacc.errors import summary
 from hyperacc.runtime.log import logger
+
+T = TypeVar("T")
 
 _ABSENT = object()
 
@@ -59,6 +61,10 @@ class Edits:
         self.set_attribute(owner, name, wrapper)
         self.on_undo(route.clear)
 
+    def append(self, items: list[T], item: T) -> None:
+        items.append(item)
+        self.on_undo(lambda: items.remove(item))
+
     def set_variable(self, name: str, value: str) -> None:
         before = os.environ.get(name)
         os.environ[name] = value
@@ -75,21 +81,25 @@ class Edits:
                 logger.warning("Could not undo an edit: %s", summary(error))
 
 
-class Shared:
+class Shared(Generic[T]):
     """A process-wide edit that several users need: made for the first, undone after the last."""
 
-    def __init__(self, install: Callable[[Edits], None]) -> None:
+    def __init__(self, install: Callable[[Edits], T]) -> None:
         self._install = install
         self._edits = Edits()
         self._users = 0
+        #: What `install` returned, while the edit is in place.
+        self.installed: T | None = None
 
-    def acquire(self, edits: Edits) -> None:
+    def acquire(self, edits: Edits) -> T:
         self._users += 1
         edits.on_undo(self._release)
         if self._users == 1:
-            self._install(self._edits)
+            self.installed = self._install(self._edits)
+        return cast(T, self.installed)
 
     def _release(self) -> None:
         self._users -= 1
         if not self._users:
             self._edits.undo()
+            self.installed = None

@@ -182,8 +182,8 @@ def test_memory_stays_flat():
     for _ in range(10):
         for _ in range(1024):
             spend(1)
-            loop._stepping = True
-            loop._after_optimizer(optimizer)
+            loop._clock.optimizer_begins()
+            loop._clock.optimizer_stepped(optimizer, 0)
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert steps()["count"] == 10238
