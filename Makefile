@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The tests start hundreds of processes, each of which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test slow lint docs sanitize packages versions
+.PHONY: setup demo test slow lint generate docs sanitize packages versions
 
 setup: $(VENV)/.installed
 
@@ -29,8 +29,8 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: setup
-	$(BIN)/python -m hyperacc.options.page docs/options.md
+generate docs: setup
+	$(BIN)/python scripts/generate.py
 
 # The C++ kernels' property tests under AddressSanitizer and UBSan.
 sanitize: setup

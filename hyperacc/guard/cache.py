@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from pathlib import Path
 import torch
 
 from hyperacc.hardware import devices
+from hyperacc.runtime.files import write_atomically
 from hyperacc.runtime.version import __version__
 
 _VERDICTS = {b"yes\n": True, b"no\n": False}
@@ -36,15 +36,13 @@ class Cache:
     def put(self, name: str, key: object, device: torch.device, verdict: bool) -> bool:
         """Returns the verdict that stands: where ranks decide at once, the first one's."""
         file = self._file(name, key, device)
+        data = b"yes\n" if verdict else b"no\n"
         with contextlib.suppress(OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
-                draft = Path(scratch, "verdict")
-                draft.write_bytes(b"yes\n" if verdict else b"no\n")
-                with contextlib.suppress(OSError):
-                    os.link(draft, file)  # which fails if the file exists
-                if _read(file) is None:
-                    draft.replace(file)
+            write_atomically(file, data, exclusive=True)
+        if _read(file) is None:  # it is damaged, or the file system has no hard links
+            with contextlib.suppress(OSError):
+                write_atomically(file, data)
         stored = _read(file)
         return verdict if stored is None else stored
 

@@ -5,23 +5,23 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from hyperacc.compat.torch.modules import has_hooks
-from hyperacc.guard import reach
-from hyperacc.guard.premises import Premises
+from hyperacc.guard.premises import Premises, Reach, is_generator
 
 
 def can_probe(module: nn.Module) -> bool:
     """False if running the module might draw from Python's, NumPy's or its own generator."""
-    return not any(map(reach.is_generator, reach.Reach(module).values(module)))
+    return not any(map(is_generator, Reach(module).values(module)))
 
 
-def shallow_copy(module: nn.Module, /, **parameters: Any) -> Any:
+def shallow_copy(module: nn.Module, /, **parameters: object) -> nn.Module:
     """A shallow twin with other parameters or children. Running it leaves the module alone."""
-    twin: Any = object.__new__(type(module))
+    twin = object.__new__(type(module))
     for name, value in vars(module).items():
         is_own_container = type(value) in (list, dict, set) and not name.startswith("_")
         vars(twin)[name] = value.copy() if is_own_container else value
@@ -30,7 +30,7 @@ def shallow_copy(module: nn.Module, /, **parameters: Any) -> Any:
     return twin
 
 
-def required_arguments(function: Any) -> int | None:
+def required_arguments(function: Callable[..., object]) -> int | None:
     """How many arguments a call must pass, or None if the signature cannot be read."""
     try:
         parameters = inspect.signature(function).parameters.values()
@@ -40,7 +40,7 @@ def required_arguments(function: Any) -> int | None:
 
 
 def takes_one_input(module: nn.Module) -> bool:
-    return required_arguments(getattr(type(module), "forward", None)) == 2
+    return required_arguments(type(module).forward) == 2
 
 
 def has_effects(module: nn.Module) -> Callable[[], bool]:
@@ -55,7 +55,7 @@ def has_effects(module: nn.Module) -> Callable[[], bool]:
     return changed
 
 
-def functions_of(module: nn.Module) -> Iterator[Any]:
+def functions_of(module: nn.Module) -> Iterator[FunctionType]:
     """The Python functions of the module's own classes, without their decorators."""
     for cls in type(module).__mro__:
         if cls is not nn.Module and issubclass(cls, nn.Module):
@@ -64,7 +64,7 @@ def functions_of(module: nn.Module) -> Iterator[Any]:
                     yield inner
 
 
-def globals_used(model: nn.Module) -> Iterator[tuple[Any, str, Any]]:
+def globals_used(model: nn.Module) -> Iterator[tuple[ModuleType, str, Any]]:
     """The Python module, name and value of each global that the model's own code refers to."""
     one_of_each = {type(module): module for module in model.modules()}.values()
     callers = {function for module in one_of_each for function in functions_of(module)}
@@ -88,7 +88,7 @@ def is_stateless(module: nn.Module) -> bool:
     return next(module.parameters(), None) is None and next(module.buffers(), None) is None
 
 
-class Stub:
+class _Stub:
     """Stands for a child module: calls go to `answer`, and attributes to the child."""
 
     __slots__ = ("_answer", "_child")
@@ -103,18 +103,23 @@ class Stub:
         return getattr(self._child, name)
 
 
-def with_stubs(module: nn.Module, answers: dict[str, Callable[..., Any]]) -> Any:
+def with_stubs(module: nn.Module, answers: dict[str, Callable[..., Any]]) -> nn.Module:
     """A twin whose named children give these answers, which shows what the module computes between them."""
     return shallow_copy(
-        module, **{name: Stub(getattr(module, name), answer) for name, answer in answers.items()}
+        module, **{name: _Stub(getattr(module, name), answer) for name, answer in answers.items()}
     )
 
 
-def trace(module: nn.Module, outputs: dict[str, Any], *inputs: Any, training: bool = True) -> Any:
+class Trace(NamedTuple):
+    result: object
+    #: Each child's one input, in the order of the calls.
+    inputs: dict[str, Any]
+
+
+def trace(module: nn.Module, outputs: dict[str, Any], *inputs: Any, training: bool = True) -> Trace | None:
     """Run the module with the named children returning `outputs`.
 
-    Returns its result and each child's one input in the order of the calls, or None if it raises, sets an
-    attribute, or does not call each child exactly once.
+    Returns None if it raises, sets an attribute, or does not call each child exactly once.
     """
     received: list[tuple[str, Any]] = []
 
@@ -135,13 +140,12 @@ def trace(module: nn.Module, outputs: dict[str, Any], *inputs: Any, training: bo
     except Exception:
         return None
     once_each = sorted(name for name, _ in received) == sorted(outputs)
-    return (result, dict(received)) if once_each and not changed() else None
+    return Trace(result, dict(received)) if once_each and not changed() else None
 
 
-def can_bypass(child: Any) -> bool:
+def can_bypass(child: nn.Module) -> bool:
     """False for a child that we would skip although it is hooked or drops values."""
-    parts = child.modules() if isinstance(child, nn.Module) else ()
-    return not any(has_hooks(part) or getattr(part, "p", 0) for part in parts)
+    return not any(has_hooks(part) or getattr(part, "p", 0) for part in child.modules())
 
 
 def eps_names(module: nn.Module) -> list[str]:

@@ -4,15 +4,25 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
-import torch
 from torch import Tensor
+from typing_extensions import TypeVarTuple, Unpack
 
 from hyperacc.hardware.backends import backend_for
 
+Context = TypeVar("Context")
+Inputs = TypeVarTuple("Inputs")
+Tensors = Sequence[Tensor | None]
+Output = Tensor | Tensors | None
+Pair = tuple[Callable[..., Output], Callable[..., Output]]
+
 SAMPLE_ELEMENTS = 1 << 18
+
+
+def shapes_and_dtypes(*tensors: Tensor | None) -> Hashable:
+    """Each tensor's dtype, number of axes and width."""
+    return tuple([None if t is None else (t.dtype, t.dim(), t.shape[-1:]) for t in tensors])
 
 
 def leading_index(x: Tensor, keep: int = 1, elements: int = SAMPLE_ELEMENTS) -> tuple[slice, ...]:
@@ -26,70 +36,70 @@ def leading_index(x: Tensor, keep: int = 1, elements: int = SAMPLE_ELEMENTS) -> 
     return tuple(slice(size) for size in sizes)
 
 
-def leading_rows(tensors: Sequence[Any], elements: int, keep: int = 1) -> list[Any]:
+def leading_rows(tensors: Sequence[Tensor], elements: int, keep: int = 1) -> list[Tensor]:
     """Cuts the first tensor as `leading_index` does, and the others that have its leading axes."""
     index = leading_index(tensors[0], keep, elements)
     leading = tensors[0].shape[: len(index)]
-    return [t[index] if t is not None and t.shape[: len(index)] == leading else t for t in tensors]
+    return [t[index] if t.shape[: len(index)] == leading else t for t in tensors]
 
 
-class Replacement(ABC):
-    """One variant of one operator. `owner` is the module or settings that a call belongs to."""
+class Replacement(ABC, Generic[Context, Unpack[Inputs]]):
+    """One variant of one operator, as a frozen dataclass. The guard decides once for equal ones.
 
-    #: The operator's name, for its self-test.
-    operator: str = ""
-    #: Further operators that it runs, which are self-tested too.
-    companions: tuple[str, ...] = ()
+    Its first type argument is the context of a call, such as the module or a dropout probability. That is
+    passed and not kept, so that no model stays alive and no schedule asks for new decisions. The others are
+    the call's tensors, as in `Replacement[nn.Module, Tensor, Tensor | None]`.
+    """
+
+    #: The operators that it runs, for their self-tests.
+    operators: ClassVar[tuple[str, ...]] = ()
     #: Auto keeps the original where the replacement takes more than this share of its time.
-    max_time_ratio: float = 1.1
+    max_time_ratio: ClassVar[float] = 1.1
+    #: False where `shift_compare` cannot repeat a call, because it is random or joins a collective.
+    is_repeatable: ClassVar[bool] = True
     #: Positions of the floating-point tensors that get no gradient.
-    constant: tuple[int, ...] = ()
+    constant: ClassVar[tuple[int, ...]] = ()
 
     @abstractmethod
-    def original(self, owner: Any, *tensors: Any) -> Any:
-        """The stock computation on these tensors, without side effects on `owner`."""
+    def original(self, context: Context, /, *tensors: Unpack[Inputs]) -> Output:
+        """The stock computation on these tensors, without side effects on the context."""
 
     @abstractmethod
-    def fused(self, owner: Any, *tensors: Any) -> Any:
-        """The same through our operator, or None if the owner has changed so that it no longer applies."""
+    def fused(self, context: Context, /, *tensors: Unpack[Inputs]) -> Output:
+        """The same through our operator, or None if it cannot serve this call after all."""
 
-    def cache_key(self, *tensors: Any) -> Hashable:
+    def cache_key(self, *tensors: Unpack[Inputs]) -> Hashable:
         """What the verdicts of `backend` and of the comparison may depend on. Runs on every call."""
-        return tuple([None if t is None else (t.dtype, t.dim(), t.shape[-1:]) for t in tensors])
+        return shapes_and_dtypes(*cast(Tensors, tensors))
 
-    def backend(self, *tensors: Any) -> str | None:
+    def backend(self, *tensors: Unpack[Inputs]) -> str | None:
         """The backend that `fused` will use, or None if it cannot serve these tensors."""
-        return backend_for(*tensors)
+        return backend_for(*cast(Tensors, tensors))
 
-    def least_tolerance(self, *tensors: Any) -> float:
+    def least_tolerance(self, *tensors: Unpack[Inputs]) -> float:
         """For a computation that rounds more coarsely than its inputs and results show."""
         return 0.0
 
-    def writable(self, *tensors: Any) -> Collection[int] | None:
+    def writable(self, *tensors: Unpack[Inputs]) -> Collection[int] | None:
         """The tensors that only `fused` keeps for backward. None has the guard find out."""
         return None
 
-    def sample(self, *tensors: Any) -> Sequence[Tensor | None]:
+    def sample(self, *tensors: Unpack[Inputs]) -> Tensors:
         """A bounded part of a real input, on which the two are compared."""
-        return tensors[0][leading_index(tensors[0])], *tensors[1:]
+        first, *others = cast("Sequence[Tensor]", tensors)
+        return first[leading_index(first)], *others
 
-    def timing_sample(self, elements: int, *tensors: Any) -> Sequence[Tensor | None]:
+    def timing_sample(self, elements: int, /, *tensors: Unpack[Inputs]) -> Tensors:
         """The part that is timed, of an input whose first tensor has more than `elements` values."""
         return self.sample(*tensors)
 
-    def expected(self, owner: Any, *tensors: Any) -> Any:
-        """What `shift_compare` holds a result against, or None if calls cannot be compared."""
-        return self.original(owner, *tensors)
+    def expected(self, context: Context, /, *tensors: Unpack[Inputs]) -> Output:
+        """What `shift_compare` holds a result against."""
+        return self.original(context, *tensors)
 
-    def comparison_pair(self, owner: Any, *tensors: Any) -> tuple[Any, Any]:
+    def comparison_pair(self, context: Context, /, *tensors: Unpack[Inputs]) -> Pair:
         """The two functions of the tensors that must agree. Random operators put their mask here."""
-        return (lambda *t: self.original(owner, *t)), (lambda *t: self.fused(owner, *t))
+        return (lambda *t: self.original(context, *t)), (lambda *t: self.fused(context, *t))
 
 
-@dataclass(frozen=True)
-class Rehearsal:
-    """A call that proves a replacement beforehand, for a compiled region, in which nothing can be probed."""
-
-    replacement: Replacement
-    owner: Any
-    tensors: Callable[[torch.device], Sequence[Tensor]]
+AnyReplacement = Replacement[Any, Unpack[tuple[Any, ...]]]

@@ -4,32 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from hyperacc.guard.guard import Guard
+from hyperacc.guard.guard import Call, Guard
 from hyperacc.guard.policy import Policy
-from hyperacc.guard.replacement import Rehearsal, Replacement
 from hyperacc.guard.route import Route
 from hyperacc.runtime.edits import Shared
+from hyperacc.runtime.interception import Traced
+
+#: The arguments of a call in the user's model, which may be anything.
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+#: `answer(guard, module or original function, args, kwargs)` gives a call's result, or None to pass it on.
+Answer = Callable[[Guard, Any, Args, Kwargs], object]
+#: Makes up a typical call on a device. The compiler is shown a replacement only after such a call has passed.
+Rehearsal = Callable[[torch.device], Call]
 
 
 @dataclass(frozen=True)
 class Interceptor:
     #: `around(guard, proceed, module, *args, **kwargs)`. The compiler never sees it.
-    around: Callable[..., Any]
+    around: Callable[..., object]
     method: str = "forward"
     #: The compiler sees `traced(module, args, kwargs)` instead, once the site's rehearsal has passed.
-    traced: Callable[..., Any] | None = None
+    traced: Traced | None = None
 
 
-def interceptor(answer: Callable[..., Any], traced: Callable[..., Any] | None = None) -> Interceptor:
-    """For an `answer(guard, module, args, kwargs)` to `forward`, which returns None to pass it on."""
+def interceptor(answer: Answer, traced: Traced | None = None) -> Interceptor:
+    """For an answer to `forward`."""
 
     def around(
-        guard: Guard, proceed: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
-    ) -> Any:
+        guard: Guard, proceed: Callable[..., object], module: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> object:
         result = answer(guard, module, args, kwargs)
         return proceed(module, *args, **kwargs) if result is None else result
 
@@ -38,13 +48,10 @@ def interceptor(answer: Callable[..., Any], traced: Callable[..., Any] | None = 
 
 @dataclass(frozen=True)
 class Site:
-    """A module to intercept. Sites with equal `variant` share one guard and its decisions."""
+    """A module to intercept. Those of one class share a guard."""
 
     module: nn.Module
     interceptor: Interceptor
-    #: None where the interceptor picks one for each call, through `Guard.of`.
-    replacement: Replacement | None = None
-    variant: object = None
     rehearsal: Rehearsal | None = None
     #: It rests on what the module's code was seen to compute, and so holds only until the module changes.
     expires: bool = True
@@ -55,23 +62,22 @@ class OperatorSite:
     """An ATen operator that torch decomposes above autograd, for all its CPU calls."""
 
     name: str
-    #: `intercept(guard, *args, **kwargs)` answers a call, or returns None to pass it on.
-    intercept: Callable[..., Any]
+    #: `answer(guard, *args, **kwargs)` gives a call's result, or None to pass it on.
+    answer: Callable[..., Tensor | None]
 
 
 @dataclass(frozen=True)
 class FunctionSite:
     """A function to patch in a Python module, and so for every model that calls it."""
 
-    owner: Any
+    owner: ModuleType | nn.Module
     name: str
-    #: `intercept(guard, original, args, kwargs)` answers a call, or returns None to pass it on.
-    intercept: Callable[..., Any]
+    answer: Answer
     #: Its name in the report, where that is not `name`.
     label: str = ""
     rehearsal: Rehearsal | None = None
     #: `traced(args, kwargs)` answers under the compiler, once the rehearsal has passed.
-    traced: Callable[..., Any] | None = None
+    traced: Callable[[Args, Kwargs], object] | None = None
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ import torch
 
 from hyperacc.guard.policy import Policy
 from hyperacc.hardware import devices
-
-Work = Callable[[], object]
+from hyperacc.runtime.timing import Work, timed_rounds
 
 _ROUNDS = 7
 #: A share of the original's time that counts as a clear win.
@@ -21,17 +20,13 @@ _FOR_A_WIN, _OTHERWISE = 0.005, 0.08
 
 def time_share(original: Work, replacement: Work, device: torch.device) -> float:
     """The replacement's best time over the original's. They take turns, so that noise hits both."""
-    seconds = devices.adapter(device).seconds
     replacement()  # builds kernels for this size
-    theirs: list[float] = []
-    ours: list[float] = []
-    while True:
-        theirs.append(seconds(original))
-        ours.append(seconds(replacement))
+    for theirs, ours in timed_rounds((original, replacement), devices.adapter(device).seconds):
         share = min(ours) / max(min(theirs), 1e-9)
         is_settled = sum(theirs + ours) > (_FOR_A_WIN if share < _CLEAR_WIN else _OTHERWISE)
         if len(ours) == _ROUNDS or (len(ours) > 1 and is_settled):
-            return share
+            break
+    return share
 
 
 def is_faster(policy: Policy, key: object, device: torch.device, measure: Callable[[], bool]) -> bool:

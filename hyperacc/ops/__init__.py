@@ -1,14 +1,15 @@
 """Fused operators. Each is usable alone, differentiable, and runs on any device."""
 
+import sys
+
+# `make generate` writes this from each feature's `__all__`.
 from hyperacc.hardware.backends import backend_for
 from hyperacc.ops.layers.syncbn import SyncBatchNorm
 from hyperacc.ops.perception.deform_agg import deformable_aggregation
 from hyperacc.ops.perception.deform_attn import ms_deform_attn
 from hyperacc.ops.perception.focal_loss import sigmoid_focal_loss, softmax_focal_loss
-from hyperacc.ops.perception.rasterizer.gaussians import Camera, rasterize_gaussians
-from hyperacc.ops.perception.rasterizer.polygon import soft_polygon
-from hyperacc.ops.perception.voxel import voxelization
-from hyperacc.ops.perception.voxel.scatter import dynamic_scatter
+from hyperacc.ops.perception.rasterizer import Camera, Rendering, rasterize_gaussians, soft_polygon
+from hyperacc.ops.perception.voxel import dynamic_scatter, voxelization
 from hyperacc.ops.transformer.cross_entropy import cross_entropy
 from hyperacc.ops.transformer.dropout import dropout, dropout_add
 from hyperacc.ops.transformer.fast_gelu import fast_gelu
@@ -19,6 +20,7 @@ from hyperacc.ops.transformer.rope import rope
 
 __all__ = [
     "Camera",
+    "Rendering",
     "SyncBatchNorm",
     "backend_for",
     "cross_entropy",
@@ -39,3 +41,11 @@ __all__ = [
     "swiglu",
     "voxelization",
 ]
+# End of what it writes.
+
+# A pickled model names the module that defined each class and function, in the release that saved it.
+_FORMER_MODULES = """
+    batchnorm batchnorm.layer deform_agg deform_attn entropy focal gated gaussians gaussians.camera
+    gaussians.rendering gelu linear_entropy masking operator polygon rmsnorm rotary scatter voxel
+"""
+sys.modules.update({f"{__name__}.{name}": sys.modules[__name__] for name in _FORMER_MODULES.split()})

@@ -8,7 +8,7 @@ from pathlib import Path
 from hyperacc.options.kinds import Setting
 from hyperacc.options.table import FEATURES, MASTERS, SETTINGS
 
-MARKER = "<!-- `make docs` writes the rest of this page from hyperacc/options/table.py. -->"
+MARKER = "<!-- `make generate` writes the rest of this page from hyperacc/options/table.py. -->"
 
 
 def _table(title: str, header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:

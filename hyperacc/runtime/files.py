@@ -11,11 +11,16 @@ from pathlib import Path
 
 
 def write_atomically(
-    path: str | Path, content: bytes | Callable[[Path], object], *, durable: bool = False
+    path: str | Path,
+    content: bytes | Callable[[Path], object],
+    *,
+    durable: bool = False,
+    exclusive: bool = False,
 ) -> None:
     """`content` is the data, or a function that fills the path it is given. Raises OSError.
 
     A link stays a link and a file keeps its mode. `durable` waits until the data are on the disk.
+    `exclusive` raises FileExistsError in place of replacing a file.
     """
     fill = content if callable(content) else lambda file: file.write_bytes(content)
     if os.path.exists(path) and not os.path.isfile(path):
@@ -32,7 +37,10 @@ def write_atomically(
         if durable:
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
-        partial.replace(target)
+        if exclusive:
+            os.link(partial, target)
+        else:
+            partial.replace(target)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

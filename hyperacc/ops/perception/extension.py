@@ -11,15 +11,15 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar, TypeGuard, cast
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from hyperacc.guard import Guard, probe
-from hyperacc.guard.replacement import Replacement
-from hyperacc.hardware.backends import backend_for
-from hyperacc.hardware.devices import REFERENCE, TRITON
+from hyperacc.guard import Call, Guard, probe
+from hyperacc.guard.replacement import Inputs, Output, Pair, Replacement, Tensors
+from hyperacc.hardware.devices import REFERENCE, TRITON, is_out_of_memory
 from hyperacc.ops.core.operator import OPERATORS, is_ruled_out
 
 
@@ -33,25 +33,32 @@ class Extension:
     members: Callable[[], Mapping[str, Any]] | None = field(default=dict)
 
 
-class Binding(Replacement):
-    """One computation of an extension, as a frozen dataclass of its constants. Its owner is the module."""
+class Binding(Replacement[Any, Unpack[Inputs]]):
+    """One computation of an extension, as a frozen dataclass of its constants.
+
+    Its context is the extension's module, whose functions have no types.
+    """
+
+    #: The extension has a backward function of its own, which `upstream_gradients` calls.
+    has_backward: ClassVar[bool] = False
 
     @abstractmethod
-    def reference(self, *tensors: Any) -> Any:
+    def reference(self, *tensors: Unpack[Inputs]) -> Output:
         """The result in plain PyTorch, differentiable."""
 
     @abstractmethod
-    def upstream(self, module: Any, *tensors: Any) -> Any:
+    def upstream(self, module: ModuleType, /, *tensors: Unpack[Inputs]) -> Output:
         """The result through the extension."""
 
-    #: `(module, grad, *tensors)` gives what `gradients` does, where the extension has a backward function.
-    upstream_gradients: Any = None
+    def upstream_gradients(self, module: ModuleType, grad: Tensor, /, *tensors: Unpack[Inputs]) -> Tensors:
+        """What `gradients` gives, through the extension."""
+        raise NotImplementedError
 
-    def gradients(self, grad: Tensor, *tensors: Any) -> Sequence[Tensor | None]:
+    def gradients(self, grad: Tensor, /, *tensors: Unpack[Inputs]) -> Tensors:
         """Each tensor's gradient or None, given that of the first result. Override to spare a forward."""
-        return self.by_autograd(lambda *t: self.fused(None, *t), grad, tensors)
+        return self.by_autograd(lambda *t: self.fused(None, *t), grad, cast(Tensors, tensors))
 
-    def by_autograd(self, function: Callable[..., Any], grad: Tensor, tensors: Sequence[Any]) -> list[Any]:
+    def by_autograd(self, function: Callable[..., Output], grad: Tensor, tensors: Tensors) -> Tensors:
         with torch.enable_grad():
             inputs = [
                 t.detach().requires_grad_(i not in self.constant) if _is_float(t) else t
@@ -62,40 +69,42 @@ class Binding(Replacement):
             found = iter(torch.autograd.grad(result, wanted, grad.to(result), materialize_grads=True))
         return [next(found) if t is not None and t.requires_grad else None for t in inputs]
 
-    def backend(self, *tensors: Any) -> str | None:
-        backend = backend_for(*tensors)
-        return REFERENCE if backend == TRITON and is_ruled_out(OPERATORS[self.operator]) else backend
+    def backend(self, *tensors: Unpack[Inputs]) -> str | None:
+        backend = super().backend(*tensors)
+        return REFERENCE if backend == TRITON and is_ruled_out(OPERATORS[self.operators[0]]) else backend
 
-    def original(self, owner: Any, *tensors: Any) -> Any:
-        if self.upstream_gradients is None:
-            return self.upstream(owner, *tensors)
-        return _Pair.apply(self.upstream, self.upstream_gradients, owner, *tensors)
+    def original(self, module: ModuleType, /, *tensors: Unpack[Inputs]) -> Output:
+        if not self.has_backward:
+            return self.upstream(module, *tensors)
+        return _Joined.apply(self.upstream, self.upstream_gradients, module, *tensors)
 
-    def comparison_pair(self, owner: Any, *tensors: Any) -> tuple[Any, Any]:
-        def ours(*inputs: Any) -> Any:
-            if self.upstream_gradients is None:
-                return self.fused(owner, *inputs)
-            return _Pair.apply(self.fused, lambda _, *rest: self.gradients(*rest), owner, *inputs)
+    def comparison_pair(self, module: ModuleType, /, *tensors: Unpack[Inputs]) -> Pair:
+        def ours(*inputs: Unpack[Inputs]) -> Output:
+            if not self.has_backward:
+                return self.fused(module, *inputs)
+            return _Joined.apply(self.fused, lambda _, *rest: self.gradients(*rest), module, *inputs)
 
-        return probe.in_float32(lambda *t: self.original(owner, *t), ours), ours
+        return probe.in_float32(lambda *t: self.original(module, *t), ours), ours
 
 
-def _is_float(tensor: Tensor | None) -> bool:
+def _is_float(tensor: Tensor | None) -> TypeGuard[Tensor]:
     return tensor is not None and tensor.is_floating_point()
 
 
-class _Pair(torch.autograd.Function):
+class _Joined(torch.autograd.Function):
     """Joins a forward and a backward function, so that the guard compares both."""
 
     @staticmethod
-    def forward(ctx: Any, forward: Any, backward: Any, owner: Any, *tensors: Any) -> Any:
-        ctx.differentiate, ctx.owner = backward, owner
+    def forward(
+        ctx: Any, forward: Callable[..., Output], backward: object, module: ModuleType, *tensors: Tensor
+    ) -> Output:
+        ctx.differentiate, ctx.module = backward, module
         ctx.save_for_backward(*tensors)
-        return forward(owner, *tensors)
+        return forward(module, *tensors)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Any) -> Any:
-        return None, None, None, *ctx.differentiate(ctx.owner, grad.contiguous(), *ctx.saved_tensors)
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Tensors:
+        return None, None, None, *ctx.differentiate(ctx.module, grad.contiguous(), *ctx.saved_tensors)
 
 
 class UseOriginal(Exception):
@@ -108,23 +117,25 @@ class Dispatch:
     def __init__(self, module: ModuleType, guard: Guard | None = None) -> None:
         self.module, self._guard = module, guard
 
-    def __call__(self, binding: Binding, *tensors: Any) -> Any:
+    def __call__(self, binding: Binding[Unpack[Inputs]], *tensors: Unpack[Inputs]) -> Any:
         if self._guard is None or _has_empty(tensors):  # on which extensions crash
             return binding.reference(*tensors)
-        if (result := self._guard.of(binding)(self.module, *tensors)) is None:
+        if (result := self._guard.run(binding, self.module, *tensors)) is None:
             raise UseOriginal
         return result
 
-    def gradients(self, binding: Binding, grad: Tensor, *tensors: Any) -> Sequence[Any]:
+    def gradients(
+        self, binding: Binding[Unpack[tuple[Any, ...]]], grad: Tensor, *tensors: Tensor | None
+    ) -> Sequence[Any]:
         if self._guard is None or _has_empty(tensors):
             return binding.by_autograd(binding.reference, grad, tensors)
-        if not self._guard.of(binding).admits(self.module, *tensors):
+        if not self._guard.admits(Call(binding, self.module, tensors)):
             raise UseOriginal
         return binding.gradients(grad, *tensors)
 
 
-def _has_empty(tensors: Sequence[Tensor | None]) -> bool:
-    return any(t is not None and not t.numel() for t in tensors)
+def _has_empty(tensors: Sequence[object]) -> bool:
+    return any(isinstance(t, Tensor) and not t.numel() for t in tensors)
 
 
 def guarded(adapter: Callable[..., Any], module: ModuleType, guard: Guard) -> Callable[..., Any]:
@@ -145,7 +156,7 @@ def guarded(adapter: Callable[..., Any], module: ModuleType, guard: Guard) -> Ca
                 return original(*args, **kwargs)
             except RuntimeError as error:
                 # Most extensions have no CPU kernel, and some none for a newer GPU.
-                if not probe.is_running() or isinstance(error, torch.cuda.OutOfMemoryError):
+                if not probe.is_running() or is_out_of_memory(error):
                     raise
                 lacking.add(device)
         return adapter(reference, *args, **kwargs)

@@ -62,7 +62,7 @@ class Extensions(Pass):
         policy = Policy.of(
             self.name, self.report, self.job.device or devices.host(), self.options, self.fault
         )
-        guard, patched = Guard(None, policy, module.__name__), False
+        guard, patched = Guard(policy, module.__name__), False
         # A package's own modules may have imported the functions by name.
         package = f"{module.__name__.rpartition('.')[0]}."
         siblings = [m for name, m in list(sys.modules.items()) if m and f"{name}.".startswith(package)]

@@ -39,7 +39,7 @@ class _Composite:
         # The forward pass of a recomputation may have run while the override was out.
         is_free = self.has_served or not modes.in_backward()
         may_serve = is_free and type(args[0]) in (Tensor, nn.Parameter) and not probe.must_be_stock()
-        result = self._site.intercept(self._guard, *args, **kwargs) if may_serve else None
+        result = self._site.answer(self._guard, *args, **kwargs) if may_serve else None
         if result is None:
             return stock(*args, **kwargs)
         self.has_served = True
@@ -80,7 +80,7 @@ class Fuse(Pass):
 
     def apply(self, target: nn.Module) -> None:
         fusion = self._fusion
-        self._guards: dict[object, Guard] = {}
+        self._guards: dict[type, Guard] = {}
         self._overrides = [
             Override(route.operator, Router(route, self._policy), below_autograd=True)
             for route in fusion.routes
@@ -90,7 +90,7 @@ class Fuse(Pass):
             if isinstance(site, Unknown):
                 left_alone.add(f"{site.name} (unknown variant)")
             elif isinstance(site, OperatorSite):
-                server = _Composite(site, Guard(None, self._policy, site.name))
+                server = _Composite(site, Guard(self._policy, site.name))
                 self._overrides.append(Override(site.name, server, below_autograd=False))
             elif isinstance(site, FunctionSite):
                 self._patch(site)
@@ -122,17 +122,15 @@ class Fuse(Pass):
             self.outcome.note(f"only the reference is available: {native.describe()}")
 
     def _guard(self, site: Site) -> Guard:
-        if site.variant not in self._guards:
-            self._guards[site.variant] = Guard(site.replacement, self._policy, type(site.module).__name__)
-        return self._guards[site.variant]
+        cls = type(site.module)
+        return self._guards.setdefault(cls, Guard(self._policy, cls.__name__))
 
     def _intercept(self, site: Site) -> None:
         guard = self._guard(site)
-        self._rehearse(guard, site)
         around: Around = functools.partial(site.interceptor.around, guard)
         if site.expires:
             around = Proof(site.module, around, self._examine_again, self._policy)
-        traced = site.interceptor.traced if guard.rehearsed or not site.rehearsal else None
+        traced = site.interceptor.traced if self._may_trace(guard, site) else None
         interception.intercept(site.module, site.interceptor.method, self.name, around, self.edits, traced)
 
     def _examine_again(self, module: nn.Module) -> Around | None:
@@ -143,22 +141,22 @@ class Fuse(Pass):
         site = next((site for site in sites if isinstance(site, Site) and site.module is module), None)
         return None if site is None else functools.partial(site.interceptor.around, self._guard(site))
 
-    def _rehearse(self, guard: Guard, site: Site | FunctionSite) -> None:
-        may_compile = self.options.is_on("compile") or (
+    def _may_trace(self, guard: Guard, site: Site | FunctionSite) -> bool:
+        if site.rehearsal is None:
+            return True
+        compiles = self.options.is_on("compile") or (
             self.options.enabled("compile") and not self.device.is_host
         )
-        if site.rehearsal and may_compile:
-            guard.rehearse(site.rehearsal, self.device.device)
+        return compiles and guard.rehearse(site.rehearsal)
 
     def _patch(self, site: FunctionSite) -> None:
-        guard, key = Guard(None, self._policy, site.label or site.name), (id(site.owner), site.name)
-        self._rehearse(guard, site)
-        traced = site.traced if guard.rehearsed else None
+        guard, key = Guard(self._policy, site.label or site.name), (id(site.owner), site.name)
+        traced = site.traced if self._may_trace(guard, site) else None
         proof = FunctionProof(site.label or site.name, self._policy)
 
         def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling():
-                result = site.intercept(guard, original, args, kwargs) if proof.holds(original) else None
+                result = site.answer(guard, original, args, kwargs) if proof.holds(original) else None
             else:
                 result = None if traced is None else traced(args, kwargs)
             return original(*args, **kwargs) if result is None else result

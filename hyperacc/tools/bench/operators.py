@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,18 +15,24 @@ import torch
 
 from hyperacc.guard import probe
 from hyperacc.hardware import devices, heap
-from hyperacc.ops.core.samples import Maker
-from hyperacc.tools.bench import memory, perception_cases, rasterizer_cases, transformer_cases
-from hyperacc.tools.bench.case import Case
+from hyperacc.ops.core.samples import Case, Maker
+from hyperacc.options import FEATURES
+from hyperacc.runtime.timing import timed_rounds
+from hyperacc.tools.bench import memory
 
-CASES: dict[str, Callable[..., Case]] = {
-    **transformer_cases.CASES,
-    **perception_cases.CASES,
-    **rasterizer_cases.CASES,
-}
+
+def _cases(package: str) -> dict[str, Callable[[Maker, int], Case]]:
+    """The `BENCHMARKS` in the `samples.py` of that package's features."""
+    names = [f"{feature.module}.samples" for feature in FEATURES if feature.package == package]
+    modules = map(importlib.import_module, filter(importlib.util.find_spec, names))
+    return {name: case for module in modules for name, case in getattr(module, "BENCHMARKS", {}).items()}
+
+
+_IN_BOTH_DTYPES = _cases("ops.transformer")
+CASES = _IN_BOTH_DTYPES | _cases("ops.layers") | _cases("ops.perception")
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
-#: After this many seconds, three rounds are enough.
-_PATIENCE = 10
+#: After so many seconds, so many rounds are enough.
+_PATIENCE, _FEWEST_ROUNDS = 10, 3
 
 
 def _forward_and_backward(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Callable[[], Any]:
@@ -50,7 +57,8 @@ def _contenders(case: Case, wanted: Sequence[str], device: str) -> dict[str, Cal
         torch.compiler.reset()
         functions["compile"] = torch.compile(case.eager)
     runs = {who: _forward_and_backward(function, case.inputs) for who, function in functions.items()}
-    for who, function in case.peers.items() if "peers" in wanted else ():
+    peers = case.peers if "peers" in wanted else {}
+    for who, function in peers.items():
         with contextlib.suppress(ImportError):
             runs[who] = _forward_and_backward(function, case.inputs)
     if case.least_bytes:
@@ -63,17 +71,16 @@ def _contenders(case: Case, wanted: Sequence[str], device: str) -> dict[str, Cal
 def measure(name: str, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     if not heap.foreign_allocator():
         heap.keep_mapped()  # for every contender, or page faults would be most of what is timed
-    usual = list(DTYPES) if name in transformer_cases.CASES else ["float32"]
+    usual = list(DTYPES) if name in _IN_BOTH_DTYPES else ["float32"]
     for dtype in arguments.dtypes or usual:
         case = CASES[name](Maker(DTYPES[dtype], arguments.device), arguments.scale)
         runs = _contenders(case, arguments.contenders, arguments.device)
-        clock, start = devices.adapter(arguments.device), time.perf_counter()
-        times: dict[str, list[float]] = {who: [] for who in runs}
-        for done in range(arguments.turns):
-            if done >= 3 and time.perf_counter() - start > _PATIENCE:
+        deadline = time.perf_counter() + _PATIENCE
+        for rounds in timed_rounds([*runs.values()], devices.adapter(arguments.device).seconds):
+            done = len(rounds[0])
+            if done == arguments.turns or (done >= _FEWEST_ROUNDS and time.perf_counter() > deadline):
                 break
-            for who, run in runs.items():
-                times[who].append(clock.seconds(run))
+        times = dict(zip(runs, rounds, strict=True))
         ours = times.pop("hyperacc")
         ratios = {
             who: statistics.median(a / b for a, b in zip(t, ours, strict=True)) for who, t in times.items()

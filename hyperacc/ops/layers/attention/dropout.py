@@ -16,7 +16,7 @@ from torch import Tensor
 from hyperacc.compat.torch import dispatcher
 from hyperacc.compat.torch.modes import is_batched
 from hyperacc.guard import Guard, probe
-from hyperacc.guard.replacement import Replacement
+from hyperacc.guard.replacement import Replacement, Tensors
 from hyperacc.guard.sites import OperatorSite
 from hyperacc.hardware.backends import is_plain
 from hyperacc.hardware.devices import CPU
@@ -24,7 +24,7 @@ from hyperacc.ops.layers.attention import flash
 from hyperacc.ops.layers.bernoulli import masks
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     p: float
     causal: bool
     scale: float | None
@@ -63,7 +63,7 @@ class _Fused(torch.autograd.Function):
             return None, *torch.autograd.grad(_plain(settings, q, k, v), (q, k, v), grad, create_graph=again)
 
 
-def _settings(call: Call, q: Tensor, k: Tensor, mask: Tensor | None) -> flash.Settings:
+def _settings(call: Arguments, q: Tensor, k: Tensor, mask: Tensor | None) -> flash.Settings:
     generator = torch.Generator().manual_seed(0) if probe.is_running() else torch.default_generator
     noise = masks.dropout_factors(
         q.new_empty((*q.shape[:3], k.shape[2]), dtype=torch.float32), call.p, generator
@@ -72,42 +72,34 @@ def _settings(call: Call, q: Tensor, k: Tensor, mask: Tensor | None) -> flash.Se
 
 
 @dataclasses.dataclass(frozen=True)
-class WithDropout(Replacement):
-    """Its owner is the `Call`, and its tensors are q, k, v and a mask or None."""
-
+class WithDropout(Replacement[Arguments, Tensor, Tensor, Tensor, Tensor | None]):
     constant = (3,)
+    is_repeatable = False
 
     causal: bool
 
-    def original(self, owner: Any, *tensors: Any) -> Any:
-        q, k, v, mask = tensors
-        return _plain(_settings(owner, q, k, mask), q, k, v)
+    def original(self, call: Arguments, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        return _plain(_settings(call, q, k, mask), q, k, v)
 
-    def fused(self, owner: Any, *tensors: Any) -> Any:
-        q, k, v, mask = tensors
-        return _Fused.apply(_settings(owner, q, k, mask), q, k, v)
+    def fused(self, call: Arguments, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        return _Fused.apply(_settings(call, q, k, mask), q, k, v)
 
-    def cache_key(self, *tensors: Any) -> Hashable:
-        q, k, _, mask = tensors
+    def cache_key(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Hashable:
         return q.dtype, q.shape[3], q.shape[1] // k.shape[1], None if mask is None else mask.dtype
 
-    def backend(self, *tensors: Any) -> str | None:
+    def backend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
         return CPU
 
-    def writable(self, *tensors: Any) -> tuple[int, ...]:
+    def writable(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[int, ...]:
         return 0, 1, 2, 3  # torch keeps scaled or reshaped copies
 
-    def sample(self, *tensors: Any) -> Any:
-        q, k, v, mask = tensors
+    def sample(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensors:
         heads, length = 2 * q.shape[1] // k.shape[1], 300
         if mask is not None:
             mask = mask.expand(*q.shape[:3], k.shape[2])[:2, :heads, :length, :length]
         # Random values, because real ones can be all alike, and the gradients then hold only rounding errors.
         parts = q[:2, :heads, :length], k[:2, :2, :length], v[:2, :2, :length]
         return *probe.random_grads(parts), mask
-
-    def expected(self, owner: Any, *tensors: Any) -> Any:
-        return None
 
 
 def _intercept(
@@ -129,7 +121,7 @@ def _intercept(
         return None
     if not dispatcher.attention_is_decomposed(q, k, v, mask, p, causal, **rest):
         return None
-    return guard.of(WithDropout(causal))(Call(p, causal, rest.get("scale")), q, k, v, mask)
+    return guard.run(WithDropout(causal), Arguments(p, causal, rest.get("scale")), q, k, v, mask)
 
 
 SITE = OperatorSite("scaled_dot_product_attention", _intercept)

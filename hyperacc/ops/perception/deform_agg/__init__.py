@@ -8,6 +8,8 @@ from torch import Tensor
 from hyperacc.ops.core.operator import Operator
 from hyperacc.ops.perception import bilinear
 
+__all__ = ["deformable_aggregation"]
+
 operator = Operator(
     "deformable_aggregation",
     __name__,

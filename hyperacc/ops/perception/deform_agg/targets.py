@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
+from hyperacc.guard.replacement import Output, Tensors
 from hyperacc.ops.perception import bilinear
 from hyperacc.ops.perception.deform_agg import deformable_aggregation, operator, prepare, reference
 from hyperacc.ops.perception.extension import Binding, Dispatch, Extension
@@ -17,30 +18,31 @@ _DIFFERENTIABLE = (0, 3, 4)
 
 
 @dataclass(frozen=True)
-class _Aggregation(Binding):
-    operator = "deformable_aggregation"
+class _Aggregation(Binding[Unpack[tuple[Tensor, ...]]]):
+    operators = ("deformable_aggregation",)
+    has_backward = True
 
-    def reference(self, *tensors: Any) -> Any:
+    def reference(self, *tensors: Tensor) -> Output:
         return reference.forward(*prepare(*tensors))
 
-    def fused(self, owner: Any, *tensors: Any) -> Any:
+    def fused(self, _: object, *tensors: Tensor) -> Output:
         return deformable_aggregation(*tensors)
 
-    def gradients(self, grad: Tensor, *tensors: Any) -> Sequence[Tensor | None]:
+    def gradients(self, grad: Tensor, *tensors: Tensor) -> Tensors:
         found = operator.gradients(grad.float(), *prepare(*tensors))
         return [
             None if g is None else g.view(t.shape).to(t.dtype) for g, t in zip(found, tensors, strict=True)
         ]
 
-    def upstream(self, module: Any, *tensors: Any) -> Any:
+    def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
         return module.deformable_aggregation_forward(*tensors)
 
-    def upstream_gradients(self, module: Any, grad: Tensor, *tensors: Any) -> Any:
+    def upstream_gradients(self, module: ModuleType, grad: Tensor, *tensors: Tensor) -> Tensors:
         features, *others = (torch.zeros_like(tensors[i]) for i in _DIFFERENTIABLE)
         module.deformable_aggregation_backward(*tensors, grad, features, *others)
         return features, None, None, *others
 
-    def sample(self, *tensors: Any) -> Any:
+    def sample(self, *tensors: Tensor) -> Tensors:
         features, shapes, starts, locations, weights = tensors
         every = max(1, weights.shape[1] // 64)
         locations, weights = locations[:1, ::every], weights[:1, ::every]

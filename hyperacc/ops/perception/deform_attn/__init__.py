@@ -8,6 +8,8 @@ from torch import Tensor
 from hyperacc.ops.core.operator import Operator
 from hyperacc.ops.perception import bilinear
 
+__all__ = ["ms_deform_attn"]
+
 operator = Operator(
     "ms_deform_attn",
     __name__,

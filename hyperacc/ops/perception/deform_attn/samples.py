@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from hyperacc.ops.core.samples import Maker, Sample
+from hyperacc import ops
+from hyperacc.ops.core.samples import Case, Maker, Sample, mmcv
 
 
 def arguments(
@@ -29,3 +30,22 @@ SAMPLES = (
     Sample("odd", lambda make: arguments(make, [(5, 3), (1, 1), (2, 1)], 2, 3, 1, 37, 1)),
     Sample("empty", lambda make: arguments(make, [(2, 2)], 1, 0, 2, 4, 2)),
 )
+
+
+def deform_attn(make: Maker, scale: int = 1) -> Case:
+    """An encoder layer: 7,729 pixels and queries, 8 heads of 32, 4 levels, 4 points, sampling anywhere."""
+    from transformers.models.deformable_detr.modeling_deformable_detr import MultiScaleDeformableAttention
+
+    levels, module = [(58, 100), (29, 50), (15, 25), (8, 13)], MultiScaleDeformableAttention()
+    value, shapes, starts, _, weights = arguments(make, levels, 1, 7729 * scale, 8, 32, 4)
+    locations = make.uniform(0, 1, *weights.shape, 2)
+    return Case(
+        (value, shapes, starts, locations, weights),
+        lambda value, shapes, *rest: module(value, shapes, levels, *rest, 64),
+        ops.ms_deform_attn,
+        5 * value.nbytes + 3 * (locations.nbytes + weights.nbytes),
+        mmcv("multi_scale_deform_attn.MultiScaleDeformableAttnFunction.apply", 64),
+    )
+
+
+BENCHMARKS = {"deform_attn": deform_attn}

@@ -4,38 +4,43 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
-from hyperacc.guard import Guard, Policy, inspection
+from hyperacc.guard import Call, Guard, Policy, inspection
 from hyperacc.guard.inspection import shallow_copy
-from hyperacc.guard.replacement import Rehearsal
-from hyperacc.guard.sites import FunctionSite, Fusion, Site, Unknown, interceptor
+from hyperacc.guard.replacement import Output, Tensors
+from hyperacc.guard.sites import Args, FunctionSite, Fusion, Kwargs, Site, Unknown, interceptor
 from hyperacc.hardware.backends import autocast_dtype
 from hyperacc.ops.core.samples import Maker
 from hyperacc.ops.perception import bilinear
 from hyperacc.ops.perception.deform_attn import ms_deform_attn, operator, prepare, reference, samples
 from hyperacc.ops.perception.extension import Binding, Dispatch, Extension
 
+#: Each level's height and width.
+Levels = Tensor | Sequence[tuple[int, int]]
+
 
 @dataclass(frozen=True)
-class _Attention(Binding):
-    operator = "ms_deform_attn"
+class _Attention(Binding[Unpack[tuple[Tensor, ...]]]):
+    operators = ("ms_deform_attn",)
 
-    def reference(self, *tensors: Any) -> Any:
+    def reference(self, *tensors: Tensor) -> Output:
         return reference.forward(*prepare(*tensors))
 
-    def fused(self, owner: Any, *tensors: Any) -> Any:
+    def fused(self, _: object, *tensors: Tensor) -> Output:
         return ms_deform_attn(*tensors)
 
-    def gradients(self, grad: Tensor, *tensors: Any) -> Sequence[Tensor | None]:
+    def gradients(self, grad: Tensor, *tensors: Tensor) -> Tensors:
         return operator.gradients(grad, *prepare(*tensors))
 
-    def sample(self, *tensors: Any) -> Any:
+    def sample(self, *tensors: Tensor) -> Tensors:
         value, shapes, _, locations, weights = prepare(*tensors)
         every = max(1, weights.shape[1] // 256)
         locations, weights = locations[:1, ::every], weights[:1, ::every]
@@ -49,13 +54,15 @@ class _Attention(Binding):
 
 @dataclass(frozen=True)
 class _Compiled(_Attention):
+    has_backward = True
+
     #: mmcv's backward fills buffers, and Deformable-DETR's returns its gradients.
     fills: bool
 
-    def upstream(self, module: Any, *tensors: Any) -> Any:
+    def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
         return module.ms_deform_attn_forward(*tensors, len(tensors[0]))
 
-    def upstream_gradients(self, module: Any, grad: Tensor, *tensors: Any) -> Any:
+    def upstream_gradients(self, module: ModuleType, grad: Tensor, *tensors: Tensor) -> Tensors:
         buffers = [torch.zeros_like(tensors[i]) for i in (0, 3, 4)] if self.fills else []
         returned = module.ms_deform_attn_backward(*tensors, grad, *buffers, len(tensors[0]))
         value, *others = buffers or returned
@@ -101,9 +108,9 @@ EXTENSIONS = tuple(
 
 @dataclass(frozen=True)
 class _Sampled(_Attention):
-    """Written with grid_sample. Its owner is transformers' module, or a function of four arguments."""
+    """Written with grid_sample. Its context is transformers' module, or a function of four arguments."""
 
-    def upstream(self, owner: Any, *tensors: Any) -> Any:
+    def upstream(self, owner: Any, *tensors: Tensor) -> Output:
         value, shapes, starts, locations, weights = tensors
         if not isinstance(owner, nn.Module):
             return owner(value, shapes, locations, weights)
@@ -111,7 +118,7 @@ class _Sampled(_Attention):
             value, shapes, shapes.tolist(), starts, locations, weights, len(value)
         )
 
-    def fused(self, owner: Any, *tensors: Any) -> Any:
+    def fused(self, _: object, *tensors: Tensor) -> Output:
         return _as_grid_sample(*tensors)
 
 
@@ -125,7 +132,7 @@ def _as_grid_sample(
     )
 
 
-def _tables(levels: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+def _tables(levels: Levels, device: torch.device) -> tuple[Tensor, Tensor]:
     shapes = (
         levels if isinstance(levels, Tensor) else torch.tensor([[h, w] for h, w in levels], device=device)
     )
@@ -139,7 +146,9 @@ def _cached_tables(levels: tuple[tuple[int, int], ...], device: torch.device) ->
         return _tables(levels, device)
 
 
-def _attend(guard: Guard, owner: Any, value: Any, shapes: Any, locations: Any, weights: Any) -> Any:
+def _attend(
+    guard: Guard, owner: object, value: Tensor, shapes: Levels, locations: Tensor, weights: Tensor
+) -> Tensor | None:
     try:
         levels = tuple(
             (int(h), int(w)) for h, w in (shapes.tolist() if isinstance(shapes, Tensor) else shapes)
@@ -148,36 +157,39 @@ def _attend(guard: Guard, owner: Any, value: Any, shapes: Any, locations: Any, w
     except (AttributeError, TypeError, ValueError):
         guard.leave_alone("calls with other shapes take the original path")
         return None
-    return guard.of(_Sampled())(owner, *tensors) if sum(h * w for h, w in levels) == value.shape[1] else None
+    return guard.run(_Sampled(), owner, *tensors) if sum(h * w for h, w in levels) == value.shape[1] else None
 
 
-def _module_traced(module: Any, args: Any, kwargs: Any) -> Any:
+def _module_traced(module: nn.Module, args: Args, kwargs: Kwargs) -> Tensor | None:
     return _as_grid_sample(*args[:2], *args[3:6]) if len(args) == 7 else None
 
 
-def _module_called(guard: Guard, module: Any, args: Any, kwargs: Any) -> Any:
+def _module_called(guard: Guard, module: nn.Module, args: Args, kwargs: Kwargs) -> Tensor | None:
     return _attend(guard, module, args[0], args[2], args[4], args[5]) if len(args) == 7 else None
 
 
 _MODULE = interceptor(_module_called, _module_traced)
 
 
-def _function_called(guard: Guard, original: Any, args: Any, kwargs: Any) -> Any:
+def _function_called(
+    guard: Guard, original: Callable[..., Tensor], args: Args, kwargs: Kwargs
+) -> Tensor | None:
     if kwargs:
         names = list(inspect.signature(original).parameters)[len(args) :]
         args = (*args, *(kwargs[name] for name in names)) if kwargs.keys() == set(names) else ()
     return _attend(guard, original, *args) if len(args) == 4 else None
 
 
-def _function_traced(args: Any, kwargs: Any) -> Any:
+def _function_traced(args: Args, kwargs: Kwargs) -> Tensor | None:
     if len(args) != 4:
         return None
     value, shapes, locations, weights = args
     return _as_grid_sample(value, *_tables(shapes, value.device), locations, weights)
 
 
-def _usual_call(device: torch.device) -> Sequence[Tensor]:
-    return samples.arguments(Maker(torch.float32, device), [(32, 32), (16, 16)], 2, 1280, 8, 32, 4)
+def _usual_call(owner: object, device: torch.device) -> Call:
+    tensors = samples.arguments(Maker(torch.float32, device), [(32, 32), (16, 16)], 2, 1280, 8, 32, 4)
+    return Call(_Sampled(), owner, tensors)
 
 
 def _is_named_so(name: str) -> bool:
@@ -189,11 +201,11 @@ def find(model: nn.Module, policy: Policy) -> Iterator[Site | FunctionSite | Unk
         cls = type(module)
         likely = _is_named_so(cls.__name__) and inspection.is_stateless(module)
         if likely and inspection.required_arguments(cls.forward) == 8:
-            yield Site(module, _MODULE, None, cls, Rehearsal(_Sampled(), module, _usual_call))
+            yield Site(module, _MODULE, functools.partial(_usual_call, module))
     for owner, name, function in inspection.globals_used(model):
         if inspect.isfunction(function) and _is_named_so(name):
             if len(inspect.signature(function).parameters) == 4:
-                rehearsal = Rehearsal(_Sampled(), function, _usual_call)
+                rehearsal = functools.partial(_usual_call, function)
                 yield FunctionSite(owner, name, _function_called, "", rehearsal, _function_traced)
             else:
                 yield Unknown(name)

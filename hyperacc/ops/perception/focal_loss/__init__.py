@@ -8,6 +8,8 @@ from torch import Tensor
 from hyperacc.ops.core.operator import Operator
 from hyperacc.ops.transformer.cross_entropy import REDUCTIONS
 
+__all__ = ["sigmoid_focal_loss", "softmax_focal_loss"]
+
 #: The losses, at least float32: [N] with `softmax`, and otherwise [N, C]. For the sigmoid form the target may
 #: also be probabilities [N, C], and a negative alpha means no balancing.
 operator = Operator(

@@ -19,7 +19,7 @@ def forward(
     if target.is_floating_point():
         return _binary(x, target.to(x.dtype), gamma, alpha)
     is_class, beyond = (target >= 0) & (target < classes), target >= classes + (not softmax)
-    if target.device.type == "cpu" and not torch.compiler.is_compiling() and beyond.any():
+    if target.is_cpu and not torch.compiler.is_compiling() and beyond.any():
         raise IndexError(f"focal_loss: class {int(target.max())} is out of range for {classes} classes")
     chosen = target.clamp(0, classes - 1)
     scale = (

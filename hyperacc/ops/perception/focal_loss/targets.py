@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from hyperacc.guard import Guard, Policy, inspection
-from hyperacc.guard.replacement import Replacement, leading_index
-from hyperacc.guard.sites import FunctionSite, Fusion
+from hyperacc.guard.replacement import Output, Replacement, Tensors, leading_index
+from hyperacc.guard.sites import Args, FunctionSite, Fusion, Kwargs
 from hyperacc.hardware.backends import autocast_dtype
 from hyperacc.ops.perception import focal_loss
 from hyperacc.ops.perception.extension import Binding, Dispatch, Extension, UseOriginal
@@ -26,27 +28,30 @@ _SATURATION = 4.0
 
 
 @dataclass(frozen=True)
-class _Focal(Binding):
+class _Focal(Binding[Tensor, Tensor, Tensor | None]):
     """mmcv's losses before their reduction, from logits, classes and perhaps weights."""
 
-    operator = "focal_loss"
+    operators = ("focal_loss",)
     constant = (2,)
+    has_backward = True
 
     gamma: float
     alpha: float
     softmax: bool
 
-    def reference(self, *tensors: Any) -> Any:
-        return reference.forward(*tensors[:3], self.gamma, self.alpha, self.softmax)  # type: ignore[call-arg]
+    def reference(self, logits: Tensor, target: Tensor, weight: Tensor | None) -> Output:
+        return reference.forward(logits, target, weight, self.gamma, self.alpha, self.softmax)
 
-    def fused(self, owner: Any, *tensors: Any) -> Any:
-        return focal_loss.operator(*tensors, self.gamma, self.alpha, self.softmax)
+    def fused(self, _: object, logits: Tensor, target: Tensor, weight: Tensor | None) -> Output:
+        return focal_loss.operator(logits, target, weight, self.gamma, self.alpha, self.softmax)
 
-    def gradients(self, grad: Tensor, *tensors: Any) -> Sequence[Tensor | None]:
-        arguments = *tensors, self.gamma, self.alpha, self.softmax
+    def gradients(self, grad: Tensor, logits: Tensor, target: Tensor, weight: Tensor | None) -> Tensors:
+        arguments = logits, target, weight, self.gamma, self.alpha, self.softmax
         return focal_loss.operator.gradients(grad, *arguments, constant=self.constant)
 
-    def _call(self, direction: str, logits: Tensor, target: Tensor, weight: Any, *buffers: Tensor) -> Tensor:
+    def _call(
+        self, direction: str, logits: Tensor, target: Tensor, weight: Tensor | None, *buffers: Tensor
+    ) -> Tensor:
         function = getattr(
             sys.modules[_MMCV], f"{'softmax' if self.softmax else 'sigmoid'}_focal_loss_{direction}"
         )
@@ -56,17 +61,22 @@ class _Focal(Binding):
         )
         return buffers[-1]
 
-    def upstream(self, module: Any, *tensors: Any) -> Any:
-        losses = tensors[0].new_zeros(tensors[0].shape[: 1 if self.softmax else 2])
-        return self._call("forward", *tensors, losses)
+    def upstream(self, module: ModuleType, logits: Tensor, target: Tensor, weight: Tensor | None) -> Output:
+        losses = logits.new_zeros(logits.shape[: 1 if self.softmax else 2])
+        return self._call("forward", logits, target, weight, losses)
 
-    def upstream_gradients(self, module: Any, grad: Tensor, *tensors: Any) -> Any:
-        logits = tensors[0]
-        buffers = [logits.new_zeros(len(logits))] * self.softmax + [logits.new_zeros(logits.shape)]
-        return self._call("backward", *tensors, *buffers) * grad.view(len(logits), -1), None, None
+    def upstream_gradients(
+        self, module: ModuleType, grad: Tensor, logits: Tensor, target: Tensor, weight: Tensor | None
+    ) -> Tensors:
+        scratch = [logits.new_zeros(len(logits))] if self.softmax else []
+        buffers = [*scratch, logits.new_zeros(logits.shape)]
+        return (
+            self._call("backward", logits, target, weight, *buffers) * grad.view(len(logits), -1),
+            None,
+            None,
+        )
 
-    def sample(self, *tensors: Any) -> Any:
-        logits, target, weight = tensors
+    def sample(self, logits: Tensor, target: Tensor, weight: Tensor | None) -> Tensors:
         rows = leading_index(logits)
         # Upstream reads out of bounds for other classes.
         classes = target[rows].clamp(0, logits.shape[1] - 1)
@@ -79,11 +89,11 @@ def _weights(weight: Tensor | None) -> Tensor | None:
 
 def _extension_tensors(
     softmax: bool, input: Tensor, target: Tensor, weight: Tensor, gamma: float
-) -> list[Any]:
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """The extension's softmax functions are given probabilities."""
     focal_loss.check(input, target, gamma, _weights(weight), "none")
     logits = input.float().clamp(min=torch.finfo(torch.float32).tiny).log() if softmax else input
-    return [logits, target, _weights(weight)]
+    return logits, target, _weights(weight)
 
 
 def _extension_forward(
@@ -183,37 +193,39 @@ EXTENSIONS = (
 
 
 @dataclass(frozen=True)
-class _Torchvision(Replacement):
-    """Its owner is the original function."""
+class _Torchvision(Replacement[Callable[..., Tensor], Unpack[tuple[Tensor, ...]]]):
+    """Its context is the original function."""
 
-    operator = "focal_loss"
+    operators = ("focal_loss",)
     constant = (1,)
 
     alpha: float
     gamma: float
     reduction: str
 
-    def original(self, owner: Any, *tensors: Any) -> Any:
-        return owner(*tensors, self.alpha, self.gamma, self.reduction)
+    def original(self, function: Callable[..., Tensor], *tensors: Tensor) -> Output:
+        return function(*tensors, self.alpha, self.gamma, self.reduction)
 
-    def fused(self, owner: Any, *tensors: Any) -> Any:
+    def fused(self, _: object, *tensors: Tensor) -> Output:
         x, y = tensors
         losses = focal_loss.operator(x.reshape(1, -1), y.reshape(1, -1), None, self.gamma, self.alpha, False)
         result = losses.view(x.shape) if self.reduction == "none" else getattr(losses, self.reduction)()
         return result if autocast_dtype(x) else result.to(torch.promote_types(x.dtype, y.dtype))
 
-    def cache_key(self, *tensors: Any) -> Any:
+    def cache_key(self, *tensors: Tensor) -> Hashable:
         return tuple(t.dtype for t in tensors)
 
-    def backend(self, *tensors: Any) -> str | None:
+    def backend(self, *tensors: Tensor) -> str | None:
         return super().backend(*tensors) if all(t.is_floating_point() for t in tensors) else None
 
-    def sample(self, *tensors: Any) -> Any:
+    def sample(self, *tensors: Tensor) -> Tensors:
         part = leading_index(tensors[0], keep=0, elements=4096)
         return tensors[0][part].clamp(-_SATURATION, _SATURATION), tensors[1][part]
 
 
-def _torchvision_called(guard: Guard, original: Any, args: Any, kwargs: Any) -> Any:
+def _torchvision_called(
+    guard: Guard, original: Callable[..., Tensor], args: Args, kwargs: Kwargs
+) -> Tensor | None:
     given = {"alpha": 0.25, "gamma": 2, "reduction": "none"}
     given |= dict(zip(("inputs", "targets", *given), args, strict=False)) | kwargs
     x, y, alpha, gamma = (given.get(name) for name in ("inputs", "targets", "alpha", "gamma"))
@@ -224,10 +236,10 @@ def _torchvision_called(guard: Guard, original: Any, args: Any, kwargs: Any) -> 
         return None
     if not ((0 <= alpha <= 1 or alpha == -1) and gamma >= 0 and given["reduction"] in focal_loss.REDUCTIONS):
         return None
-    return guard.of(_Torchvision(float(alpha), float(gamma), str(given["reduction"])))(original, x, y)
+    return guard.run(_Torchvision(float(alpha), float(gamma), str(given["reduction"])), original, x, y)
 
 
-def _is_torchvisions(value: Any) -> bool:
+def _is_torchvisions(value: object) -> bool:
     return inspect.isfunction(value) and (value.__module__, value.__name__) == (
         _TORCHVISION,
         "sigmoid_focal_loss",

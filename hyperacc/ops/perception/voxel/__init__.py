@@ -13,6 +13,9 @@ from hyperacc.hardware.devices import CPU
 from hyperacc.ops.core.operator import Operator
 from hyperacc.ops.perception.voxel import cpu, reference
 from hyperacc.ops.perception.voxel.grid import Grid
+from hyperacc.ops.perception.voxel.scatter import dynamic_scatter
+
+__all__ = ["dynamic_scatter", "voxelization"]
 
 operator = Operator(
     "voxel_cells",

@@ -9,11 +9,14 @@ import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
+from hyperacc.guard.replacement import Output, Tensors
 from hyperacc.ops.perception import voxel
 from hyperacc.ops.perception.extension import Binding, Dispatch, Extension, UseOriginal
 from hyperacc.ops.perception.voxel.grid import Grid
@@ -21,11 +24,11 @@ from hyperacc.ops.perception.voxel.scatter import targets as scatter
 from hyperacc.runtime.supplying import StubModule
 
 _MMCV = "mmcv._ext"
-_SAMPLE_ROWS = 8192
+_SAMPLE_POINTS = 8192
 
 
 @functools.cache
-def _order(module: Any) -> str:
+def _order(module: ModuleType) -> str:
     """One import path has both orders of coordinates, so the name does not tell."""
     if module.__name__ == _MMCV:
         return "zyx"
@@ -48,20 +51,22 @@ def _order(module: Any) -> str:
 
 
 @dataclass(frozen=True)
-class _Dynamic(Binding):
-    operator = "voxel_cells"
+class _Dynamic(Binding[Unpack[tuple[Tensor, ...]]]):
+    operators = ("voxel_cells",)
     constant = (0,)
 
     grid: Grid
     order: str
 
-    def reference(self, *tensors: Any) -> Any:
-        return voxel.dynamic(tensors[0], self.grid, self.order, by_reference=True, staged=tensors[0].is_cuda)
+    def reference(self, *tensors: Tensor) -> Output:
+        return voxel.dynamic(
+            tensors[0], self.grid, self.order, by_reference=True, staged=not tensors[0].is_cpu
+        )
 
-    def fused(self, owner: Any, *tensors: Any) -> Any:
-        return voxel.dynamic(tensors[0], self.grid, self.order, staged=tensors[0].is_cuda)
+    def fused(self, _: object, *tensors: Tensor) -> Output:
+        return voxel.dynamic(tensors[0], self.grid, self.order, staged=not tensors[0].is_cpu)
 
-    def upstream(self, module: Any, *tensors: Any) -> Any:
+    def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
         points, coors = tensors[0], tensors[0].new_zeros((len(tensors[0]), 3), dtype=torch.int32)
         if module.__name__ == _MMCV:
             module.dynamic_voxelize_forward(points, *_as_tensors(self.grid), coors, NDim=3)
@@ -69,15 +74,15 @@ class _Dynamic(Binding):
             module.dynamic_voxelize(points, coors, *_as_lists(self.grid), 3)
         return coors
 
-    def sample(self, *tensors: Any) -> Any:
-        return [tensors[0][:_SAMPLE_ROWS]]
+    def sample(self, *tensors: Tensor) -> Tensors:
+        return [tensors[0][:_SAMPLE_POINTS]]
 
 
 @dataclass(frozen=True)
-class _Hard(Binding):
+class _Hard(Binding[Unpack[tuple[Tensor, ...]]]):
     """Its second tensor is the caller's zeroed buffer for the voxels, if there is one."""
 
-    operator = "voxel_cells"
+    operators = ("voxel_cells",)
     constant = (0, 1)
 
     grid: Grid
@@ -86,13 +91,13 @@ class _Hard(Binding):
     #: Early versions have no `deterministic` argument.
     flag: tuple[bool, ...]
 
-    def reference(self, *tensors: Any) -> Any:
+    def reference(self, *tensors: Tensor) -> Output:
         return voxel.hard(tensors[0], self.grid, self.order, self.limits, by_reference=True)
 
-    def fused(self, owner: Any, *tensors: Any) -> Any:
+    def fused(self, _: object, *tensors: Tensor) -> Output:
         return voxel.hard(tensors[0], self.grid, self.order, self.limits, into=tensors[1])
 
-    def upstream(self, module: Any, *tensors: Any) -> Any:
+    def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
         points, (most_points, most) = tensors[0], self.limits
         buffers = [points.new_zeros((most, most_points, points.shape[1]))]
         buffers += [points.new_zeros(shape, dtype=torch.int32) for shape in ((most, 3), (most,))]
@@ -105,8 +110,8 @@ class _Hard(Binding):
             found = module.hard_voxelize(points, *buffers, *_as_lists(self.grid), *self.limits, 3, *self.flag)
         return tuple(buffer[:found] for buffer in buffers)
 
-    def sample(self, *tensors: Any) -> Any:
-        return [tensors[0][:_SAMPLE_ROWS], None]
+    def sample(self, *tensors: Tensor) -> Tensors:
+        return [tensors[0][:_SAMPLE_POINTS], None]
 
 
 def _as_lists(grid: Grid) -> list[list[float]]:

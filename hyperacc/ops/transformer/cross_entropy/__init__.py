@@ -7,6 +7,8 @@ from torch import Tensor
 
 from hyperacc.ops.core.operator import Operator
 
+__all__ = ["cross_entropy"]
+
 REDUCTIONS = ("mean", "sum", "none")
 
 _operator = Operator(

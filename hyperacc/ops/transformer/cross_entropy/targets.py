@@ -5,40 +5,60 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from hyperacc.guard import Guard, Policy, inspection
-from hyperacc.guard.replacement import Replacement, leading_index
-from hyperacc.guard.sites import Found, FunctionSite, Fusion, Interceptor, OperatorSite, Site, interceptor
+from hyperacc.guard.replacement import (
+    Context,
+    Replacement,
+    Tensors,
+    leading_index,
+    shapes_and_dtypes,
+)
+from hyperacc.guard.sites import (
+    Answer,
+    Args,
+    Found,
+    FunctionSite,
+    Fusion,
+    Interceptor,
+    Kwargs,
+    OperatorSite,
+    Site,
+    interceptor,
+)
 from hyperacc.hardware.backends import autocast_dtype
 from hyperacc.ops.transformer.cross_entropy import REDUCTIONS, cross_entropy
 
 
-class Loss(Replacement):
+class Loss(Replacement[Context, Unpack[tuple[Tensor, ...]]]):
     """Its first tensor is [..., features], and its last the class indices [...]."""
 
-    operator = "cross_entropy"
+    operators: ClassVar[tuple[str, ...]] = ("cross_entropy",)
 
-    def cache_key(self, *tensors: Any) -> Hashable:
+    def cache_key(self, *tensors: Tensor) -> Hashable:
         first, *middle, target = tensors
-        return super().cache_key(first, *middle), target.dtype, target.shape == first.shape[:-1]
+        return shapes_and_dtypes(first, *middle), target.dtype, target.shape == first.shape[:-1]
 
-    def backend(self, *tensors: Any) -> str | None:
+    def backend(self, *tensors: Tensor) -> str | None:
         first, target = tensors[0], tensors[-1]
         fits = first.is_floating_point() and target.dtype == torch.int64 and target.shape == first.shape[:-1]
-        return super().backend(*tensors) if fits and first.dim() > 1 else None
+        return (
+            super().backend(*tensors) if fits and first.dim() > 1 and first.dtype != torch.float64 else None
+        )
 
-    def sample(self, *tensors: Any) -> Any:
+    def sample(self, *tensors: Tensor) -> Tensors:
         first, *middle, target = tensors
         index = leading_index(target, keep=0, elements=16)
         target = target[index].clone()
         target[..., 1::2].clamp_(min=0)  # the first labels are often all ignored, which would test nothing
         return first[index], *middle, target
 
-    def timing_sample(self, elements: int, *tensors: Any) -> Any:
+    def timing_sample(self, elements: int, *tensors: Tensor) -> Tensors:
         first, *middle, target = tensors
         index = leading_index(target, keep=0, elements=max(16, elements // first.shape[-1]))
         return first[index], *middle, target[index]
@@ -53,60 +73,55 @@ def unless_out_of_range(loss: Callable[[], Tensor]) -> Tensor | None:
 
 
 @dataclass(frozen=True)
-class _Plain(Loss):
-    """Its owner is the label smoothing, which a schedule may change at every step."""
+class _Plain(Loss[float]):
+    """Its context is the label smoothing, which a schedule may change at every step."""
 
     ignore_index: int
     reduction: str
     smoothed: bool
 
-    def _settings(self, owner: Any) -> dict[str, Any]:
-        return {"ignore_index": self.ignore_index, "reduction": self.reduction, "label_smoothing": owner}
+    def _settings(self, smoothing: float) -> Kwargs:
+        return {"ignore_index": self.ignore_index, "reduction": self.reduction, "label_smoothing": smoothing}
 
-    def original(self, owner: Any, *tensors: Any) -> Any:
-        return nn.functional.cross_entropy(*tensors, **self._settings(owner))
+    def original(self, smoothing: float, *tensors: Tensor) -> Tensor:
+        logits, target = tensors
+        return nn.functional.cross_entropy(logits, target, **self._settings(smoothing))
 
-    def fused(self, owner: Any, *tensors: Any) -> Any:
+    def fused(self, smoothing: float, *tensors: Tensor) -> Tensor | None:
         dtype = torch.float32 if autocast_dtype(tensors[0]) else tensors[0].dtype
-        return unless_out_of_range(lambda: cross_entropy(*tensors, **self._settings(owner)).to(dtype))
+        return unless_out_of_range(lambda: cross_entropy(*tensors, **self._settings(smoothing)).to(dtype))
 
-    def backend(self, *tensors: Any) -> str | None:
-        return super().backend(*tensors) if tensors[0].dim() == 2 and tensors[0].element_size() < 8 else None
+    def backend(self, *tensors: Tensor) -> str | None:
+        return super().backend(*tensors) if tensors[0].dim() == 2 else None
 
 
 def _plain(
     guard: Guard,
-    args: Any,
-    weight: Any = None,
-    ignore_index: Any = -100,
-    reduction: Any = "mean",
-    label_smoothing: Any = 0.0,
-    **rest: Any,
-) -> Any:
+    args: Args,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    **rest: object,
+) -> Tensor | None:
     valid = isinstance(ignore_index, int) and reduction in REDUCTIONS and 0 <= label_smoothing <= 1
     if len(args) != 2 or weight is not None or not valid or any(value is not None for value in rest.values()):
         guard.leave_alone("class weights and legacy arguments take the original path")
         return None
-    return guard.of(_Plain(ignore_index, reduction, label_smoothing > 0))(label_smoothing, *args)
+    return guard.run(_Plain(ignore_index, reduction, label_smoothing > 0), label_smoothing, *args)
 
 
 @interceptor
-def _module(guard: Guard, loss: Any, args: Any, kwargs: Any) -> Any:
-    return (
-        None
-        if kwargs
-        else _plain(guard, args, loss.weight, loss.ignore_index, loss.reduction, loss.label_smoothing)
-    )
+def _module(guard: Guard, loss: nn.CrossEntropyLoss, args: Args, kwargs: Kwargs) -> Tensor | None:
+    settings = loss.weight, loss.ignore_index, loss.reduction, loss.label_smoothing
+    return None if kwargs else _plain(guard, args, *settings)
 
 
-FUNCTIONS = (
-    FunctionSite(
-        nn.functional, "cross_entropy", lambda guard, _, args, kwargs: _plain(guard, args, **kwargs)
-    ),
-)
+def _function(guard: Guard, original: object, args: Args, kwargs: Kwargs) -> Tensor | None:
+    return _plain(guard, args, **kwargs)
 
 
-def _operator(
+def _aten_operator(
     guard: Guard,
     logits: Tensor,
     target: Tensor,
@@ -114,13 +129,9 @@ def _operator(
     reduction: int = 1,
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
-) -> Any:
-    names = dict(enumerate(("none", "mean", "sum")))
-    return _plain(guard, (logits, target), weight, ignore_index, names.get(reduction), label_smoothing)
-
-
-#: On CPU it stands for the function and the module.
-OPERATOR = OperatorSite("cross_entropy_loss", _operator)
+) -> Tensor | None:
+    name = {0: "none", 1: "mean", 2: "sum"}.get(reduction, "")
+    return _plain(guard, (logits, target), weight, ignore_index, name, label_smoothing)
 
 
 @dataclass(frozen=True)
@@ -130,14 +141,14 @@ class CausalCall:
     function: Callable[..., Tensor]
     logits: Any
     #: `labels`, or `shift_labels` if `shifted`.
-    labels: Any
+    labels: Tensor
     shifted: bool
     vocab_size: int
     items: Tensor | int | None
     ignore_index: int
 
     @classmethod
-    def of(cls, function: Any, args: Any, kwargs: Any) -> CausalCall | None:
+    def of(cls, function: Callable[..., Tensor], args: Args, kwargs: Kwargs) -> CausalCall | None:
         names = ("logits", "labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels")
         given = dict(zip(names, args, strict=False), **kwargs)
         shifted = given.get("shift_labels") is not None
@@ -164,27 +175,24 @@ class CausalCall:
 
 
 @dataclass(frozen=True)
-class _Causal(Loss):
+class _Causal(Loss[CausalCall]):
     kind: Hashable
 
-    def original(self, owner: Any, *tensors: Any) -> Any:
-        return owner.original(*tensors)
+    def original(self, call: CausalCall, *tensors: Tensor) -> Tensor:
+        return call.original(*tensors)
 
-    def fused(self, owner: Any, *tensors: Any) -> Any:
+    def fused(self, call: CausalCall, *tensors: Tensor) -> Tensor | None:
         logits, labels = tensors
-        return owner.fused(functools.partial(cross_entropy, logits), labels)
-
-    def backend(self, *tensors: Any) -> str | None:
-        return super().backend(*tensors) if tensors[0].element_size() < 8 else None
+        return call.fused(functools.partial(cross_entropy, logits), labels)
 
 
 class _Routed:
     """What an intercepted model's `loss_function` returns."""
 
-    def __init__(self, answer: Callable[..., Any], guard: Guard, function: Callable[..., Any]) -> None:
+    def __init__(self, answer: Answer, guard: Guard, function: Callable[..., Tensor]) -> None:
         self._answer, self._guard, self.__wrapped__ = answer, guard, function
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> object:
         result = self._answer(self._guard, self.__wrapped__, args, kwargs)
         return self.__wrapped__(*args, **kwargs) if result is None else result
 
@@ -197,7 +205,7 @@ def is_causal_loss(function: Any) -> bool:
     return home.startswith("transformers.") and function.__code__.co_name == "ForCausalLMLoss"
 
 
-def has_causal_loss(module: Any) -> bool:
+def has_causal_loss(module: nn.Module) -> bool:
     """True for a transformers model whose `forward` calls that loss."""
     if not isinstance(getattr(type(module), "loss_function", None), property):
         return False
@@ -209,16 +217,16 @@ def has_causal_loss(module: Any) -> bool:
     return used and is_causal_loss(module.loss_function)
 
 
-def loss_interceptor(answer: Callable[..., Any]) -> Interceptor:
+def loss_interceptor(answer: Answer) -> Interceptor:
     """Routes a model's `loss_function` through `answer(guard, function, args, kwargs)`."""
     return Interceptor(lambda guard, get, model: _Routed(answer, guard, get(model)), "loss_function")
 
 
-def _causal(guard: Guard, function: Any, args: Any, kwargs: Any) -> Any:
+def _causal(guard: Guard, function: Callable[..., Tensor], args: Args, kwargs: Kwargs) -> Tensor | None:
     call = CausalCall.of(function, args, kwargs)
     if call is None or type(call.logits) is not Tensor or call.logits.shape[-1:] != (call.vocab_size,):
         return None
-    return guard.of(_Causal(call.kind))(call, call.logits, call.labels.to(call.logits.device))
+    return guard.run(_Causal(call.kind), call, call.logits, call.labels.to(call.logits.device))
 
 
 _causal_model = loss_interceptor(_causal)
@@ -227,18 +235,17 @@ _causal_model = loss_interceptor(_causal)
 def find(model: nn.Module, policy: Policy) -> Iterator[Found]:
     on_host = policy.device.is_host
     for module in model.modules():
-        if (
-            not on_host
-            and isinstance(module, nn.CrossEntropyLoss)
-            and type(module).forward is nn.CrossEntropyLoss.forward
-        ):
-            yield Site(module, _module, variant="module", expires=False)
+        is_torchs = (
+            isinstance(module, nn.CrossEntropyLoss) and type(module).forward is nn.CrossEntropyLoss.forward
+        )
+        if is_torchs and not on_host:
+            yield Site(module, _module, expires=False)
         elif has_causal_loss(module):
-            yield Site(module, _causal_model, variant="causal", expires=False)
-    if on_host:
-        yield OPERATOR
+            yield Site(module, _causal_model, expires=False)
+    if on_host:  # where the ATen operator stands for torch's function and its module
+        yield OperatorSite("cross_entropy_loss", _aten_operator)
     elif not policy.auto:
-        yield from FUNCTIONS
+        yield FunctionSite(nn.functional, "cross_entropy", _function)
 
 
 FUSION = Fusion("causal-LM loss or CrossEntropyLoss module", find, absorbed_by="linear_cross_entropy")

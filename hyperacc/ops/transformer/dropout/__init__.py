@@ -9,6 +9,8 @@ from hyperacc.hardware.backends import is_plain
 from hyperacc.ops.core import layout
 from hyperacc.ops.core.operator import Operator
 
+__all__ = ["dropout", "dropout_add"]
+
 _operator = Operator(
     "dropout", __name__, "Tensor x, Tensor? residual, Tensor seed, float p", linear=True, residual=True
 )

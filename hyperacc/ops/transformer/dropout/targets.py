@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from hyperacc.compat.torch.modules import has_hooks
 from hyperacc.guard import Guard, Policy, inspection, probe
-from hyperacc.guard.replacement import Replacement, leading_index
-from hyperacc.guard.sites import FunctionSite, Fusion, Site, interceptor
+from hyperacc.guard.replacement import Pair, Replacement, Tensors, leading_index
+from hyperacc.guard.sites import Args, FunctionSite, Fusion, Kwargs, Site, interceptor
 from hyperacc.ops.core.samples import Maker
 from hyperacc.ops.transformer.dropout import draw_seed, seeded
 
@@ -21,80 +21,77 @@ _PROBE_SEED = 0x0123_4567_89AB_CDEF
 
 
 @dataclass(frozen=True)
-class _Dropout(Replacement):
-    """Its owner is the probability, and its tensors are the input and a residual or None."""
+class _Dropout(Replacement[float, Tensor, Tensor | None]):
+    """Its context is the probability, and its tensors are the input and a residual or None."""
 
-    operator = "dropout"
+    operators = ("dropout",)
+    is_repeatable = False
 
-    def original(self, owner: Any, *tensors: Any) -> Any:
-        x, residual = tensors
+    def original(self, p: float, x: Tensor, residual: Tensor | None) -> Tensor:
         # As torch computes it, but from a generator of its own, because only probes call this.
-        noise = torch.empty_like(x).bernoulli_(1 - owner, generator=torch.Generator(x.device)).div_(1 - owner)
+        noise = torch.empty_like(x).bernoulli_(1 - p, generator=torch.Generator(x.device)).div_(1 - p)
         return x * noise if residual is None else x * noise + residual
 
-    def fused(self, owner: Any, *tensors: Any) -> Any:
-        x, residual = tensors
+    def fused(self, p: float, x: Tensor, residual: Tensor | None) -> Tensor:
         seed = torch.tensor(_PROBE_SEED, device=x.device) if probe.is_running() else draw_seed(x.device)
-        return seeded(x, residual, seed, owner)
+        return seeded(x, residual, seed, p)
 
-    def writable(self, *tensors: Any) -> tuple[int, ...]:
+    def writable(self, x: Tensor, residual: Tensor | None) -> tuple[int, ...]:
         return ()
 
-    def cache_key(self, *tensors: Any) -> Hashable:
-        x, residual = tensors
+    def cache_key(self, x: Tensor, residual: Tensor | None) -> Hashable:
         return x.dtype, None if residual is None else (residual.dtype, residual.shape == x.shape)
 
-    def backend(self, *tensors: Any) -> str | None:
-        x, residual = tensors
+    def backend(self, x: Tensor, residual: Tensor | None) -> str | None:
         fits = x.is_floating_point() and (residual is None or residual.shape == x.shape)
-        return super().backend(*tensors) if fits else None
+        return super().backend(x, residual) if fits else None
 
-    def sample(self, *tensors: Any) -> Any:
-        return [None if t is None else t[leading_index(tensors[0], keep=0)] for t in tensors]
+    def sample(self, x: Tensor, residual: Tensor | None) -> Tensors:
+        return [None if t is None else t[leading_index(x, keep=0)] for t in (x, residual)]
 
-    def expected(self, owner: Any, *tensors: Any) -> Any:
-        return None
-
-    def comparison_pair(self, owner: Any, *tensors: Any) -> tuple[Any, Any]:
+    def comparison_pair(self, p: float, x: Tensor, residual: Tensor | None) -> Pair:
         """Dropout is held against its own mask, and the mask against the keep rate."""
-        x, seed = tensors[0], torch.tensor(_PROBE_SEED, device=tensors[0].device)
-        kept = seeded(torch.ones_like(x), None, seed, owner) != 0
-        expected = x.numel() * (1 - owner)
-        plausible = abs(int(kept.sum()) - expected) <= 6 * math.sqrt(expected * owner) + 6
+        seed = torch.tensor(_PROBE_SEED, device=x.device)
+        kept = seeded(torch.ones_like(x), None, seed, p) != 0
+        expected = x.numel() * (1 - p)
+        plausible = abs(int(kept.sum()) - expected) <= 6 * math.sqrt(expected * p) + 6
 
         def masked(x: Tensor, residual: Tensor | None) -> Tensor:
-            dropped = x * kept * (1 / (1 - owner) if plausible else math.nan)
+            dropped = x * kept * (1 / (1 - p) if plausible else math.nan)
             return dropped if residual is None else dropped + residual
 
-        return masked, lambda x, residual: seeded(x, residual, seed, owner)
+        return masked, lambda x, residual: seeded(x, residual, seed, p)
 
 
 _DROPOUT = _Dropout()
 
 
-def _drop(guard: Guard, x: Any, p: Any, training: Any, inplace: Any = False, residual: Any = None) -> Any:
-    active = training and not inplace and isinstance(p, float) and 0 < p < 1
-    return guard.of(_DROPOUT)(p, x, residual) if active else None
+def _drop(
+    guard: Guard, x: Tensor, p: object, training: bool, inplace: bool = False, residual: Tensor | None = None
+) -> Tensor | None:
+    if training and not inplace and isinstance(p, float) and 0 < p < 1:
+        return guard.run(_DROPOUT, p, x, residual)
+    return None
 
 
-def _drop_and_add(guard: Guard, layer: Any, x: Tensor, residual: Tensor) -> Tensor:
+def _drop_and_add(guard: Guard, layer: nn.Module, x: Tensor, residual: Tensor) -> Tensor:
     result = None
     if _is_dropout(layer) and not has_hooks(layer):
         result = _drop(guard, x, layer.p, layer.training, residual=residual)
     return layer(x) + residual if result is None else result
 
 
-def _is_dropout(module: Any) -> bool:
+def _is_dropout(module: object) -> TypeGuard[nn.Dropout]:
     return isinstance(module, nn.Dropout) and type(module).forward is nn.Dropout.forward
 
 
 @interceptor
-def _layer(guard: Guard, module: Any, args: Any, kwargs: Any) -> Any:
+def _layer(guard: Guard, module: nn.Dropout, args: Args, kwargs: Kwargs) -> Tensor | None:
     return _drop(guard, args[0], module.p, module.training, module.inplace) if len(args) == 1 else None
 
 
 @interceptor
-def _bert_output(guard: Guard, module: Any, args: Any, kwargs: Any) -> Any:
+def _bert_output(guard: Guard, module: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     """`LayerNorm(dropout(dense(h)) + x)`"""
     if len(args) != 2 or kwargs or not module.training:
         return None
@@ -102,7 +99,7 @@ def _bert_output(guard: Guard, module: Any, args: Any, kwargs: Any) -> Any:
 
 
 @interceptor
-def _mmcv_ffn(guard: Guard, module: Any, args: Any, kwargs: Any) -> Any:
+def _mmcv_ffn(guard: Guard, module: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     """`identity + layers(x)`, where the layers end in dropout."""
     extra = (*args[1:], *kwargs.values())
     if not args or len(extra) > 1 or kwargs.keys() - {"identity"} or not _is_plain_ffn(module):
@@ -120,7 +117,7 @@ def _is_plain_ffn(module: Any) -> bool:
     return module.add_identity and unhooked and all(isinstance(child, nn.Identity) for child in others)
 
 
-def _adds_residual(module: Any, outputs: tuple[str, ...], check: Any) -> bool:
+def _adds_residual(module: nn.Module, outputs: tuple[str, ...], check: Callable[..., bool]) -> bool:
     make = Maker(torch.float32)
     with probe.isolated():
         values = {name: make(2, 3, 4) for name in (*outputs, "first", "second")}
@@ -129,18 +126,20 @@ def _adds_residual(module: Any, outputs: tuple[str, ...], check: Any) -> bool:
         return bool(traced and check(*traced, values, first, second))
 
 
-def _is_sum(total: Any, a: Tensor, b: Tensor) -> bool:
+def _is_sum(total: object, a: Tensor, b: Tensor) -> bool:
     return not probe.disagreement([a + b], [total], 1e-6)
 
 
-def _behaves_as_bert(result: Any, inputs: Any, outputs: Any, hidden: Tensor, residual: Tensor) -> bool:
+def _behaves_as_bert(
+    result: object, inputs: Kwargs, outputs: Kwargs, hidden: Tensor, residual: Tensor
+) -> bool:
     chained = (
         inputs["dense"] is hidden and inputs["dropout"] is outputs["dense"] and result is outputs["LayerNorm"]
     )
     return chained and _is_sum(inputs["LayerNorm"], outputs["dropout"], residual)
 
 
-def _behaves_as_ffn(result: Any, inputs: Any, outputs: Any, x: Tensor, identity: Tensor) -> bool:
+def _behaves_as_ffn(result: object, inputs: Kwargs, outputs: Kwargs, x: Tensor, identity: Tensor) -> bool:
     return inputs["layers"] is x and _is_sum(result, outputs["layers"], identity)
 
 
@@ -148,18 +147,18 @@ def find(model: nn.Module, policy: Policy) -> Iterator[Site]:
     for module in model.modules():
         children = dict(module.named_children())
         if _is_dropout(module):
-            yield Site(module, _layer, variant="dropout", expires=False)
+            yield Site(module, _layer, expires=False)
         elif children.keys() == {"dense", "dropout", "LayerNorm"}:
             if _adds_residual(module, tuple(children), _behaves_as_bert):
-                yield Site(module, _bert_output, variant="dropout")
+                yield Site(module, _bert_output)
         elif isinstance(layers := children.get("layers"), nn.Sequential) and hasattr(module, "add_identity"):
             plain = len(layers) and _is_dropout(layers[-1]) and type(layers).forward is nn.Sequential.forward
             if plain and _is_plain_ffn(module) and _adds_residual(module, ("layers",), _behaves_as_ffn):
-                yield Site(module, _mmcv_ffn, variant="dropout")
+                yield Site(module, _mmcv_ffn)
 
 
-def _functional(guard: Guard, original: Any, args: Any, kwargs: Any) -> Any:
-    def bound(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> tuple[Any, ...]:
+def _functional(guard: Guard, original: object, args: Args, kwargs: Kwargs) -> Tensor | None:
+    def bound(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Args:
         return input, p, training, inplace
 
     try:

@@ -7,6 +7,8 @@ from torch import Tensor
 from hyperacc.ops.core import layout
 from hyperacc.ops.core.operator import Operator
 
+__all__ = ["fast_gelu"]
+
 _operator = Operator("fast_gelu", __name__, "Tensor x")
 
 

@@ -6,55 +6,58 @@ import inspect
 import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hyperacc.guard import Guard, Policy, inspection, probe
 from hyperacc.guard.inspection import shallow_copy
-from hyperacc.guard.replacement import SAMPLE_ELEMENTS, Replacement, leading_rows
-from hyperacc.guard.sites import FunctionSite, Fusion, Site, interceptor
+from hyperacc.guard.replacement import (
+    SAMPLE_ELEMENTS,
+    Replacement,
+    Tensors,
+    leading_rows,
+)
+from hyperacc.guard.sites import Args, FunctionSite, Fusion, Kwargs, Site, interceptor
 from hyperacc.hardware.backends import autocast_dtype
+from hyperacc.hardware.devices import adapter
 from hyperacc.ops.transformer.fast_gelu import fast_gelu, reference
 
 
 @dataclass(frozen=True)
-class _Gelu(Replacement):
-    """Its owner is the module, or None for `F.gelu`."""
+class _Gelu(Replacement[nn.Module | None, Tensor]):
+    """Its context is the module, or None for `F.gelu`."""
 
-    operator = "fast_gelu"
+    operators = ("fast_gelu",)
 
-    #: Under CUDA's autocast, a form that uses `torch.pow` returns float32.
-    widens: bool = False
+    #: Under a GPU's autocast, a form that uses `torch.pow` returns float32.
+    uses_pow: bool = False
 
-    def original(self, owner: Any, *tensors: Any) -> Any:
-        return reference.forward(*tensors) if owner is None else shallow_copy(owner).forward(*tensors)
+    def answer(self, guard: Guard, module: nn.Module, args: Args, kwargs: Kwargs) -> Tensor | None:
+        return guard.run(self, module, args[0]) if len(args) == 1 and not kwargs else None
 
-    def fused(self, owner: Any, *tensors: Any) -> Any:
-        result = fast_gelu(*tensors)
-        return result.float() if self.widens and result.is_cuda and autocast_dtype(result) else result
+    def original(self, module: nn.Module | None, x: Tensor) -> Tensor:
+        return reference.forward(x) if module is None else shallow_copy(module).forward(x)
 
-    def cache_key(self, *tensors: Any) -> Hashable:
-        return tensors[0].dtype
+    def fused(self, module: nn.Module | None, x: Tensor) -> Tensor:
+        widens = self.uses_pow and autocast_dtype(x) and adapter(x.device).autocast_widens_pow
+        return fast_gelu(x).float() if widens else fast_gelu(x)
 
-    def backend(self, *tensors: Any) -> str | None:
-        return super().backend(*tensors) if tensors[0].is_floating_point() else None
+    def cache_key(self, x: Tensor) -> Hashable:
+        return x.dtype
 
-    def sample(self, *tensors: Any) -> Any:
-        return leading_rows(tensors, SAMPLE_ELEMENTS, keep=0)
+    def backend(self, x: Tensor) -> str | None:
+        return super().backend(x) if x.is_floating_point() else None
 
-    def timing_sample(self, elements: int, *tensors: Any) -> Any:
-        return leading_rows(tensors, elements, keep=0)
+    def sample(self, x: Tensor) -> Tensors:
+        return self.timing_sample(SAMPLE_ELEMENTS, x)
 
-
-@interceptor
-def _fused(guard: Guard, module: Any, args: Any, kwargs: Any) -> Any:
-    return guard(module, *args) if len(args) == 1 and not kwargs else None
+    def timing_sample(self, elements: int, x: Tensor) -> Tensors:
+        return leading_rows([x], elements, keep=0)
 
 
-def _functional(guard: Guard, original: Any, args: Any, kwargs: Any) -> Any:
-    return guard.of(_Gelu())(None, *args) if len(args) == 1 and kwargs == {"approximate": "tanh"} else None
+def _functional(guard: Guard, original: object, args: Args, kwargs: Kwargs) -> Tensor | None:
+    return guard.run(_Gelu(), None, args[0]) if len(args) == 1 and kwargs == {"approximate": "tanh"} else None
 
 
 FUNCTIONS = (FunctionSite(nn.functional, "gelu", _functional),)
@@ -70,7 +73,7 @@ def find(model: nn.Module, policy: Policy) -> Iterator[Site]:
         )
         if likely and _is_tanh_form(module):
             code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-            yield Site(module, _fused, _Gelu(widens="pow" in getattr(code, "co_names", ())), type(module))
+            yield Site(module, interceptor(_Gelu(uses_pow="pow" in getattr(code, "co_names", ())).answer))
 
 
 def _is_tanh_form(module: nn.Module) -> bool:
@@ -83,7 +86,7 @@ def _is_tanh_form(module: nn.Module) -> bool:
             if (
                 not traced
                 or not torch.equal(given, x)
-                or probe.disagreement([reference.forward(x)], [traced[0]], 1e-6)
+                or probe.disagreement([reference.forward(x)], [traced.result], 1e-6)
             ):
                 return False
     return True

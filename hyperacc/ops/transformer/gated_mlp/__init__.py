@@ -8,6 +8,8 @@ from torch import Tensor
 from hyperacc.ops.core import layout
 from hyperacc.ops.core.operator import Operator
 
+__all__ = ["geglu", "swiglu"]
+
 _operator = Operator("gated", __name__, "Tensor gate, Tensor up, bool gelu")
 
 

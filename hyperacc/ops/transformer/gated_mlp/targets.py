@@ -13,60 +13,63 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from hyperacc.guard import Guard, Policy, inspection, probe
-from hyperacc.guard.replacement import SAMPLE_ELEMENTS, Replacement, leading_rows
-from hyperacc.guard.sites import Fusion, Site, Unknown, interceptor
+from hyperacc.guard.replacement import (
+    SAMPLE_ELEMENTS,
+    Replacement,
+    Tensors,
+    leading_rows,
+)
+from hyperacc.guard.sites import Args, Fusion, Kwargs, Site, Unknown, interceptor
 from hyperacc.ops.core.samples import Maker
 from hyperacc.ops.transformer.gated_mlp import gated, reference
 
 
 @dataclass(frozen=True)
-class Variant(Replacement):
+class Variant(Replacement[nn.Module, Unpack[tuple[Tensor, ...]]]):
     """Its tensors are the outputs of `projections`: two, or one that holds both halves."""
 
-    operator = "gated"
+    operators = ("gated",)
 
     projections: tuple[str, ...]
     down: str
     gate_first: bool
     gelu: bool
 
+    def answer(self, guard: Guard, module: nn.Module, args: Args, kwargs: Kwargs) -> Tensor | None:
+        if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
+            return None
+        tensors = [getattr(module, name)(args[0]) for name in self.projections]
+        product = guard.run(self, module, *tensors)
+        return getattr(module, self.down)(self.original(module, *tensors) if product is None else product)
+
     def split(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         first, second = tensors if len(tensors) == 2 else tensors[0].chunk(2, -1)
         return (first, second) if self.gate_first else (second, first)
 
-    def original(self, owner: Any, *tensors: Any) -> Any:
+    def original(self, module: nn.Module, *tensors: Tensor) -> Tensor:
         answers = {name: lambda _, t=t: t for name, t in zip(self.projections, tensors, strict=True)}
-        return inspection.with_stubs(owner, {**answers, self.down: lambda product: product}).forward(
+        return inspection.with_stubs(module, {**answers, self.down: lambda product: product}).forward(
             tensors[0]
         )
 
-    def fused(self, owner: Any, *tensors: Any) -> Any:
+    def fused(self, module: nn.Module, *tensors: Tensor) -> Tensor:
         return gated(*self.split(*tensors), self.gelu)
 
-    def cache_key(self, *tensors: Any) -> Hashable:
+    def cache_key(self, *tensors: Tensor) -> Hashable:
         return super().cache_key(*tensors), tensors[0].shape == tensors[-1].shape
 
-    def backend(self, *tensors: Any) -> str | None:
+    def backend(self, *tensors: Tensor) -> str | None:
         gate, up = self.split(*tensors)
         return super().backend(*tensors) if gate.shape == up.shape else None
 
-    def sample(self, *tensors: Any) -> Any:
+    def sample(self, *tensors: Tensor) -> Tensors:
         return leading_rows(tensors, SAMPLE_ELEMENTS)
 
-    def timing_sample(self, elements: int, *tensors: Any) -> Any:
+    def timing_sample(self, elements: int, *tensors: Tensor) -> Tensors:
         return leading_rows(tensors, elements)
-
-
-@interceptor
-def _fused(guard: Guard, module: Any, args: Any, kwargs: Any) -> Any:
-    variant: Variant = guard.replacement
-    if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
-        return None
-    tensors = [getattr(module, name)(args[0]) for name in variant.projections]
-    product = guard(module, *tensors)
-    return getattr(module, variant.down)(variant.original(module, *tensors) if product is None else product)
 
 
 def _widths(layer: nn.Module) -> tuple[int, int] | None:
@@ -88,7 +91,7 @@ def find(model: nn.Module, policy: Policy) -> Iterator[Site | Unknown]:
         ):
             continue
         if next(module.parameters(recurse=False), None) is None and (variant := _identify(module, layers)):
-            yield Site(module, _fused, variant, (type(module), variant))
+            yield Site(module, interceptor(variant.answer))
         elif len(set(layers.values())) > 1:  # three equal layers are attention's, as a rule
             yield Unknown(type(module).__name__)
 
@@ -135,7 +138,7 @@ def _identify(module: nn.Module, layers: dict[str, Any]) -> Variant | None:
         return None if probe.disagreement(expected, actual, 1e-4) else variant
 
 
-def _agrees(product: Any, variant: Variant, tensors: list[Tensor]) -> bool:
+def _agrees(product: object, variant: Variant, tensors: list[Tensor]) -> bool:
     gate, up = variant.split(*tensors)
     if not isinstance(product, Tensor) or not product.shape == gate.shape == up.shape:
         return False

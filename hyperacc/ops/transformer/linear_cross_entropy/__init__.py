@@ -11,6 +11,8 @@ from hyperacc.ops.core.operator import Operator
 from hyperacc.ops.transformer.cross_entropy import check, cross_entropy, normalize
 from hyperacc.ops.transformer.linear_cross_entropy.chunks import rows_at_a_time
 
+__all__ = ["linear_cross_entropy"]
+
 _operator = Operator(
     "linear_cross_entropy",
     __name__,

@@ -30,7 +30,7 @@ def forward(
     *settings: Any,
 ) -> None:
     (total, dx, dweight, dbias), (*settings, wanted) = outputs, settings  # type: ignore[assignment]
-    if x.device.type == "cpu" and not cpu_multiplies(x.dtype):
+    if x.is_cpu and not cpu_multiplies(x.dtype):
         x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
     own = x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and gemm.is_ahead_of_torch()
     step = rows_at_a_time(x, weight) // (1 if any(wanted) else 2)

@@ -1,8 +1,13 @@
 """Sample calls of the fused output layer."""
 
+from dataclasses import replace
 from typing import Any
 
-from hyperacc.ops.core.samples import Maker, Sample
+import torch
+import torch.nn.functional as F
+
+from hyperacc import ops
+from hyperacc.ops.core.samples import Case, Maker, Sample, liger
 
 
 def _sample(name: str, rows: int, classes: int, smoothing: float, wanted: list[bool]) -> Sample:
@@ -23,3 +28,27 @@ SAMPLES = (
     ),
     _sample("empty", 0, 8, 0.0, [True, True, False]),
 )
+
+
+def linear_cross_entropy(make: Maker, scale: int = 1) -> Case:
+    weight = (make(32000, 384, grad=False) / 20).requires_grad_()
+    return Case(
+        (make(1024 * scale, 384), weight, make.integers(32000, 1024 * scale)),
+        lambda x, weight, target: F.cross_entropy(F.linear(x, weight).float(), target),
+        ops.linear_cross_entropy,
+        0,
+        liger("fused_linear_cross_entropy"),
+    )
+
+
+def torch_linear_cross_entropy(make: Maker, scale: int = 1) -> Case:
+    """The eager side is torch's own chunked version."""
+    options = torch.nn.LinearCrossEntropyOptions()
+    return replace(
+        linear_cross_entropy(make, scale), eager=lambda *t: F.linear_cross_entropy(*t, options=options)
+    )
+
+
+BENCHMARKS = {"linear_cross_entropy": linear_cross_entropy}
+if hasattr(torch.nn, "LinearCrossEntropyOptions"):
+    BENCHMARKS["torch_linear_cross_entropy"] = torch_linear_cross_entropy

@@ -18,12 +18,10 @@ from torch import Tensor, nn
 
 from hyperacc.compat.torch.modules import has_hooks
 from hyperacc.guard import Guard, Policy, probe
-from hyperacc.guard.sites import Fusion, Interceptor, Site
+from hyperacc.guard.sites import Args, Fusion, Interceptor, Kwargs, Site
 from hyperacc.hardware.backends import autocast_dtype, is_plain
 from hyperacc.ops.transformer.cross_entropy.targets import CausalCall, Loss, has_causal_loss, loss_interceptor
 from hyperacc.ops.transformer.linear_cross_entropy import linear_cross_entropy
-
-_NAME = "linear_cross_entropy"
 
 #: `head` is the output layer that may defer its work in this thread.
 _deferring = threading.local()
@@ -57,34 +55,31 @@ def _resolved(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Fused(Loss):
-    """Its tensors are the layer's input, weight and bias, and the labels."""
+class _Fused(Loss[CausalCall]):
+    """Its tensors are the layer's input, weight and bias (or None), and the labels."""
 
-    operator = _NAME
+    operators = ("linear_cross_entropy",)
 
     kind: Hashable
     recompute: bool
 
-    def original(self, owner: Any, *tensors: Any) -> Any:
-        return owner.original(nn.functional.linear(*tensors[:3]), tensors[3])
-
-    def fused(self, owner: Any, *tensors: Any) -> Any:
+    def original(self, call: CausalCall, *tensors: Tensor) -> Tensor:
         x, weight, bias, labels = tensors
-        return owner.fused(
-            functools.partial(linear_cross_entropy, x, weight, bias=bias, recompute=self.recompute), labels
-        )
+        return call.original(nn.functional.linear(x, weight, bias), labels)
 
-    def backend(self, *tensors: Any) -> str | None:
-        return super().backend(*tensors) if tensors[0].element_size() < 8 else None
+    def fused(self, call: CausalCall, *tensors: Tensor) -> Tensor | None:
+        x, weight, bias, labels = tensors
+        loss = functools.partial(linear_cross_entropy, x, weight, bias=bias, recompute=self.recompute)
+        return call.fused(loss, labels)
 
-    def writable(self, *tensors: Any) -> tuple[int, ...]:
+    def writable(self, *tensors: Tensor) -> tuple[int, ...]:
         return () if tensors[1].requires_grad and autocast_dtype(tensors[0]) is None else (0,)
 
-    def least_tolerance(self, *tensors: Any) -> float:
+    def least_tolerance(self, *tensors: Tensor) -> float:
         return probe.TOLERANCE.get(autocast_dtype(tensors[0]) or torch.float32, 0.0)
 
 
-def _head(guard: Guard, proceed: Callable[..., Tensor], head: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _head(guard: Guard, proceed: Callable[..., Tensor], head: nn.Linear, /, *args: Any, **kwargs: Any) -> Any:
     if id(getattr(_deferring, "head", None)) != id(head) or len(args) != 1 or kwargs:
         return proceed(head, *args, **kwargs)
     is_linear = type(head).forward is nn.Linear.forward
@@ -108,14 +103,13 @@ def _should_recompute(x: Tensor, weight: Tensor) -> bool:
     return id(weight) in _with_stale_gradients and 4 * x.shape[-1] > x.shape[:-1].numel()
 
 
-def _loss(guard: Guard, function: Any, args: Any, kwargs: Any) -> Any:
+def _loss(guard: Guard, function: Callable[..., Tensor], args: Args, kwargs: Kwargs) -> Tensor:
     call, loss = CausalCall.of(function, args, kwargs), None
     if call and isinstance(call.logits, _Deferred) and call.logits.logits is None:
         x, weight, bias = call.logits.inputs
         if len(weight) == call.vocab_size:
-            loss = guard.of(_Fused(call.kind, _should_recompute(x, weight)))(
-                call, x, weight, bias, call.labels.to(x.device)
-            )
+            fused = _Fused(call.kind, _should_recompute(x, weight))
+            loss = guard.run(fused, call, x, weight, bias, call.labels.to(x.device))
         call.logits.fused = loss is not None
     elif getattr(_deferring, "head", None) is not None:
         guard.leave_alone("the model changes its logits before the loss, so they are computed")
@@ -144,9 +138,9 @@ def find(model: nn.Module, policy: Policy) -> Iterator[Site]:
     for module in filter(has_causal_loss, model.modules()):
         head = module.get_output_embeddings()  # type: ignore[operator]
         if isinstance(head, nn.Linear) and type(head).forward is nn.Linear.forward:
-            yield Site(module, Interceptor(_forward), variant=_NAME, expires=False)
-            yield Site(module, loss_interceptor(_loss), variant=_NAME, expires=False)
-            yield Site(head, Interceptor(_head), variant=_NAME, expires=False)
+            yield Site(module, Interceptor(_forward), expires=False)
+            yield Site(module, loss_interceptor(_loss), expires=False)
+            yield Site(head, Interceptor(_head), expires=False)
 
 
 FUSION = Fusion("causal-LM loss behind a plain Linear layer", find)

@@ -8,6 +8,8 @@ from hyperacc.ops.core import layout
 from hyperacc.ops.core.operator import Operator
 from hyperacc.ops.transformer.rmsnorm.reference import CASTS
 
+__all__ = ["rms_norm"]
+
 _operator = Operator(
     "rms_norm", __name__, "Tensor x, Tensor? weight, float eps, float offset, str cast", stash=1
 )

@@ -4,61 +4,69 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
 
 from hyperacc.guard import Guard, inspection, probe
-from hyperacc.guard.replacement import Replacement, leading_index
-from hyperacc.guard.sites import Site, interceptor
+from hyperacc.guard.replacement import Output, Replacement, Tensors, leading_index, shapes_and_dtypes
+from hyperacc.guard.sites import Args, Kwargs, Site, interceptor
 from hyperacc.ops.core.samples import Maker
 from hyperacc.ops.transformer.rmsnorm import rms_norm
 
 
-@dataclass(frozen=True)
-class Adaptive(Replacement):
-    """Its tensors are x [B, T, D] and the layer's output [B, 3D]. Its owner is (module, condition)."""
+class Conditioned(NamedTuple):
+    module: nn.Module
+    condition: Tensor
 
-    operator = "rms_norm"
+
+def _fits(x: Tensor, modulation: Tensor) -> bool:
+    return x.dim() == 3 and modulation.shape == (len(x), 3 * x.shape[-1])
+
+
+@dataclass(frozen=True)
+class Adaptive(Replacement[Conditioned, Tensor, Tensor]):
+    """Its tensors are x [B, T, D] and the layer's output [B, 3D]."""
+
+    operators = ("rms_norm",)
 
     eps_name: str
     layer: str
 
-    def original(self, owner: Any, *tensors: Any) -> Any:
-        (module, condition), (x, modulation) = owner, tensors
-        return inspection.with_stubs(module, {self.layer: lambda _: modulation}).forward(x, condition)
+    def answer(self, guard: Guard, module: nn.Module, args: Args, kwargs: Kwargs) -> Output:
+        conditions, layer = (*args[1:], *kwargs.values()), getattr(module, self.layer)
+        # The module's own check of the condition's width must come before the layer's.
+        if (
+            len(conditions) != 1
+            or not args
+            or getattr(conditions[0], "shape", ())[-1:] != (layer.in_features,)
+        ):
+            return None
+        norm, modulation = Conditioned(module, conditions[0]), layer(conditions[0])
+        return guard.run(self, norm, args[0], modulation) or self.original(norm, args[0], modulation)
 
-    def fused(self, owner: Any, *tensors: Any) -> Any:
-        x, modulation = tensors
+    def original(self, norm: Conditioned, x: Tensor, modulation: Tensor) -> Output:
+        return inspection.with_stubs(norm.module, {self.layer: lambda _: modulation}).forward(
+            x, norm.condition
+        )
+
+    def fused(self, norm: Conditioned, x: Tensor, modulation: Tensor) -> Output:
         scale, shift, gate = modulation[:, None].chunk(3, -1)
         # A float32 weight keeps the normalised value unrounded.
         ones = x.new_ones(x.shape[-1], dtype=torch.float32)
-        normed = rms_norm(x, ones, getattr(owner[0], self.eps_name), cast="weight")
+        normed = rms_norm(x, ones, getattr(norm.module, self.eps_name), cast="weight")
         return torch.addcmul(shift.float(), normed, 1 + scale.float()).to(x.dtype), gate.to(x.dtype)
 
-    def cache_key(self, *tensors: Any) -> Hashable:
-        x, modulation = tensors
-        return super().cache_key(*tensors), x.dim() == 3 and modulation.shape == (len(x), 3 * x.shape[-1])
+    def cache_key(self, x: Tensor, modulation: Tensor) -> Hashable:
+        return shapes_and_dtypes(x, modulation), _fits(x, modulation)
 
-    def backend(self, *tensors: Any) -> str | None:
-        return super().backend(*tensors) if self.cache_key(*tensors)[1] else None  # type: ignore[index]
+    def backend(self, x: Tensor, modulation: Tensor) -> str | None:
+        return super().backend(x, modulation) if _fits(x, modulation) else None
 
-    def sample(self, *tensors: Any) -> Any:
-        x, modulation = tensors
+    def sample(self, x: Tensor, modulation: Tensor) -> Tensors:
         index = leading_index(x)
         return x[index], modulation[index[0]]
-
-
-@interceptor
-def _fused(guard: Guard, module: Any, args: Any, kwargs: Any) -> Any:
-    conditions = (*args[1:], *kwargs.values())
-    variant: Adaptive = guard.replacement
-    layer = getattr(module, variant.layer)
-    # The module's own check of the condition's width must come before the layer's.
-    if len(conditions) != 1 or not args or getattr(conditions[0], "shape", ())[-1:] != (layer.in_features,):
-        return None
-    owner, tensors = (module, conditions[0]), (args[0], layer(conditions[0]))
-    return guard(owner, *tensors) or variant.original(owner, *tensors)
 
 
 def identify(module: Any) -> Site | None:
@@ -71,13 +79,9 @@ def identify(module: Any) -> Site | None:
     variant, make, width = Adaptive(names[0], name), Maker(torch.float32), layer.out_features // 3
     with probe.isolated(), torch.autocast("cpu", enabled=False):
         x = make(2, 3, width, grad=False) * torch.tensor([[1e-3], [1.0], [1e3]], device="cpu")
-        owner, tensors = (module, make(2, layer.in_features)), probe.leaves((x, make(2, 3 * width)))
-        traced = inspection.trace(module, {name: tensors[1]}, tensors[0], owner[1])
-        if not traced or traced[1][name] is not owner[1]:
+        norm, tensors = Conditioned(module, make(2, layer.in_features)), probe.leaves((x, make(2, 3 * width)))
+        traced = inspection.trace(module, {name: tensors[1]}, tensors[0], norm.condition)
+        if not traced or traced.inputs[name] is not norm.condition:
             return None
-        expected, actual = (probe.evaluate(f, tensors) for f in variant.comparison_pair(owner, *tensors))
-    return (
-        None
-        if probe.disagreement(expected, actual, 2e-5)
-        else Site(module, _fused, variant, (module.__class__, variant))
-    )
+        expected, actual = (probe.evaluate(f, tensors) for f in variant.comparison_pair(norm, *tensors))
+    return None if probe.disagreement(expected, actual, 2e-5) else Site(module, interceptor(variant.answer))

@@ -2,7 +2,8 @@
 
 import torch
 
-from hyperacc.ops.core.samples import Sample
+from hyperacc import ops
+from hyperacc.ops.core.samples import Case, Maker, Sample, liger
 
 SAMPLES = (
     Sample("llama", lambda make: (make(2, 5, 384), make(384), 1e-6, 0.0, "input")),
@@ -17,3 +18,19 @@ SAMPLES = (
     Sample("many-rows", lambda make: (make(201, 520), make(520), 1e-6, 0.0, "input")),
     Sample("empty", lambda make: (make(0, 16), make(16), 1e-6, 0.0, "input")),
 )
+
+
+def rmsnorm(make: Maker, scale: int = 1) -> Case:
+    from transformers.models.llama import modeling_llama
+
+    x, norm = make(4096 * scale, 2048), modeling_llama.LlamaRMSNorm(2048).to(make.device, make.dtype)
+    return Case(
+        (x, norm.weight),
+        lambda x, _: norm(x),
+        lambda x, weight: ops.rms_norm(x, weight, cast="input"),
+        5 * x.nbytes,
+        liger("rms_norm", 1e-6),
+    )
+
+
+BENCHMARKS = {"rmsnorm": rmsnorm}

@@ -14,28 +14,12 @@ from torch import Tensor, nn
 from hyperacc.guard import Guard, Policy, inspection, probe
 from hyperacc.guard.inspection import shallow_copy
 from hyperacc.guard.premises import Premises
-from hyperacc.guard.replacement import Replacement, leading_rows
-from hyperacc.guard.sites import Fusion, Site, Unknown, interceptor
+from hyperacc.guard.replacement import Output, Replacement, Tensors, leading_rows
+from hyperacc.guard.sites import Args, Fusion, Kwargs, Site, Unknown, interceptor
 from hyperacc.ops.core.samples import Maker
 from hyperacc.ops.transformer.rmsnorm import adaptive, reference, rms_norm
 
 _F32, _BF16 = torch.float32, torch.bfloat16
-
-
-def _intercept(guard: Guard, module: Any, args: Any, kwargs: Any) -> Any:
-    return guard(module, args[0], getattr(module, "weight", None)) if len(args) == 1 and not kwargs else None
-
-
-_fused = interceptor(_intercept)
-
-
-@interceptor
-def _fused_pair(guard: Guard, module: Any, args: Any, kwargs: Any) -> Any:
-    """For openpi's norm, which returns a gate of None when it is given no condition."""
-    if not args or any(extra is not None for extra in (*args[1:], *kwargs.values())):
-        return None
-    result = _intercept(guard, module, args[:1], {})
-    return None if result is None else (result, None)
 
 
 @functools.cache
@@ -47,8 +31,8 @@ def _default_eps(dtype: torch.dtype) -> float:
 
 
 @dataclass(frozen=True)
-class Variant(Replacement):
-    operator = "rms_norm"
+class Variant(Replacement[nn.Module, Tensor, Tensor | None]):
+    operators = ("rms_norm",)
 
     #: The module's attribute that holds epsilon.
     eps_name: str
@@ -57,31 +41,36 @@ class Variant(Replacement):
     #: The module returns `(result, None)`.
     pair: bool = False
 
-    def eps(self, owner: Any, dtype: torch.dtype) -> float:
-        eps = getattr(owner, self.eps_name)
+    def answer(self, guard: Guard, module: nn.Module, args: Args, kwargs: Kwargs) -> Output:
+        extras = *args[1:], *kwargs.values()
+        # openpi's norm takes a condition, and returns a gate of None where that is None.
+        if not args or any(not self.pair or extra is not None for extra in extras):
+            return None
+        result = guard.run(self, module, args[0], getattr(module, "weight", None))
+        return (result, None) if self.pair and result is not None else result
+
+    def eps(self, module: nn.Module, dtype: torch.dtype) -> float:
+        eps = getattr(module, self.eps_name)
         return _default_eps(dtype) if eps is None else float(eps)
 
-    def original(self, owner: Any, *tensors: Any) -> Any:
-        x, weight = tensors
-        return self.unpack(_twin(owner, weight).forward(x))
+    def original(self, module: nn.Module, x: Tensor, weight: Tensor | None) -> Tensor:
+        return self.unpack(_twin(module, weight).forward(x))
 
     def unpack(self, returned: Any) -> Any:
         is_pair = type(returned) is tuple and len(returned) == 2 and returned[1] is None
         return (returned[0] if is_pair else None) if self.pair else returned
 
-    def fused(self, owner: Any, *tensors: Any) -> Any:
-        x, weight = tensors
-        return rms_norm(x, weight, self.eps(owner, x.dtype), offset=self.offset, cast=self.cast)
+    def fused(self, module: nn.Module, x: Tensor, weight: Tensor | None) -> Tensor:
+        return rms_norm(x, weight, self.eps(module, x.dtype), offset=self.offset, cast=self.cast)
 
-    def backend(self, *tensors: Any) -> str | None:
-        x, weight = tensors
+    def backend(self, x: Tensor, weight: Tensor | None) -> str | None:
         fits = x.dim() > 0 and x.dtype in (_F32, _BF16, torch.float16)
         return (
-            super().backend(*tensors) if fits and (weight is None or weight.shape == x.shape[-1:]) else None
+            super().backend(x, weight) if fits and (weight is None or weight.shape == x.shape[-1:]) else None
         )
 
-    def timing_sample(self, elements: int, *tensors: Any) -> Any:
-        return *leading_rows(tensors[:1], elements), tensors[1]
+    def timing_sample(self, elements: int, x: Tensor, weight: Tensor | None) -> Tensors:
+        return *leading_rows([x], elements), weight
 
 
 def find(model: nn.Module, policy: Policy) -> Iterator[Site | Unknown]:
@@ -89,19 +78,19 @@ def find(model: nn.Module, policy: Policy) -> Iterator[Site | Unknown]:
     for module in model.modules():
         variant = None
         if _could_be_norm(module):
-            state = Premises(module).marks, [p.shape for p in module.parameters()]
+            state = Premises(module).fingerprints, [p.shape for p in module.parameters()]
             if not any(state == other for other, _ in known):
                 known.append((state, _identify(module)))
             variant = next(found for other, found in known if state == other)
         if variant:
-            yield Site(module, _fused_pair if variant.pair else _fused, variant, (type(module), variant))
+            yield Site(module, interceptor(variant.answer))
         elif site := adaptive.identify(module):
             yield site
         elif "rms" in type(module).__name__.lower():
             yield Unknown(type(module).__name__)
 
 
-def _twin(module: nn.Module, weight: Tensor | None) -> Any:
+def _twin(module: nn.Module, weight: Tensor | None) -> nn.Module:
     return shallow_copy(module) if weight is None else shallow_copy(module, weight=weight)
 
 

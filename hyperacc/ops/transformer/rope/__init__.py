@@ -9,6 +9,8 @@ from hyperacc.ops.core import layout
 from hyperacc.ops.core.operator import Operator
 from hyperacc.ops.transformer.rope import reference
 
+__all__ = ["rope"]
+
 _operator = Operator("rope", __name__, "Tensor x, Tensor cos, Tensor sin, bool interleaved", linear=True)
 
 

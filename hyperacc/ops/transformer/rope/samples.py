@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from hyperacc.ops.core.samples import Maker, Sample
+from hyperacc import ops
+from hyperacc.ops.core.samples import Case, Maker, Sample, liger
 
 
 def _sample(name: str, x: tuple[int, ...], table: tuple[int, ...], interleaved: bool) -> Sample:
@@ -20,3 +21,23 @@ SAMPLES = (
     _sample("interleaved-partial", (7, 3, 45), (7, 1, 22), True),
     _sample("empty", (2, 3, 0, 8), (1, 1, 0, 8), False),
 )
+
+
+def rope(make: Maker, scale: int = 1) -> Case:
+    from transformers.models.llama import modeling_llama
+
+    q, k = (
+        make(4 * scale, 1024, heads, 128, grad=False).transpose(1, 2).requires_grad_() for heads in (16, 4)
+    )
+    tables = make(1, 1024, 128, grad=False), make(1, 1024, 128, grad=False)
+    eager = modeling_llama.apply_rotary_pos_emb
+    return Case(
+        (q, k, *tables),
+        lambda *t: eager(*t),
+        ops.rope,
+        4 * (q.nbytes + k.nbytes),
+        liger("rope"),
+    )
+
+
+BENCHMARKS = {"rope": rope}

@@ -9,16 +9,18 @@ import functools
 import inspect
 import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from hyperacc.guard import Guard, Policy, inspection, probe
-from hyperacc.guard.replacement import Replacement
-from hyperacc.guard.sites import FunctionSite, Fusion
+from hyperacc.guard.replacement import Output, Replacement, Tensors
+from hyperacc.guard.sites import Args, FunctionSite, Fusion, Kwargs
 from hyperacc.hardware.backends import is_plain
 from hyperacc.ops.core.samples import Maker
 from hyperacc.ops.transformer.rope import fits, rotate
@@ -35,26 +37,26 @@ _PAIRINGS = ("halves", "neighbours", "neighbours into halves")
 
 
 @dataclass(frozen=True)
-class Call:
+class Bound:
     """A function with the names of its tensor arguments (the rotated ones, then the tables) and the rest."""
 
-    function: Any
+    function: Callable[..., Output]
     rotated: tuple[str, ...]
     #: cos and sin, or one table that holds sin and then cos.
     tables: tuple[str, ...]
     settings: tuple[tuple[str, Any], ...]
 
-    def __call__(self, *tensors: Any) -> Any:
+    def __call__(self, *tensors: Tensor) -> Output:
         return self.function(
             **dict(zip(self.rotated + self.tables, tensors, strict=True)), **dict(self.settings)
         )
 
 
 @dataclass(frozen=True)
-class Variant(Replacement):
-    operator = "rope"
+class Variant(Replacement[None, Unpack[tuple[Tensor, ...]]]):
+    operators = ("rope",)
 
-    call: Call
+    call: Bound
     #: The axis that the tables gain, or 0 if they broadcast as they are.
     axis: int
     pairing: str
@@ -67,10 +69,10 @@ class Variant(Replacement):
     def constant(self) -> tuple[int, ...]:  # type: ignore[override]
         return tuple(range(len(self.call.rotated), 4))
 
-    def original(self, owner: Any, *tensors: Any) -> Any:
+    def original(self, _: None, *tensors: Tensor) -> Output:
         return self.call(*tensors)
 
-    def fused(self, owner: Any, *tensors: Any) -> Any:
+    def fused(self, _: None, *tensors: Tensor) -> Output:
         rotated, tables = tensors[: len(self.call.rotated)], tensors[len(self.call.rotated) :]
         cos, sin = tables if len(tables) == 2 else tables[0].tensor_split(2, -1)[::-1]
         cos, sin = (_SPREADS[self.spread](t.unsqueeze(self.axis) if self.axis else t) for t in (cos, sin))
@@ -86,16 +88,16 @@ class Variant(Replacement):
             )
         return tuple(results) if len(results) > 1 else results[0]
 
-    def cache_key(self, *tensors: Any) -> Hashable:
+    def cache_key(self, *tensors: Tensor) -> Hashable:
         return None  # a variant belongs to one form of input already
 
-    def sample(self, *tensors: Any) -> Any:
+    def sample(self, *tensors: Tensor) -> Tensors:
         if sum(t.numel() for t in tensors) <= 1 << 18:
             return tensors
         # Cut each axis alike in the tensors and in the tables that broadcast against them.
         return [t[(slice(16),) * (t.dim() - 1)] for t in tensors]
 
-    def timing_sample(self, elements: int, *tensors: Any) -> Any:
+    def timing_sample(self, elements: int, *tensors: Tensor) -> Tensors:
         shape, limit = tensors[0].shape, max(tensors[0].shape)
         while limit > 1 and shape[-1] * math.prod(min(size, limit) for size in shape[:-1]) > elements:
             limit //= 2
@@ -109,9 +111,9 @@ class _Function:
         self, label: str, names: list[str], rotated: tuple[str, ...], tables: tuple[str, ...]
     ) -> None:
         self._label, self._names, self._rotated, self._tables = label, names, rotated, tables
-        self._variants: dict[Hashable, Guard | None] = {}
+        self._variants: dict[Hashable, Variant | None] = {}
 
-    def __call__(self, guard: Guard, original: Any, args: Any, kwargs: Any) -> Any:
+    def __call__(self, guard: Guard, original: Callable[..., Output], args: Args, kwargs: Kwargs) -> Output:
         given = dict(zip(self._names, args, strict=False), **kwargs)
         if len(given) != len(args) + len(kwargs) or probe.must_be_stock():
             return None
@@ -125,16 +127,15 @@ class _Function:
             return None
         key = (*given.items(), *[(t.dtype, t.dim(), t.shape[-1:]) for t in tensors])
         if key not in self._variants:
-            call = Call(original, self._rotated, self._tables, tuple(given.items()))
-            variant = probe.in_thread(lambda: _identify(call, tensors))
-            self._variants[key] = guard.of(variant) if variant else None
-            if variant is None:
+            call = Bound(original, self._rotated, self._tables, tuple(given.items()))
+            self._variants[key] = probe.in_thread(lambda: _identify(call, tensors))
+            if self._variants[key] is None:
                 guard.leave_alone(f"left alone: {self._label} (unknown variant)")
-        chosen = self._variants[key]
-        return chosen(None, *tensors) if chosen else None
+        variant = self._variants[key]
+        return guard.run(variant, None, *tensors) if variant else None
 
 
-def _identify(call: Call, real: list[Any]) -> Variant | None:
+def _identify(call: Bound, real: list[Tensor]) -> Variant | None:
     count, rank, table = len(call.rotated), real[0].dim(), real[-1]
     if not (2 <= rank <= 4 and 1 <= table.dim() <= rank and all(t.is_floating_point() for t in real)):
         return None
@@ -146,7 +147,8 @@ def _identify(call: Call, real: list[Any]) -> Variant | None:
             for x in real[:count]
         ]
         for axis in range(table.dim() if table.dim() < rank else 1):
-            shape = list(sizes[rank - table.dim() - bool(axis) :])
+            # The tables' leading axes: the last ones of x, without the one that `unsqueeze` adds.
+            shape = list(sizes[rank - table.dim() - (1 if axis else 0) :])
             if axis:
                 del shape[axis]
             tensors = rotated + [make(*shape, t.shape[-1], grad=False) for t in real[count:]]
@@ -166,7 +168,7 @@ def _identify(call: Call, real: list[Any]) -> Variant | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _roles(function: Any) -> tuple[list[str], tuple[str, ...], tuple[str, ...]] | None:
+def _roles(function: Callable[..., object]) -> tuple[list[str], tuple[str, ...], tuple[str, ...]] | None:
     """All the parameters, those that are rotated and the tables, if the function looks like a rotation."""
     parameters = inspect.signature(function).parameters.values()
     names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
@@ -180,6 +182,7 @@ def _roles(function: Any) -> tuple[list[str], tuple[str, ...], tuple[str, ...]] 
 
 
 def find(model: nn.Module, policy: Policy) -> Iterator[FunctionSite]:
+    owner: ModuleType | nn.Module
     for owner, name, function in inspection.globals_used(model):
         attribute, inner = name, [function]
         if isinstance(function, nn.Module) and inspect.isfunction(type(function).forward):

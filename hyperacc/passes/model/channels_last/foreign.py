@@ -17,7 +17,7 @@ from torch import nn
 from hyperacc.compat.torch import tensors
 from hyperacc.compat.torch.compiler import is_compiled
 from hyperacc.compat.torch.modules import forward_hooks, has_hooks, is_scripted
-from hyperacc.guard.reach import Reach
+from hyperacc.guard.premises import Reach
 
 #: Their compiled code reaches a tensor only through its Python methods, if at all.
 _TRUSTED = frozenset({"torch", "numpy", *sys.stdlib_module_names})

@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyperacc.ops.perception.rasterizer.gaussians.camera import Camera
 from hyperacc.ops.perception.rasterizer.gaussians.rendering import Rendering, render
-from hyperacc.ops.perception.rasterizer.gaussians.scene import Scene
+from hyperacc.ops.perception.rasterizer.gaussians.scene import Camera, Scene
 
 
 def rasterize_gaussians(

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from hyperacc.ops.perception.rasterizer.gaussians import blend, harmonics, project, tiles
 from hyperacc.ops.perception.rasterizer.gaussians.blend import reference as plain_blend
-from hyperacc.ops.perception.rasterizer.gaussians.camera import Camera
 from hyperacc.ops.perception.rasterizer.gaussians.harmonics import reference as plain_harmonics
 from hyperacc.ops.perception.rasterizer.gaussians.project import reference as plain_project
-from hyperacc.ops.perception.rasterizer.gaussians.scene import Scene
+from hyperacc.ops.perception.rasterizer.gaussians.scene import Camera, Scene
 from hyperacc.ops.perception.rasterizer.gaussians.splats import RADIUS
 
 
@@ -40,7 +39,7 @@ class Rendering(NamedTuple):
     transmittance: Tensor
 
 
-class _Tap(torch.autograd.Function):
+class _CenterGradients(torch.autograd.Function):
     """Passes the splats on, and gives `means2d` the gradient of their centres in clip space."""
 
     @staticmethod
@@ -79,7 +78,7 @@ def render(
         if colors is None:
             colors = stages.shade(scene.harmonics, means, camera.position.to(means), radii > 0, int(degree))
         if scene.means2d is not None and scene.means2d.requires_grad:
-            splats = _Tap.apply(splats, scene.means2d, *size)
+            splats = _CenterGradients.apply(splats, scene.means2d, *size)
         planes = stages.blend(splats, colors, *stages.lists(splats.detach(), *size), *size)
         image, inverse_depth, light = planes.split([3, 1, 1])
         # Copies, because the results of a split cannot be changed in place.

@@ -2,70 +2,74 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from hyperacc.guard import probe
+from hyperacc.guard.replacement import Output, Pair, Tensors
 from hyperacc.hardware.devices import REFERENCE
 from hyperacc.ops.perception.extension import Binding, Dispatch, Extension
 from hyperacc.ops.perception.rasterizer import polygon
 from hyperacc.ops.perception.rasterizer.polygon import reference
 
-_SAMPLE_ROWS = 4
+_SAMPLE_POLYGONS = 4
 
 
 @dataclass(frozen=True)
-class _Raster(Binding):
+class _Raster(Binding[Unpack[tuple[Tensor, ...]]]):
     width: int
     height: int
     tau: float
     mode: int
 
-    operator = "soft_polygon"
+    operators = ("soft_polygon",)
     constant = (0, 1, 3)
 
     @property
     def settings(self) -> tuple[int, int, float, int]:
         return self.width, self.height, self.tau, self.mode
 
-    def least_tolerance(self, *tensors: Any) -> float:
+    def least_tolerance(self, *tensors: Tensor) -> float:
         return 1e-3  # a sharp outline magnifies the rounding of coordinates in the hundreds
 
-    def sample(self, *tensors: Any) -> Any:
-        return [t[:_SAMPLE_ROWS] for t in tensors]
+    def sample(self, *tensors: Tensor) -> Tensors:
+        return [t[:_SAMPLE_POLYGONS] for t in tensors]
 
 
 @dataclass(frozen=True)
 class _Forward(_Raster):
     """vertices -> image, edges"""
 
-    def reference(self, *tensors: Any) -> Any:
+    def reference(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         return reference.draw(tensors[0], *self.settings)[:2]
 
-    def fused(self, owner: Any, *tensors: Any) -> Any:
+    def fused(self, _: object, *tensors: Tensor) -> Output:
         if self.backend(*tensors) == REFERENCE:
             return self.reference(*tensors)
         image, _, edges = polygon.operator.registered(*tensors, *self.settings, True)
         return image, edges
 
-    def upstream(self, module: Any, *tensors: Any) -> Any:
+    def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
         vertices = tensors[0].contiguous()
         image = vertices.new_zeros((len(vertices), self.height, self.width))
         edges = torch.zeros_like(image, dtype=torch.int32)
         return module.forward_rasterize(vertices, image, edges, *self.settings)
 
-    def expected(self, owner: Any, *tensors: Any) -> Any:
-        return self.upstream(owner, *tensors)[0], None
+    def expected(self, module: ModuleType, *tensors: Tensor) -> Output:
+        return probe.as_tuple(self.upstream(module, *tensors))[0], None
 
-    def comparison_pair(self, owner: Any, *tensors: Any) -> tuple[Any, Any]:
+    def comparison_pair(self, module: ModuleType, *tensors: Tensor) -> Pair:
         """Rounding chooses between edges that are equally near, so their distances are compared."""
 
-        def measured(function: Any) -> Any:
-            def run(vertices: Tensor) -> Any:
-                image, edges = function(owner, vertices)
+        def measured(function: Callable[..., Any]) -> Callable[[Tensor], Output]:
+            def run(vertices: Tensor) -> Output:
+                image, edges = function(module, vertices)
                 return image, 1 / (self.tau + reference.distance_to(vertices, edges))
 
             return run
@@ -77,26 +81,26 @@ class _Forward(_Raster):
 class _Backward(_Raster):
     """vertices, image, edges, the image's gradient -> the vertices' gradient"""
 
-    def reference(self, *tensors: Any) -> Any:
+    def reference(self, *tensors: Tensor) -> Output:
         vertices, image, edges, grad = tensors
         slope = grad * reference.upstream_slope(image, self.tau)
         with torch.enable_grad():
             leaf = vertices.detach().requires_grad_()
             return torch.autograd.grad(reference.distance_to(leaf, edges), leaf, slope)[0]
 
-    def fused(self, owner: Any, *tensors: Any) -> Any:
+    def fused(self, _: object, *tensors: Tensor) -> Output:
         if self.backend(*tensors) == REFERENCE:
             return self.reference(*tensors)
         vertices, image, edges, grad = tensors
         return polygon.operator.gradients(grad, vertices, *self.settings, True, stash=(image, edges))[0]
 
-    def upstream(self, module: Any, *tensors: Any) -> Any:
+    def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
         inputs = [t.contiguous() for t in tensors]
         return module.backward_rasterize(*inputs, torch.zeros_like(inputs[0]), *self.settings)
 
-    def sample(self, *tensors: Any) -> Any:
+    def sample(self, *tensors: Tensor) -> Tensors:
         """With a random gradient, since the real one may be zero or cancel, and only edges that exist."""
-        vertices, image, edges, _ = super().sample(*tensors)
+        vertices, image, edges, _ = (t[:_SAMPLE_POLYGONS] for t in tensors)
         edges = edges.clamp(0, vertices.shape[1] - 1)
         return vertices, image, edges, *probe.random_grads([image])
 

@@ -11,13 +11,12 @@ from torch import Tensor
 from hyperacc.ops.perception.rasterizer.gaussians.splats import DEPTH, TILE, tiles_in
 
 #: List entries in one batch of tiles. On a CPU that keeps a batch in the cache.
-_BATCH = {"cpu": 2**11}
-_LARGE_BATCH = 2**17
+_CPU_BATCH, _DEVICE_BATCH = 2**11, 2**17
 
 
 def _batches(counts: Tensor) -> list[tuple[int, int]]:
     """How many tiles each batch has, and the length that their lists are padded to. `counts` is falling."""
-    batches, start, budget = [], 0, _BATCH.get(counts.device.type, _LARGE_BATCH)
+    batches, start, budget = [], 0, _CPU_BATCH if counts.is_cpu else _DEVICE_BATCH
     while start < len(counts):
         length = max(int(counts[start]), 1)
         batches.append((min(max(budget // length, 1), len(counts) - start), length))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hyperacc.ops.core.samples import Maker, Sample
-from hyperacc.ops.perception.rasterizer.gaussians.camera import Camera
+from hyperacc.ops.perception.rasterizer.gaussians.scene import Camera
 
 
 def _call(make: Maker, count: int, given: bool, antialias: bool) -> tuple[Any, ...]:

@@ -12,8 +12,7 @@ from torch import Tensor
 from hyperacc import ops
 from hyperacc.hardware.backends import use_backend
 from hyperacc.hardware.devices import REFERENCE
-from hyperacc.ops.core.samples import Maker
-from hyperacc.tools.bench.case import Case
+from hyperacc.ops.core.samples import Case, Maker
 
 
 def _against_reference(draw: Callable[..., Tensor], *inputs: Tensor) -> Case:
@@ -58,4 +57,4 @@ def gaussians(make: Maker, scale: int = 1) -> Case:
     return _against_reference(draw, means, opacities, scales, make(count, 4), 0.3 * make(count, 16, 3))
 
 
-CASES = {case.__name__: case for case in (soft_lanes, soft_masks, gaussians)}
+BENCHMARKS = {case.__name__: case for case in (soft_lanes, soft_masks, gaussians)}

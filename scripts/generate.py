@@ -1,0 +1,78 @@
+"""Writes what follows from the table of options: the reference in docs/options.md, and what `hyperacc.ops`
+exports. Run it with `make generate`.
+"""
+
+from __future__ import annotations
+
+import ast
+from pathlib import Path
+
+from hyperacc.options.kinds import Setting
+from hyperacc.options.table import FEATURES, MASTERS, SETTINGS
+
+ROOT = Path(__file__).parents[1]
+MARKER = "<!-- `make generate` writes the rest of this page from hyperacc/options/table.py. -->"
+BEGIN, END = "# `make generate` writes this from each feature's `__all__`.\n", "# End of what it writes.\n"
+
+
+def _table(title: str, header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+    lines = [header, ("---",) * len(header), *rows]
+    return f"## {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _default(setting: Setting) -> str:
+    if setting.default is None:
+        return "unset"
+    return f"`{str(setting.default).lower() if isinstance(setting.default, bool) else setting.default}`"
+
+
+def options_page(page: str) -> str:
+    """The page with everything after the marker written anew."""
+    mark = {True: "yes", False: "no"}
+    tables = [
+        _table(
+            "Features",
+            ("Feature", "Variable", "Default set", "Hook", "What it does"),
+            [
+                (f"`{f.name}`", f"`{f.variable}`", mark[f.in_default_set], mark[f.hook], f.doc)
+                for f in FEATURES
+            ],
+        ),
+        _table(
+            "Master switches",
+            ("Switch", "Variable", "Puts on auto, or turns off"),
+            [(f"`{m.name}`", f"`{m.variable}`", m.doc) for m in MASTERS],
+        ),
+        _table(
+            "Settings",
+            ("Setting", "Variable", "Default", "Allowed", "Meaning"),
+            [(f"`{s.name}`", f"`{s.variable}`", _default(s), s.kind.allowed, s.doc) for s in SETTINGS],
+        ),
+    ]
+    return page.split(MARKER)[0] + MARKER + "\n\n" + "\n".join(tables)
+
+
+def _exports(module: str) -> list[str]:
+    """A feature's `__all__`. Importing it would run the very file that is being written."""
+    source = ROOT.joinpath(*module.split("."), "__init__.py").read_text()
+    assignments = [node for node in ast.parse(source).body if isinstance(node, ast.Assign)]
+    return next(
+        (ast.literal_eval(a.value) for a in assignments if ast.unparse(a.targets[0]) == "__all__"), []
+    )
+
+
+def ops_package(source: str) -> str:
+    """The source with everything between the two markers written anew."""
+    exports = {f.module: _exports(f.module) for f in FEATURES if f.package.startswith("ops.")}
+    exports["hyperacc.hardware.backends"] = ["backend_for"]
+    imports = [f"from {m} import {', '.join(names)}\n" for m, names in sorted(exports.items()) if names]
+    listed = [f'    "{name}",\n' for name in sorted(name for names in exports.values() for name in names)]
+    before, after = source.split(BEGIN)[0], source.split(END)[1]
+    return "".join([before, BEGIN, *imports, "\n__all__ = [\n", *listed, "]\n", END, after])
+
+
+GENERATED = {ROOT / "docs/options.md": options_page, ROOT / "hyperacc/ops/__init__.py": ops_package}
+
+if __name__ == "__main__":
+    for file, render in GENERATED.items():
+        file.write_text(render(file.read_text()))
