@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from hyperacc import ops
 from hyperacc.hardware.backends import use_backend
+from hyperacc.ops.perception.voxel import scatter
 from tests.helpers import DEVICES, close, on_threads, ran, upstream_vectors
 
 
@@ -79,7 +80,7 @@ def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="'min'"):
         ops.dynamic_scatter(torch.zeros(4, 2), torch.zeros(4, 3, dtype=torch.int64), "min")
     with pytest.raises(IndexError, match="voxel that does not exist"):
-        ops.scatter.operator(torch.zeros(1, 2), torch.tensor([5]).int(), torch.ones(2).int(), 0)
+        scatter.operator(torch.zeros(1, 2), torch.tensor([5]).int(), torch.ones(2).int(), 0)
 
 
 @pytest.mark.parametrize("how", ["max", "mean"])
