@@ -1,4 +1,4 @@
-"""Runs code on the side, without a trace in the job, and compares results."""
+"""Probes: runs an original or a replacement so that the job notices nothing, and compares their results."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def must_be_stock() -> bool:
     return observed
 
 
-def exclusively() -> contextlib.AbstractContextManager[Any]:
+def exclusively() -> contextlib.AbstractContextManager[object]:
     """Keeps threads from deciding the same thing twice, and from timing at once."""
     return _process.lock
 
@@ -75,9 +75,10 @@ def running() -> Iterator[None]:
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """Autograd works here even in validation or a checkpointed region. It changes only this thread's state.
+    """A probe's scope. Autograd works even in validation or a checkpointed region, and no mode sees the work.
 
-    The code within must draw from no global generator. Rewinding one would repeat other threads' numbers.
+    It changes only this thread's state. So the code within must draw from no global generator, because
+    rewinding one afterwards would repeat the numbers that other threads have drawn meanwhile.
     """
     caching = torch.is_autocast_cache_enabled()
     with (
@@ -115,7 +116,7 @@ def in_thread(examine: Callable[[], Result]) -> Result:
     return outcome.result(0)
 
 
-def as_tuple(result: Any) -> tuple[Any, ...]:
+def as_tuple(result: object) -> tuple[Any, ...]:
     return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
@@ -149,7 +150,7 @@ def varied(tensors: Sequence[Tensor | None], constant: Sequence[int] = ()) -> li
     return results
 
 
-def saved_inputs(function: Callable[..., Any], tensors: Sequence[Tensor | None]) -> set[int]:
+def saved_inputs(function: Callable[..., object], tensors: Sequence[Tensor | None]) -> set[int]:
     """The positions of the tensors whose memory the function keeps for backward."""
     kept: list[Tensor] = []
 
@@ -170,7 +171,7 @@ def random_grads(outputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def evaluate(
-    function: Callable[..., Any],
+    function: Callable[..., object],
     tensors: Sequence[Any],
     grads: Callable[[Sequence[Tensor]], Sequence[Tensor]] = random_grads,
 ) -> list[Tensor | None]:
@@ -185,10 +186,10 @@ def evaluate(
         return [*outputs, *torch.autograd.grad(live, inputs, grads(live), allow_unused=True)]
 
 
-def in_float32(function: Callable[..., Any], like: Callable[..., Any]) -> Callable[..., Any]:
+def in_float32(function: Callable[..., object], like: Callable[..., object]) -> Callable[..., Any]:
     """For code that is unsound in 16 bits: `function` on widened inputs, with the result dtypes of `like`."""
 
-    def is_narrow(t: Any) -> bool:
+    def is_narrow(t: object) -> bool:
         return isinstance(t, Tensor) and t.dtype in (torch.float16, torch.bfloat16)
 
     def widened(*tensors: Any) -> Any:
@@ -214,12 +215,12 @@ def difference(expected: Tensor, actual: Tensor) -> float:
     return float(gaps.max()) if gaps.numel() else 0.0
 
 
-def tolerance(*tensors: Any) -> float:
+def tolerance(*tensors: object) -> float:
     """That of the coarsest dtype among the tensors."""
     return max(TOLERANCE.get(t.dtype, 0.0) for t in tensors if isinstance(t, Tensor))
 
 
-def disagreement(expected: Sequence[Any], actual: Sequence[Any], allowed: float) -> str | None:
+def disagreement(expected: Sequence[object], actual: Sequence[object], allowed: float) -> str | None:
     """How two results of `evaluate` differ by more than rounding, or None if they agree."""
     if len(expected) != len(actual):
         return f"{len(actual)} results instead of {len(expected)}"

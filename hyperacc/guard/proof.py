@@ -26,7 +26,9 @@ class Proof:
         #: The state that held last comes first.
         self._states: list[tuple[Premises, Around | None]] = [(Premises(module), around)]
 
-    def __call__(self, proceed: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(
+        self, proceed: Callable[..., object], module: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> object:
         around = None if probe.must_be_stock() else self._interceptor(module)
         return (
             proceed(module, *args, **kwargs) if around is None else around(proceed, module, *args, **kwargs)
@@ -57,7 +59,7 @@ class FunctionProof:
         self._label, self._policy = label, policy
         self._premises: Premises | None = None
 
-    def holds(self, function: Callable[..., Any]) -> bool:
+    def holds(self, function: Callable[..., object]) -> bool:
         if probe.must_be_stock():
             return False
         if self._premises is None:

@@ -137,3 +137,14 @@ def test_either_product_matches_float64_on_strided_input(own, recompute, monkeyp
         lambda *t: F.cross_entropy(F.linear(*t), target),
         *(t.requires_grad_() for t in tensors),
     )
+
+
+@pytest.mark.parametrize("matmul", ["auto", "off"])
+def test_the_fused_output_layer_uses_our_gemm_only_with_matmul(matmul, monkeypatch):
+    products, multiply = [], gemm.multiply
+    monkeypatch.setattr(gemm, "is_ahead_of_torch", lambda: True)
+    monkeypatch.setattr(gemm, "multiply", lambda *a, **k: products.append(a) or multiply(*a, **k))
+    model, stock = with_twin(tiny_llama(), linear_cross_entropy=True, matmul=matmul)
+    tokens = torch.arange(24).view(2, 12)
+    assert_matches(model, stock, lambda m: m(tokens, labels=tokens).loss)
+    assert ran("linear_cross_entropy") and bool(products) == (matmul == "auto")

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from hyperacc import ops
 from hyperacc.hardware.backends import use_backend
+from hyperacc.ops.perception.voxel import Grid, dynamic
 from tests.helpers import DEVICES, ran, upstream_vectors
 
 WILD = [float("nan"), float("inf"), -float("inf"), 3e38, -3e38, 2.0**31, -1e-30, -0.0, 2.0, -2.0]
@@ -79,7 +80,7 @@ def test_upstream_vectors(device):
         assert (coors.tolist(), counts.tolist()) == (case["coors"], case["num_points_per_voxel"])
         if "dynamic_coors_cpu" in case:
             assert ops.voxelization(points, *grid, -1).tolist() == case["dynamic_coors_cpu"]
-            staged = ops.voxel.dynamic(points, ops.voxel.Grid.of(*grid), "zyx", staged=True)
+            staged = dynamic(points, Grid.of(*grid), "zyx", staged=True)
             assert staged.tolist() == case["dynamic_coors_cuda"]
 
 

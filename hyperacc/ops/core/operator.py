@@ -35,14 +35,17 @@ class Operator:
     - `cpu` and `gpu` each have `forward(outputs, *arguments)`, which fills those tensors, and
       `backward(grad, stash, needs, *arguments)`, which returns a new contiguous gradient (or None where
       none is needed) for each tensor argument.
-    - `samples.SAMPLES` feeds the contract suite and the self-test.
+    - `samples.SAMPLES` feeds the contract suite and the self-test, and `samples.BENCHMARKS` the benchmark.
 
-    Tensor arguments come first in `schema`, and there is one result. If it is `linear` in its first
-    argument, that is not kept for backward, where the gradient stands in for it. With `residual`, the second
-    argument is only added to the result, and gets the incoming gradient as it is. The caller casts floating-
-    point tensors to one of `dtypes` or to float64. An operator that `gathers` reads scattered values, so its
-    kernels are not held to wide loads. If its Triton kernel is `atomic`, deterministic algorithms take the
-    reference. An `opaque` one stays a kernel under `torch.compile`, which otherwise traces the reference.
+    Tensor arguments come first in `schema`, and there is one result. The keywords are:
+
+    - `stash`: how many more tensors `allocate` returns.
+    - `linear`: it is linear in its first argument. That is not saved, and backward gets the gradient instead.
+    - `residual`, with `linear`: its second argument is only added to the result. That is not saved either.
+    - `dtypes`: what the kernels take. The caller casts floating-point tensors to one of them or to float64.
+    - `gathers`: it reads scattered values, so the tests do not ask its Triton kernels for wide loads.
+    - `atomic`: its Triton kernel adds atomically, so deterministic algorithms take the reference.
+    - `opaque`: it stays a kernel under `torch.compile`, which otherwise traces the reference.
     """
 
     def __init__(
@@ -61,10 +64,11 @@ class Operator:
     ) -> None:
         self.dtypes, self.gathers, self.atomic, self._opaque = dtypes, gathers, atomic, opaque
         self.name, self.package, self._linear, self._residual = name, package, linear, residual
-        self._tensors = schema.count("Tensor")
-        self._single = stash == 0
+        self._tensors, self._stash = schema.count("Tensor"), stash
+        #: How many of the first arguments backward does without.
+        self._unsaved = 2 if residual else 1 if linear else 0
         self._reference = self.module("reference")
-        returns = "Tensor" if self._single else f"({', '.join(['Tensor'] * (1 + stash))})"
+        returns = f"({', '.join(['Tensor'] * (1 + stash))})" if stash else "Tensor"
         self.registered = self._define(name, f"({schema}) -> {returns}", self._forward, self._fake_forward)
         self._registered_backward = self._define(
             f"{name}_backward",
@@ -77,13 +81,13 @@ class Operator:
         )
         OPERATORS[name] = self
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: Any) -> Tensor:
         if not self._takes_kernel(arguments[: self._tensors]):
             return self._reference.forward(*arguments)
         outputs = self.registered(*arguments)
-        return outputs if self._single else outputs[0]
+        return outputs[0] if self._stash else outputs
 
-    def _takes_kernel(self, tensors: Sequence[Any]) -> bool:
+    def _takes_kernel(self, tensors: Sequence[Tensor]) -> bool:
         if self._opaque and tensors[0].is_meta:
             return True  # whose shape needs no values, unlike the reference
         if self._opaque and torch.compiler.is_compiling():
@@ -122,35 +126,38 @@ class Operator:
     def _kernels(self, device: torch.device) -> ModuleType:
         return self.module("gpu" if device_backend(device) == TRITON else "cpu")
 
-    def _fake_forward(self, *arguments: Any) -> Any:
+    def _fake_forward(self, *arguments: Any) -> Tensor | tuple[Tensor, ...]:
         outputs = self._reference.allocate(*arguments)
-        return outputs[0] if self._single else outputs
+        return outputs if self._stash else outputs[0]
 
-    def _forward(self, *arguments: Any) -> Any:
+    def _forward(self, *arguments: Any) -> Tensor | tuple[Tensor, ...]:
         outputs = self._reference.allocate(*arguments)
         self._kernels(arguments[0].device).forward(outputs, *arguments)
-        return outputs[0] if self._single else outputs
+        return outputs if self._stash else outputs[0]
 
-    def _fake_backward(self, grad: Tensor, stash: Any, needs: list[bool], *arguments: Any) -> list[Tensor]:
+    def _fake_backward(
+        self, grad: Tensor, stash: list[Tensor], needs: list[bool], *arguments: Any
+    ) -> list[Tensor]:
         return [t.new_empty(t.shape) for t, needed in zip(arguments, needs, strict=False) if needed]
 
-    def _backward(self, grad: Tensor, stash: Any, needs: list[bool], *arguments: Any) -> list[Tensor]:
+    def _backward(
+        self, grad: Tensor, stash: list[Tensor], needs: list[bool], *arguments: Any
+    ) -> list[Tensor]:
         found = self._kernels(grad.device).backward(grad, stash, needs, *arguments)
         return [found[index] for index, needed in enumerate(needs) if needed]
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        stash = () if self._single else output[1:]
+        stash = output[1:] if self._stash else ()
         ctx.mark_non_differentiable(*stash)
         ctx.set_materialize_grads(False)  # or each stashed tensor would get a gradient of zeros
-        unneeded = self._linear + self._residual
-        ctx.save_for_backward(*stash, *[None] * unneeded, *inputs[unneeded : self._tensors])
-        ctx.stashed, ctx.constants = len(stash), inputs[self._tensors :]
+        ctx.save_for_backward(*stash, *[None] * self._unsaved, *inputs[self._unsaved : self._tensors])
+        ctx.constants = inputs[self._tensors :]
 
-    def _differentiate(self, ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    def _differentiate(self, ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         saved = list(ctx.saved_tensors)
-        stash, tensors = saved[: ctx.stashed], saved[ctx.stashed :]
+        stash, tensors = saved[: self._stash], saved[self._stash :]
         needs = list(ctx.needs_input_grad[: self._tensors])
         if self._linear:
             tensors[0] = grad

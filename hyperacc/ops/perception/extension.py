@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, ClassVar, TypeGuard, cast
 
@@ -28,9 +28,9 @@ class Extension:
     #: The module's name, or with a leading dot the end of it.
     module: str
     #: Adapters by name. "Class.method" names a member of a class in the module.
-    functions: Mapping[str, Callable[..., Any]]
-    #: What else a supplied module holds, such as those classes. None if it is never supplied.
-    members: Callable[[], Mapping[str, Any]] | None = field(default=dict)
+    functions: Mapping[str, Callable[..., object]]
+    #: What else a supplied module holds, such as those classes.
+    members: Callable[[], Mapping[str, type]] = dict
 
 
 class Binding(Replacement[Any, Unpack[Inputs]]):
@@ -138,14 +138,14 @@ def _has_empty(tensors: Sequence[object]) -> bool:
     return any(isinstance(t, Tensor) and not t.numel() for t in tensors)
 
 
-def guarded(adapter: Callable[..., Any], module: ModuleType, guard: Guard) -> Callable[..., Any]:
+def guarded(adapter: Callable[..., object], module: ModuleType, guard: Guard) -> Callable[..., object]:
     """What `Edits.wrap` puts around the extension's function."""
     kernel, reference = Dispatch(module, guard), Dispatch(module)
     lacking: set[str] = set()
 
     # An extension's own functions end a compiled graph too.
     @torch.compiler.disable
-    def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def around(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
         with contextlib.suppress(UseOriginal):
             if not probe.is_running():
                 return adapter(kernel, *args, **kwargs)

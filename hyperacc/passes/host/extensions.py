@@ -9,13 +9,17 @@ import functools
 import importlib
 import inspect
 import sys
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hyperacc.errors import StrictError, summary
 from hyperacc.passes.base import Pass
 from hyperacc.runtime import supplying
 from hyperacc.runtime.log import logger
+
+if TYPE_CHECKING:
+    from hyperacc.ops.perception.extension import Dispatch, Extension
 
 
 def _locate(module: ModuleType, path: str) -> tuple[Any, str]:
@@ -42,7 +46,7 @@ class Extensions(Pass):
         except Exception as error:
             self.fault(f"left {module.__name__} alone, because patching it raised {summary(error)}")
 
-    def _supply(self, module: supplying.StubModule, extension: Any) -> None:
+    def _supply(self, module: supplying.StubModule, extension: Extension) -> None:
         from hyperacc.ops.perception.extension import Dispatch
 
         self.outcome.note(f"supplied {module.__name__}, which {module.__reason__}")
@@ -54,7 +58,7 @@ class Extensions(Pass):
             if name not in vars(owner):
                 setattr(owner, name, _bound(adapter, Dispatch(module)))
 
-    def _patch(self, module: ModuleType, extension: Any) -> None:
+    def _patch(self, module: ModuleType, extension: Extension) -> None:
         from hyperacc.guard import Guard, Policy
         from hyperacc.hardware import devices
         from hyperacc.ops.perception.extension import guarded
@@ -83,11 +87,11 @@ class Extensions(Pass):
                 logger.info("[%s] Hooked %s", self.name, module.__name__)
 
 
-def _bound(adapter: Any, dispatch: Any) -> Any:
+def _bound(adapter: Callable[..., object], dispatch: Dispatch) -> Callable[..., object]:
     """A true function, which unlike a partial also works as a method."""
 
     @functools.wraps(adapter, assigned=("__name__", "__doc__"))
-    def function(*args: Any, **kwargs: Any) -> Any:
+    def function(*args: Any, **kwargs: Any) -> object:
         return adapter(dispatch, *args, **kwargs)
 
     del function.__wrapped__

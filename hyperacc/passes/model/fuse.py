@@ -35,10 +35,10 @@ class _Composite:
         self._site, self._guard = site, guard
         self.has_served = False
 
-    def __call__(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # The forward pass of a recomputation may have run while the override was out.
-        is_free = self.has_served or not modes.in_backward()
-        may_serve = is_free and type(args[0]) in (Tensor, nn.Parameter) and not probe.must_be_stock()
+    def __call__(self, stock: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+        # A recomputation must repeat its forward pass, which was stock unless we have served before.
+        may_serve = self.has_served or not modes.in_backward()
+        may_serve = may_serve and type(args[0]) in (Tensor, nn.Parameter) and not probe.must_be_stock()
         result = self._site.answer(self._guard, *args, **kwargs) if may_serve else None
         if result is None:
             return stock(*args, **kwargs)
@@ -154,7 +154,7 @@ class Fuse(Pass):
         traced = site.traced if self._may_trace(guard, site) else None
         proof = FunctionProof(site.label or site.name, self._policy)
 
-        def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def around(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
             if not torch.compiler.is_compiling():
                 result = site.answer(guard, original, args, kwargs) if proof.holds(original) else None
             else:

@@ -17,7 +17,7 @@ from hyperacc.compat.torch import dispatcher
 class Server(Protocol):
     has_served: bool
 
-    def __call__(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
+    def __call__(self, stock: Callable[..., object], /, *args: Any, **kwargs: Any) -> object: ...
 
 
 #: For each operator, the servers that want it, and how to take it out. The newest server gets the calls.
@@ -40,7 +40,7 @@ class Override:
                 dispatcher.override_below_autograd if self._below_autograd else dispatcher.override_composite
             )
 
-            def serve(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            def serve(stock: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
                 newest = servers[-1:]  # another thread may be taking the last one out
                 return newest[0](stock, *args, **kwargs) if newest else stock(*args, **kwargs)
 
@@ -60,5 +60,5 @@ class Override:
         if not dispatcher.HANDS_OUT_KERNELS:  # then taking one out is unsafe while other threads compute
             return None
         self._steps += 1
-        looks_again = self._steps > 1 and self._steps.bit_count() == 1
+        looks_again = self._steps > 1 and self._steps.bit_count() == 1  # after steps 2, 4, 8 ...
         return self.install() if looks_again else self.remove()

@@ -83,13 +83,13 @@ def _forward(
     return dispatch(_Compiled(fills), *tensors)
 
 
-def _backward_into(dispatch: Dispatch, *args: Any, im2col_step: int = 0) -> None:
+def _backward_into(dispatch: Dispatch, *args: Tensor, im2col_step: int = 0) -> None:
     value, _, _, *others = dispatch.gradients(_Compiled(True), args[5], *args[:5])
     for buffer, gradient in zip(args[6:9], (value, *others), strict=True):
         buffer.add_(gradient)
 
 
-def _backward(dispatch: Dispatch, *args: Any, im2col_step: int = 0) -> list[Tensor]:
+def _backward(dispatch: Dispatch, *args: Tensor, im2col_step: int = 0) -> list[Tensor]:
     value, _, _, *others = dispatch.gradients(_Compiled(False), args[5], *args[:5])
     return [value, *others]
 

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from torch import Tensor
+
+Floats = Sequence[float] | Tensor
 
 
-def _single(value: float) -> float:
+def _float32(value: float) -> float:
     return ctypes.c_float(value).value
 
 
@@ -22,9 +26,9 @@ class Grid:
     counts: tuple[int, ...]
 
     @classmethod
-    def of(cls, voxel_size: Any, coors_range: Any) -> Grid:
+    def of(cls, voxel_size: Floats, coors_range: Floats) -> Grid:
         size, limits = (
-            tuple(map(_single, given.tolist() if hasattr(given, "tolist") else given))
+            tuple(map(_float32, given.tolist() if hasattr(given, "tolist") else given))
             for given in (voxel_size, coors_range)
         )
         if len(size) != 3 or not all(0 < side < math.inf for side in size):
@@ -34,7 +38,7 @@ class Grid:
             raise ValueError(
                 f"coors_range must be three minima and then three greater maxima, got {list(limits)}"
             )
-        extents = [_single(_single(b - a) / side) for a, b, side in zip(low, high, size, strict=True)]
+        extents = [_float32(_float32(b - a) / side) for a, b, side in zip(low, high, size, strict=True)]
         if max(extents) > 2**24 or math.prod(extents) > 2**61:
             raise ValueError(f"a grid of {' x '.join(f'{n:.0f}' for n in extents)} cells is too large")
         return cls(low, high, size, tuple(math.floor(extent + 0.5) for extent in extents))

@@ -30,7 +30,7 @@ def _sweep(make: Maker, count: int, features: int) -> Tensor:
 
 
 def _voxels(points: int, features: int, *settings: Any) -> Callable[..., Case]:
-    def eager(cloud: Tensor) -> Any:
+    def eager(cloud: Tensor) -> object:
         with use_backend(REFERENCE):
             return ops.voxelization(cloud, *settings)
 

@@ -19,7 +19,7 @@ from typing_extensions import Unpack
 from hyperacc.guard.replacement import Output, Tensors
 from hyperacc.ops.perception import voxel
 from hyperacc.ops.perception.extension import Binding, Dispatch, Extension, UseOriginal
-from hyperacc.ops.perception.voxel.grid import Grid
+from hyperacc.ops.perception.voxel.grid import Floats, Grid
 from hyperacc.ops.perception.voxel.scatter import targets as scatter
 from hyperacc.runtime.supplying import StubModule
 
@@ -122,7 +122,7 @@ def _as_tensors(grid: Grid) -> list[Tensor]:
     return [torch.tensor(values, dtype=torch.float32, device="cpu") for values in _as_lists(grid)]
 
 
-def _grid(dispatch: Dispatch, voxel_size: Any, coors_range: Any, dimensions: int) -> tuple[Grid, str]:
+def _grid(dispatch: Dispatch, voxel_size: Floats, coors_range: Floats, dimensions: int) -> tuple[Grid, str]:
     if dimensions != 3:
         if isinstance(dispatch.module, StubModule):
             raise ValueError(f"NDim must be 3, got {dimensions}")
@@ -131,7 +131,7 @@ def _grid(dispatch: Dispatch, voxel_size: Any, coors_range: Any, dimensions: int
 
 
 def _dynamic(
-    dispatch: Dispatch, points: Tensor, coors: Tensor, voxel_size: Any, coors_range: Any, NDim: int = 3
+    dispatch: Dispatch, points: Tensor, coors: Tensor, voxel_size: Floats, coors_range: Floats, NDim: int = 3
 ) -> None:
     coors.copy_(dispatch(_Dynamic(*_grid(dispatch, voxel_size, coors_range, NDim)), points))
 
@@ -142,8 +142,8 @@ def _hard(
     voxels: Tensor,
     coors: Tensor,
     num_points_per_voxel: Tensor,
-    voxel_size: Any,
-    coors_range: Any,
+    voxel_size: Floats,
+    coors_range: Floats,
     max_points: int,
     max_voxels: int,
     NDim: int = 3,
@@ -159,13 +159,13 @@ def _hard(
 
 
 def _mmcv_dynamic(
-    dispatch: Dispatch, points: Tensor, voxel_size: Any, coors_range: Any, coors: Tensor, NDim: int = 3
+    dispatch: Dispatch, points: Tensor, voxel_size: Floats, coors_range: Floats, coors: Tensor, NDim: int = 3
 ) -> None:
     _dynamic(dispatch, points, coors, voxel_size, coors_range, NDim)
 
 
 def _mmcv_hard(
-    dispatch: Dispatch, points: Tensor, voxel_size: Any, coors_range: Any, *args: Any, **kwargs: Any
+    dispatch: Dispatch, points: Tensor, voxel_size: Floats, coors_range: Floats, *args: Any, **kwargs: Any
 ) -> None:
     *buffers, voxel_num = args[:4]
     voxel_num.fill_(_hard(dispatch, points, *buffers, voxel_size, coors_range, *args[4:], **kwargs))  # type: ignore[call-arg]

@@ -9,7 +9,7 @@ import functools
 import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -72,18 +72,26 @@ class Variant(Replacement[nn.Module, Unpack[tuple[Tensor, ...]]]):
         return leading_rows(tensors, elements)
 
 
-def _widths(layer: nn.Module) -> tuple[int, int] | None:
-    widths = getattr(layer, "in_features", None), getattr(layer, "out_features", None)
-    return (widths[0], widths[1]) if isinstance(widths[0], int) and isinstance(widths[1], int) else None
+class Widths(NamedTuple):
+    inputs: int
+    outputs: int
+
+
+def _projections(module: nn.Module) -> dict[str, Widths]:
+    """The children that have state, if all of those look like Linear layers."""
+    layers = {}
+    for name, child in module.named_children():
+        if not inspection.is_stateless(child):
+            inputs, outputs = getattr(child, "in_features", None), getattr(child, "out_features", None)
+            if not (isinstance(inputs, int) and isinstance(outputs, int)):
+                return {}
+            layers[name] = Widths(inputs, outputs)
+    return layers
 
 
 def find(model: nn.Module, policy: Policy) -> Iterator[Site | Unknown]:
     for module in model.modules():
-        layers = {
-            name: _widths(child)
-            for name, child in module.named_children()
-            if not inspection.is_stateless(child)
-        }
+        layers = _projections(module)
         if (
             not _is_gated_shape(layers)
             or isinstance(module, nn.Sequential)
@@ -96,16 +104,16 @@ def find(model: nn.Module, policy: Policy) -> Iterator[Site | Unknown]:
             yield Unknown(type(module).__name__)
 
 
-def _is_gated_shape(layers: dict[str, Any]) -> bool:
-    if None in layers.values() or len(layers) not in (2, 3):
+def _is_gated_shape(layers: dict[str, Widths]) -> bool:
+    if len(layers) not in (2, 3):
         return False
     for down, *projections in itertools.permutations(layers.values()):
-        if len(set(projections)) == 1 and projections[0][1] * len(projections) == 2 * down[0]:
+        if len(set(projections)) == 1 and projections[0].outputs * len(projections) == 2 * down.inputs:
             return True
     return False
 
 
-def _identify(module: nn.Module, layers: dict[str, Any]) -> Variant | None:
+def _identify(module: nn.Module, layers: dict[str, Widths]) -> Variant | None:
     make = Maker(torch.float32)
     if not all(inspection.can_bypass(child) for name, child in module.named_children() if name not in layers):
         return None

@@ -16,7 +16,8 @@ __all__ = ["linear_cross_entropy"]
 _operator = Operator(
     "linear_cross_entropy",
     __name__,
-    "Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, float smoothing, bool[] wanted",
+    "Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, float smoothing, bool own_gemm, "
+    "bool[] wanted",
     stash=3,
 )
 
@@ -32,12 +33,14 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     num_items_in_batch: Tensor | int | None = None,
     recompute: bool = False,
+    own_gemm: bool = True,
 ) -> Tensor:
     """`cross_entropy(F.linear(x, weight, bias), target, ...)` for x [..., D] and weight [classes, D].
 
     A mean or sum computes its gradients on the way, so it needs no more products than the unfused form.
     With `recompute`, and for `reduction="none"`, backward computes the logits again instead: a third more
-    arithmetic, and no gradient of the weight's size is held in between.
+    arithmetic, and no gradient of the weight's size is held in between. With `own_gemm=False` every
+    matrix product is torch's, even on a CPU where ours is faster.
     """
     if (
         weight.dim() != 2
@@ -57,7 +60,7 @@ def linear_cross_entropy(
     if reduction != "none":
         now = torch.is_grad_enabled() and not recompute
         wanted = [now and t is not None and t.requires_grad for t in (x, weight, bias)]
-        total = _operator(rows, weight, bias, labels, ignore_index, float(label_smoothing), wanted)
+        total = _operator(rows, weight, bias, labels, ignore_index, float(label_smoothing), own_gemm, wanted)
         return normalize(total, target, ignore_index, reduction, num_items_in_batch)
 
     def losses(part: Tensor, wanted: Tensor) -> Tensor:

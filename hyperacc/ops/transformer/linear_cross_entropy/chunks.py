@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hyperacc.compat.torch.onednn import cpu_multiplies
 from hyperacc.ops.layers.matmul import gemm
-from hyperacc.ops.transformer.cross_entropy import reference as entropy
+from hyperacc.ops.transformer.cross_entropy import reference as cross_entropy
 from hyperacc.ops.transformer.linear_cross_entropy import reference
 
 
@@ -27,14 +27,19 @@ def forward(
     weight: Tensor,
     bias: Tensor | None,
     target: Tensor,
-    *settings: Any,
+    ignore_index: int,
+    smoothing: float,
+    own_gemm: bool,
+    wanted: Sequence[bool],
 ) -> None:
-    (total, dx, dweight, dbias), (*settings, wanted) = outputs, settings  # type: ignore[assignment]
+    """`wanted` says which of the gradients of x, weight and bias to compute on the way."""
+    (total, dx, dweight, dbias), settings = outputs, (ignore_index, smoothing)
     if x.is_cpu and not cpu_multiplies(x.dtype):
         x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
-    own = x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and gemm.is_ahead_of_torch()
+    own = own_gemm and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and gemm.is_ahead_of_torch()
     step = rows_at_a_time(x, weight) // (1 if any(wanted) else 2)
-    total.zero_(), dweight.zero_(), dbias.zero_()
+    for accumulator in (total, dweight, dbias):
+        accumulator.zero_()
     with torch.autocast(x.device.type, enabled=False):
         for start in range(0, len(x), step):
             rows, labels = x[start : start + step].contiguous(), target[start : start + step]
@@ -43,7 +48,7 @@ def forward(
                 if own
                 else torch.nn.functional.linear(rows, weight, bias)
             )
-            losses, stats = entropy.allocate(logits, labels, *settings)
+            losses, stats = cross_entropy.allocate(logits, labels, *settings)
             kernels.forward((losses, stats), logits, labels, *settings)
             total += losses.sum()
             if not any(wanted):
@@ -66,7 +71,7 @@ def forward(
 
 def backward(
     kernels: ModuleType, grad: Tensor, stash: Sequence[Tensor], needs: Sequence[bool], *arguments: Any
-) -> Any:
+) -> list[Tensor | None]:
     *given, wanted = arguments
     dtype, needs = given[0].dtype, needs[:3]
     if any(wanted):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hyperacc.ops.transformer.cross_entropy import reference as entropy
+from hyperacc.ops.transformer.cross_entropy import reference as cross_entropy
 
 
 def forward(
@@ -17,9 +17,12 @@ def forward(
     target: Tensor,
     ignore_index: int,
     smoothing: float,
+    own_gemm: bool,
     wanted: Sequence[bool],
 ) -> Tensor:
-    return entropy.forward(torch.nn.functional.linear(x, weight, bias), target, ignore_index, smoothing).sum()
+    return cross_entropy.forward(
+        torch.nn.functional.linear(x, weight, bias), target, ignore_index, smoothing
+    ).sum()
 
 
 def allocate(
@@ -29,6 +32,7 @@ def allocate(
     target: Tensor,
     ignore_index: int,
     smoothing: float,
+    own_gemm: bool,
     wanted: Sequence[bool],
 ) -> tuple[Tensor, ...]:
     """The loss, and its gradients in float32 where they are wanted."""

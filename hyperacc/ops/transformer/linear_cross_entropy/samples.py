@@ -1,7 +1,6 @@
 """Sample calls of the fused output layer."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +10,19 @@ from hyperacc.ops.core.samples import Case, Maker, Sample, liger
 
 
 def _sample(name: str, rows: int, classes: int, smoothing: float, wanted: list[bool]) -> Sample:
-    def arguments(make: Maker) -> tuple[Any, ...]:
+    def arguments(make: Maker) -> tuple[object, ...]:
         x = (make(rows, 16, grad=False) / 4).requires_grad_(wanted[0])
         bias = make(classes) if wanted[2] else None
-        return x, make(classes, 16, grad=wanted[1]), bias, make.integers(classes, rows), 3, smoothing, wanted
+        return (
+            x,
+            make(classes, 16, grad=wanted[1]),
+            bias,
+            make.integers(classes, rows),
+            3,
+            smoothing,
+            True,
+            wanted,
+        )
 
     return Sample(name, arguments)
 
@@ -24,7 +32,8 @@ SAMPLES = (
     _sample("two-chunks", 261, 11, 0.1, [True, True, True]),
     _sample("frozen-head", 5, 33, 0.0, [True, False, False]),
     Sample(
-        "recomputed", lambda make: (make(5, 4), make(9, 4), make(9), make.integers(9, 5), 3, 0.0, [False] * 3)
+        "recomputed",
+        lambda make: (make(5, 4), make(9, 4), make(9), make.integers(9, 5), 3, 0.0, True, [False] * 3),
     ),
     _sample("empty", 0, 8, 0.0, [True, True, False]),
 )

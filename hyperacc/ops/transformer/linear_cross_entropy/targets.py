@@ -29,7 +29,7 @@ _with_stale_gradients: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakVa
 
 
 class _Deferred(Tensor):
-    inputs: tuple[Any, ...]
+    inputs: tuple[Tensor, Tensor, Tensor]
     compute: Callable[[], Tensor]
     logits: Tensor | None = None
     fused = False
@@ -62,6 +62,7 @@ class _Fused(Loss[CausalCall]):
 
     kind: Hashable
     recompute: bool
+    own_gemm: bool
 
     def original(self, call: CausalCall, *tensors: Tensor) -> Tensor:
         x, weight, bias, labels = tensors
@@ -69,7 +70,9 @@ class _Fused(Loss[CausalCall]):
 
     def fused(self, call: CausalCall, *tensors: Tensor) -> Tensor | None:
         x, weight, bias, labels = tensors
-        loss = functools.partial(linear_cross_entropy, x, weight, bias=bias, recompute=self.recompute)
+        loss = functools.partial(
+            linear_cross_entropy, x, weight, bias=bias, recompute=self.recompute, own_gemm=self.own_gemm
+        )
         return call.fused(loss, labels)
 
     def writable(self, *tensors: Tensor) -> tuple[int, ...]:
@@ -103,12 +106,14 @@ def _should_recompute(x: Tensor, weight: Tensor) -> bool:
     return id(weight) in _with_stale_gradients and 4 * x.shape[-1] > x.shape[:-1].numel()
 
 
-def _loss(guard: Guard, function: Callable[..., Tensor], args: Args, kwargs: Kwargs) -> Tensor:
+def _loss(
+    own_gemm: bool, guard: Guard, function: Callable[..., Tensor], args: Args, kwargs: Kwargs
+) -> Tensor:
     call, loss = CausalCall.of(function, args, kwargs), None
     if call and isinstance(call.logits, _Deferred) and call.logits.logits is None:
         x, weight, bias = call.logits.inputs
         if len(weight) == call.vocab_size:
-            fused = _Fused(call.kind, _should_recompute(x, weight))
+            fused = _Fused(call.kind, _should_recompute(x, weight), own_gemm)
             loss = guard.run(fused, call, x, weight, bias, call.labels.to(x.device))
         call.logits.fused = loss is not None
     elif getattr(_deferring, "head", None) is not None:
@@ -126,7 +131,7 @@ def _forward(guard: Guard, proceed: Callable[..., Any], model: Any, /, *args: An
     finally:
         _deferring.head = outer
 
-    def final(value: Any) -> Any:
+    def final(value: object) -> object:
         return (None if value.fused else value.materialize()) if isinstance(value, _Deferred) else value
 
     if isinstance(output, dict):
@@ -135,11 +140,12 @@ def _forward(guard: Guard, proceed: Callable[..., Any], model: Any, /, *args: An
 
 
 def find(model: nn.Module, policy: Policy) -> Iterator[Site]:
+    loss = functools.partial(_loss, policy.report.features["matmul"].enabled)
     for module in filter(has_causal_loss, model.modules()):
         head = module.get_output_embeddings()  # type: ignore[operator]
         if isinstance(head, nn.Linear) and type(head).forward is nn.Linear.forward:
             yield Site(module, Interceptor(_forward), expires=False)
-            yield Site(module, loss_interceptor(_loss), expires=False)
+            yield Site(module, loss_interceptor(loss), expires=False)
             yield Site(head, Interceptor(_head), expires=False)
 
 

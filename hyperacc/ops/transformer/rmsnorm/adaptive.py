@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -69,11 +69,12 @@ class Adaptive(Replacement[Conditioned, Tensor, Tensor]):
         return x[index], modulation[index[0]]
 
 
-def identify(module: Any) -> Site | None:
+def identify(module: nn.Module) -> Site | None:
     children, names = dict(module.named_children()), inspection.eps_names(module)
     if len(children) != 1 or len(names) != 1 or not inspection.mentions(module, "rsqrt", "rms_norm"):
         return None
-    ((name, layer),) = children.items()
+    name = next(iter(children))
+    layer = getattr(module, name)
     if getattr(layer, "out_features", 1) % 3 or next(module.parameters(recurse=False), None) is not None:
         return None
     variant, make, width = Adaptive(names[0], name), Maker(torch.float32), layer.out_features // 3

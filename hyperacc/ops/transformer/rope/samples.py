@@ -1,13 +1,11 @@
 """Sample calls of the rotation."""
 
-from typing import Any
-
 from hyperacc import ops
 from hyperacc.ops.core.samples import Case, Maker, Sample, liger
 
 
 def _sample(name: str, x: tuple[int, ...], table: tuple[int, ...], interleaved: bool) -> Sample:
-    def arguments(make: Maker) -> tuple[Any, ...]:
+    def arguments(make: Maker) -> tuple[object, ...]:
         return make(*x), make(*table, grad=False), make(*table, grad=False), interleaved
 
     return Sample(name, arguments)

@@ -52,7 +52,7 @@ class _CenterGradients(torch.autograd.Function):
         ctx.spare = means2d.shape[1] - 2
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         centers = torch.stack([grad[:, 0] * (ctx.width / 2), grad[:, 1] * (ctx.height / 2)], 1)
         return grad, F.pad(centers, (0, ctx.spare)), None, None
 

@@ -152,7 +152,7 @@ class GaussianRasterizationSettings(NamedTuple):
 GaussianRasterizationSettings.__module__ = _MODULE
 
 
-def _members() -> dict[str, Any]:
+def _members() -> dict[str, type]:
     class GaussianRasterizer(nn.Module):
         __module__, __qualname__ = _MODULE, "GaussianRasterizer"
 
@@ -168,7 +168,7 @@ def _members() -> dict[str, Any]:
     return {cls.__name__: cls for cls in (GaussianRasterizationSettings, GaussianRasterizer)}
 
 
-def _camera(settings: Any) -> Camera:
+def _camera(settings: GaussianRasterizationSettings) -> Camera:
     """Callers often leave a batch axis of one on these tensors."""
     view, projection = (
         m.detach().squeeze().transpose(0, -1) for m in (settings.viewmatrix, settings.projmatrix)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -84,7 +82,7 @@ def forward(vertices: Tensor, width: int, height: int, tau: float, mode: int, up
     return image + upstream_slope(image, tau) * (squared - squared.detach())
 
 
-def allocate(vertices: Tensor, width: int, height: int, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def allocate(vertices: Tensor, width: int, height: int, *_: object) -> tuple[Tensor, Tensor, Tensor]:
     """The image, a copy of it that the caller cannot overwrite, and the nearest edges."""
     shape = vertices.shape[0], height, width
     return vertices.new_empty(shape), vertices.new_empty(shape), vertices.new_empty(shape, dtype=torch.int32)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,7 +65,9 @@ def scatter(
     return reduce(widened(feats), voxel, counts, mode).to(feats.dtype), distinct, voxel, counts
 
 
-def dynamic_scatter(feats: Tensor, coors: Tensor, reduce_type: str = "max", return_map: bool = False) -> Any:
+def dynamic_scatter(
+    feats: Tensor, coors: Tensor, reduce_type: str = "max", return_map: bool = False
+) -> tuple[Tensor, ...]:
     """The "max", "mean" or "sum" of feats [N, C] for each distinct row of coors [N, 3], and those rows.
 
     Rows come in ascending order, and those with a negative entry are dropped. A leading column of batch

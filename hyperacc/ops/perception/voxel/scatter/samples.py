@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from hyperacc.ops.core.samples import Maker, Sample
 from hyperacc.ops.perception.voxel.scatter.reference import MAX, MEAN, SUM
 
 
-def _arguments(make: Maker, points: int, channels: int, voxels: int, mode: int) -> tuple[Any, ...]:
+def _arguments(make: Maker, points: int, channels: int, voxels: int, mode: int) -> tuple[object, ...]:
     voxel = (torch.arange(points, dtype=torch.int32, device=make.device) + 1) % (voxels + 1) - 1
     return make(points, channels), voxel, voxel[voxel >= 0].bincount().int(), mode
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from hyperacc.ops.core.samples import Maker, Sample
@@ -12,7 +10,7 @@ from hyperacc.ops.perception.rasterizer.gaussians import tiles
 
 def _call(
     make: Maker, count: int, width: int, height: int, sharpness: float, opacity: tuple[float, float]
-) -> tuple[Any, ...]:
+) -> tuple[object, ...]:
     conic = (sharpness, 2 * sharpness), (-sharpness / 2, sharpness / 2), (sharpness, 2 * sharpness)
     ranges = (0, width), (0, height), *conic, opacity, (1, 5), (9, 9)
     splats = torch.stack([make.uniform(low, high, count, grad=False) for low, high in ranges], 1)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,6 +46,6 @@ def forward(coefficients: Tensor, means: Tensor, eye: Tensor, visible: Tensor, d
     return torch.where(visible, colors.clamp(min=0), 0)
 
 
-def allocate(coefficients: Tensor, means: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def allocate(coefficients: Tensor, means: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     """The colours, and which of them have a gradient."""
     return means.new_empty(means.shape), means.new_empty(means.shape, dtype=torch.bool)

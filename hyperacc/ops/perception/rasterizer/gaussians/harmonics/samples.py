@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from hyperacc.ops.core.samples import Maker, Sample
 
 
-def _call(make: Maker, count: int, stored: int, degree: int) -> tuple[Any, ...]:
+def _call(make: Maker, count: int, stored: int, degree: int) -> tuple[object, ...]:
     return make(count, stored, 3), make(count, 3), make(3, grad=False), make.integers(5, count) > 0, degree
 
 

@@ -65,5 +65,5 @@ def forward(*arguments: Any) -> Tensor:
     return torch.where(drawn[:, None], _splats(tensors, drawn, *settings)[0], 0)
 
 
-def allocate(means: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def allocate(means: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return means.new_empty((means.shape[0], FIELDS)), means.new_empty(means.shape[0], dtype=torch.bool)
