@@ -16,8 +16,10 @@ from torch import nn
 
 import hyperacc
 from hyperacc.guard import probe
+from tests.invisible.stock import unpatched
 
 ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests/data"
 
 
 def feature(name):
@@ -70,9 +72,18 @@ def assert_same(actual, expected, tolerance=1e-5):
 
 
 def as_stock(function, *args, **kwargs):
-    """As in a probe, routes and functions that are patched for the whole process take their original path."""
-    with probe.running():
+    """Call it with hyperacc's patches and dispatcher kernels out of the process.
+
+    An extension that hyperacc supplies has no original. The probe's switch gives it the reference.
+    """
+    with unpatched(), probe.running():
         return function(*args, **kwargs)
+
+
+def process_state():
+    """What hyperacc patches for the whole process, whatever the model."""
+    kernels = {name for name in torch.library._impls if name.startswith("aten/")}
+    return nn.Module.__call__, torch.autograd.backward, list(sys.meta_path), kernels
 
 
 def assert_matches(model, stock, run, tolerance=1e-5):
@@ -189,11 +200,8 @@ def python(code, **kwargs):
 
 
 def upstream_vectors(name):
-    """Third parties' test numbers, which are kept beside the checkout and may be absent."""
-    file = ROOT.parent / "shared/reference/upstream_vectors.json"
-    if not file.exists():
-        pytest.skip("the upstream vectors are not here")
-    return json.loads(file.read_text())[name]
+    """Expected values, each with its source."""
+    return json.loads((DATA / "upstream_vectors.json").read_text())[name]
 
 
 #: What `use_backend` takes, and the device on which each runs here.

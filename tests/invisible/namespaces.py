@@ -39,7 +39,7 @@ class Namespaces:
                 self.owners |= {id(c): (f"{c.__module__}.{c.__qualname__}", c) for c in classes}
                 self.owners[id(module)] = name, module
         self.before = {key: dict(getattr(owner, "__dict__", {})) for key, (_, owner) in self.owners.items()}
-        self.kernels, self.seen = set(torch.library._impls), set()
+        self.kernels, self.finders, self.seen = set(torch.library._impls), list(sys.meta_path), set()
 
     def watch(self, **objects):
         for name, owner in objects.items():
@@ -48,6 +48,8 @@ class Namespaces:
     def changes(self):
         kernels = [name.split("/") for name in torch.library._impls - self.kernels]
         names = {f"aten::{name}" for library, name, _ in kernels if library == "aten"}
+        if sys.meta_path != self.finders:
+            names.add("sys.meta_path")
         for key, (path, owner) in self.owners.items():
             before, now = self.before[key], getattr(owner, "__dict__", {})
             changed = [name for name in now.keys() | before.keys() if now.get(name) is not before.get(name)]

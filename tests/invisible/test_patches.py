@@ -10,7 +10,7 @@ ONLY_ON_A_GPU = {"torch.nn.functional.cross_entropy"}
 def listed():
     rows = [line.split("|")[1] for line in (ROOT / "docs/patches.md").read_text().splitlines() if "|" in line]
     return re.findall(
-        r"`((?:aten::|(?:torch|lightning|accelerate|strategy|trainer)\.)[\w.]+)`", " ".join(rows)
+        r"`((?:aten::|(?:torch|lightning|accelerate|sys|strategy|trainer)\.)[\w.]+)`", " ".join(rows)
     )
 
 

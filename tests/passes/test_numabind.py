@@ -15,9 +15,8 @@ from hyperacc.hardware.topology import Unsure, format_cpus, parse_cpus
 from hyperacc.passes import Job
 from hyperacc.passes.host.numabind import device_indices
 from hyperacc.runtime.ranks import Ranks
-from tests.helpers import ROOT, python
+from tests.helpers import DATA, python
 
-PUBLISHED = ROOT.parent / "shared/reference/topologies.json"
 #: Two sockets of eight cores with SMT, and four devices.
 SMALL = {
     "vendor": "nvidia",
@@ -26,7 +25,7 @@ SMALL = {
     "device_node": [0, 0, 1, 1],
 }
 MACHINES = [SMALL | {"id": vendor, "vendor": vendor} for vendor in ("nvidia", "amd", "ascend")]
-MACHINES += json.loads(PUBLISHED.read_text())["machines"] if PUBLISHED.exists() else []
+MACHINES += json.loads((DATA / "topologies.json").read_text())["machines"]
 EVERY_CPU = frozenset(range(32))
 
 
