@@ -9,7 +9,7 @@ Declare a name at the top of its library's module, and reach it through the decl
     _BASE_SEED.of(iterator)  # an instance's attribute, or None
 
 Any release may drop such a name, so its absence must be safe. Either the default gives the cautious answer,
-or the declaration lists the features that need the name, which ask `missing` and decline.
+or `require` raises, or the declaration lists the features, phases or diagnostics that `missing` turns away.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class Private:
     """The name at the dotted `path` within `module`. Declaring it imports nothing.
 
     For an attribute of instances, `path` goes through the class whose methods set or read it. `since` is the
-    first release with the name, where older ones are supported too.
+    oldest release known to have the name, where a supported one lacks it.
     """
 
     def __init__(self, module: str, path: str, *needed_by: str, since: str | None = None) -> None:
@@ -51,34 +51,36 @@ class Private:
         """Imports the module. A hot path keeps the result."""
         return getattr(self.owner(), self.name, default)
 
+    def require(self) -> Any:
+        """For callers whose failure stops only their own feature."""
+        if (found := self.get()) is None and not self.exists:
+            raise AttributeError(_lacking([self]))
+        return found
+
     def of(self, instance: object, default: Any = None) -> Any:
         return getattr(instance, self.name, default)
 
     @functools.cached_property
     def exists(self) -> bool:
         owner = self.owner()
-        return hasattr(owner, self.name) or (isinstance(owner, type) and _is_used_by(owner, self.name))
+        if isinstance(owner, type):
+            return hasattr(owner, self.name) or _is_used_by(owner, self.name)
+        return owner is not None and hasattr(owner, self.name)
 
 
 def _is_used_by(cls: type, attribute: str) -> bool:
     """A class does not list its instances' attributes, but the code of its methods names them."""
     methods = [member for base in cls.__mro__ for member in vars(base).values() if inspect.isfunction(member)]
     codes = [getattr(inspect.unwrap(method), "__code__", method.__code__) for method in methods]
-    return any(attribute in code.co_names or attribute in code.co_consts for code in codes)
+    return any(attribute in code.co_names + code.co_varnames + code.co_consts for code in codes)
+
+
+def _lacking(names: list[Private]) -> str:
+    return f"it needs {', '.join(map(repr, names))}, which the installed release lacks"
 
 
 def missing(*features: str) -> str | None:
     """Why these features must decline, or None. A library that the job has not imported lacks nothing."""
-    needed = [
-        name for name in DECLARED if name.library in sys.modules and set(features) & set(name.needed_by)
-    ]
-    absent = [repr(name) for name in needed if not name.exists]
-    return f"needs {', '.join(absent)}, which the installed release lacks" if absent else None
-
-
-@functools.cache
-def find(module: str, name: str, default: Any = None) -> Any:
-    try:
-        return getattr(importlib.import_module(module), name, default)
-    except ImportError:
-        return default
+    needed = [name for name in DECLARED if not set(features).isdisjoint(name.needed_by)]
+    absent = [name for name in needed if name.library in sys.modules and not name.exists]
+    return _lacking(absent) if absent else None

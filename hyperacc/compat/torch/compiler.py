@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -12,24 +11,44 @@ from typing import Any
 
 import torch
 
-from hyperacc.compat import find
+from hyperacc.compat import Private
+from hyperacc.compat.torch.modules import children_of
 
 #: Loaded once anything may be compiled.
 COMPILER = "torch._dynamo"
 
+_SKIP_CODE = Private("torch._dynamo.eval_frame", "skip_code", "compile")
+_LOOK_UP_BACKEND = Private(COMPILER, "lookup_backend", "compile")
+_MODE_OPTIONS = Private("torch._inductor", "list_mode_options")
+_SUPPRESS_ERRORS = Private("torch._dynamo.config", "suppress_errors", "compile")
+_BACKWARD_NOW = Private("torch._functorch.config", "force_non_lazy_backward_lowering", since="2.10")
+_RECOMPILE_LIMIT = Private("torch._dynamo.exc", "FailOnRecompileLimitHit", since="2.6")
+_TRANSLATOR = Private("torch._dynamo.symbolic_convert", "InstructionTranslator.current_tx")
+_GUARD_FAILURES = Private("torch._dynamo.utils", "guard_failures")
+_BREAK_REASON = Private("torch._dynamo.output_graph", "OutputGraph.compile_subgraph_reason")
+_WRAPPED_MODULE = Private("torch._dynamo.eval_frame", "OptimizedModule._orig_mod")
+_COMPILED_CALL = Private("torch.nn", "Module._compiled_call_impl", "compile", "channels_last")
+_FRAME_CALLBACK = Private("torch._C", "_dynamo.eval_frame.get_eval_frame_callback", since="2.6")
+_DISABLE = Private("torch", "_disable_dynamo")
+
+#: Gives the base class of failures of tracing, as opposed to errors of the traced code at run time.
+dynamo_error = Private("torch._dynamo.exc", "TorchDynamoException", "compile").get
+restart_error = Private("torch._dynamo.exc", "RestartAnalysis", "compile").get
+inductor_config = Private("torch._inductor.config", "compile_threads").owner
+Private("torch._inductor.config", "fallback_random")
+
 
 def skip_frames(*functions: Any) -> None:
     """Keeps the compiler from starting a graph at these functions. It may still inline them."""
-    if skip := find("torch._dynamo.eval_frame", "skip_code"):
+    if skip := _SKIP_CODE.get():
         for function in functions:
             skip(function.__code__)
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable` for hooks, which is cheap while no compiled function is running."""
-    disabled = getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
-    frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
-    compiler = getattr(frames, "get_eval_frame_callback", lambda: True)
+    disabled = _DISABLE.get(torch.compiler.disable)(function)
+    compiler = _FRAME_CALLBACK.get(lambda: True)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs) if compiler() is None else disabled(*args, **kwargs)
@@ -37,53 +56,39 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _patch_config(module: str, name: str, value: Any) -> AbstractContextManager[Any]:
-    config = importlib.import_module(f"{module}.config")
-    return config.patch(**{name: value}) if hasattr(config, name) else contextlib.nullcontext()
+def _switch_on(setting: Private) -> AbstractContextManager[Any]:
+    return setting.owner().patch(**{setting.name: True}) if setting.exists else contextlib.nullcontext()
 
 
 def can_compile_backward_now() -> bool:
-    return hasattr(importlib.import_module("torch._functorch.config"), "force_non_lazy_backward_lowering")
+    return _BACKWARD_NOW.exists
 
 
 def compile_backward_now() -> AbstractContextManager[Any]:
     """Makes a backward graph's compile errors surface where a backend can catch them."""
-    return _patch_config("torch._functorch", "force_non_lazy_backward_lowering", True)
+    return _switch_on(_BACKWARD_NOW)
 
 
 def eager_on_tracing_errors() -> AbstractContextManager[Any]:
-    return _patch_config("torch._dynamo", "suppress_errors", True)
-
-
-def inductor_config() -> Any:
-    return importlib.import_module("torch._inductor.config")
-
-
-def dynamo_error() -> type[Exception]:
-    """The base class of failures of tracing, as opposed to errors of the traced code at run time."""
-    return find("torch._dynamo.exc", "TorchDynamoException", _Never)
+    return _switch_on(_SUPPRESS_ERRORS)
 
 
 def recompile_limit_error() -> type[Exception]:
-    return find("torch._dynamo.exc", "FailOnRecompileLimitHit", _Never)
-
-
-class _Never(Exception):
-    pass
+    return _RECOMPILE_LIMIT.get(dynamo_error())
 
 
 def compile_backend(name: str, mode: str) -> Callable[..., Any]:
     """The registered backend, with Inductor's mode applied."""
-    backend = find("torch._dynamo", "lookup_backend")(name)
+    backend = _LOOK_UP_BACKEND.require()(name)
     if name != "inductor" or mode == "default":
         return backend
-    patches = find("torch._inductor", "list_mode_options")(mode)
+    patches = _MODE_OPTIONS.require()(mode)
     return lambda graph, inputs: backend(graph, inputs, config_patches=patches)
 
 
 def graph_break(graph: torch.fx.GraphModule) -> str | None:
     """Why and where a captured graph ends early, or None if it reaches the function's end."""
-    cause = getattr(graph, "compile_subgraph_reason", None)
+    cause = _BREAK_REASON.of(graph)
     if cause is None or not getattr(cause, "graph_break", False):
         return None
     frame = cause.user_stack[-1] if cause.user_stack else None
@@ -94,8 +99,8 @@ def graph_break(graph: torch.fx.GraphModule) -> str | None:
 def recompile_cause() -> tuple[CodeType, str] | None:
     """Inside a backend: the function being compiled again and the guard that failed, if any."""
     try:
-        code = find("torch._dynamo.symbolic_convert", "InstructionTranslator").current_tx().f_code
-        failures = find("torch._dynamo.utils", "guard_failures").get(code)
+        code = _TRANSLATOR.require()().f_code
+        failures = _GUARD_FAILURES.require().get(code)
     except AttributeError:
         return None
     # Each earlier compilation reports a failed guard, as "0/2: cause". The latest one tells what changed.
@@ -106,8 +111,5 @@ def recompile_cause() -> tuple[CodeType, str] | None:
 
 def is_compiled(module: torch.nn.Module) -> bool:
     """True for the result of `torch.compile(module)` or `module.compile()`."""
-    return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
-
-
-def restart_error() -> type[Exception]:
-    return find("torch._dynamo.exc", "RestartAnalysis", _Never)
+    is_wrapper = _WRAPPED_MODULE.name in children_of(module) or type(module).__module__.startswith(COMPILER)
+    return is_wrapper or _COMPILED_CALL.of(module) is not None

@@ -9,24 +9,38 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from hyperacc.compat import find
+from hyperacc.compat import Private, missing
 
-_worker_module: Any = getattr(getattr(torch.utils.data, "_utils", None), "worker", None)
+_LOADER = "torch.utils.data.dataloader"
+_GET_ITERATOR = Private(_LOADER, "DataLoader._get_iterator", "dataloader").name
+_WORKER_INFO = Private("torch.utils.data._utils.worker", "WorkerInfo", "dataloader")
+_WAITS = [
+    Private(_LOADER, "_BaseDataLoaderIter.__next__", "step_times"),
+    Private(_LOADER, "_MultiProcessingDataLoaderIter.__init__", "step_times"),
+]
+for _name in ("_dataset_fetcher", "_sampler_iter", "_index_sampler", "_base_seed", "_pin_memory"):
+    Private(_LOADER, f"_SingleProcessDataLoaderIter.{_name}", "dataloader")
+Private(_LOADER, "DataLoader._iterator", "dataloader")
+Private("torch.utils.data._utils.worker", "_worker_info", "dataloader")
+Private("torch", "TypedStorage._untyped_storage", "dataloader")
+Private("torch", "TypedStorage._internal", "dataloader")
+
+#: Gives the class whose `fetch(indices)` loads a batch of a map-style dataset, in whichever process.
+map_fetcher = Private("torch.utils.data._utils.fetch", "_MapDatasetFetcher", "dataloader").get
 
 
 def is_supported() -> bool:
-    has_worker_info = hasattr(_worker_module, "WorkerInfo") and hasattr(_worker_module, "_worker_info")
-    return has_worker_info and hasattr(DataLoader, "_get_iterator") and map_fetcher() is not None
+    return missing("dataloader") is None
 
 
 def makes_own_iterator(loader: Any) -> bool:
-    name = "_get_iterator"
+    name = _GET_ITERATOR
     return name in vars(loader) or getattr(type(loader), name, None) is not getattr(DataLoader, name, None)
 
 
 def wrap_iterator_factory(wrap: Callable[..., None], around: Callable[..., Any]) -> None:
     """Wrap the method, of `(loader)`, that chooses between loading in this process and in workers."""
-    wrap(DataLoader, "_get_iterator", around)
+    wrap(DataLoader, _GET_ITERATOR, around)
 
 
 def forget_persistent_workers(loader: Any) -> None:
@@ -76,15 +90,15 @@ def pinning_setup(iterator: Any) -> Callable[[], None] | None:
 
 def become_worker(number: int, count: int, seed: int, dataset: Any) -> None:
     """Make `get_worker_info()` answer in this process."""
-    info = _worker_module.WorkerInfo(id=number, num_workers=count, seed=seed, dataset=dataset)
-    _worker_module._worker_info = info
+    info = _WORKER_INFO.get()(id=number, num_workers=count, seed=seed, dataset=dataset)
+    _WORKER_INFO.owner()._worker_info = info
 
 
 def split_storage(value: Any) -> tuple[torch.UntypedStorage, torch.dtype | None] | None:
     """The bytes and the dtype of a storage, as pickling a tensor meets it. None for any other object."""
     if type(value) is torch.UntypedStorage:
         return value, None
-    if type(value) is getattr(torch, "TypedStorage", None) and hasattr(value, "_untyped_storage"):
+    if type(value) is torch.TypedStorage:
         return value._untyped_storage, value.dtype
     return None
 
@@ -94,13 +108,6 @@ def join_storage(storage: torch.UntypedStorage, dtype: torch.dtype | None) -> An
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype or torch.uint8, _internal=True)
 
 
-def map_fetcher() -> Any:
-    """The class whose `fetch(indices)` loads a batch of a map-style dataset, in whichever process."""
-    return find("torch.utils.data._utils.fetch", "_MapDatasetFetcher")
-
-
 def loader_waits() -> list[tuple[type, str]]:
     """The methods in which a loop waits for its DataLoader: for a batch, and for workers to start."""
-    names = {"_BaseDataLoaderIter": "__next__", "_MultiProcessingDataLoaderIter": "__init__"}
-    found = [(find("torch.utils.data.dataloader", cls), method) for cls, method in names.items()]
-    return [(cls, method) for cls, method in found if cls]
+    return [(wait.owner(), wait.name) for wait in _WAITS if wait.owner()]

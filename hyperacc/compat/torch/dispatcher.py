@@ -10,13 +10,22 @@ import torch
 from torch.library import Library
 from torch.nn.attention import SDPBackend
 
+from hyperacc.compat import Private
 from hyperacc.compat.torch.compiler import COMPILER, never_compiled, skip_frames
 from hyperacc.runtime.imports import when_imported
 
 Kernel = Callable[..., Any]
 
-_Key = torch._C.DispatchKey
-_NoTorchFunction = torch._C.DisableTorchFunction
+_KEYS = Private("torch._C", "DispatchKey")
+_NO_TORCH_FUNCTION = Private("torch._C", "DisableTorchFunction")
+_DESTROY = Private("torch.library", "Library._destroy")
+_CALL_AT_KEY = Private("torch._ops", "OpOverload._op_dk")
+_choose_attention = Private("torch", "_fused_sdp_choice", "attention").get()
+_Key, _NoTorchFunction = _KEYS.get(), _NO_TORCH_FUNCTION.get()
+
+#: For `operator`.
+FLASH_ATTENTION = Private("torch", "ops.aten._scaled_dot_product_flash_attention_for_cpu").name
+FLASH_ATTENTION_BACKWARD = Private("torch", f"ops.aten.{FLASH_ATTENTION}_backward").name
 
 HANDS_OUT_KERNELS = hasattr(torch.library, "get_kernel")
 #: Another thread may be waiting for the GIL inside a kernel that is taken out, so none is ever freed.
@@ -38,6 +47,7 @@ def override_below_autograd(name: str, around: Kernel) -> Callable[[], None]:
         key, stock = "CPU", torch.library.get_kernel(op, "CPU").call_boxed
     else:
         # An older torch cannot hand out its kernel, so ours takes the free key just above every backend.
+        # https://github.com/pytorch/pytorch/pull/158393
         key, stock = "BackendSelect", functools.partial(_redispatch, op)
     return _register(name, key, around, stock)
 
@@ -68,6 +78,8 @@ def _entry(name: str) -> Kernel:
 
 
 def _register(name: str, key: str, around: Kernel, stock: Kernel) -> Callable[[], None]:
+    for needed in (_KEYS, _NO_TORCH_FUNCTION, _DESTROY, _CALL_AT_KEY):
+        needed.require()
     _newest[name], entry = (around, stock), _entry(name)
     stop_waiting = when_imported(COMPILER, lambda _: skip_frames(entry))
     library = Library("aten", "IMPL")
@@ -84,5 +96,4 @@ def _register(name: str, key: str, around: Kernel, stock: Kernel) -> Callable[[]
 
 def attention_is_decomposed(*args: Any, **kwargs: Any) -> bool:
     """True if torch would compute this call of scaled_dot_product_attention from plain operators."""
-    choose = getattr(torch, "_fused_sdp_choice", None)
-    return choose is not None and choose(*args, **kwargs) == SDPBackend.MATH.value
+    return _choose_attention is not None and _choose_attention(*args, **kwargs) == SDPBackend.MATH.value

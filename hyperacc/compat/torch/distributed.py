@@ -9,13 +9,30 @@ from typing import Any
 
 import torch
 
-from hyperacc.compat import find
+from hyperacc.compat import Private
+
+_C10D = "torch.distributed.distributed_c10d"
+_DEFAULT_STORE = Private(_C10D, "_get_default_store")
+_GROUPS = Private(_C10D, "_world.pg_group_ranks", "flight recorder", "train_timeout_seconds")
+_DUMPERS = [
+    Private("torch._C", "_distributed_c10d._dump_fr_trace", since="2.8"),
+    Private("torch._C", "_distributed_c10d._dump_nccl_trace"),
+    Private("torch_npu", "_C._distributed_c10d._dump_hccl_trace"),
+]
+Private(_C10D, "ProcessGroup._get_backend", "train_timeout_seconds")
+Private(_C10D, "ProcessGroup._device_types", "train_timeout_seconds")
+Private(_C10D, "ProcessGroupGloo._Options._timeout", "train_timeout_seconds")
+Private(_C10D, "ProcessGroupGloo._set_default_timeout")
+
+#: Gives the logger that gets a dict with the key "error" for each collective that raises.
+collective_logger = Private("torch.distributed.c10d_logger", "_c10d_logger", "flight recorder").get
 
 
 def all_gather(gathered: torch.Tensor, own: torch.Tensor, group: Any) -> None:
     """Fill a flat tensor by the collective that torch's SyncBatchNorm uses."""
     dist = torch.distributed
-    if own.device.type == "cpu" or (not torch.compiler.is_compiling() and dist.get_backend(group) == "gloo"):
+    # Gloo may lack the flat form: https://github.com/pytorch/pytorch/pull/104681
+    if own.is_cpu or (not torch.compiler.is_compiling() and dist.get_backend(group) == "gloo"):
         dist.all_gather(list(gathered.split(len(own))), own, group=group)
     elif hasattr(dist, "all_gather_single"):
         dist.all_gather_single(gathered, own, group=group)
@@ -23,19 +40,16 @@ def all_gather(gathered: torch.Tensor, own: torch.Tensor, group: Any) -> None:
         dist.all_gather_into_tensor(gathered, own, group=group)
 
 
-_C10D = "torch.distributed.distributed_c10d"
-
-
 def default_store() -> Any:
     """The default process group's key-value store, or None without a group."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return None
-    return find(_C10D, "_get_default_store", lambda: None)()
+    return _DEFAULT_STORE.require()()
 
 
 def _groups() -> dict[Any, Any]:
     """Each process group, with its members' global ranks."""
-    return dict(getattr(find(_C10D, "_world"), "pg_group_ranks", {}))
+    return dict(_GROUPS.get({}))
 
 
 def process_groups() -> list[tuple[str, str, list[int]]]:
@@ -67,13 +81,4 @@ def set_collective_timeouts(timeout: timedelta) -> Callable[[], None]:
 
 def recorded_collectives() -> list[bytes]:
     """The flight recorders' pickles. Gloo, NCCL and HCCL each have their own."""
-    c10d = getattr(torch._C, "_distributed_c10d", None)
-    dumpers = [getattr(c10d, "_dump_fr_trace", None), getattr(c10d, "_dump_nccl_trace", None)]
-    if "torch_npu" in sys.modules:
-        dumpers.append(getattr(sys.modules["torch_npu"]._C._distributed_c10d, "_dump_hccl_trace", None))
-    return [dump() for dump in dumpers if dump]
-
-
-def collective_logger() -> Any:
-    """Logs a dict with the key "error" for each collective that raises."""
-    return find("torch.distributed.c10d_logger", "_c10d_logger")
+    return [dump.get()() for dump in _DUMPERS if dump.library in sys.modules and dump.get()]

@@ -2,54 +2,92 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from hyperacc.compat import find
+from hyperacc.compat import Private, missing
+from hyperacc.runtime.log import logger
 
-_C: Any = torch._C
+_PYTHON_DISPATCH = "torch.utils._python_dispatch"
+
+
+def _binding(path: str, default: Any) -> Any:
+    """Without one of these, nobody can tell whether a replacement would be seen."""
+    return Private("torch._C", path, "model", "optimizer").get(default)
+
+
+_functorch_active = _binding("_are_functorch_transforms_active", None)
+_is_legacy_batched = _binding("_functorch.is_legacy_batchedtensor", lambda tensor: True)
+_is_forward_grad_enabled = _binding("_is_fwd_grad_enabled", lambda: False)
+_function_mode_count = _binding("_len_torch_function_stack", lambda: 1)
+_dispatch_mode_count = _binding("_len_torch_dispatch_stack", lambda: 1)
+_function_mode_at = _binding("_get_function_stack_at", None)
+_dispatch_mode_at = _binding("_get_dispatch_stack_at", None)
+#: A number for the backward pass that this thread is in, or -1.
+graph_task_id = _binding("_current_graph_task_id", lambda: -1)
+#: A context that steps outside vmap and its kin.
+no_transforms = _binding("_DisableFuncTorch", nullcontext)
+#: A context that hides a probe from modes that count operators, such as selective checkpointing.
+no_dispatch_modes = Private(_PYTHON_DISPATCH, "_disable_current_modes", "model").get(nullcontext)
+_DISPATCH_MODE = Private(_PYTHON_DISPATCH, "TorchDispatchMode", "model")
+Private(_PYTHON_DISPATCH, "TorchDispatchMode._should_skip_dynamo", since="2.14")
+Private("torch.autograd.forward_ad", "_current_level", "model", "optimizer")
+_jit_tracing = Private("torch._C", "_is_tracing").get(torch.jit.is_tracing)
+_top_hooks = Private("torch._C", "_autograd._top_saved_tensors_default_hooks", since="2.8").get()
+
 #: Where the modes live that change no operator: the default device, and selective checkpointing.
-_HARMLESS = ("torch.utils._device", "torch.utils.checkpoint")
+DEFAULT_DEVICE = Private("torch.utils._device", "DeviceContext").module
+_HARMLESS = (DEFAULT_DEVICE, "torch.utils.checkpoint")
+
+
+def stand_back(reason: str) -> None:
+    """Count every later call as transformed, so that it runs the model's own code."""
+    global _functorch_active
+    logger.warning("Replacements stand back, because %s", reason)
+    _functorch_active = lambda: True  # noqa: E731
+
+
+if _reason := missing("model"):
+    stand_back(_reason)
+    _function_mode_at = _dispatch_mode_at = lambda index: None  # an unknown mode, which counts as an observer
 
 
 class OwnMode(TorchFunctionMode):
     """A function mode of ours, which does not count as an observer."""
 
 
+def active_modes() -> list[Any]:
+    functions = map(_function_mode_at, range(_function_mode_count()))
+    return [*functions, *map(_dispatch_mode_at, range(_dispatch_mode_count()))]
+
+
 def has_observer() -> bool:
     """True under a mode that may count, record or change the operators that a model calls."""
-    functions, dispatches = _C._len_torch_function_stack(), _C._len_torch_dispatch_stack()
-    if not (functions or dispatches):
-        return False
-    modes = [*map(_C._get_function_stack_at, range(functions))]
-    modes += map(_C._get_dispatch_stack_at, range(dispatches))
-    return any(not isinstance(mode, OwnMode) and type(mode).__module__ not in _HARMLESS for mode in modes)
+    if _function_mode_count() or _dispatch_mode_count():
+        for mode in active_modes():
+            if not isinstance(mode, OwnMode) and type(mode).__module__ not in _HARMLESS:
+                return True
+    return False
 
 
 def in_backward() -> bool:
     """True inside a backward pass, where a forward call is a recomputation."""
-    return _C._current_graph_task_id() != -1
+    return graph_task_id() != -1
 
 
 def in_custom_function() -> bool:
     """True inside the `forward` of an `autograd.Function`."""
-    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def no_transforms() -> AbstractContextManager[Any]:
-    """Steps outside vmap and its kin."""
-    return getattr(_C, "_DisableFuncTorch", nullcontext)()
+    return not (_is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def has_saved_tensor_hooks() -> bool:
     """True under activation checkpointing and offloading."""
-    if top := getattr(_C._autograd, "_top_saved_tensors_default_hooks", None):
-        return top(False) is not None
+    if _top_hooks:
+        return _top_hooks(False) is not None
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("hooks are in use"):
             return False
@@ -61,8 +99,8 @@ class DrawsRandomNumbers(RuntimeError):
     pass
 
 
-class NoRandomDraws(TorchDispatchMode):
-    """Stops this thread's code before it draws from a global generator."""
+class NoRandomDraws(_DISPATCH_MODE.get(object)):  # type: ignore[misc]
+    """Stops this thread's code before it draws from a global generator. Without its base, entering raises."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -75,25 +113,11 @@ class NoRandomDraws(TorchDispatchMode):
         return op(*args, **kwargs)
 
 
-_functorch_active = getattr(torch._C, "_are_functorch_transforms_active", bool)
-
-
-_legacy_batched = getattr(getattr(torch._C, "_functorch", None), "is_legacy_batchedtensor", lambda _: False)
-
-
-_jit_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
-
-
 def is_transformed() -> bool:
     """True under vmap, torch.func.grad, forward-mode AD or jit.trace, which kernels cannot serve."""
-    return _functorch_active() or _jit_tracing() or getattr(forward_ad, "_current_level", -1) >= 0
+    return _functorch_active() or _jit_tracing() or forward_ad._current_level >= 0
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
     """True for a gradient under `is_grads_batched` or a vectorised Jacobian."""
-    return _legacy_batched(tensor) or _functorch_active()
-
-
-def no_dispatch_modes() -> AbstractContextManager[Any]:
-    """Hides a probe from modes that count operators, such as selective checkpointing."""
-    return find("torch.utils._python_dispatch", "_disable_current_modes", nullcontext)()
+    return _is_legacy_batched(tensor) or _functorch_active()

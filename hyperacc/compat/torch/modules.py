@@ -1,20 +1,41 @@
-"""What a module keeps to itself: its hooks, and BatchNorm's base class."""
+"""What a module keeps to itself: its hooks, its tables of members, and BatchNorm's base class."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
+from hyperacc.compat import Private
+
+
+def _attribute(name: str) -> str:
+    return Private("torch.nn", f"Module.{name}", "model").name
+
+
+#: A module's own tables, by name. Unlike `named_children` and its kin, they keep repeats and None.
+children_of = operator.attrgetter(_attribute("_modules"))
+parameters_of = operator.attrgetter(_attribute("_parameters"))
+buffers_of = operator.attrgetter(_attribute("_buffers"))
+
+_FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+#: Each kind's table on a module, and the one for all modules.
+_HOOKS = [
+    (_attribute(name), Private("torch.nn.modules.module", f"_global{name}", "model").name)
+    for name in (*_FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
+]
+
+BatchNormBase: Any = Private("torch.nn.modules.batchnorm", "_BatchNorm", "syncbn").get(torch.nn.Module)
+Private("torch.nn.modules.batchnorm", "_BatchNorm._check_input_dim", "syncbn")  # its subclasses define it
+_DDP_CHECK = Private("torch.nn.parallel", "DistributedDataParallel._passing_sync_batchnorm_handle")
 
 
 def wrap_sync_batchnorm_check(wrap: Callable[..., None], around: Callable[..., None]) -> None:
     """Wrap the method, of `(ddp, model)`, in which DDP refuses SyncBatchNorm on CPU."""
-    ddp, name = torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle"
-    if hasattr(ddp, name):
-        wrap(ddp, name, around)
+    if _DDP_CHECK.exists:
+        wrap(_DDP_CHECK.owner(), _DDP_CHECK.name, around)
 
 
 def is_scripted(module: torch.nn.Module) -> bool:
@@ -22,17 +43,12 @@ def is_scripted(module: torch.nn.Module) -> bool:
 
 
 def forward_hooks(module: torch.nn.Module) -> list[Any]:
-    return [
-        hook
-        for name in ("_forward_pre_hooks", "_forward_hooks")
-        for hook in getattr(module, name, {}).values()
-    ]
+    return [hook for name in _FORWARD_HOOKS for hook in getattr(module, name, {}).values()]
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """True if calling the module does more than its class's `forward`."""
-    names = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     shared = torch.nn.modules.module
     return "forward" in vars(module) or any(
-        getattr(module, name, True) or getattr(shared, f"_global{name}", None) for name in names
+        getattr(module, own, True) or getattr(shared, for_all, True) for own, for_all in _HOOKS
     )

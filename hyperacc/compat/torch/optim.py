@@ -1,4 +1,4 @@
-"""The private names of torch's optimizers and autograd engine, each behind a test for its presence."""
+"""The private names of torch's optimizers and autograd engine."""
 
 from __future__ import annotations
 
@@ -14,6 +14,9 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from hyperacc.compat import Private
+from hyperacc.compat.torch import modes
+
 Group = dict[str, Any]
 #: One list for each role (parameter, gradient, each kind of state), with one entry for each parameter.
 #: The list of a role that the group's settings do not use is empty.
@@ -22,7 +25,8 @@ Lists = list[list[Any]]
 # Adam, AdamW and SGD step in the same way. After the pre-hooks and the closure, `step` has `_init_group`
 # make missing state and fill some lists for each group, and passes the lists to a public function.
 
-_GATHER = "_init_group"
+_GATHER = Private("torch.optim", "Adam._init_group").name
+_add_to_each = Private("torch", "_foreach_add_", "optimizer").get()
 _ADAM_LISTS = ["params_with_grad", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "state_steps"]
 _LISTS: dict[type[Optimizer], list[str]] = {
     Adam: _ADAM_LISTS,
@@ -113,37 +117,23 @@ def bare_optimizer(optimizer: Optimizer, group: Group) -> Optimizer:
 
 
 def count_up(counters: list[Tensor]) -> None:
-    if add := getattr(torch, "_foreach_add_", None):
-        add(counters, 1)
-    else:
-        for counter in counters:
-            counter.add_(1)
-
-
-_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
-_function_modes = getattr(torch.overrides, "_get_current_function_mode_stack", lambda: [None])
+    _add_to_each(counters, 1)
 
 
 def is_under_a_mode() -> bool:
     """True if a torch mode would see which operators run. The one that sets a default device does not."""
-    return bool(_dispatch_modes()) or any(
-        type(mode).__module__ != "torch.utils._device" for mode in _function_modes()
-    )
+    return any(type(mode).__module__ != modes.DEFAULT_DEVICE for mode in modes.active_modes())
 
-
-# The autograd engine
 
 #: A number that rises whenever this thread adds a node to a graph. Constant where torch does not tell.
-graph_nodes_made: Callable[[], int] = getattr(torch._C._autograd, "_get_sequence_nr", int)
-
-_task_id = getattr(torch._C, "_current_graph_task_id", lambda: -1)
-_running_node = getattr(torch._C, "_current_autograd_node", lambda: None)
-_queue = getattr(getattr(torch.autograd.Variable, "_execution_engine", None), "queue_callback", None)
+graph_nodes_made: Callable[[], int] = Private("torch._C", "_autograd._get_sequence_nr", "step_times").get(int)
+_running_node = Private("torch._C", "_current_autograd_node", "step_times").get()
+_queue = Private("torch.autograd", "Variable._execution_engine.queue_callback", "step_times").get()
 
 
 def backward_pass() -> int | None:
     """A number for the backward pass that this thread is in, or None outside one."""
-    return task if _queue and (task := _task_id()) >= 0 else None
+    return task if _queue and _running_node and (task := modes.graph_task_id()) >= 0 else None
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -151,6 +141,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
     def finished() -> None:
         # A reentrant checkpoint runs a backward pass of its own, inside a node of the outer one.
+        # Each has its own callbacks: https://github.com/pytorch/pytorch/pull/35066
         if (node := _running_node()) is None:
             callback()
             return
@@ -161,5 +152,4 @@ def after_backward(callback: Callable[[], None]) -> None:
 
         handle = node.register_hook(node_finished)
 
-    assert _queue
     _queue(finished)

@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from hyperacc.compat import find
+from hyperacc.compat import Private
+
+_OBSERVERS = {
+    "cuda": Private("torch._C", "_cuda_attach_out_of_memory_observer"),
+    "npu": Private("torch_npu", "_C._npu_attach_out_of_memory_observer"),
+}
+# Other devices' `memory` modules copy these two names.
+Private("torch.cuda.memory", "_record_memory_history", "memory snapshots")
+Private("torch.cuda.memory", "_snapshot", "memory snapshots")
+_TO_SNAPSHOT = Private("torch.cuda._memory_viz", "_profile_to_snapshot")
+_START = Private("torch.autograd.profiler", "_enable_profiler")
+Private("torch.autograd.profiler", "profile.kineto_results")
+
+#: Where torch does not tell, it answers True, since a second profiler would end the first.
+is_profiling = Private("torch.autograd", "_profiler_enabled", "profiler").get(lambda: True)
 
 
 def record_allocations(kind: str, entries: int) -> None:
     """Has the device's allocator keep its last so many events. 0 stops that."""
     record = getattr(torch, kind).memory._record_memory_history
-    record("all", stacks="python", max_entries=entries) if entries else record(None)
+    if entries:
+        record("all", stacks="python", max_entries=entries)
+    else:
+        record(None)
 
 
 def allocator_snapshot(kind: str) -> dict[str, Any]:
@@ -22,20 +38,21 @@ def allocator_snapshot(kind: str) -> dict[str, Any]:
 
 
 def observe_out_of_memory(kind: str, observer: Callable[..., None]) -> None:
-    extension = sys.modules["torch_npu" if kind == "npu" else "torch"]._C
-    if attach := getattr(extension, f"_{kind}_attach_out_of_memory_observer", None):
+    if kind in _OBSERVERS and (attach := _OBSERVERS[kind].get()):
         attach(observer)
 
 
 def profile_as_snapshot(profile: Any) -> dict[str, Any]:
-    return find("torch.cuda._memory_viz", "_profile_to_snapshot")(profile)
+    return _TO_SNAPSHOT.require()(profile)
 
 
-def is_profiling() -> bool:
-    return getattr(torch.autograd, "_profiler_enabled", bool)()
+def raw_events(profile: torch.profiler.profile) -> list[Any]:
+    """A finished profile's events as Kineto recorded them, with each allocation."""
+    recording: Any = profile.profiler
+    return recording.kineto_results.events()
 
 
 def wrap_profiler_start(wrap: Callable[..., None], around: Callable[..., Any]) -> None:
     """Wrap the function with which torch's profilers begin to record."""
-    if hasattr(torch.autograd.profiler, name := "_enable_profiler"):
-        wrap(torch.autograd.profiler, name, around)
+    if _START.exists:
+        wrap(_START.owner(), _START.name, around)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import weakref
 from collections.abc import Callable
@@ -11,20 +12,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyperacc.compat import Private, missing
+from hyperacc.compat.torch import modes
+from hyperacc.compat.torch.compiler import COMPILER
+
 _LARGE = 1 << 18
+
+_USE_COUNT = Private("torch", "Tensor._use_count")
+_FIX_WEAKREF = Private("torch", "Tensor._fix_weakref")
+_VERSION = Private("torch", "Tensor._version", "model", "optimizer", "dataloader")
+_SCRIPTS = [Private("torch._C", name, "channels_last") for name in ("ScriptFunction", "ScriptMethod")]
+# Looking these up imports the compiler, so they are checked only once the job has done that.
+_COMPILED_MARK = Private(COMPILER, "eval_frame._TorchDynamoContext._torchdynamo_orig_callable", "dynamo")
+_CALLBACKS = Private("torch._dynamo.callback", "callback_handler", "dynamo")
+_ever_rising = itertools.count()
 
 
 def _references(reference: weakref.ref[Tensor]) -> int:
     tensor: Any = reference()
-    if hasattr(tensor, "_fix_weakref"):
-        tensor._fix_weakref()  # older releases need this after a tensor has been kept alive by C++ alone
+    # Older releases need this after C++ alone kept it alive: https://github.com/pytorch/pytorch/pull/56017
+    if tensor is not None and _FIX_WEAKREF.exists:
+        tensor._fix_weakref()
     return sys.getrefcount(tensor)
 
 
 @functools.cache
 def _references_of_autograd() -> int | None:
     """The count where only autograd keeps a tensor. None if Python's references cannot be told apart."""
-    if not hasattr(Tensor, "_use_count"):
+    if not _USE_COUNT.exists:
         return None
     factor = torch.ones(1, device="cpu", requires_grad=True)
     saved = factor + 1
@@ -52,7 +67,7 @@ def held_by_python(reference: weakref.ref[Tensor]) -> Tensor | None:
 
 #: A tensor's address, for reading. `data_ptr` would make a copy that has been put off.
 read_address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
-_lazy_clone = getattr(torch, "_lazy_clone", None) if hasattr(Tensor, "const_data_ptr") else None
+_lazy_clone = Private("torch", "_lazy_clone").get() if hasattr(Tensor, "const_data_ptr") else None
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:
@@ -67,23 +82,28 @@ def copy_on_write(tensor: Tensor) -> Tensor:
 
 def script_callables() -> list[type]:
     """TorchScript's functions and methods, whose calls no function mode sees."""
-    return [cls for name in ("ScriptFunction", "ScriptMethod") if (cls := getattr(torch._C, name, None))]
+    return [cls.get() for cls in _SCRIPTS if cls.exists]
 
 
 def is_compiled_function(value: Any) -> bool:
-    return "_torchdynamo_orig_callable" in getattr(value, "__dict__", ())
+    return _COMPILED_MARK.name in getattr(value, "__dict__", ())
 
 
 def before_compiling(callback: Callable[..., None]) -> Callable[[], None]:
     """Have the imported compiler call this before it looks at a frame. Returns the inverse."""
-    handler = sys.modules["torch._dynamo.callback"].callback_handler
+    if reason := missing("dynamo"):
+        modes.stand_back(reason)  # an error would end the job's own import
+        return lambda: None
+    handler = _CALLBACKS.get()
     handler.register_start_callback(callback)
     return lambda: handler.remove_start_callback(callback) if callback in handler.start_callbacks else None
 
 
 def version_counter(tensor: torch.Tensor) -> int:
-    """A number that in-place operations raise."""
-    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+    """A number that in-place operations raise. Where torch does not tell, every call does."""
+    if not _VERSION.exists:
+        return next(_ever_rising)
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def mt19937_state(state: torch.Tensor) -> torch.Tensor | None:
