@@ -13,7 +13,7 @@ import hyperacc
 from hyperacc.hardware import limits
 from hyperacc.hardware.devices import adapter
 from hyperacc.passes import Job
-from hyperacc.passes.dataloader import budget
+from hyperacc.passes.dataloader import spare_cpus
 from tests.helpers import feature, only
 
 MB = 2**20
@@ -118,7 +118,7 @@ def test_a_copy_keeps_subclass_sampler_and_order():
 
 
 @pytest.mark.parametrize("argument", ["sampler", "batch_sampler"])
-def test_the_trial_does_not_run_the_users_sampler(argument, tmp_path):
+def test_the_dry_run_does_not_run_the_users_sampler(argument, tmp_path):
     class Collective(Numbers):
         def __iter__(self):
             (tmp_path / "iterated").touch()
@@ -210,7 +210,7 @@ def test_the_default_is_a_ceiling_lowered_to_spare_cpus(many_cpus):
 def test_on_cpu_the_model_keeps_its_cores(many_cpus, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
     assert tune(DataLoader(Slow())).num_workers == 0
-    assert budget.spare_cpus(Job(adapter("cuda"))) == 4
+    assert spare_cpus(Job(adapter("cuda"))) == 4
 
 
 def test_a_containers_cpu_quota(many_cpus, host):

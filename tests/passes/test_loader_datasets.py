@@ -293,10 +293,10 @@ def test_a_worker_that_dies_or_hangs_costs_no_batch(sent, reason, monkeypatch):
             os.kill(os.getpid(), sent)
         return index
 
-    monkeypatch.setattr("hyperacc.passes.dataloader.pool._GRACE", 0.1)
+    monkeypatch.setattr("hyperacc.passes.dataloader.workers._GRACE", 0.1)
     loader = with_workers(DataLoader(Calls(load)))
     if sent == signal.SIGSTOP:
-        loader.num_workers.link.plan.patience = 0.5
+        loader.num_workers.link.added.timeout = 0.5
     assert [int(batch) for batch in loader] == list(range(24))
     assert reason in feature("dataloader")["reason"]
 

@@ -14,6 +14,7 @@ import tempfile
 import zlib
 from dataclasses import dataclass, field
 from multiprocessing import reduction
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from torch import Tensor, UntypedStorage
 from hyperacc.compat.torch import dataloader as private
 
 _PROTOCOL = 4
+_HOST_MEMORY = torch.device("cpu")
 
 
 class DeviceError(Exception):
@@ -36,7 +38,7 @@ def memory(storage: UntypedStorage) -> memoryview:
 
 
 def _allocate(size: int, pinned: bool = False) -> UntypedStorage:
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned).untyped_storage()
+    return torch.empty(size, dtype=torch.uint8, device=_HOST_MEMORY, pin_memory=pinned).untyped_storage()
 
 
 @dataclass
@@ -65,11 +67,11 @@ class _Pickler(pickle.Pickler):
         self.pinnable = True
         self._numbers: dict[tuple[int, int], int] = {}
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: object) -> tuple[int, torch.dtype | None] | None:
         if (found := private.split_storage(value)) is None:
             return None
         storage, dtype = found
-        if storage.device.type != "cpu":
+        if storage.device != _HOST_MEMORY:
             raise DeviceError
         key = storage.data_ptr(), storage.nbytes()
         if key not in self._numbers or not storage.nbytes():
@@ -77,10 +79,10 @@ class _Pickler(pickle.Pickler):
             self.storages.append(storage)
         return self._numbers[key], dtype
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if not isinstance(value, Tensor):
             return NotImplemented
-        if value.device.type != "cpu" or value.grad_fn:
+        if not value.is_cpu or value.grad_fn:
             raise DeviceError
         strided = value.layout is torch.strided and not value.is_nested
         self.pinnable &= strided and 0 not in value.stride()
@@ -95,18 +97,19 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(packed.data))
         self._storages = packed.storages
 
-    def persistent_load(self, key: Any) -> Any:
+    def persistent_load(self, key: tuple[int, torch.dtype | None]) -> Any:
         number, dtype = key
         return private.join_storage(self._storages[number], dtype)
 
 
-def pack(value: Any) -> Packed:
-    pickler = _Pickler(file := io.BytesIO())
+def pack(value: object) -> Packed:
+    file = io.BytesIO()
+    pickler = _Pickler(file)
     pickler.dump(value)
     return Packed(file.getvalue(), pickler.storages, pickler.pinnable)
 
 
-def dumps(value: Any) -> list[bytes]:
+def dumps(value: object) -> list[bytes]:
     """For a small value, such as a batch's indices. Unlike pickle's, the result holds no address."""
     packed = pack(value)
     return [packed.data, *(bytes(memory(storage)) for storage in packed.storages)]
@@ -119,7 +122,7 @@ def loads(parts: list[bytes]) -> Any:
     return Packed(parts[0], storages).unpack()
 
 
-def send(connection: Any, header: Any, packed: Packed) -> None:
+def send(connection: Connection, header: object, packed: Packed) -> None:
     """Pass the batch in a file without a name, so that the sender need not wait for the receiver."""
     in_memory = hasattr(os, "memfd_create")
     with open(os.memfd_create("batch"), "wb") if in_memory else tempfile.TemporaryFile() as file:
@@ -130,7 +133,7 @@ def send(connection: Any, header: Any, packed: Packed) -> None:
         reduction.send_handle(connection, file.fileno(), 0)
 
 
-def receive(connection: Any, pinned: bool) -> tuple[Any, Packed]:
+def receive(connection: Connection, pinned: bool) -> tuple[Any, Packed]:
     with open(reduction.recv_handle(connection), "rb") as file:
         header, data, sizes = pickle.load(file)
         storages = [_allocate(size, pinned) for size in sizes]
