@@ -30,7 +30,7 @@ def sample(model):
 
 
 def use_backend(monkeypatch, backend):
-    monkeypatch.setattr("hyperacc.passes.model.compile.compile_backend", lambda name, mode: backend)
+    monkeypatch.setattr("hyperacc.compat.torch.compiler.compile_backend", lambda name, mode: backend)
 
 
 def test_auto_leaves_cpu_models_eager():

@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import queue
+import sys
 import threading
+import types
 from collections.abc import Callable, Hashable
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,16 +17,43 @@ import torch
 from torch import nn
 
 from hyperacc.compat.torch import modes, tensors
-from hyperacc.compat.torch.compiler import COMPILER
+from hyperacc.compat.torch.compiler import COMPILER, is_compiled
+from hyperacc.compat.torch.modules import forward_hooks, has_hooks, is_scripted
 from hyperacc.guard import probe
+from hyperacc.guard.premises import Reach
 from hyperacc.passes.base import Declined, Pass
-from hyperacc.passes.model.channels_last import foreign
 from hyperacc.passes.model.channels_last.region import Region
 from hyperacc.runtime import interception
 from hyperacc.runtime.edits import Edits, Shared
 from hyperacc.runtime.imports import when_imported
 
 _CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
+#: Their compiled code reaches a tensor only through its Python methods, if at all.
+_TRUSTED_PACKAGES = frozenset({"torch", "numpy", *sys.stdlib_module_names})
+#: Under any function mode they leave their fast path, which treats padding differently.
+_FAST_PATH_MODULES = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
+#: A mode belongs to one thread, and is off inside a custom function.
+_BEYOND_MODES = (torch.autograd.Function, threading.Thread, queue.Queue, queue.SimpleQueue, Executor)
+
+
+def _bypasses_modes(value: object) -> bool:
+    if isinstance(value, tuple(tensors.script_callables())):
+        return True
+    if isinstance(value, type):
+        return issubclass(value, _BEYOND_MODES)
+    if isinstance(value, types.BuiltinFunctionType):
+        home = (value.__module__ or "builtins").partition(".")[0]
+        return home not in _TRUSTED_PACKAGES or _bypasses_modes(value.__self__)
+    return inspect.isfunction(value) and tensors.is_compiled_function(value)
+
+
+def _is_opaque(module: nn.Module) -> bool:
+    """Whether its own code or hooks, not its children's, may use a tensor where no function mode sees it."""
+    if isinstance(module, _FAST_PATH_MODULES) or is_compiled(module) or is_scripted(module):
+        return True
+    if type(module).__module__.startswith("torch.nn.") and not has_hooks(module):
+        return False
+    return any(map(_bypasses_modes, Reach(module, hooks=True).values(module)))
 
 
 class _Thread(threading.local):
@@ -34,19 +66,21 @@ _thread = _Thread()
 
 
 @dataclass
-class _History:
+class _CallHistory:
     """What the earlier calls of one module have shown."""
 
-    #: Conversions that reached no second convolution, and so only cost time.
-    idle: set[Hashable] = field(default_factory=set)
-    is_dormant: bool = False
-    #: The module's makeup when it was last examined, and the verdict.
-    makeup: list[Hashable] | None = None
+    #: Chains that reached no second convolution, and so only cost time.
+    useless_starts: set[Hashable] = field(default_factory=set)
+    #: No later call gets a region.
+    is_disabled: bool = False
+    #: The modules within, with their classes and hooks, when `is_opaque` was last worked out.
+    structure: list[Hashable] | None = None
     is_opaque: bool = False
 
     def has_become_opaque(self, root: nn.Module) -> bool:
-        if (makeup := foreign.makeup(root)) != self.makeup:
-            self.makeup, self.is_opaque = makeup, any(map(foreign.is_opaque, root.modules()))
+        structure: list[Hashable] = [(id(m), type(m), *map(id, forward_hooks(m))) for m in root.modules()]
+        if structure != self.structure:
+            self.structure, self.is_opaque = structure, any(map(_is_opaque, root.modules()))
         return self.is_opaque
 
 
@@ -60,7 +94,7 @@ def _script_called(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         region.is_suspended = False
 
 
-def _compilation_starts(*_: Any) -> None:
+def _compilation_starts(*_: object) -> None:
     if _thread.region is not None:
         _thread.region.suspend()
 
@@ -79,7 +113,7 @@ _unseen_calls = Shared(_watch_unseen_calls)
 
 def _roots(model: nn.Module) -> list[nn.Module]:
     """The modules that have a convolution and nothing opaque within. The outermost that is called acts."""
-    opaque = {id(module) for module in model.modules() if foreign.is_opaque(module)}
+    opaque = {id(module) for module in model.modules() if _is_opaque(module)}
     return [
         module
         for module in model.modules()
@@ -106,43 +140,43 @@ class ChannelsLast(Pass):
         _unseen_calls.acquire(self.edits)
         for root in roots:
             interception.intercept(
-                root, "forward", self.name, functools.partial(self._call, _History()), self.edits
+                root, "forward", self.name, functools.partial(self._call, _CallHistory()), self.edits
             )
         self.outcome.note("between convolutions")
         self.outcome.waiting = True
 
-    def _call(self, history: _History, proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if _thread.inside or (not history.is_dormant and history.has_become_opaque(args[0])):
+    def _call(self, history: _CallHistory, proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if _thread.inside or (not history.is_disabled and history.has_become_opaque(args[0])):
             return proceed(*args, **kwargs)
         _thread.inside = True
         try:
-            if history.is_dormant or self._stands_back():
+            if history.is_disabled or self._must_run_stock():
                 return proceed(*args, **kwargs)
             return self._within_region(history, functools.partial(proceed, *args, **kwargs))
         finally:
             _thread.inside, _thread.region = False, None
 
-    def _stands_back(self) -> bool:
+    def _must_run_stock(self) -> bool:
         # The compiler chooses layouts itself.
-        is_compiled = self.report.features["compile"].status in ("pending", "applied")
-        return is_compiled or modes.in_backward() or modes.in_custom_function() or probe.must_be_stock()
+        compiles = self.report.features["compile"].status in ("pending", "applied")
+        return compiles or modes.in_backward() or modes.in_custom_function() or probe.must_be_stock()
 
-    def _within_region(self, history: _History, forward: Callable[[], Any]) -> Any:
+    def _within_region(self, history: _CallHistory, forward: Callable[[], Any]) -> Any:
         # Under deterministic algorithms, a step must compute alike whether or not the job was resumed.
         learns = self.auto and not torch.are_deterministic_algorithms_enabled()
-        region = _thread.region = Region(self.outcome, history.idle)
+        region = _thread.region = Region(self.outcome, history.useless_starts)
         try:
             with region:
                 result = forward()
         finally:
-            region.converted.restore_all()
+            region.tracker.restore_all()
         if region.is_suspended:
-            history.is_dormant = True
+            history.is_disabled = True
             self.outcome.note("left off around compiled code")
-        elif learns and region.entries:
-            history.idle |= region.entries - region.paid
-            history.is_dormant = not region.paid
-            if history.is_dormant:
+        elif learns and region.chain_starts:
+            history.useless_starts |= region.chain_starts - region.useful_starts
+            history.is_disabled = not region.useful_starts
+            if history.is_disabled:
                 self.outcome.note("left off where the layout reaches no second convolution")
         return result
 

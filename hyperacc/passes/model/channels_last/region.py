@@ -1,80 +1,122 @@
 """One call of a module, within which activations may be in channels_last.
 
-A function mode sees each use of a converted tensor. One that is not known to be blind to layout finds the
+A function mode sees each use of a converted tensor. One that is not known to be layout-agnostic finds the
 tensor restored, and so does whoever holds one when the call ends.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperacc.compat.torch import modes
-from hyperacc.compat.torch.modes import is_transformed
 from hyperacc.outcomes import Outcome
-from hyperacc.passes.model.channels_last import blind, strides
-from hyperacc.passes.model.channels_last.converted import SEQUENCES, Converted, Mark
+from hyperacc.passes.model.channels_last import layouts
+from hyperacc.passes.model.channels_last.layouts import SEQUENCES, LayoutTracker, Record
 
+Function = Callable[..., Any]
+Kwargs = dict[str, Any]
 _PLAIN = (Tensor, nn.Parameter)
 
 
+def _functions(owners: tuple[object, ...], names: str) -> frozenset[Function]:
+    return frozenset(
+        getattr(owner, name) for owner in owners for name in names.split() if hasattr(owner, name)
+    )
+
+
+# The layout-agnostic functions. Each gives the same values in either layout and draws no random numbers.
+_CONVOLUTIONS = _functions((torch,), "conv2d conv_transpose2d")
+
+#: They read neither values nor strides.
+_METADATA = _functions(
+    (Tensor,), "dim size numel ndimension is_floating_point __len__ new_empty new_zeros new_ones"
+)
+_METADATA |= {
+    getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad", "is_cuda")
+}
+
+_ACTIVATIONS = "relu relu6 leaky_relu elu gelu silu mish hardswish hardsigmoid hardtanh sigmoid tanh clamp"
+_ARITHMETIC = "add sub mul div"
+_POOLS = "max_pool2d avg_pool2d adaptive_avg_pool2d mean"
+
+#: They return a new tensor and no alias, or with `inplace=True` their first argument.
+_OUT_OF_PLACE = _functions(
+    (torch, F, Tensor), f"{_ACTIVATIONS} {_ARITHMETIC} {_POOLS} batch_norm interpolate cat"
+)
+
+#: They write to their first argument.
+_IN_PLACE = _functions(
+    (torch, F, Tensor), " ".join(f"{name}_" for name in f"{_ACTIVATIONS} {_ARITHMETIC}".split())
+)
+
+#: They return parts of their first argument.
+_SPLITS = _functions((torch, Tensor), "chunk split")
+
+_DROPOUTS = _functions((F,), "dropout dropout2d")
+
+
+def _is_inactive_dropout(function: Function, kwargs: Kwargs) -> bool:
+    """Such a dropout returns its input."""
+    return function in _DROPOUTS and not (kwargs.get("training", True) and kwargs.get("p", 0.5))
+
+
 class Region(modes.OwnMode):
-    def __init__(self, outcome: Outcome, idle: Collection[Hashable]) -> None:
+    def __init__(self, outcome: Outcome, useless_starts: Collection[Hashable]) -> None:
         super().__init__()
-        self.converted = Converted()
-        #: The convolutions whose output could be converted, and those from which it reached another one.
-        self.entries: set[Hashable] = set()
-        self.paid: set[Hashable] = set()
+        self.tracker = LayoutTracker()
+        #: The convolutions whose output could be converted, each by its position and its weight's shape.
+        self.chain_starts: set[Hashable] = set()
+        #: Those from which the layout reached another convolution.
+        self.useful_starts: set[Hashable] = set()
         #: Code is running that would be given a converted tensor unseen.
         self.is_suspended = False
-        self._outcome, self._idle = outcome, idle
+        self._outcome, self._useless_starts = outcome, useless_starts
 
     def suspend(self) -> None:
         self.is_suspended = True
-        self.converted.restore_all()
+        self.tracker.restore_all()
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or not (self.converted.marks or function in blind.CONVOLUTIONS):
+        if torch.compiler.is_compiling() or not (self.tracker.records or function in _CONVOLUTIONS):
             return function(*args, **kwargs)
         if self.is_suspended:
             return function(*args, **kwargs)
-        if modes.in_custom_function() or is_transformed():
-            self.converted.restore_all()
+        if modes.in_custom_function() or modes.is_transformed():
+            self.tracker.restore_all()
             return function(*args, **kwargs)
-        if function in blind.METADATA or blind.does_nothing(function, kwargs):
+        if function in _METADATA or _is_inactive_dropout(function, kwargs):
             return function(*args, **kwargs)
-        marks = self.converted.among((*args, *kwargs.values()))
-        if marks and self._is_blind(function, args, kwargs):
-            return self._keep(function, args, kwargs, marks)
-        for mark in marks:
-            self.converted.restore(mark)
+        records = self.tracker.among((*args, *kwargs.values()))
+        if records and self._is_layout_agnostic(function, args, kwargs):
+            return self._call_in_layout(function, args, kwargs, records)
+        for record in records:
+            self.tracker.restore(record)
         result = function(*args, **kwargs)
-        if function in blind.CONVOLUTIONS and len(args) > 1:
-            self._enter(result, args[1])
+        if function in _CONVOLUTIONS and len(args) > 1:
+            self._start_chain(result, args[1])
         return result
 
-    def _is_blind(self, function: Any, args: Any, kwargs: Any) -> bool:
-        if not args or "out" in kwargs or _is_watched():
+    def _is_layout_agnostic(self, function: Function, args: Any, kwargs: Kwargs) -> bool:
+        if not args or "out" in kwargs or _are_strides_visible():
             return False
-        first = self.converted.marks.get(id(args[0]))
-        if function in blind.SPLITS:
+        first = self.tracker.records.get(id(args[0]))
+        if function in _SPLITS:
             # In inference mode a part does not keep the whole alive.
             return first is not None and first.whole is None and not args[0].is_inference()
-        if function in blind.IN_PLACE or kwargs.get("inplace"):
-            if (
-                first is None
-                or first.whole
-                or first.parts
-                or not (function in blind.IN_PLACE or function in blind.COMPUTING)
-            ):
-                return False
-        elif function not in blind.COMPUTING and not (
-            function in blind.CONVOLUTIONS and first and args[0].is_floating_point()
-        ):
+        if function in _IN_PLACE or kwargs.get("inplace"):
+            has_no_alias = first is not None and not first.whole and not first.parts
+            is_known = has_no_alias and (function in _IN_PLACE or function in _OUT_OF_PLACE)
+        elif function in _CONVOLUTIONS:
+            is_known = first is not None and args[0].is_floating_point()
+        else:
+            is_known = function in _OUT_OF_PLACE
+        if not is_known:
             return False
         for value in kwargs.values():
             if isinstance(value, Tensor) and value.dim() > 1:
@@ -82,60 +124,62 @@ class Region(modes.OwnMode):
         # Beside any other layout, stock's result would not be contiguous either.
         operands = args[0] if isinstance(args[0], SEQUENCES) else args
         for t in operands:
-            is_other = isinstance(t, Tensor) and id(t) not in self.converted.marks
-            if is_other and not (type(t) in _PLAIN and t.dim() <= 4 and strides.is_stock(t)):
+            is_other = isinstance(t, Tensor) and id(t) not in self.tracker.records
+            if is_other and not (type(t) in _PLAIN and t.dim() <= 4 and layouts.has_stock_strides(t)):
                 return False
         return True
 
-    def _keep(self, function: Any, args: Any, kwargs: Any, marks: list[Mark]) -> Any:
-        origins = marks[0].origins
-        for mark in marks:
-            mark.was_used = True
-            if mark.origins is not origins:
-                origins |= mark.origins
-        if function in blind.SPLITS:
+    def _call_in_layout(self, function: Function, args: Any, kwargs: Kwargs, records: list[Record]) -> Any:
+        origins = records[0].origins
+        for record in records:
+            record.was_used = True
+            if record.origins is not origins:
+                origins |= record.origins
+        if function in _SPLITS:
             parts = function(*args, **kwargs)
             stock = torch.empty(args[0].shape, device="meta")
-            self.converted.add_parts(marks[0], parts, function(stock, *args[1:], **kwargs))
+            self.tracker.add_parts(records[0], parts, function(stock, *args[1:], **kwargs))
             return parts
-        if function in blind.CONVOLUTIONS:
+        if function in _CONVOLUTIONS:
             result = self._convolve(function, args, kwargs)
-            self.paid |= origins
+            self.useful_starts |= origins
         else:
-            result = function(*map(self._guarded, args), **kwargs)
-        if id(result) not in self.converted.marks and not strides.is_stock(result):
-            self.converted.add(result, origins)
+            result = function(*map(self._shield_gradient, args), **kwargs)
+        if id(result) not in self.tracker.records and not layouts.has_stock_strides(result):
+            self.tracker.add(result, origins)
         return result
 
-    def _guarded(self, value: Any) -> Any:
+    def _shield_gradient(self, value: object) -> object:
+        """Keep a channels_last gradient from reaching an operand that is in stock's layout."""
         if isinstance(value, Tensor):
-            return value if id(value) in self.converted.marks else strides.guard_gradient(value)
-        is_list_of_tensors = isinstance(value, SEQUENCES) and value and isinstance(value[0], Tensor)
-        return [*map(self._guarded, value)] if is_list_of_tensors else value
+            return value if id(value) in self.tracker.records else layouts.with_contiguous_gradient(value)
+        if isinstance(value, SEQUENCES) and value and isinstance(value[0], Tensor):
+            return [*map(self._shield_gradient, value)]
+        return value
 
-    def _convolve(self, function: Any, args: Any, kwargs: Any) -> Tensor:
+    def _convolve(self, function: Function, args: Any, kwargs: Kwargs) -> Tensor:
         self._outcome.calls += 1
         result = function(*args, **kwargs)
         if result.grad_fn is not None:
-            result.grad_fn.register_hook(strides.stock_weight_gradient)
+            result.grad_fn.register_hook(layouts.contiguous_weight_gradient)
         return result
 
-    def _enter(self, output: Any, weight: Tensor) -> None:
+    def _start_chain(self, output: Any, weight: Tensor) -> None:
         """Convert the output of a chain's first convolution, which has run and saved as in stock."""
         is_real = type(output) is Tensor and not (output.is_meta or output.is_complex())
-        is_image = is_real and output.dim() == 4 and strides.is_stock(output)
-        if not is_image or output.is_contiguous(memory_format=torch.channels_last) or _is_watched():
+        is_image = is_real and output.dim() == 4 and layouts.has_stock_strides(output)
+        if not is_image or output.is_contiguous(memory_format=torch.channels_last) or _are_strides_visible():
             return
-        entry = len(self.entries), weight.shape
-        self.entries.add(entry)
-        if entry not in self._idle:
-            strides.rearrange(output, torch.channels_last)
+        start = len(self.chain_starts), weight.shape
+        self.chain_starts.add(start)
+        if start not in self._useless_starts:
+            layouts.set_layout(output, torch.channels_last)
             if output.requires_grad:
-                output.register_hook(strides.stock_gradient)
-            self.converted.add(output, frozenset([entry]))
+                output.register_hook(layouts.contiguous_gradient)
+            self.tracker.add(output, frozenset([start]))
             self._outcome.calls += 1
 
 
-def _is_watched() -> bool:
+def _are_strides_visible() -> bool:
     """Saved-tensor hooks and modes see strides, and checkpointing recomputes outside the region."""
     return modes.has_saved_tensor_hooks() or modes.has_observer()

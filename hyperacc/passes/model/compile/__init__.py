@@ -7,24 +7,13 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hyperacc.compat.torch.compiler import (
-    can_compile_backward_now,
-    compile_backend,
-    compile_backward_now,
-    dynamo_error,
-    eager_on_tracing_errors,
-    graph_break,
-    inductor_config,
-    is_compiled,
-    recompile_cause,
-    recompile_limit_error,
-    restart_error,
-)
+from hyperacc.compat.torch import compiler
 from hyperacc.compat.torch.modes import is_transformed
 from hyperacc.errors import ConfigError, StrictError, summary
 from hyperacc.guard import probe
@@ -34,6 +23,8 @@ from hyperacc.passes.model.compile import regions
 from hyperacc.runtime import interception
 from hyperacc.runtime.edits import Edits, Shared
 from hyperacc.runtime.log import logger
+
+Call = Callable[..., Any]
 
 #: Training, validation and one changing size explain this many compilations of a function.
 _EXPECTED_RECOMPILES = 3
@@ -50,7 +41,7 @@ _thread = _Thread()
 _hidden: dict[tuple[type, str], Shared] = {}
 
 
-def _entry(cls: type, name: str) -> Callable[..., Any]:
+def _entry(cls: type, name: str) -> Call:
     """The function at which a class's method is compiled."""
     method = interception.definition(cls, name)[1]
 
@@ -70,7 +61,7 @@ def _hide_from_compiler(cls: type, name: str, edits: Edits) -> None:
     _hidden.setdefault((owner, name), Shared(install)).acquire(edits)
 
 
-def _holds_tensor(value: Any, depth: int = 3) -> bool:
+def _holds_tensor(value: object, depth: int = 3) -> bool:
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):
@@ -80,7 +71,7 @@ def _holds_tensor(value: Any, depth: int = 3) -> bool:
 
 class Compile(Pass):
     def declines(self, target: nn.Module) -> str | None:
-        if any(map(is_compiled, target.modules())):
+        if any(map(compiler.is_compiled, target.modules())):
             return "the model is already compiled"
         if self.must_keep_random_draws:
             return DETERMINISTIC
@@ -88,36 +79,34 @@ class Compile(Pass):
             return None
         too_old = "with this torch, a backward graph that fails to compile ends the job; set compile=True"
         reason = self.device.against_compile()
-        return reason or (None if can_compile_backward_now() else too_old)
+        return reason or (None if compiler.can_compile_backward_now() else too_old)
 
     def apply(self, target: nn.Module) -> None:
-        name = self.options["compile_backend"]
-        if name not in (known := torch.compiler.list_backends(exclude_tags=())):
-            if name.lower() not in known:
-                allowed = ", ".join(["eager", "aot_eager", *torch.compiler.list_backends()])
-                raise ConfigError(
-                    f"compile_backend cannot be {name!r}. Allowed: {allowed}.{suggestion(name, known)}"
-                )
+        name, known = self.options["compile_backend"], torch.compiler.list_backends(exclude_tags=())
+        if name not in known and name.lower() in known:
             name = name.lower()
-        self._inner = compile_backend(name, self.options["compile_mode"])
-        self._compiled: dict[object, Callable[..., Any] | None] = {}
-        self._recompiles: collections.Counter[Any] = collections.Counter()
+        if name not in known:
+            allowed = ", ".join(["eager", "aot_eager", *torch.compiler.list_backends()])
+            hint = suggestion(name, known)
+            raise ConfigError(f"compile_backend cannot be {name!r}. Allowed: {allowed}.{hint}")
+        self._user_backend = compiler.compile_backend(name, self.options["compile_mode"])
+        self._compiled: dict[object, Call | None] = {}
+        self._recompiles: collections.Counter[CodeType] = collections.Counter()
         self._graphs = 0
         self._entered = self._warned = False
         self._strict_error: StrictError | None = None
-        self._limit_workers()
-        if not [module for module in self._regions(target) if self._intercept(module)]:
+        self._limit_compile_threads()
+        modules = regions.modules(target, self.options["compile_drilldown_threshold"])
+        intercepted = [self._intercept(module) for module in modules]
+        if not any(intercepted):
             raise Declined("no module of the model can be compiled in place")
         self.outcome.count("graphs", 0)
         self.outcome.note(f"{name}; random masks may differ from stock")
         self.outcome.waiting = True
 
-    def _regions(self, target: nn.Module) -> list[nn.Module]:
-        return list(regions.modules(target, self.options["compile_drilldown_threshold"]))
-
-    def _limit_workers(self) -> None:
+    def _limit_compile_threads(self) -> None:
         if (workers := self.options["compile_max_parallel"]) is not None:
-            config = inductor_config()
+            config = compiler.inductor_config()
             before = config.compile_threads
             config.compile_threads = workers
             self.edits.on_undo(lambda: setattr(config, "compile_threads", before))
@@ -137,7 +126,9 @@ class Compile(Pass):
                 _hide_from_compiler(type(module), name, self.edits)
         return True
 
-    def _call(self, shapes: int, name: str, proceed: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(
+        self, shapes: int, name: str, proceed: Call, module: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
         if _thread.inside or probe.is_running():
             return proceed(module, *args, **kwargs)
         key = (type(module), name, shapes)
@@ -161,17 +152,18 @@ class Compile(Pass):
         finally:
             _thread.inside = False
 
-    def _run(self, key: object, compiled: Any, eagerly: Any, args: Any, kwargs: Any) -> Any:
-        whole = self.options["compile_fullgraph"]
+    def _run(self, key: object, compiled: Call, eagerly: Call, args: Any, kwargs: Any) -> Any:
+        fullgraph = self.options["compile_fullgraph"]
         try:
-            with contextlib.nullcontext() if whole else eager_on_tracing_errors():
+            with contextlib.nullcontext() if fullgraph else compiler.eager_on_tracing_errors():
                 result = compiled(*args, **kwargs)
-        except (dynamo_error(), recompile_limit_error()) as error:
-            if not whole:
+        except (compiler.dynamo_error(), compiler.recompile_limit_error()) as error:
+            if not fullgraph:
                 raise
             problem = summary(error)
         else:
-            self.outcome.calls += self._graphs > 0
+            if self._graphs:
+                self.outcome.calls += 1
             if error_of_backend := self._strict_error:
                 self._strict_error = None
                 raise error_of_backend
@@ -183,12 +175,12 @@ class Compile(Pass):
         self.fault(f"{type(args[0]).__name__} runs eagerly, because it is not one graph ({problem})")
         return result
 
-    def _backend(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    def _backend(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Call:
         self._explain(graph)
         try:
-            with compile_backward_now():
-                compiled = self._inner(graph, inputs)
-        except restart_error():
+            with compiler.compile_backward_now():
+                compiled = self._user_backend(graph, inputs)
+        except compiler.restart_error():
             raise  # torch's own request to trace again
         except Exception as error:
             try:
@@ -201,23 +193,23 @@ class Compile(Pass):
         return compiled
 
     def _explain(self, graph: torch.fx.GraphModule) -> None:
-        events = {"graph_breaks": graph_break(graph), "recompiles": None}
-        if recompile := recompile_cause():
-            code, events["recompiles"] = recompile
+        self._list_event("graph_breaks", "graph break", compiler.graph_break(graph))
+        if recompile := compiler.recompile_cause():
+            code, cause = recompile
             self._recompiles[code] += 1
             if self._recompiles[code] > _EXPECTED_RECOMPILES and not self._warned:
                 self._warned = True
-                message = (
-                    f"{code.co_name} keeps recompiling, and runs eagerly beyond torch's limit: {recompile[1]}"
-                )
+                message = f"{code.co_name} keeps recompiling, and runs eagerly beyond torch's limit: {cause}"
                 self.outcome.note(message)
                 logger.warning("[compile] %s", message)
-        for kind, event in events.items():
-            if event and self.options["compile_explain"]:
-                listed = self.outcome.details.setdefault(kind, [])
-                if event not in listed and len(listed) < _MAX_EXPLANATIONS:
-                    listed.append(event)
-                    logger.info("[compile] %s: %s", kind.replace("_", " ").removesuffix("s"), event)
+            self._list_event("recompiles", "recompile", cause)
+
+    def _list_event(self, key: str, label: str, event: str | None) -> None:
+        if event and self.options["compile_explain"]:
+            listed = self.outcome.details.setdefault(key, [])
+            if event not in listed and len(listed) < _MAX_EXPLANATIONS:
+                listed.append(event)
+                logger.info("[compile] %s: %s", label, event)
 
     def after_step(self) -> None:
         if not self.outcome.waiting:

@@ -15,7 +15,7 @@ _WRAPPERS = ("torch.nn.parallel", "torch.distributed")
 _FRAMEWORKS = ("torch.", "lightning", "pytorch_lightning", "peft.", "transformers.modeling_utils")
 
 
-def _size(module: nn.Module) -> int:
+def _parameter_count(module: nn.Module) -> int:
     return sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
 
 
@@ -38,7 +38,8 @@ def methods(module: nn.Module) -> tuple[str, ...]:
     stock = type(module)
     names = {"forward"} if stock.forward is not nn.Module.forward else set()
     # A LightningModule's own methods are steps, hooks and their helpers, which log.
-    for cls in () if is_lightning(module) else stock.__mro__:
+    classes = () if is_lightning(module) else stock.__mro__
+    for cls in classes:
         if issubclass(cls, nn.Module) and not cls.__module__.startswith(_FRAMEWORKS):
             names |= {name for name in vars(cls) if not name.startswith("_") and not hasattr(nn.Module, name)}
     found = {name: inspect.getattr_static(stock, name) for name in sorted(names)}
@@ -49,7 +50,7 @@ def is_lightning(module: nn.Module) -> bool:
     return any(cls.__name__ == "LightningModule" for cls in type(module).__mro__)
 
 
-def modules(root: nn.Module, threshold: int) -> Iterator[nn.Module]:
+def modules(root: nn.Module, threshold: int) -> list[nn.Module]:
     """Every module that a step might call first. At run time the outermost call compiles the rest.
 
     A module above `threshold` parameters is left out, so that its blocks compile one by one.
@@ -61,18 +62,17 @@ def modules(root: nn.Module, threshold: int) -> Iterator[nn.Module]:
             return
         seen.add(id(module))
         children = list(module.children())
-        split = (
-            bool(children) and _size(module) > threshold and (module is root or _has_repeated_blocks(module))
-        )
-        passive = isinstance(module, _CONTAINERS) or _is_wrapper(module)
+        is_large = bool(children) and _parameter_count(module) > threshold
+        split = is_large and (module is root or _has_repeated_blocks(module))
+        stays_eager = isinstance(module, _CONTAINERS) or _is_wrapper(module)
         # The fused output layer and loss run outside any graph, or the logits would be materialised.
-        passive |= any(
+        stays_eager |= any(
             interception.is_intercepted(inner, "linear_cross_entropy") for inner in module.modules()
         )
         has_weights = next(module.parameters(), None) is not None
-        if not (split or passive) and has_weights and (children or reached_directly):
+        if not (split or stays_eager) and has_weights and (children or reached_directly):
             yield module
         for child in children:
-            yield from visit(child, (module is root and not split) or (passive and reached_directly))
+            yield from visit(child, (module is root and not split) or (stays_eager and reached_directly))
 
-    return visit(root, True)
+    return list(visit(root, reached_directly=True))

@@ -1,0 +1,130 @@
+"""Moves tensors between layouts, and tracks those in channels_last where stock's would be contiguous."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+
+from hyperacc.compat.torch import modes, tensors
+from hyperacc.ops.layers.transpose import copy_image
+
+SEQUENCES = (list, tuple)
+_CONTAINERS = (*SEQUENCES, dict)
+
+
+@functools.lru_cache(maxsize=1024)
+def _contiguous_strides(shape: torch.Size) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
+
+
+def has_stock_strides(tensor: Tensor) -> bool:
+    """Stricter than `is_contiguous`, which overlooks the strides of axes of size 1."""
+    return tensor.layout is torch.strided and tensor.stride() == _contiguous_strides(tensor.shape)
+
+
+def set_layout(tensor: Tensor, layout: torch.memory_format) -> None:
+    """For a tensor that has no alias. It stays the same object, with the same graph and version counter."""
+    with torch.inference_mode(tensor.is_inference()):
+        values = tensor.detach()
+        tensor.data = copy_image(torch.empty_like(values, memory_format=layout), values)
+
+
+@unserializable_hook
+def contiguous_gradient(grad: Tensor | None) -> Tensor | None:
+    """A hook for where a gradient leaves channels_last."""
+    if grad is None or grad.layout is not torch.strided or has_stock_strides(grad):
+        return grad
+    return grad.reshape(-1).view(grad.shape)
+
+
+def contiguous_weight_gradient(
+    grads: tuple[Tensor | None, ...], _: object
+) -> tuple[Tensor | None, ...] | None:
+    """A hook for a convolution's node."""
+    if (weight := contiguous_gradient(grads[1])) is grads[1]:
+        return None
+    return grads[0], weight, *grads[2:]
+
+
+def with_contiguous_gradient(tensor: Tensor) -> Tensor:
+    """An alias through which the tensor's gradient arrives with stock's strides."""
+    if tensor.dim() < 2 or not (tensor.requires_grad and torch.is_grad_enabled()):
+        return tensor
+    alias = tensor.view_as(tensor)
+    alias.register_hook(contiguous_gradient)
+    return alias
+
+
+@dataclass(slots=True)
+class Record:
+    tensor: weakref.ref[Tensor]
+    #: The converted convolution outputs from which it has its layout.
+    origins: frozenset[Hashable]
+    #: A function has read it in channels_last, so its gradient will come in that layout.
+    was_used: bool = False
+    #: For a part of a split: the whole, and the strides and offset that stock's part has.
+    whole: Record | None = None
+    stock_strides: tuple[int, ...] = ()
+    stock_offset: int = 0
+    parts: list[weakref.ref[Tensor]] = field(default_factory=list)
+
+
+class LayoutTracker:
+    """Holds no tensor alive. The only aliases of a converted tensor are the parts that it knows."""
+
+    def __init__(self) -> None:
+        self.records: dict[int, Record] = {}
+
+    def add(self, tensor: Tensor, origins: frozenset[Hashable]) -> Record:
+        records, key = self.records, id(tensor)
+        records[key] = Record(weakref.ref(tensor, lambda _: records.pop(key, None)), origins)
+        return records[key]
+
+    def add_parts(self, whole: Record, parts: Iterable[Tensor], stock_parts: Iterable[Tensor]) -> None:
+        for part, stock in zip(parts, stock_parts, strict=True):
+            record = self.add(part, whole.origins)
+            record.whole = whole
+            record.stock_strides, record.stock_offset = stock.stride(), int(stock.storage_offset())
+            whole.parts.append(record.tensor)
+
+    def among(self, values: Iterable[object]) -> list[Record]:
+        found = []
+        for value in values:
+            if record := self.records.get(id(value)):
+                found.append(record)
+            elif isinstance(value, _CONTAINERS) and value and type(value) is not torch.Size:
+                found += self.among(value.values() if isinstance(value, dict) else value)
+        return found
+
+    def restore(self, record: Record) -> None:
+        """Give the tensor and its aliases stock's strides."""
+        whole = record.whole or record
+        if (tensor := self._forget(whole)) is None:
+            return
+        set_layout(tensor, torch.contiguous_format)
+        for part in filter(None, [self.records.get(id(reference())) for reference in whole.parts]):
+            if (view := self._forget(part)) is not None:
+                with torch.inference_mode(view.is_inference()):
+                    view.data = tensor.detach().as_strided(view.shape, part.stock_strides, part.stock_offset)
+
+    def restore_all(self) -> None:
+        """Those that only autograd still holds can stay as they are."""
+        with modes.no_transforms():
+            for record in list(self.records.values()):
+                if tensors.held_by_python(record.tensor) is not None:
+                    self.restore(record)
+        self.records.clear()
+
+    def _forget(self, record: Record) -> Tensor | None:
+        tensor = record.tensor()
+        if tensor is None or self.records.pop(id(tensor), None) is None:
+            return None
+        if record.was_used and tensor.requires_grad:
+            tensor.register_hook(contiguous_gradient)
+        return tensor
