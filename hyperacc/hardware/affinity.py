@@ -15,18 +15,15 @@ from hyperacc.runtime.edits import Edits
 _VARIABLE = "HYPERACC_CPUS"
 
 
-def _record() -> tuple[Cpus, Cpus]:
-    job, _, bound = os.environ.get(_VARIABLE, "").partition(";")
-    return parse_cpus(job), parse_cpus(bound)
-
-
 def is_bound() -> bool:
     """True if the current mask is one that we set, here or in a parent."""
-    return _record()[1] == limits.allowed_cpus()
+    _, _, bound = os.environ.get(_VARIABLE, "").partition(";")
+    return parse_cpus(bound) == limits.allowed_cpus()
 
 
 def job_cpus() -> Cpus:
-    return _record()[0] if is_bound() else frozenset(limits.allowed_cpus())
+    job, _, _ = os.environ.get(_VARIABLE, "").partition(";")
+    return parse_cpus(job) if is_bound() else frozenset(limits.allowed_cpus())
 
 
 def bind(cpus: Cpus, edits: Edits) -> None:

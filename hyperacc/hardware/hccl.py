@@ -75,7 +75,8 @@ def hccl_options(mode: str | int = "AIV", **config: Any) -> Any:
     `mode` says where its collectives are expanded: `DEFAULT`, `HOST`, `AI_CPU` or `AIV`, or 0 to 3.
     Other keywords go into `hccl_config` as they are.
     """
-    number = _GROUP_MODES.index(word) if (word := str(mode).upper()) in _GROUP_MODES else mode
+    word = str(mode).upper()
+    number = _GROUP_MODES.index(word) if word in _GROUP_MODES else mode
     if type(number) is not int or not 0 <= number < len(_GROUP_MODES):
         raise ConfigError(f"mode cannot be {mode!r}. Allowed: {', '.join(_GROUP_MODES)}, or 0 to 3.")
     importlib.import_module("torch_npu")

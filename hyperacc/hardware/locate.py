@@ -7,7 +7,8 @@ import re
 import shutil
 import subprocess
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import TypeVar
 
 from hyperacc.errors import summary
 from hyperacc.hardware import limits, topology
@@ -16,6 +17,11 @@ from hyperacc.hardware.topology import Cpus, Unsure
 Item = TypeVar("Item")
 
 _KFD = "sys/class/kfd/kfd/topology/nodes"
+
+
+def is_host(kind: str) -> bool:
+    """`Device.is_host`, for code that runs before torch is imported."""
+    return kind == "cpu"
 
 
 def near_devices(kind: str) -> list[Cpus | None]:
@@ -73,11 +79,11 @@ def _nvidia() -> list[str]:
         pynvml.nvmlShutdown()
 
 
-def _visible_to_cuda(nvml: Any) -> list[str]:
+def _visible_to_cuda(nvml: ModuleType) -> list[str]:
     def text(value: str | bytes) -> str:
         return value.decode() if isinstance(value, bytes) else value
 
-    def address(handle: Any) -> str:
+    def address(handle: object) -> str:
         # NVML writes an eight-digit domain in upper case, and sysfs four digits in lower case.
         domain, rest = text(nvml.nvmlDeviceGetPciInfo(handle).busId).lower().split(":", 1)
         return f"{int(domain, 16):04x}:{rest}"
@@ -108,12 +114,11 @@ def _kfd_gpus() -> list[dict[str, int]]:
 def _amd() -> list[str]:
     """AMD GPUs and Hygon DCUs."""
     gpus = _kfd_gpus()
-    if (
-        not gpus or (limits.ROOT / "dev/nvidiactl").exists()
-    ):  # an AMD processor's graphics, beside NVIDIA cards
+    # Beside NVIDIA cards, these are an AMD processor's graphics.
+    if not gpus or (limits.ROOT / "dev/nvidiactl").exists():
         return []
-    variables = [name for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES") if name in os.environ]
-    for variable in ("ROCR_VISIBLE_DEVICES", *variables[:1], "GPU_DEVICE_ORDINAL"):
+    hip_variable = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+    for variable in ("ROCR_VISIBLE_DEVICES", hip_variable, "GPU_DEVICE_ORDINAL"):
         gpus = _select(gpus, [f"GPU-{gpu.get('unique_id', 0):016x}" for gpu in gpus], _entries(variable))
     if not gpus:
         raise Unsure("the visibility variables name no device")

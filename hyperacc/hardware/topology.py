@@ -22,6 +22,7 @@ def parse_cpus(text: str) -> Cpus:
 
 
 def format_cpus(cpus: Iterable[int]) -> str:
+    # Within a run of consecutive numbers, each is equally far from its position.
     runs = itertools.groupby(enumerate(sorted(cpus)), lambda pair: pair[1] - pair[0])
     spans = [[cpu for _, cpu in run] for _, run in runs]
     return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)

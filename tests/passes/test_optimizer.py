@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hyperacc
+from hyperacc.hardware import devices
 from hyperacc.passes import optimizer as fused
 from tests.helpers import Mixed, close, feature, images, only, python
 
@@ -147,6 +148,14 @@ def test_a_wrong_fused_kernel_is_not_used(monkeypatch):
     assert feature("optimizer")["status"] == "reverted"
 
 
+def test_a_device_without_fused_kernels_takes_the_usual_step(monkeypatch):
+    monkeypatch.setattr(devices.Cpu, "has_fused_optimizers", False)
+    model = Mixed()
+    train(model, only(SGD(model.parameters(), lr=0.01), optimizer=True, strict=False), 1)
+    assert feature("optimizer")["calls"] == 0
+    assert "parameters of torch.float32 on cpu take the usual step" in feature("optimizer")["reason"]
+
+
 def weights(*shapes, dtype=torch.float32):
     return [nn.Parameter(torch.randn(shape).to(DEVICE, dtype)) for shape in shapes]
 
@@ -225,7 +234,7 @@ def test_16_bit_parameters_round_as_in_stock(dtype, beside):
 
 
 @pytest.mark.parametrize("own", [True, False])
-def test_hooks_see_what_they_see_in_stock_and_no_trial(own):
+def test_hooks_see_what_they_see_in_stock_and_no_self_test(own):
     seen = []
 
     def scenario(change):
@@ -364,14 +373,14 @@ def test_a_compiled_step_updates_once(fresh_compiler):
     assert as_in_stock(scenario)["calls"] == 1
 
 
-def test_many_optimizers_share_one_trial_and_undo_leaves_nothing(monkeypatch):
-    trials, try_fused = [], fused._try_fused
-    monkeypatch.setattr(fused, "_try_fused", lambda *args: trials.append(1) or try_fused(*args))
+def test_many_optimizers_share_one_self_test_and_undo_leaves_nothing(monkeypatch):
+    self_tests, compare = [], fused._compare_steps
+    monkeypatch.setattr(fused, "_compare_steps", lambda *args: self_tests.append(1) or compare(*args))
     classes = (Adam, AdamW, SGD)
     before = [dict(vars(sys.modules[cls.__module__])) for cls in classes]
     for weight in weights(*[4] * 20):
         descend(only(Adam([weight]), optimizer=True), 1)
-    assert (len(trials), feature("optimizer")["calls"]) == (1, 20)
+    assert (len(self_tests), feature("optimizer")["calls"]) == (1, 20)
     hyperacc.undo()
     assert [dict(vars(sys.modules[cls.__module__])) for cls in classes] == before
 

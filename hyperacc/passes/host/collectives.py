@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any
 
 from hyperacc.errors import ConfigError
 from hyperacc.hardware import hccl
@@ -21,7 +20,8 @@ _in_time: set[tuple[str, str]] = set()
 
 def set_before_group(wanted: Mapping[str, str], edits: Edits) -> list[str]:
     """Set the variables that the user has not. Returns those that the process group has missed."""
-    for name in (missing := [name for name in wanted if not os.environ.get(name)]):
+    missing = [name for name in wanted if not os.environ.get(name)]
+    for name in missing:
         edits.set_variable(name, wanted[name])
     if not ranks.has_group():
         _in_time.update((name, os.environ[name]) for name in wanted)
@@ -29,7 +29,8 @@ def set_before_group(wanted: Mapping[str, str], edits: Edits) -> list[str]:
 
 
 def _is_deterministic() -> bool:
-    return getattr(sys.modules.get("torch"), "are_deterministic_algorithms_enabled", bool)()
+    is_enabled = getattr(sys.modules.get("torch"), "are_deterministic_algorithms_enabled", None)
+    return is_enabled is not None and is_enabled()
 
 
 def _recommended(product: str, options: Options) -> dict[str, str]:
@@ -60,12 +61,12 @@ class Collectives(Pass):
     def can_apply_at_import(self) -> bool:
         return False  # `preset` has acted, and the device will tell whether HCCL is used
 
-    def declines(self, target: Any) -> str | None:
+    def declines(self, target: object) -> str | None:
         if self.device.collectives != "HCCL":
             return f"{self.device.collectives} keeps its own defaults"
         return None if hccl.product() else "settings are published only for Atlas A2 and A3"
 
-    def apply(self, target: Any) -> None:
+    def apply(self, target: object) -> None:
         product = str(hccl.product())
         for problem in hccl.problems(product, os.environ):
             if not self.auto:

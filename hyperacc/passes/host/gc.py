@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 from time import perf_counter
-from typing import Any
 
 from hyperacc.passes.base import Pass
 
@@ -13,10 +12,10 @@ _FROZEN_BY_PYTHON = 1000
 
 
 class Collector(Pass):
-    def declines(self, target: Any) -> str | None:
+    def declines(self, target: object) -> str | None:
         return "the program has disabled the collector" if self.auto and not gc.isenabled() else None
 
-    def apply(self, target: Any) -> None:
+    def apply(self, target: object) -> None:
         mode = self.options["gc_mode"]
         if mode == "disable":
             if gc.isenabled():

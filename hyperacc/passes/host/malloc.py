@@ -6,7 +6,6 @@ glibc unmaps every large tensor when it is freed, so the next step faults each p
 from __future__ import annotations
 
 from time import monotonic
-from typing import Any
 
 import psutil
 
@@ -40,7 +39,7 @@ class KeepMapped(Pass):
     def can_apply_at_import(self) -> bool:
         return not self.auto
 
-    def declines(self, target: Any) -> str | None:
+    def declines(self, target: object) -> str | None:
         if reason := heap.foreign_allocator():
             return reason
         if variable := heap.user_tuning():
@@ -51,10 +50,10 @@ class KeepMapped(Pass):
             return f"less than {_TO_START:.0%} of the job's memory is free"
         return None
 
-    def apply(self, target: Any) -> None:
+    def apply(self, target: object) -> None:
         self.edits.on_undo(self._stop)
         self._active = True
-        # Holes are given back when a step ends. Until one has, nothing would bound those of large blocks.
+        # Free pages are given back only when a step ends, so auto keeps no large block until one has.
         if not heap.keep_mapped(largest=not self.auto):
             raise Declined("the allocator refused the settings")
         self.irreversible("malloc: glibc's mmap and trim thresholds stay fixed, at 32 and 64 MB")
@@ -76,7 +75,8 @@ class KeepMapped(Pass):
         resident = psutil.Process().memory_info().rss
         growth, self._resident = max(0, resident - self._resident), resident
         if self._just_released:
-            self._just_released, known = False, self._working_set or resident
+            self._just_released = False
+            known = self._working_set or resident
             # One reading may be high only because that step's blocks were badly placed.
             self._working_set = max(known, (known + resident) // 2)
         elif self._steps >= _SETTLING_STEPS and resident + growth > _BOUND * self._working_set:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from hyperacc.hardware import heap
 from hyperacc.passes.base import Declined, Pass
@@ -15,7 +14,7 @@ _TORCH_SWITCH = "THP_MEM_ALLOC_ENABLE"
 class HugePages(Pass):
     _advised_up_to: int | None = None
 
-    def declines(self, target: Any) -> str | None:
+    def declines(self, target: object) -> str | None:
         mode = heap.huge_page_mode()
         if mode is None:
             return "this system has no transparent huge pages"
@@ -27,7 +26,7 @@ class HugePages(Pass):
             return "huge pages are disabled for this process"
         return heap.foreign_allocator() if mode != "always" else None
 
-    def apply(self, target: Any) -> None:
+    def apply(self, target: object) -> None:
         if heap.huge_page_mode() == "always":
             self.outcome.note("the host already uses huge pages everywhere")
             self.outcome.done = True
@@ -58,8 +57,8 @@ class HugePages(Pass):
 
     def after_step(self) -> None:
         # What the heap gains is a new mapping, which the earlier advice does not cover.
-        if self._advised_up_to not in (None, end := heap.heap_end()):
-            self._advised_up_to = end
+        if self._advised_up_to is not None and self._advised_up_to != heap.heap_end():
+            self._advised_up_to = heap.heap_end()
             heap.advise_heap(huge=True)
 
 
