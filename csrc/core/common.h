@@ -14,6 +14,14 @@
 #endif
 
 #define HA_EXPORT extern "C" __attribute__((visibility("default")))
+
+// Defines a kernel that Python can call:
+//   HA_KERNEL(ha_scale, float* x, i64 count, double factor) { ... }
+// It also exports `ha_scale_signature()`, from which hyperacc/hardware/native.py learns the argument types.
+#define HA_KERNEL(name, ...)                                                                    \
+  HA_EXPORT const char* name##_signature() { return Signature<Status(__VA_ARGS__)>::kLetters; } \
+  HA_EXPORT Status name(__VA_ARGS__)
+
 #define HA_INLINE inline __attribute__((always_inline))
 #define HA_LAMBDA __attribute__((always_inline))
 
@@ -21,8 +29,33 @@ namespace ha {
 
 using i64 = int64_t;
 
-enum Status : int { kOk = 0, kBadDtype = 1, kPoolFailed = 2, kBadIndex = 3, kNoMemory = 4 };
+// Mirrored by `_ERRORS` and `DTYPES` in hyperacc/hardware/native.py.
+enum Status : int {
+  kOk = 0,
+  kBadDtype = 1,
+  kPoolFailed = 2,
+  kBadIndex = 3,  // an index that was read from a tensor is out of bounds
+  kNoMemory = 4,
+  kUnsupported = 5,  // a size or a setting is beyond the kernel's limits
+};
 enum Dtype : i64 { kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2 };
+
+template <class T>
+constexpr char type_letter() {
+  static_assert(std::is_pointer_v<T> || std::is_same_v<T, i64> || std::is_same_v<T, double>,
+                "a kernel's argument must be a pointer, an i64 or a double");
+  if (std::is_pointer_v<T>) return 'p';
+  return std::is_same_v<T, i64> ? 'i' : 'f';
+}
+
+// A kernel's prototype as a string, with one letter for each argument.
+template <class Function>
+struct Signature;
+
+template <class... Arguments>
+struct Signature<Status(Arguments...)> {
+  static constexpr char kLetters[] = {type_letter<Arguments>()..., '\0'};
+};
 
 // Threads
 
@@ -56,21 +89,25 @@ typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t Shorts __attribute__((vector_size(kLanes * 2)));
 
-struct BFloat16 { uint16_t bits; };
-struct Float16 { uint16_t bits; };
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
 
-HA_INLINE Vec splat(float value) { return value - Vec{}; }
+HA_INLINE Vec broadcast(float value) { return value - Vec{}; }
 
-// Either gives `v` where that is NaN.
+// Both keep the NaNs of `v`.
 #if defined(__AVX512F__)
-HA_INLINE Vec at_most(float limit, Vec v) { return _mm512_maskz_min_ps(0xFFFF, splat(limit), v); }
-HA_INLINE Vec at_least(float limit, Vec v) { return _mm512_maskz_max_ps(0xFFFF, splat(limit), v); }
+HA_INLINE Vec clamp_max(float limit, Vec v) { return _mm512_maskz_min_ps(0xFFFF, broadcast(limit), v); }
+HA_INLINE Vec clamp_min(float limit, Vec v) { return _mm512_maskz_max_ps(0xFFFF, broadcast(limit), v); }
 #elif defined(__AVX2__)
-HA_INLINE Vec at_most(float limit, Vec v) { return _mm256_min_ps(splat(limit), v); }
-HA_INLINE Vec at_least(float limit, Vec v) { return _mm256_max_ps(splat(limit), v); }
+HA_INLINE Vec clamp_max(float limit, Vec v) { return _mm256_min_ps(broadcast(limit), v); }
+HA_INLINE Vec clamp_min(float limit, Vec v) { return _mm256_max_ps(broadcast(limit), v); }
 #else
-HA_INLINE Vec at_most(float limit, Vec v) { return limit < v ? splat(limit) : v; }
-HA_INLINE Vec at_least(float limit, Vec v) { return limit > v ? splat(limit) : v; }
+HA_INLINE Vec clamp_max(float limit, Vec v) { return limit < v ? broadcast(limit) : v; }
+HA_INLINE Vec clamp_min(float limit, Vec v) { return limit > v ? broadcast(limit) : v; }
 #endif
 
 HA_INLINE float sum(Vec v) {
@@ -81,26 +118,34 @@ HA_INLINE float sum(Vec v) {
   return lanes[0];
 }
 
-// Turns a square of vectors over its diagonal.
+// Transposes a kLanes x kLanes matrix, whose rows are the vectors.
 HA_INLINE void transpose(Vec (&v)[kLanes]) {
 #if defined(__AVX512F__)
-  // Each round interleaves row i with row i + 8, which rotates the eight bits of a value's place by one.
+  // Each round interleaves row i with row i + 8. That rotates the eight bits of a value's (row, column) index
+  // by one, so four rounds swap row and column.
   const Ints low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, high = low + 8;
 #pragma GCC unroll 4
   for (int round = 0; round < 4; ++round) {
     Vec t[16];
-    for (int i = 0; i < 16; ++i) t[i] = _mm512_permutex2var_ps(v[i / 2], (__m512i)(i % 2 ? high : low), v[i / 2 + 8]);
+    for (int i = 0; i < 16; ++i)
+      t[i] = _mm512_permutex2var_ps(v[i / 2], (__m512i)(i % 2 ? high : low), v[i / 2 + 8]);
     for (int i = 0; i < 16; ++i) v[i] = t[i];
   }
 #elif defined(__AVX2__)
   Vec t[8], u[8];
-  for (int i = 0; i < 8; i += 2) t[i] = _mm256_unpacklo_ps(v[i], v[i + 1]), t[i + 1] = _mm256_unpackhi_ps(v[i], v[i + 1]);
+  for (int i = 0; i < 8; i += 2) {
+    t[i] = _mm256_unpacklo_ps(v[i], v[i + 1]);
+    t[i + 1] = _mm256_unpackhi_ps(v[i], v[i + 1]);
+  }
   for (int i = 0; i < 4; ++i) {
     const int from = i / 2 * 4 + i % 2;
-    u[2 * i] = _mm256_shuffle_ps(t[from], t[from + 2], 0x44), u[2 * i + 1] = _mm256_shuffle_ps(t[from], t[from + 2], 0xEE);
+    u[2 * i] = _mm256_shuffle_ps(t[from], t[from + 2], 0x44);
+    u[2 * i + 1] = _mm256_shuffle_ps(t[from], t[from + 2], 0xEE);
   }
-  for (int i = 0; i < 4; ++i)
-    v[i] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x20), v[i + 4] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x31);
+  for (int i = 0; i < 4; ++i) {
+    v[i] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x20);
+    v[i + 4] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x31);
+  }
 #else
   float values[kLanes][kLanes];
   for (i64 i = 0; i < kLanes; ++i)
@@ -123,7 +168,8 @@ HA_INLINE Bits widen(Shorts v) {
 // Every lane must be below 2^16.
 HA_INLINE Shorts narrow(Bits v) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+  return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)v),
+                                  _mm256_extracti128_si256((__m256i)v, 1));
 #else
   return __builtin_convertvector(v, Shorts);
 #endif
@@ -132,7 +178,7 @@ HA_INLINE Shorts narrow(Bits v) {
 // Rounds to bfloat16, leaving the result in the upper half.
 HA_INLINE Bits nearest_even(Vec v) { return (Bits)v + 0x7FFF + (((Bits)v >> 16) & 1); }
 
-// The same for any NaN, whose lower half must not carry into the sign.
+// The same, but safe for every NaN. Rounding one could carry into the exponent and the sign.
 HA_INLINE Bits bfloat16_bits(Vec v) { return v == v ? nearest_even(v) : Bits{} + 0x7FC00000; }
 
 HA_INLINE Vec from_float16(Shorts v) {
@@ -246,7 +292,7 @@ HA_INLINE float sum_over(i64 size, Term term) {
 
 // e^x to about one ulp. Below -87 it is 0, which also keeps slow subnormals out. Above 88 it saturates.
 HA_INLINE Vec exp(Vec x) {
-  const Vec clamped = at_most(88, x);
+  const Vec clamped = clamp_max(88, x);
   const Vec shifted = clamped * 1.44269504f + (0x1.8p23f + 127);  // the low bits now hold n + 127
   const Vec n = shifted - (0x1.8p23f + 127);
   const Vec r = clamped - n * 0.693359375f + n * 2.12194440e-4f;
@@ -256,8 +302,9 @@ HA_INLINE Vec exp(Vec x) {
 }
 
 // Calls body(in, out, positions) across [begin, end), where `in` and `out` hold one vector for each array.
-// The order of the lanes is free, so bfloat16 is split into even and odd values, which needs no shuffles.
-// A NaN that comes from bfloat16 inputs has a clear lower half, and rounding leaves it a NaN.
+// `body` is element-wise, so the order of the lanes does not matter. bfloat16 is therefore split into its
+// even and odd values, which needs no shuffles.
+// Plain `nearest_even` is safe here: a NaN that comes from bfloat16 inputs has zeros in its lower half.
 template <class T, size_t kIn, size_t kOut, class Body>
 HA_INLINE void map_values(i64 begin, i64 end, const T* const (&from)[kIn], T* const (&to)[kOut], Body body) {
   Bits lanes;
@@ -268,7 +315,8 @@ HA_INLINE void map_values(i64 begin, i64 end, const T* const (&from)[kIn], T* co
       for (size_t k = 0; k < kIn; ++k) {
         Bits pairs;
         std::memcpy(&pairs, from[k] + begin, sizeof pairs);
-        even[k] = (Vec)(pairs << 16), odd[k] = (Vec)(pairs & 0xFFFF0000);
+        even[k] = (Vec)(pairs << 16);
+        odd[k] = (Vec)(pairs & 0xFFFF0000);
       }
       body(even, even_out, 2 * lanes + uint32_t(begin));
       body(odd, odd_out, 2 * lanes + uint32_t(begin + 1));
@@ -286,12 +334,13 @@ HA_INLINE void map_values(i64 begin, i64 end, const T* const (&from)[kIn], T* co
   });
 }
 
-// Calls body(row, begin, end) on pieces of the rows, in parallel, so that one long row is shared too.
+// Calls body(row, begin, end) in parallel on pieces of the rows, so that threads can share a long row.
 template <class Body>
 Status parallel_spans(i64 rows, i64 width, Body body) {
   const i64 pieces = (width + kGrain - 1) / kGrain;
   return parallel_for(rows * pieces, row_grain(width), [&](i64 begin, i64 end) {
-    for (i64 i = begin; i < end; ++i) body(i / pieces, i % pieces * kGrain, std::min(width, (i % pieces + 1) * kGrain));
+    for (i64 i = begin; i < end; ++i)
+      body(i / pieces, i % pieces * kGrain, std::min(width, (i % pieces + 1) * kGrain));
   });
 }
 

@@ -13,7 +13,7 @@ void (*omp_parallel)(void (*)(void*), void*, unsigned, unsigned);
 int (*omp_max_threads)();
 
 struct Team {
-  i64 count, share;
+  i64 count, chunk;
   RangeFn fn;
   void* context;
   std::atomic<i64> next{0};
@@ -21,8 +21,8 @@ struct Team {
 
 void work(void* data) {
   Team& team = *static_cast<Team*>(data);
-  for (i64 begin; (begin = team.next.fetch_add(team.share)) < team.count;)
-    team.fn(begin, std::min(begin + team.share, team.count), team.context);
+  for (i64 begin; (begin = team.next.fetch_add(team.chunk)) < team.count;)
+    team.fn(begin, std::min(begin + team.chunk, team.count), team.context);
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 
 namespace ha {
 
-// Zeroed and aligned. False if there was no memory.
+// A zeroed buffer, aligned to a cache line. It converts to a null pointer if the allocation failed.
 template <class T>
 class Scratch {
  public:

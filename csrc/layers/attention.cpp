@@ -1,17 +1,19 @@
-// Attention in float32, one tile of scores at a time, so that they stay in cache. With dropout's factors N:
-//   P = softmax(scale Q Kt + bias)     O = (P * N) V
-//   dS = scale P * (dO Vt * N - rowsum(dO * O))     dQ = dS K     dK = dSt Q     dV = (P * N)t dO
-// `stats` is [batch, heads, queries, 2]: each row's maximum and sum exp(s - maximum). A task is one query head.
-#include "layers/gemm.h"
+// Attention in float32, one tile of scores at a time, so that they stay in cache. With ' for a transpose, and
+// `noise` N for dropout's factors (0 or 1 / (1 - p)):
+//   P = softmax(scale Q K' + bias)     O = (P * N) V
+//   dS = scale P * (dO V' * N - rowsum(dO * O))     dQ = dS K     dK = dS' Q     dV = (P * N)' dO
+// `stats` is [batch, heads, queries, 2]: each row's maximum and sum exp(s - maximum). A task is one query
+// head.
 #include "core/softmax.h"
+#include "layers/gemm.h"
 
 namespace ha {
 namespace {
 
 // A tile of scores. The padding keeps its rows out of one another's cache sets.
 constexpr i64 kQueries = 64, kKeys = 256, kScoreStride = kKeys + kLine;
-// Mirrors `_WIDEST` in hyperacc/ops/layers/attention/flash.py.
-constexpr i64 kWidest = 256;
+// Mirrors `_MAX_HEAD_DIM` in hyperacc/ops/layers/attention/flash.py.
+constexpr i64 kMaxHeadDim = 256;
 
 // The rows of one head.
 struct Matrix {
@@ -22,46 +24,55 @@ struct Matrix {
   Matrix from(i64 row) const { return {(*this)[row], stride}; }
 };
 
-// [batch, heads, rows, values], whose last stride is 1. Mirrors `_described`.
+// A tensor [batch, heads, rows, values] by its first three strides. The last is 1.
 struct Array {
   float* data;
   i64 batch, head, row;
 
-  Matrix at(i64 b, i64 h) const { return data ? Matrix{data + b * batch + h * head, row} : Matrix{nullptr, 0}; }
+  Matrix at(i64 b, i64 h) const {
+    return data ? Matrix{data + b * batch + h * head, row} : Matrix{nullptr, 0};
+  }
 };
 
+// Filled by `_run` in hyperacc/ops/layers/attention/flash.py.
 // `group` query heads share a key head. The gradients of keys and values have a head for each query head.
 struct Problem {
-  i64 batch, heads, group, queries, keys, width, causal;
+  i64 batch, heads, group, queries, keys, head_dim, causal;
   Array q, k, v, bias, noise, out, stats, grad, dq, dk, dv;
 
   // How many of the `count` keys from `first` on a query attends to.
-  i64 visible(i64 query, i64 first, i64 count) const { return causal ? std::min(count, query + 1 - first) : count; }
+  i64 visible(i64 query, i64 first, i64 count) const {
+    return causal ? std::min(count, query + 1 - first) : count;
+  }
 };
 
 struct alignas(64) Tiles {
-  float keys_across[kWidest * kKeys], values_across[kWidest * kKeys], down[kKeys * kWidest], rows[kQueries * kWidest];
+  // Packed right-hand sides of the GEMMs: K' and V', then V (forward) or K (backward), then Q or dO.
+  float keys_t[kMaxHeadDim * kKeys], values_t[kMaxHeadDim * kKeys], key_rows[kKeys * kMaxHeadDim];
+  float query_rows[kQueries * kMaxHeadDim];
   float scores[kQueries * kScoreStride] = {}, grads[kQueries * kScoreStride] = {};
 };
 
 // C (+)= A B over the first `depth` rows of a block that was packed with `packed` rows.
-void product(Matrix a, Matrix c, i64 count, const float* block, i64 depth, i64 packed, i64 width, bool add) {
+void tile_gemm(Matrix a, Matrix c, i64 count, const float* block, i64 depth, i64 packed, i64 width,
+               bool add) {
   for (i64 column = 0, step = depth == packed ? width : kPanel; column < width; column += step) {
     i64 row = -1;
-    multiply(count, block + column * packed, depth, std::min(step, width - column), add, [&]() HA_LAMBDA {
+    gemm(count, block + column * packed, depth, std::min(step, width - column), add, [&]() HA_LAMBDA {
       ++row;
       return std::pair<const float*, float*>(a[row], c[row] + column);
     });
   }
 }
 
-// C += St B, where S is a tile of `depth` queries by `count` keys.
-void add_transposed(Tiles& tiles, const float* scores, Matrix b, Matrix c, i64 count, i64 depth, i64 width) {
-  pack(tiles.rows, depth, width, b.data, b.stride, 1);
+// C += S' B, where S is a tile of `depth` queries by `count` keys.
+void tile_gemm_transposed(Tiles& tiles, const float* scores, Matrix b, Matrix c, i64 count, i64 depth,
+                          i64 width) {
+  pack(tiles.query_rows, depth, width, b.data, b.stride, 1);
   for (i64 m = 0; m < count; m += kRows) {
     Rows rows{{scores + m}, {}, std::min(kRows, count - m)};
     for (i64 r = 0; r < kRows; ++r) rows.c[r] = c[m + std::min(r, rows.count - 1)];
-    multiply_rows<kScoreStride>(rows, tiles.rows, depth, width, true, 0, [](i64) {});
+    gemm_rows<kScoreStride>(rows, tiles.query_rows, depth, width, true, 0, [](i64) {});
   }
 }
 
@@ -69,7 +80,8 @@ HA_INLINE void scale_row(float* row, i64 width, float factor) {
   each_vector(0, width, [&](i64 i, i64 n) HA_LAMBDA { store(row + i, load(row + i, n) * factor, n); });
 }
 
-// Both passes round the logits alike, by storing them. Otherwise a huge one could exceed its own row's maximum.
+// Not inlined, so that forward and backward round the logits alike. Otherwise a huge logit that backward
+// recomputes could exceed the maximum that forward saved for its row.
 __attribute__((noinline)) void make_logits(float* scores, const float* bias, i64 count, float scale) {
   each_vector(0, count, [&](i64 i, i64 n) HA_LAMBDA {
     store(scores + i, load(scores + i) * scale + (bias ? load(bias + i, n) : Vec{}));
@@ -86,26 +98,30 @@ HA_INLINE void each_tile(const Problem& p, i64 first, i64 count, Body body) {
 }
 
 // A row that may attend to nothing gives zeros, as in torch.
-HA_INLINE float shift_for(float top) { return top == -INFINITY ? 0 : top; }
+HA_INLINE float shift_for(float row_max) { return row_max == -INFINITY ? 0 : row_max; }
 HA_INLINE float inverse_of(float total) { return total == 0 ? 0 : 1 / total; }
 
 void forward(Tiles& tiles, const Problem& p, i64 b, i64 h, float scale) {
   const Matrix q = p.q.at(b, h), k = p.k.at(b, h / p.group), v = p.v.at(b, h / p.group), out = p.out.at(b, h);
   const Matrix bias = p.bias.at(b, h), noise = p.noise.at(b, h), stats = p.stats.at(b, h);
   const Matrix scores{tiles.scores, kScoreStride};
-  for (i64 row = 0; row < p.queries; ++row) stats[row][0] = -INFINITY, stats[row][1] = 0;
+  for (i64 row = 0; row < p.queries; ++row) {
+    stats[row][0] = -INFINITY;
+    stats[row][1] = 0;
+  }
   for (i64 first = 0; first < p.keys; first += kKeys) {
     const i64 count = std::min(kKeys, p.keys - first);
-    pack(tiles.keys_across, p.width, count, k[first], 1, k.stride);
-    pack(tiles.down, count, p.width, v[first], v.stride, 1);
+    pack(tiles.keys_t, p.head_dim, count, k[first], 1, k.stride);
+    pack(tiles.key_rows, count, p.head_dim, v[first], v.stride, 1);
     each_tile(p, first, count, [&](i64 top, i64 height, i64 keys) HA_LAMBDA {
       const i64 padded = ceil_div(keys, kPanel) * kPanel;
-      product(q.from(top), scores, height, tiles.keys_across, p.width, p.width, padded, false);
+      tile_gemm(q.from(top), scores, height, tiles.keys_t, p.head_dim, p.head_dim, padded, false);
       for (i64 row = top; row < top + height; ++row) {
-        float *s = scores[row - top], &peak = stats[row][0], &total = stats[row][1];
+        float *s = scores[row - top], &row_max = stats[row][0], &total = stats[row][1];
         const i64 seen = p.visible(row, first, keys);
         make_logits(s, bias.data ? bias[row] + first : nullptr, seen, scale);
-        const float earlier = std::exchange(peak, std::max(peak, maximum(s, seen))), shift = shift_for(peak);
+        const float old_max = std::exchange(row_max, std::max(row_max, maximum(s, seen)));
+        const float shift = shift_for(row_max);
         const float* factors = noise.data ? noise[row] + first : nullptr;
         const float added = sum_over(seen, [&](i64 i, i64 n) HA_LAMBDA {
           const Vec weight = first_lanes(exp(load(s + i) - shift), n, 0);
@@ -113,16 +129,18 @@ void forward(Tiles& tiles, const Problem& p, i64 b, i64 h, float scale) {
           return weight;
         });
         for (i64 i = ceil_div(seen, kLanes) * kLanes; i < keys; i += kLanes) store(s + i, Vec{});
-        if (first && earlier != peak) {
-          const float fade = exp(splat(earlier - shift))[0];
-          scale_row(out[row], p.width, fade), total *= fade;
+        // Online softmax: a larger maximum rescales what the earlier tiles have summed.
+        if (first && old_max != row_max) {
+          const float rescale = exp(broadcast(old_max - shift))[0];
+          scale_row(out[row], p.head_dim, rescale);
+          total *= rescale;
         }
         total += added;
       }
-      product(scores, out.from(top), height, tiles.down, keys, count, p.width, first > 0);
+      tile_gemm(scores, out.from(top), height, tiles.key_rows, keys, count, p.head_dim, first > 0);
     });
   }
-  for (i64 row = 0; row < p.queries; ++row) scale_row(out[row], p.width, inverse_of(stats[row][1]));
+  for (i64 row = 0; row < p.queries; ++row) scale_row(out[row], p.head_dim, inverse_of(stats[row][1]));
 }
 
 void backward(Tiles& tiles, const Problem& p, i64 b, i64 h, float scale) {
@@ -132,42 +150,51 @@ void backward(Tiles& tiles, const Problem& p, i64 b, i64 h, float scale) {
   const Matrix scores{tiles.scores, kScoreStride}, grads{tiles.grads, kScoreStride};
   for (i64 first = 0; first < p.keys; first += kKeys) {
     const i64 count = std::min(kKeys, p.keys - first);
-    pack(tiles.keys_across, p.width, count, k[first], 1, k.stride);
-    pack(tiles.values_across, p.width, count, v[first], 1, v.stride);
-    pack(tiles.down, count, p.width, k[first], k.stride, 1);
-    for (i64 key = first; key < first + count; ++key) std::fill_n(dk[key], p.width, 0.0f), std::fill_n(dv[key], p.width, 0.0f);
+    pack(tiles.keys_t, p.head_dim, count, k[first], 1, k.stride);
+    pack(tiles.values_t, p.head_dim, count, v[first], 1, v.stride);
+    pack(tiles.key_rows, count, p.head_dim, k[first], k.stride, 1);
+    for (i64 key = first; key < first + count; ++key) {
+      std::fill_n(dk[key], p.head_dim, 0.0f);
+      std::fill_n(dv[key], p.head_dim, 0.0f);
+    }
     each_tile(p, first, count, [&](i64 top, i64 height, i64 keys) HA_LAMBDA {
       const i64 padded = ceil_div(keys, kPanel) * kPanel;
-      product(q.from(top), scores, height, tiles.keys_across, p.width, p.width, padded, false);
-      product(grad.from(top), grads, height, tiles.values_across, p.width, p.width, padded, false);
+      tile_gemm(q.from(top), scores, height, tiles.keys_t, p.head_dim, p.head_dim, padded, false);
+      tile_gemm(grad.from(top), grads, height, tiles.values_t, p.head_dim, p.head_dim, padded, false);
       for (i64 row = top; row < top + height; ++row) {
         float *s = scores[row - top], *ds = grads[row - top];
         const i64 seen = p.visible(row, first, keys);
         make_logits(s, bias.data ? bias[row] + first : nullptr, seen, scale);
         const float shift = shift_for(stats[row][0]), inverse = inverse_of(stats[row][1]);
-        const float mean = sum_over(p.width, [&](i64 i, i64 n) HA_LAMBDA { return load(grad[row] + i, n) * load(out[row] + i, n); });
+        const float mean = sum_over(p.head_dim, [&](i64 i, i64 n) HA_LAMBDA {
+          return load(grad[row] + i, n) * load(out[row] + i, n);
+        });
         const float* factors = noise.data ? noise[row] + first : nullptr;
         each_vector(0, seen, [&](i64 i, i64 n) HA_LAMBDA {
-          const Vec weight = exp(load(s + i) - shift) * inverse, factor = factors ? load(factors + i, n) : splat(1);
+          const Vec weight = exp(load(s + i) - shift) * inverse;
+          const Vec factor = factors ? load(factors + i, n) : broadcast(1);
           store(s + i, first_lanes(weight * factor, n, 0));
           store(ds + i, first_lanes(weight * (load(ds + i) * factor - mean) * scale, n, 0));
         });
-        for (i64 i = ceil_div(seen, kLanes) * kLanes; i < keys; i += kLanes) store(s + i, Vec{}), store(ds + i, Vec{});
+        for (i64 i = ceil_div(seen, kLanes) * kLanes; i < keys; i += kLanes) {
+          store(s + i, Vec{});
+          store(ds + i, Vec{});
+        }
       }
-      product(grads, dq.from(top), height, tiles.down, keys, count, p.width, first > 0);
-      add_transposed(tiles, tiles.scores, grad.from(top), dv.from(first), keys, height, p.width);
-      add_transposed(tiles, tiles.grads, q.from(top), dk.from(first), keys, height, p.width);
+      tile_gemm(grads, dq.from(top), height, tiles.key_rows, keys, count, p.head_dim, first > 0);
+      tile_gemm_transposed(tiles, tiles.scores, grad.from(top), dv.from(first), keys, height, p.head_dim);
+      tile_gemm_transposed(tiles, tiles.grads, q.from(top), dk.from(first), keys, height, p.head_dim);
     });
   }
 }
 
 }  // namespace
 
-HA_EXPORT int ha_attention(const Problem* problem, double scale, i64 back) {
+HA_KERNEL(ha_attention, const Problem* problem, double scale, i64 is_backward) {
   const Problem p = *problem;
-  if (p.width > kWidest) return kBadIndex;
-  return parallel_products<Tiles>(p.batch * p.heads, [&](Tiles& tiles, i64 task) {
-    (back ? backward : forward)(tiles, p, task / p.heads, task % p.heads, scale);
+  if (p.head_dim > kMaxHeadDim) return kUnsupported;
+  return parallel_gemms<Tiles>(p.batch * p.heads, [&](Tiles& tiles, i64 task) {
+    (is_backward ? backward : forward)(tiles, p, task / p.heads, task % p.heads, scale);
   });
 }
 

@@ -1,12 +1,13 @@
-// Depthwise convolution in float32. Images are [N, H, W, C] and the weight is [taps, C].
+// Depthwise convolution in float32. Images are [N, H, W, C] and the weight is [kernel positions, C].
 #include "core/common.h"
 
 namespace ha {
 namespace {
 
-constexpr i64 kMaxTaps = 121;
+// Mirrors `Depthwise.MAX_POSITIONS` in hyperacc/ops/layers/conv/kernels.py.
+constexpr i64 kMaxPositions = 121;
 
-// Mirrors `_geometry` in hyperacc/ops/layers/conv/depthwise.py.
+// Filled by `Depthwise` in the same file.
 struct Geometry {
   i64 n, c, h, w, out_h, out_w, kernel_h, kernel_w, stride_h, stride_w, pad_h, pad_w;
 };
@@ -21,7 +22,8 @@ HA_INLINE void sum_products(float* out, i64 channels, i64 pairs, Pair pair) {
       const auto [a, b] = pair(p);
       for (i64 v = 0; v < 4; ++v) sums[v] += load(a + c + v * kLanes) * load(b + c + v * kLanes);
     }
-    for (i64 v = 0; v < 4; ++v) store(out + c + v * kLanes, kAdd ? sums[v] + load(out + c + v * kLanes) : sums[v]);
+    for (i64 v = 0; v < 4; ++v)
+      store(out + c + v * kLanes, kAdd ? sums[v] + load(out + c + v * kLanes) : sums[v]);
   }
   each_vector(c, channels, [&](i64 i, i64 n) HA_LAMBDA {
     Vec total = kAdd ? load(out + i, n) : Vec{};
@@ -33,9 +35,10 @@ HA_INLINE void sum_products(float* out, i64 channels, i64 pairs, Pair pair) {
   });
 }
 
-// The source position that kernel offset `k` links to position `at`, or -1. Backward reads the output.
+// Along one axis: the source pixel that kernel offset `k` connects to the result's pixel `at`, or -1 for
+// none. In backward, the source is the output's gradient.
 template <bool kBackward>
-HA_INLINE i64 linked(i64 at, i64 k, i64 stride, i64 pad, i64 size) {
+HA_INLINE i64 source_index(i64 at, i64 k, i64 stride, i64 pad, i64 size) {
   i64 from = kBackward ? at + pad - k : at * stride - pad + k;
   if (kBackward && stride > 1 && from >= 0)
     from = uint32_t(from) % uint32_t(stride) ? -1 : uint32_t(from) / uint32_t(stride);
@@ -44,22 +47,25 @@ HA_INLINE i64 linked(i64 at, i64 k, i64 stride, i64 pad, i64 size) {
 
 template <bool kBackward>
 Status correlate(const float* source, const float* weight, float* result, const Geometry g) {
-  if (g.kernel_h * g.kernel_w > kMaxTaps) return kBadIndex;
+  if (g.kernel_h * g.kernel_w > kMaxPositions) return kUnsupported;
   const i64 h = kBackward ? g.h : g.out_h, w = kBackward ? g.w : g.out_w;
   const i64 source_h = kBackward ? g.out_h : g.h, source_w = kBackward ? g.out_w : g.w;
   return parallel_for(g.n * h, row_grain(w * g.c), [&](i64 begin, i64 end) {
-    std::pair<const float*, const float*> lines[kMaxTaps], taps[kMaxTaps];
+    std::pair<const float*, const float*> lines[kMaxPositions], operands[kMaxPositions];
     for (i64 row = begin; row < end; ++row) {
       i64 line_count = 0;
       for (i64 ky = 0; ky < g.kernel_h; ++ky)
-        if (const i64 y = linked<kBackward>(row % h, ky, g.stride_h, g.pad_h, source_h); y >= 0)
-          lines[line_count++] = {source + (row / h * source_h + y) * source_w * g.c, weight + ky * g.kernel_w * g.c};
+        if (const i64 y = source_index<kBackward>(row % h, ky, g.stride_h, g.pad_h, source_h); y >= 0)
+          lines[line_count++] = {source + (row / h * source_h + y) * source_w * g.c,
+                                 weight + ky * g.kernel_w * g.c};
       for (i64 column = 0; column < w; ++column) {
         i64 count = 0;
         for (i64 kx = 0; kx < g.kernel_w; ++kx)
-          if (const i64 x = linked<kBackward>(column, kx, g.stride_w, g.pad_w, source_w); x >= 0)
-            for (i64 l = 0; l < line_count; ++l) taps[count++] = {lines[l].first + x * g.c, lines[l].second + kx * g.c};
-        sum_products<false>(result + (row * w + column) * g.c, g.c, count, [&](i64 p) HA_LAMBDA { return taps[p]; });
+          if (const i64 x = source_index<kBackward>(column, kx, g.stride_w, g.pad_w, source_w); x >= 0)
+            for (i64 l = 0; l < line_count; ++l)
+              operands[count++] = {lines[l].first + x * g.c, lines[l].second + kx * g.c};
+        sum_products<false>(result + (row * w + column) * g.c, g.c, count,
+                            [&](i64 p) HA_LAMBDA { return operands[p]; });
       }
     }
   });
@@ -67,33 +73,34 @@ Status correlate(const float* source, const float* weight, float* result, const 
 
 }  // namespace
 
-HA_EXPORT int ha_depthwise_forward(const float* x, const float* weight, float* y, const Geometry* g) {
+HA_KERNEL(ha_depthwise_forward, const float* x, const float* weight, float* y, const Geometry* g) {
   return correlate<false>(x, weight, y, *g);
 }
 
-HA_EXPORT int ha_depthwise_input_grad(const float* grad, const float* weight, float* dx, const Geometry* g) {
+HA_KERNEL(ha_depthwise_input_grad, const float* grad, const float* weight, float* dx, const Geometry* g) {
   return correlate<true>(grad, weight, dx, *g);
 }
 
-// `partial` is a zeroed [blocks, taps, C]. Each block of output rows sums into its own part.
-HA_EXPORT int ha_depthwise_weight_grad(const float* grad, const float* x, float* partial, i64 blocks,
-                                       const Geometry* geometry) {
+// `partial` is a zeroed [blocks, kernel positions, C]. Each block of output rows sums into its own part.
+HA_KERNEL(ha_depthwise_weight_grad, const float* grad, const float* x, float* partial, i64 blocks,
+          const Geometry* geometry) {
   const Geometry g = *geometry;
   const i64 rows = g.n * g.out_h;
   return parallel_for(blocks, 1, [&](i64 begin, i64 end) {
     for (i64 block = begin; block < end; ++block)
       for (i64 row = rows * block / blocks; row < rows * (block + 1) / blocks; ++row)
         for (i64 ky = 0; ky < g.kernel_h; ++ky) {
-          const i64 y = linked<false>(row % g.out_h, ky, g.stride_h, g.pad_h, g.h);
+          const i64 y = source_index<false>(row % g.out_h, ky, g.stride_h, g.pad_h, g.h);
           for (i64 kx = 0; y >= 0 && kx < g.kernel_w; ++kx) {
             i64 first = 0, last = g.out_w;
-            while (first < last && linked<false>(first, kx, g.stride_w, g.pad_w, g.w) < 0) ++first;
-            while (first < last && linked<false>(last - 1, kx, g.stride_w, g.pad_w, g.w) < 0) --last;
+            while (first < last && source_index<false>(first, kx, g.stride_w, g.pad_w, g.w) < 0) ++first;
+            while (first < last && source_index<false>(last - 1, kx, g.stride_w, g.pad_w, g.w) < 0) --last;
             if (first == last) continue;
             const float* a = grad + (row * g.out_w + first) * g.c;
             const float* b = x + ((row / g.out_h * g.h + y) * g.w + first * g.stride_w - g.pad_w + kx) * g.c;
-            sum_products<true>(partial + ((block * g.kernel_h + ky) * g.kernel_w + kx) * g.c, g.c, last - first,
-                               [&](i64 p) HA_LAMBDA { return std::pair(a + p * g.c, b + p * g.stride_w * g.c); });
+            sum_products<true>(
+                partial + ((block * g.kernel_h + ky) * g.kernel_w + kx) * g.c, g.c, last - first,
+                [&](i64 p) HA_LAMBDA { return std::pair(a + p * g.c, b + p * g.stride_w * g.c); });
           }
         }
   });

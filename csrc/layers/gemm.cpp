@@ -1,26 +1,27 @@
-// Batched float32 matrix products C = A B + bias. One of A's two strides is 1, and C is contiguous.
+// Batched float32 GEMM: C = A B + bias. One of A's two strides is 1, and C is contiguous.
 #include "layers/gemm.h"
 
 namespace ha {
 namespace {
 
-// Mirrors `multiply` in hyperacc/ops/layers/matmul/gemm.py.
+// Filled by `multiply` in hyperacc/ops/layers/matmul/gemm.py. The fields a_* and b_* are strides.
 struct Gemm {
-  i64 batch, m, n, k, a_batch, a_row, a_column, b_batch, b_row, b_column, shares, add, threads;
+  i64 batch, m, n, k, a_batch, a_row, a_column, b_batch, b_row, b_column, splits, add, threads;
 };
 
 // A task owns some rows and some columns of one result.
 Status by_rows(const float* a, const float* b, const float* bias, float* c, const Gemm g) {
   const i64 depth = even_piece(g.k, kDepth), width = even_piece(g.n, kBlock / depth, kPanel);
   const i64 blocks = ceil_div(g.n, width), parts = parts_for(g.batch * blocks, g.threads);
-  return parallel_products(g.batch * parts * blocks, [&](Workspace& space, i64 task) {
+  return parallel_gemms(g.batch * parts * blocks, [&](Workspace& space, i64 task) {
     const i64 n = task % blocks * width, part = task / blocks % parts, matrix = task / blocks / parts;
     const i64 first = g.m * part / parts, last = g.m * (part + 1) / parts, size = std::min(width, g.n - n);
     for (i64 k = 0; first < last && k < g.k; k += depth) {
       const i64 length = std::min(depth, g.k - k);
-      pack(space.block, length, size, b + matrix * g.b_batch + k * g.b_row + n * g.b_column, g.b_row, g.b_column);
+      pack(space.block, length, size, b + matrix * g.b_batch + k * g.b_row + n * g.b_column, g.b_row,
+           g.b_column);
       i64 row = first;
-      multiply(last - first, space.block, length, size, k || bias || g.add, [&]() HA_LAMBDA {
+      gemm(last - first, space.block, length, size, k || bias || g.add, [&]() HA_LAMBDA {
         const float* from = a + matrix * g.a_batch + row * g.a_row + k;
         float* to = c + (matrix * g.m + row++) * g.n + n;
         if (bias && !k) std::copy_n(bias + n, size, to);
@@ -30,22 +31,24 @@ Status by_rows(const float* a, const float* b, const float* bias, float* c, cons
   });
 }
 
-// For a transposed A, as in a weight's gradient. C is [batch, shares, m, n], with a share of the terms in each part.
+// For a transposed A, as in a weight's gradient. This is split-K: C is [batch, splits, m, n], each split sums
+// its own range of K, and the caller adds them up.
 Status by_columns(const float* a, const float* b, float* c, const Gemm g) {
   const i64 width = even_piece(g.n, kBlock / kStripDepth, kPanel), blocks = ceil_div(g.n, width);
-  const i64 results = g.batch * g.shares, parts = parts_for(results * blocks, g.threads);
+  const i64 results = g.batch * g.splits, parts = parts_for(results * blocks, g.threads);
   const i64 height = ceil_div(g.m, parts * kRows) * kRows;
-  return parallel_products(results * blocks * parts, [&](Workspace& space, i64 task) {
+  return parallel_gemms(results * blocks * parts, [&](Workspace& space, i64 task) {
     const i64 m = task % parts * height, n = task / parts % blocks * width, result = task / parts / blocks;
     const i64 count = std::min(height, g.m - m), size = std::min(width, g.n - n);
-    const i64 matrix = result / g.shares, share = result % g.shares;
-    const i64 first = g.k * share / g.shares, last = g.k * (share + 1) / g.shares;
+    const i64 matrix = result / g.splits, split = result % g.splits;
+    const i64 first = g.k * split / g.splits, last = g.k * (split + 1) / g.splits;
     for (i64 k = first, length; count > 0 && k < last; k += length) {
       length = even_piece(last - k, kStripDepth);
-      pack(space.block, length, size, b + matrix * g.b_batch + k * g.b_row + n * g.b_column, g.b_row, g.b_column);
+      pack(space.block, length, size, b + matrix * g.b_batch + k * g.b_row + n * g.b_column, g.b_row,
+           g.b_column);
       const float* from = a + matrix * g.a_batch + k * g.a_column + m;
-      multiply_transposed(space, count, length, size, g.add || k > first, c + (result * g.m + m) * g.n + n, g.n,
-                          [&](i64 i) HA_LAMBDA { return from + i * g.a_column; });
+      gemm_transposed(space, count, length, size, g.add || k > first, c + (result * g.m + m) * g.n + n, g.n,
+                      [&](i64 i) HA_LAMBDA { return from + i * g.a_column; });
     }
   });
 }
@@ -53,7 +56,7 @@ Status by_columns(const float* a, const float* b, float* c, const Gemm g) {
 }  // namespace
 
 // With `add`, the product is added to what C holds. A bias needs an A that is not transposed.
-HA_EXPORT int ha_gemm(const float* a, const float* b, const float* bias, float* c, const Gemm* g) {
+HA_KERNEL(ha_gemm, const float* a, const float* b, const float* bias, float* c, const Gemm* g) {
   return g->a_column == 1 ? by_rows(a, b, bias, c, *g) : by_columns(a, b, c, *g);
 }
 

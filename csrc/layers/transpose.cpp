@@ -6,14 +6,15 @@ namespace ha {
 // A task takes a block of this side, so that it uses whole cache lines of both matrices.
 constexpr i64 kBlockSide = 64;
 
-HA_INLINE void transpose_square(const float* from, i64 from_stride, float* to, i64 to_stride, i64 rows, i64 columns) {
+HA_INLINE void transpose_square(const float* from, i64 from_stride, float* to, i64 to_stride, i64 rows,
+                                i64 columns) {
   Vec square[kLanes];
   for (i64 i = 0; i < kLanes; ++i) square[i] = i < rows ? load(from + i * from_stride, columns) : Vec{};
   transpose(square);
   for (i64 j = 0; j < columns; ++j) store(to + j * to_stride, square[j], rows);
 }
 
-HA_EXPORT int ha_transpose(const float* source, float* target, i64 batch, i64 rows, i64 columns) {
+HA_KERNEL(ha_transpose, const float* source, float* target, i64 batch, i64 rows, i64 columns) {
   const i64 down = (rows + kBlockSide - 1) / kBlockSide, across = (columns + kBlockSide - 1) / kBlockSide;
   return parallel_for(batch * down * across, row_grain(kBlockSide * kBlockSide), [=](i64 begin, i64 end) {
     for (i64 block = begin; block < end; ++block) {
@@ -23,8 +24,11 @@ HA_EXPORT int ha_transpose(const float* source, float* target, i64 batch, i64 ro
         for (i64 j = left; j < std::min(columns, left + kBlockSide); j += kLanes) {
           const float* from = source + start + i * columns + j;
           float* to = target + start + j * rows + i;
-          if (i + kLanes <= rows && j + kLanes <= columns) transpose_square(from, columns, to, rows, kLanes, kLanes);
-          else transpose_square(from, columns, to, rows, std::min(kLanes, rows - i), std::min(kLanes, columns - j));
+          if (i + kLanes <= rows && j + kLanes <= columns)
+            transpose_square(from, columns, to, rows, kLanes, kLanes);
+          else
+            transpose_square(from, columns, to, rows, std::min(kLanes, rows - i),
+                             std::min(kLanes, columns - j));
         }
     }
   });

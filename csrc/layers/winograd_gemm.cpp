@@ -1,4 +1,4 @@
-// The 36 matrix products between the tile transforms of winograd.cpp. The transformed filters G g Gt are four
+// The 36 GEMMs between the tile transforms of winograd.cpp. The transformed filters G g G' are four
 // times the weight, and on small images moving them costs more than multiplying by them. So they are made one
 // block at a time, in cache, and their gradient is folded back in the same way.
 #include "layers/gemm.h"
@@ -14,7 +14,8 @@ constexpr float kG[6][3] = {{1, 0, 0},
                             {1.0f / 15, -2.0f / 15, 4.0f / 15},
                             {0, 0, 1}};
 
-// Mirrors `_sizes`. The planes are the first strides of the input's and of the output's tiles.
+// Filled by `_sizes` in hyperacc/ops/layers/conv/winograd.py. The planes are the first strides of the input's
+// and of the output's tiles.
 struct Sizes {
   i64 tiles, inputs, outputs, input_plane, output_plane, threads;
 };
@@ -23,11 +24,14 @@ struct Sizes {
 constexpr i64 kFilters = 8192;
 static_assert(kFilters / kStrip * kStripDepth <= kBlock);
 
-// A block's filters at each stage of the transform. Taps are interleaved by whole vectors.
+// A block's filters at each stage of the transform: the 3x3 weights g, one row of G g, and one value of
+// G g G'. The weights are [filters / kLanes, 9 kernel positions, kLanes].
 struct Filters {
-  float taps[9 * kFilters], lines[3 * kFilters], plane[kFilters];
+  float weights[9 * kFilters], lines[3 * kFilters], plane[kFilters];
 
-  float& tap(i64 filter, i64 t) { return taps[(filter / kLanes * 9 + t) * kLanes + filter % kLanes]; }
+  float& weight_at(i64 filter, i64 position) {
+    return weights[(filter / kLanes * 9 + position) * kLanes + filter % kLanes];
+  }
 };
 
 struct FilterSpace : Workspace, Filters {};
@@ -35,7 +39,7 @@ struct FilterSpace : Workspace, Filters {};
 // to[i][x] = sum over y of g[y] * from[i][y][x], in whole vectors.
 template <i64 kColumns>
 HA_INLINE void combine(const float* __restrict from, float* __restrict to, i64 filters, const float (&g)[3]) {
-  const Vec g0 = splat(g[0]), g1 = splat(g[1]), g2 = splat(g[2]);
+  const Vec g0 = broadcast(g[0]), g1 = broadcast(g[1]), g2 = broadcast(g[2]);
   constexpr i64 kSpan = kColumns * kLanes;
   for (i64 i = 0; i < filters; i += kLanes, from += 3 * kSpan, to += kSpan)
     for (i64 x = 0; x < kSpan; x += kLanes)
@@ -44,8 +48,9 @@ HA_INLINE void combine(const float* __restrict from, float* __restrict to, i64 f
 
 // The adjoint: to[i][y][x] (+)= g[y] * from[i][x].
 template <i64 kColumns>
-HA_INLINE void spread(const float* __restrict from, float* __restrict to, i64 filters, const float (&g)[3], bool add) {
-  const Vec factors[3] = {splat(g[0]), splat(g[1]), splat(g[2])};
+HA_INLINE void combine_adjoint(const float* __restrict from, float* __restrict to, i64 filters,
+                               const float (&g)[3], bool add) {
+  const Vec factors[3] = {broadcast(g[0]), broadcast(g[1]), broadcast(g[2])};
   constexpr i64 kSpan = kColumns * kLanes;
   for (i64 i = 0; i < filters; i += kLanes, from += kSpan, to += 3 * kSpan)
     for (i64 y = 0; y < 3; ++y)
@@ -53,48 +58,53 @@ HA_INLINE void spread(const float* __restrict from, float* __restrict to, i64 fi
         store(to + y * kSpan + x, factors[y] * load(from + x) + (add ? load(to + y * kSpan + x) : Vec{}));
 }
 
-// Writes a vector for each of the nine taps of `count` filters that lie `stride` apart. Other lanes are zero.
-HA_INLINE void gather_taps(const float* from, i64 stride, i64 count, float* to) {
+// Writes a vector for each of the nine kernel positions of `count` filters that lie `stride` apart. Other
+// lanes are zero.
+HA_INLINE void gather_filters(const float* from, i64 stride, i64 count, float* to) {
   i64 done = 0;
   if (count == kLanes) {
-    constexpr i64 kTaps = std::min<i64>(kLanes, 9);
+    constexpr i64 kPositions = std::min<i64>(kLanes, 9);
     Vec square[kLanes];
-    for (i64 i = 0; i < kLanes; ++i) square[i] = load(from + i * stride, kTaps);
+    for (i64 i = 0; i < kLanes; ++i) square[i] = load(from + i * stride, kPositions);
     transpose(square);
-    for (; done < kTaps; ++done) store(to + done * kLanes, square[done]);
+    for (; done < kPositions; ++done) store(to + done * kLanes, square[done]);
   }
-  for (i64 t = done; t < 9; ++t)
-    for (i64 i = 0; i < kLanes; ++i) to[t * kLanes + i] = i < count ? from[i * stride + t] : 0;
+  for (i64 position = done; position < 9; ++position)
+    for (i64 i = 0; i < kLanes; ++i) to[position * kLanes + i] = i < count ? from[i * stride + position] : 0;
 }
 
 }  // namespace
 
 // The output's tiles from the input's or, with `back`, the reverse for their gradients.
-HA_EXPORT int ha_winograd_multiply(const float* source, const float* weight, float* result, i64 back, const Sizes* sizes) {
+HA_KERNEL(ha_winograd_gemm, const float* source, const float* weight, float* result, i64 back,
+          const Sizes* sizes) {
   const Sizes s = *sizes;
   const i64 terms = back ? s.outputs : s.inputs, channels = back ? s.inputs : s.outputs;
-  const i64 source_plane = back ? s.output_plane : s.input_plane, result_plane = back ? s.input_plane : s.output_plane;
+  const i64 source_plane = back ? s.output_plane : s.input_plane;
+  const i64 result_plane = back ? s.input_plane : s.output_plane;
   const i64 k_stride = back ? 9 * s.inputs : 9, n_stride = back ? 9 : 9 * s.inputs;
   const i64 depth = even_piece(terms, std::min<i64>(128, kFilters / kPanel));
   const i64 width = even_piece(channels, kFilters / depth, kPanel);
   const i64 blocks = ceil_div(channels, width), parts = parts_for(blocks, s.threads);
-  return parallel_products<FilterSpace>(blocks * parts, [&](FilterSpace& space, i64 task) {
+  return parallel_gemms<FilterSpace>(blocks * parts, [&](FilterSpace& space, i64 task) {
     const i64 first = s.tiles * (task / blocks) / parts, last = s.tiles * (task / blocks + 1) / parts;
-    const i64 n = task % blocks * width, size = std::min(width, channels - n), padded = ceil_div(size, kPanel) * kPanel;
+    const i64 n = task % blocks * width, size = std::min(width, channels - n);
+    const i64 padded = ceil_div(size, kPanel) * kPanel;
     for (i64 k = 0; k < terms && first < last; k += depth) {
       const i64 length = std::min(depth, terms - k);
       for (i64 column = 0; column < padded; column += kLanes)
         for (i64 row = 0; row < length; ++row) {
-          float* to = &space.tap(column / kPanel * kPanel * length + row * kPanel + column % kPanel, 0);
+          float* to = &space.weight_at(column / kPanel * kPanel * length + row * kPanel + column % kPanel, 0);
           const float* from = weight + (k + row) * k_stride + (n + column) * n_stride;
-          gather_taps(from, n_stride, std::clamp<i64>(size - column, 0, kLanes), to);
-          for (i64 i = 0; i < kLanes; ++i) __builtin_prefetch(from + i * n_stride + (back ? 2 : 16) * k_stride);
+          gather_filters(from, n_stride, std::clamp<i64>(size - column, 0, kLanes), to);
+          for (i64 i = 0; i < kLanes; ++i)
+            __builtin_prefetch(from + i * n_stride + (back ? 2 : 16) * k_stride);
         }
       for (i64 plane = 0; plane < 36; ++plane) {
-        if (plane % 6 == 0) combine<3>(space.taps, space.lines, length * padded, kG[plane / 6]);
+        if (plane % 6 == 0) combine<3>(space.weights, space.lines, length * padded, kG[plane / 6]);
         combine<1>(space.lines, space.plane, length * padded, kG[plane % 6]);
         i64 tile = first - 1;
-        multiply(last - first, space.plane, length, size, k > 0, [&]() HA_LAMBDA {
+        gemm(last - first, space.plane, length, size, k > 0, [&]() HA_LAMBDA {
           ++tile;
           return std::pair(source + plane * source_plane + tile * terms + k,
                            result + plane * result_plane + tile * channels + n);
@@ -105,33 +115,35 @@ HA_EXPORT int ha_winograd_multiply(const float* source, const float* weight, flo
 }
 
 // The weight's gradient, from the tiles of the output's gradient and of the input.
-HA_EXPORT int ha_winograd_weight_grad(const float* grad, const float* x, float* dweight, const Sizes* sizes) {
+HA_KERNEL(ha_winograd_weight_grad, const float* grad, const float* x, float* dweight, const Sizes* sizes) {
   const Sizes s = *sizes;
   const i64 width = even_piece(s.inputs, kFilters / kStrip, kPanel), blocks = ceil_div(s.inputs, width);
   i64 strips = ceil_div(s.outputs, kFilters / width / kRows * kRows);
   while (strips * blocks % s.threads && strips * blocks < 8 * s.threads) ++strips;
   const i64 height = ceil_div(s.outputs, strips * kRows) * kRows, depth = even_piece(s.tiles, kStripDepth);
-  return parallel_products<FilterSpace>(strips * blocks, [&](FilterSpace& space, i64 task) {
+  return parallel_gemms<FilterSpace>(strips * blocks, [&](FilterSpace& space, i64 task) {
     const i64 m = task % strips * height, count = std::min(height, s.outputs - m);
     const i64 n = task / strips * width, size = std::min(width, s.inputs - n);
     if (count <= 0) return;
     for (i64 plane = 0; plane < 36; ++plane) {
       for (i64 k = 0; k < s.tiles; k += depth) {
         const i64 length = std::min(depth, s.tiles - k);
-        const float *a = grad + plane * s.output_plane + k * s.outputs + m, *b = x + plane * s.input_plane + k * s.inputs + n;
+        const float *a = grad + plane * s.output_plane + k * s.outputs + m,
+                    *b = x + plane * s.input_plane + k * s.inputs + n;
         pack_rows(space.block, length, size, [&](i64 i) HA_LAMBDA { return b + i * s.inputs; });
         const i64 padded = ceil_div(size, kPanel) * kPanel;
-        multiply_transposed(space, count, length, padded, k > 0, space.plane, padded,
-                            [&](i64 i) HA_LAMBDA { return a + i * s.outputs; });
+        gemm_transposed(space, count, length, padded, k > 0, space.plane, padded,
+                        [&](i64 i) HA_LAMBDA { return a + i * s.outputs; });
       }
       const i64 filters = count * ceil_div(size, kPanel) * kPanel;
-      spread<1>(space.plane, space.lines, filters, kG[plane % 6], plane % 6 > 0);
-      if (plane % 6 == 5) spread<3>(space.lines, space.taps, filters, kG[plane / 6], plane > 5);
+      combine_adjoint<1>(space.plane, space.lines, filters, kG[plane % 6], plane % 6 > 0);
+      if (plane % 6 == 5) combine_adjoint<3>(space.lines, space.weights, filters, kG[plane / 6], plane > 5);
     }
     for (i64 row = 0; row < count; ++row)
       for (i64 column = 0; column < size; ++column) {
-        const float* from = &space.tap(row * ceil_div(size, kPanel) * kPanel + column, 0);
-        for (i64 t = 0; t < 9; ++t) dweight[((m + row) * s.inputs + n + column) * 9 + t] = from[t * kLanes];
+        const float* from = &space.weight_at(row * ceil_div(size, kPanel) * kPanel + column, 0);
+        for (i64 position = 0; position < 9; ++position)
+          dweight[((m + row) * s.inputs + n + column) * 9 + position] = from[position * kLanes];
       }
   });
 }

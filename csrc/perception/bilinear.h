@@ -18,32 +18,36 @@ inline bool levels_fit(const i64* shapes, const i64* starts, i64 levels, i64 row
   return true;
 }
 
-// For normalised coordinates: the pixel before each, the distance from it, and whether it or the next is on the map.
+// Along one axis, for a normalised coordinate in each lane: the pixel at or before it, its distance from that
+// pixel, and whether that pixel or the next is on the map.
 struct Cells {
   Ints index;
   Vec fraction;
-  Ints near;
+  Ints in_range;
 };
 
-// It rounds as grid_sample(2x - 1) does. Models start with samples exactly on pixels, where rounding picks the slope.
+// It rounds as grid_sample(2x - 1) does. Models start with samples exactly on pixels, where rounding decides
+// which side's slope becomes the gradient.
 HA_INLINE Cells cells(Vec x, Vec size) {
   Vec position = ((x - 0.5f) + 0.5f) * size - 0.5f;
-  const Ints near = (position >= -1.0f) & (position < size);
-  position = near ? position : Vec{};
+  const Ints in_range = (position >= -1.0f) & (position < size);
+  position = in_range ? position : Vec{};
   const Ints whole = __builtin_convertvector(position, Ints);
   const Ints index = whole + (position < __builtin_convertvector(whole, Vec));  // true is -1
-  return {index, position - __builtin_convertvector(index, Vec), near};
+  return {index, position - __builtin_convertvector(index, Vec), in_range};
 }
 
-// The interpolation of four corners (top left, top right, bottom left, bottom right) and its slopes in pixels.
+// The interpolation of four corners (top left, top right, bottom left, bottom right) and its slopes in
+// pixels.
 struct Slopes {
   float value, x, y;
 };
 
-HA_INLINE Slopes slopes(const float* corners, float across, float down) {
+HA_INLINE Slopes slopes(const float* corners, float fraction_x, float fraction_y) {
   const float upper_slope = corners[1] - corners[0], lower_slope = corners[3] - corners[2];
-  const float upper = corners[0] + across * upper_slope, lower = corners[2] + across * lower_slope;
-  return {upper + down * (lower - upper), upper_slope + down * (lower_slope - upper_slope), lower - upper};
+  const float upper = corners[0] + fraction_x * upper_slope, lower = corners[2] + fraction_x * lower_slope;
+  return {upper + fraction_y * (lower - upper), upper_slope + fraction_y * (lower_slope - upper_slope),
+          lower - upper};
 }
 
 // Writes the sum of each of four vectors.

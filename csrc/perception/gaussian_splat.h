@@ -1,4 +1,5 @@
-// A Gaussian on the screen. Mirrors hyperacc/ops/perception/rasterizer/gaussians/splats.py.
+// A splat is a Gaussian on the screen: a row of its centre, conic, opacity, depth and radius. The columns and
+// the tile size mirror the constants in hyperacc/ops/perception/rasterizer/gaussians/.
 #pragma once
 
 #include "perception/raster_lanes.h"

@@ -3,15 +3,16 @@
 
 namespace ha {
 
-// `order` is cut into `shares` runs, and `cursors` [shares, tiles] has a row for each. Without `ids`, this adds
-// up the entries of each run in each tile. With it, each cursor says where those entries go.
-HA_EXPORT int ha_gaussian_tiles(const float* splats, const i64* order, i64* cursors, int32_t* ids, i64 count,
-                                i64 shares, i64 width, i64 height) {
+// `order` is cut into `runs` ranges, and `cursors` [runs, tiles] has a row for each. It is called twice.
+// Without `ids`, it counts each run's entries in each tile. With `ids`, each cursor is the offset at which
+// those entries are written.
+HA_KERNEL(ha_gaussian_tiles, const float* splats, const i64* order, i64* cursors, int32_t* ids, i64 count,
+          i64 runs, i64 width, i64 height) {
   const i64 across = tiles_in(width), down = tiles_in(height);
-  return parallel_for(shares, 1, [&](i64 begin, i64 end) {
-    for (i64 share = begin; share < end; ++share) {
-      i64* own = cursors + share * across * down;
-      for (i64 i = share * count / shares, last = (share + 1) * count / shares; i < last; ++i) {
+  return parallel_for(runs, 1, [&](i64 begin, i64 end) {
+    for (i64 run = begin; run < end; ++run) {
+      i64* own = cursors + run * across * down;
+      for (i64 i = run * count / runs, last = (run + 1) * count / runs; i < last; ++i) {
         __builtin_prefetch(splats + kFields * order[std::min(i + 16, count - 1)]);
         const float* s = splats + kFields * order[i];
         if (!(s[kRadius] > 0)) continue;

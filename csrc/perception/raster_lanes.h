@@ -25,7 +25,7 @@ HA_INLINE bool any(Ints mask) {
 #endif
 }
 
-HA_INLINE Vec root(Vec v) {
+HA_INLINE Vec square_root(Vec v) {
   for (i64 i = 0; i < kLanes; ++i) v[i] = std::sqrt(v[i]);
   return v;
 }
@@ -53,8 +53,12 @@ HA_INLINE Vec3 operator-(Vec3 a, Vec3 b) { return {a.x - b.x, a.y - b.y, a.z - b
 HA_INLINE Vec3 operator*(Vec3 a, Vec3 b) { return {a.x * b.x, a.y * b.y, a.z * b.z}; }
 HA_INLINE Vec3 operator*(Vec k, Vec3 a) { return {k * a.x, k * a.y, k * a.z}; }
 HA_INLINE Vec dot(Vec3 a, Vec3 b) { return a.x * b.x + a.y * b.y + a.z * b.z; }
-HA_INLINE Vec3 cross(Vec3 a, Vec3 b) { return {a.y * b.z - a.z * b.y, a.z * b.x - a.x * b.z, a.x * b.y - a.y * b.x}; }
-HA_INLINE Vec3 splat3(const float* from) { return {splat(from[0]), splat(from[1]), splat(from[2])}; }
+HA_INLINE Vec3 cross(Vec3 a, Vec3 b) {
+  return {a.y * b.z - a.z * b.y, a.z * b.x - a.x * b.z, a.x * b.y - a.y * b.x};
+}
+HA_INLINE Vec3 broadcast3(const float* from) {
+  return {broadcast(from[0]), broadcast(from[1]), broadcast(from[2])};
+}
 
 HA_INLINE Vec3 columns(const float* from, i64 stride, i64 count) {
   return {column(from, stride, count), column(from + 1, stride, count), column(from + 2, stride, count)};

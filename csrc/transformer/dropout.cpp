@@ -1,12 +1,13 @@
 // y = x * keep * scale (+ residual). Whether a value is kept depends only on the seed and its index, so no
-// mask is stored, and backward is the same kernel. hyperacc/ops/transformer/dropout/reference.py defines the hash.
+// mask is stored, and backward is the same kernel. The reference in hyperacc/ops/transformer/dropout/ defines
+// the hash.
 #include "core/common.h"
 
 namespace ha {
 
 // A value is kept where the upper 31 bits of its hash are at least `threshold`.
-HA_EXPORT int ha_dropout(const void* x, const void* residual, void* y, const i64* seed, i64 count, i64 threshold,
-                         double scale, i64 dtype) {
+HA_KERNEL(ha_dropout, const void* x, const void* residual, void* y, const i64* seed, i64 count, i64 threshold,
+          double scale, i64 dtype) {
   return with_dtype(dtype, [&](auto type) {
     using T = decltype(type);
     return parallel_spans(1, count, [&](i64, i64 begin, i64 end) {
@@ -16,7 +17,7 @@ HA_EXPORT int ha_dropout(const void* x, const void* residual, void* y, const i64
       // A span never crosses a multiple of 2^32, so the upper half of the index is the same throughout.
       const uint32_t low_key = *seed, high_key = (*seed >> 32) + (begin >> 32);
       const int32_t least = threshold;
-      const Vec kept = splat(scale);
+      const Vec kept = broadcast(scale);
       const auto drop = [=](const Vec* in, Vec* out, Bits index) HA_LAMBDA {
         Bits h = (index ^ low_key) * 0xED5AD4BB;
         h = ((h ^ (h >> 16)) + high_key) * 0xAC4C1B51;

@@ -20,11 +20,12 @@ void forward_row(const X* x, const float* scale, Y* y, float* rstd, i64 width, f
 // With h = grad * scale: dx = rstd * (h - n * mean(h * n)), and dscale gains grad * round(n).
 template <class X, class Y, class Round>
 void backward_row(const Y* grad, const X* x, const float* scale, float r, X* dx, float* dscale, i64 width) {
-  const float mean = sum_over(width, [&](i64 i, i64 n) HA_LAMBDA {
+  const float total = sum_over(width, [&](i64 i, i64 n) HA_LAMBDA {
     const Vec g = load(grad + i, n), normed = load(x + i, n) * r;
     if (dscale) store(dscale + i, load(dscale + i, n) + g * round_to<Round>(normed), n);
     return g * load(scale + i, n) * normed;
-  }) / width;
+  });
+  const float mean = total / width;
   each_vector(0, width, [&](i64 i, i64 n) HA_LAMBDA {
     store(dx + i, (load(grad + i, n) * load(scale + i, n) - load(x + i, n) * r * mean) * r, n);
   });
@@ -43,8 +44,8 @@ Status with_dtypes(i64 x_dtype, i64 y_dtype, i64 round_dtype, Body body) {
 
 }  // namespace
 
-HA_EXPORT int ha_rms_norm_forward(const void* x, const float* scale, void* y, float* rstd, i64 rows, i64 width,
-                                  double eps, i64 x_dtype, i64 y_dtype, i64 round_dtype) {
+HA_KERNEL(ha_rms_norm_forward, const void* x, const float* scale, void* y, float* rstd, i64 rows, i64 width,
+          double eps, i64 x_dtype, i64 y_dtype, i64 round_dtype) {
   return with_dtypes(x_dtype, y_dtype, round_dtype, [&](auto xt, auto yt, auto rt) {
     using X = decltype(xt);
     using Y = decltype(yt);
@@ -58,9 +59,9 @@ HA_EXPORT int ha_rms_norm_forward(const void* x, const float* scale, void* y, fl
 
 // `partial` is float32 [blocks, width], or null. Each block of rows sums into its own line, so the
 // weight's gradient does not depend on the number of threads.
-HA_EXPORT int ha_rms_norm_backward(const void* grad, const void* x, const float* scale, const float* rstd,
-                                   void* dx, float* partial, i64 rows, i64 width, i64 blocks, i64 x_dtype,
-                                   i64 y_dtype, i64 round_dtype) {
+HA_KERNEL(ha_rms_norm_backward, const void* grad, const void* x, const float* scale, const float* rstd,
+          void* dx, float* partial, i64 rows, i64 width, i64 blocks, i64 x_dtype, i64 y_dtype,
+          i64 round_dtype) {
   return with_dtypes(x_dtype, y_dtype, round_dtype, [&](auto xt, auto yt, auto rt) {
     using X = decltype(xt);
     using Y = decltype(yt);

@@ -6,7 +6,8 @@
 namespace ha {
 namespace {
 
-// Mirrors `geometry` in hyperacc/ops/transformer/rope/reference.py. y is contiguous, and the tables are float32.
+// Filled from `geometry` in hyperacc/ops/transformer/rope/reference.py. y is contiguous, and the tables are
+// float32.
 struct Geometry {
   i64 size[3], x_stride[3], table_stride[3], width, rotated;
 };
@@ -45,16 +46,21 @@ Status rotate_all(const T* x, const float* cos, const float* sin, T* y, const Ge
     for (i64 row = begin; row < end; ++row) {
       const i64 from = a * g.x_stride[0] + b * g.x_stride[1] + c * g.x_stride[2];
       const i64 table = a * g.table_stride[0] + b * g.table_stride[1] + c * g.table_stride[2];
-      rotate<T, kInterleaved, kBackward>(x + from, cos + table, sin + table, y + row * g.width, g.rotated, g.width);
-      if (++c == g.size[2] && (c = 0, ++b == g.size[1])) b = 0, ++a;
+      rotate<T, kInterleaved, kBackward>(x + from, cos + table, sin + table, y + row * g.width, g.rotated,
+                                         g.width);
+      if (++c < g.size[2]) continue;
+      c = 0;
+      if (++b < g.size[1]) continue;
+      b = 0;
+      ++a;
     }
   });
 }
 
 }  // namespace
 
-HA_EXPORT int ha_rope(const void* x, const float* cos, const float* sin, void* y, const Geometry* g,
-                      i64 interleaved, i64 backward, i64 dtype) {
+HA_KERNEL(ha_rope, const void* x, const float* cos, const float* sin, void* y, const Geometry* g,
+          i64 interleaved, i64 backward, i64 dtype) {
   return with_dtype(dtype, [&](auto type) {
     using T = decltype(type);
     const auto run = interleaved ? (backward ? rotate_all<T, true, true> : rotate_all<T, true, false>)

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Callable, Hashable
+from typing import ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 #: Everything about a call but its values: a tuple of sizes, layouts and settings.
-Problem = TypeVar("Problem", bound=tuple[Any, ...])
+Problem = TypeVar("Problem", bound=Hashable)
+#: What an ATen operator returns.
+Result = Tensor | tuple[Tensor | None, ...]
 
 
-class Route(ABC, Generic[Problem]):
+class Route(Generic[Problem]):
+    """An exact route needs only `describe` and `run`. Any other is first tried on a sample."""
+
     #: The ATen operator, whose arguments `describe` and `run` take.
     operator: ClassVar[str]
     #: The positions of the arguments that it writes to.
@@ -28,26 +31,26 @@ class Route(ABC, Generic[Problem]):
     describe: Callable[..., Problem | None]
     #: Takes the problem and the arguments. Returns torch's result, strides included, or None for values that
     #: torch must handle.
-    run: Callable[..., Any]
+    run: Callable[..., Result | None]
 
-    @abstractmethod
-    def is_small(self, problem: Problem) -> bool:
-        """True where the Python around a call costs more than any kernel saves."""
-
-    @abstractmethod
     def representative(self, problem: Problem) -> Problem:
         """A problem of bounded size that stands for this one and those like it."""
+        return problem
 
-    @abstractmethod
-    def sample(self, problem: Problem) -> tuple[Any, ...]:
+    def sample(self, problem: Problem) -> tuple[object, ...]:
         """The arguments of a call with this problem."""
+        raise NotImplementedError
 
-    def sample_keywords(self, problem: Problem) -> dict[str, Any]:
+    def sample_keywords(self, problem: Problem) -> dict[str, object]:
         return {}
 
-    @abstractmethod
     def usually_wins(self, problem: Problem) -> bool:
-        """The choice where no timing may decide."""
+        """The choice under deterministic algorithms, where no timing may decide."""
+        return False
+
+    def is_small(self, problem: Problem) -> bool:
+        """True where the Python around a call costs more than any kernel saves."""
+        return False
 
     def not_worth_trying(self, problem: Problem) -> str | None:
         """Why auto leaves this problem to torch without a timing."""
@@ -59,7 +62,7 @@ class Route(ABC, Generic[Problem]):
 
 
 def bucket(size: int) -> int:
-    """One size for each power of two. Large ones are no power of two, whose rows would share cache sets."""
+    """Rounds up to a power of two. Above 64 it takes 3/4 of that, to keep rows in different cache sets."""
     upper = 1 << (size - 1).bit_length()
     return upper if upper <= 64 else upper * 3 // 4
 
@@ -79,7 +82,7 @@ def _pool() -> Tensor:
     return torch.randn(65521, generator=generator, dtype=torch.float32, device="cpu")
 
 
-def values(*shape: int, dtype: torch.dtype = torch.float32, salt: int = 0) -> Tensor:
-    """Normal values, much sooner than a generator gives them. Tensors with another `salt` are unrelated."""
-    count, pool = math.prod(shape), _pool().roll(salt * 7919).to(dtype)
+def randn(*shape: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> Tensor:
+    """Values for samples, much faster than `torch.randn`. It leaves the global generator alone."""
+    count, pool = math.prod(shape), _pool().roll(seed * 7919).to(dtype)
     return pool.repeat(-(-count // len(pool)))[:count].view(shape)

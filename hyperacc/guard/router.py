@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
@@ -13,20 +13,21 @@ from hyperacc.compat.torch import dispatcher
 from hyperacc.errors import summary
 from hyperacc.guard import probe, timing
 from hyperacc.guard.policy import Policy
-from hyperacc.guard.route import Route
+from hyperacc.guard.route import Problem, Result, Route
 from hyperacc.hardware.devices import CPU
 
 _CPU = torch.device("cpu")
 #: A route must take no more than this share of torch's time.
 _MAX_TIME_RATIO = 0.95
-#: With lengths that vary, there is no end to the exact sizes.
-_MOST_SIGNATURES = 1024
-_UNKNOWN = object()
+#: Bounds the table of signatures, which would grow without end when sequence lengths vary.
+_MAX_SIGNATURES = 1024
+#: Stands for a signature that is not in the table. None is taken: it means that torch serves the call.
+_UNSEEN: Any = object()
 
 
-def _signature(args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
+def _signature(args: Sequence[object], kwargs: dict[str, object]) -> Hashable:
     """All that a decision may depend on. It is much quicker to make than a problem."""
-    parts: list[Any] = [torch.are_deterministic_algorithms_enabled(), *kwargs]
+    parts: list[object] = [torch.are_deterministic_algorithms_enabled(), *kwargs]
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
             is_dense = value.is_cpu and value.layout is torch.strided and not value.is_nested
@@ -43,29 +44,32 @@ class _Disagrees(Exception):
     pass
 
 
-class Router:
+class Router(Generic[Problem]):
     """A verdict rests on a bounded sample, comes before the first result, and never changes."""
 
-    def __init__(self, route: Route[Any], policy: Policy) -> None:
+    def __init__(self, route: Route[Problem], policy: Policy) -> None:
         self.route, self._policy = route, policy
         self.has_served = False
         #: For each signature, its problem if the route serves it.
-        self._by_signature: dict[Hashable, Any] = {}
-        self._by_representative: dict[Hashable, bool] = {}
+        self._by_signature: dict[Hashable, Problem | None] = {}
+        #: The verdict for each representative problem, and whether it had to win a timing.
+        self._by_representative: dict[tuple[Problem, bool], bool] = {}
 
-    def __call__(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, stock: Callable[..., Result], /, *args: object, **kwargs: object) -> Result:
         if probe.is_running():
             return stock(*args, **kwargs)
         signature = _signature(args, kwargs)
-        if (problem := self._by_signature.get(signature, _UNKNOWN)) is _UNKNOWN:
-            problem = self._admitted(self.route.describe(*args, **kwargs))
-            if len(self._by_signature) >= _MOST_SIGNATURES:
+        if (problem := self._by_signature.get(signature, _UNSEEN)) is _UNSEEN:
+            problem = self.route.describe(*args, **kwargs)
+            if problem is not None and not self._admits(problem):
+                problem = None
+            if len(self._by_signature) >= _MAX_SIGNATURES:
                 self._by_signature.clear()
             self._by_signature[signature] = problem
         if problem is None:
             return stock(*args, **kwargs)
         compares = self._policy.shift_compare and not self.route.is_exact
-        expected = stock(*self._unshared(args), **kwargs) if compares else None
+        expected = stock(*self._clone_mutated(args), **kwargs) if compares else None
         result = self.route.run(problem, *args, **kwargs)
         if result is None:
             return stock(*args, **kwargs)
@@ -76,11 +80,8 @@ class Router:
             self._policy.compared([probe.difference(want, got) for want, got in pairs if got is not None])
         return result
 
-    def _admitted(self, problem: Any) -> Any:
+    def _admits(self, problem: Problem) -> bool:
         deterministic = torch.are_deterministic_algorithms_enabled()
-        return problem if problem is not None and self._decide(problem, deterministic) else None
-
-    def _decide(self, problem: Any, deterministic: bool) -> bool:
         route, outcome = self.route, self._policy.outcome
         must_win = not route.is_exact and (self._policy.auto or route.may_lose_badly(problem))
         if self._policy.auto and (reason := route.not_worth_trying(problem)):
@@ -94,18 +95,18 @@ class Router:
         key = route.representative(problem), must_win and not deterministic
         with probe.exclusively():
             if key not in self._by_representative:
-                self._by_representative[key] = route.is_exact or self._proves_itself(*key)
+                self._by_representative[key] = route.is_exact or self._passes_trial(*key)
         if self._by_representative[key]:
             outcome.backend = CPU
             outcome.default_reason = "in torch's dispatcher"
         return self._by_representative[key]
 
-    def _proves_itself(self, problem: Any, timed: bool) -> bool:
+    def _passes_trial(self, problem: Problem, timed: bool) -> bool:
         name = self.route.operator
         try:
             if not timed:
-                return self._try(problem, timed)
-            measure = functools.partial(self._try, problem, timed)
+                return self._trial(problem, timed)
+            measure = functools.partial(self._trial, problem, timed)
             if not (is_faster := timing.is_faster(self._policy, (name, problem), _CPU, measure)):
                 self._policy.too_slow()
             return is_faster
@@ -115,27 +116,28 @@ class Router:
             self._policy.fault(f"kept torch's {name}: trying the route raised {summary(error)}")
         return False
 
-    def _try(self, problem: Any, timed: bool) -> bool:
+    def _trial(self, problem: Problem, timed: bool) -> bool:
+        """Raises if the two disagree on a sample. Returns False if the route is timed and is too slow."""
         with probe.running():
             args, stock = self.route.sample(problem), dispatcher.operator(self.route.operator)
-            theirs, ours = self._unshared(args), self._unshared(args)
+            theirs, ours = self._clone_mutated(args), self._clone_mutated(args)
             keywords = self.route.sample_keywords(problem)
-            problem = self.route.describe(*args, **keywords)
+            sampled = self.route.describe(*args, **keywords)
             original = functools.partial(stock, *theirs, **keywords)
-            replacement = functools.partial(self.route.run, problem, *ours, **keywords)
-            self._compare(self._effects(original(), theirs), self._effects(replacement(), ours))
+            replacement = functools.partial(self.route.run, sampled, *ours, **keywords)
+            self._compare(self._outputs(original(), theirs), self._outputs(replacement(), ours))
             return not timed or timing.time_share(original, replacement, _CPU) <= _MAX_TIME_RATIO
 
-    def _compare(self, expected: list[Any], actual: list[Any]) -> None:
+    def _compare(self, expected: list[object], actual: list[object]) -> None:
         # torch's kernels may also return gradients that nobody asked for.
         expected = [None if got is None else want for want, got in zip(expected, actual, strict=True)]
         if found := probe.disagreement(expected, actual, probe.tolerance(*actual)):
             raise _Disagrees(found)
 
-    def _unshared(self, args: Sequence[Any]) -> list[Any]:
+    def _clone_mutated(self, args: Sequence[object]) -> list[object]:
         return [
             a.clone() if i in self.route.mutates and isinstance(a, Tensor) else a for i, a in enumerate(args)
         ]
 
-    def _effects(self, result: Any, args: Sequence[Any]) -> list[Any]:
+    def _outputs(self, result: Result | None, args: Sequence[object]) -> list[object]:
         return [*probe.as_tuple(result), *(args[i] for i in self.route.mutates)]

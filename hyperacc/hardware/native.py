@@ -6,23 +6,28 @@ import ctypes
 import functools
 import hashlib
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from hyperacc.runtime.log import logger
 
-#: Mirrors `Dtype` in csrc/core/common.h.
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+Struct = ctypes.Array[ctypes.c_int64]
+Argument = Tensor | torch.dtype | float | ctypes.Array | None
 
+#: These mirror `Dtype`, `Status` and `type_letter` in csrc/core/common.h.
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _ERRORS = {
     1: (TypeError, "unsupported dtype"),
     2: (RuntimeError, "torch's thread pool failed"),
     3: (IndexError, "index out of bounds"),
     4: (MemoryError, "not enough memory for its working buffers"),
+    5: (ValueError, "a size or a setting is beyond its limits"),
 }
-_CTYPES: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
+_CTYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
+
 _BY_CAPABILITY = {"AVX512": ("avx512", "avx2", "baseline"), "AVX2": ("avx2", "baseline")}
 
 
@@ -82,37 +87,47 @@ def build() -> str:
 
 
 def is_tuned() -> bool:
-    """True for the instruction sets on which our matrix product keeps up with a vendor's library."""
+    """True for the instruction sets on which our GEMM keeps up with a vendor's library."""
     return describe() in ("avx2", "avx512")
 
 
-def struct(*fields: int) -> Any:
+def struct(*fields: int) -> Struct:
     """A C struct of 64-bit integers, to pass as a pointer."""
     return (ctypes.c_int64 * len(fields))(*fields)
 
 
 class Kernel:
-    """An exported C function. `signature` has a letter per argument: pointer, integer or float.
+    """A function that csrc/ defines with `HA_KERNEL`. The library itself gives its argument types.
 
     Tensors are passed as pointers and dtypes as their codes. The caller vouches for shapes and strides.
     `bad_index` says what is wrong when the kernel refuses an index that it read from the data.
     """
 
-    def __init__(self, name: str, signature: str, bad_index: str = "") -> None:
-        self.name, self.signature, self._bad_index = name, signature, bad_index
+    def __init__(self, name: str, bad_index: str = "") -> None:
+        self.name, self._bad_index = name, bad_index
 
     @functools.cached_property
-    def _function(self) -> Any:
+    def signature(self) -> str:
+        """A letter for each argument of the C prototype: p for a pointer, i for an i64, f for a double."""
+        read = getattr(_load()[0], f"{self.name}_signature")
+        read.restype = ctypes.c_char_p
+        return read().decode()
+
+    @functools.cached_property
+    def _function(self) -> Callable[..., int]:
         function = getattr(_load()[0], self.name)
         function.argtypes = [_CTYPES[letter] for letter in self.signature]
         return function
 
-    def __call__(self, *arguments: Any) -> None:
+    def __call__(self, *arguments: Argument) -> None:
+        if len(arguments) != len(self.signature):  # ctypes would accept too many
+            raise TypeError(f"{self.name} takes {len(self.signature)} arguments, got {len(arguments)}")
         raw = [
-            a.data_ptr() if isinstance(a, torch.Tensor) else DTYPES[a] if type(a) is torch.dtype else a
+            a.data_ptr() if isinstance(a, Tensor) else DTYPES[a] if type(a) is torch.dtype else a
             for a in arguments
         ]
         if status := self._function(*raw):
             error, message = _ERRORS[status]
-            message = (error is IndexError and self._bad_index) or message
+            if error is IndexError and self._bad_index:
+                message = self._bad_index
             raise error(f"{self.name.removeprefix('ha_')}: {message}")

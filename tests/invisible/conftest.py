@@ -16,11 +16,11 @@ def everything_wins():
         patch.setattr(timing, "time_share", lambda *_: 0.5)
         patch.setattr(gemm, "torch_is_at_its_best", lambda: False)
         for module, name in [
-            (matmul, "_FEWEST"),
-            (conv, "_SMALLEST"),
-            (batchnorm, "_FEWEST"),
-            (bernoulli, "_FEWEST"),
-            (flash, "FEWEST"),
+            (matmul, "_MIN_MULTIPLIES"),
+            (conv, "_MIN_VALUES"),
+            (batchnorm, "_MIN_VALUES"),
+            (bernoulli, "_MIN_VALUES"),
+            (flash, "MIN_SCORES"),
         ]:
             patch.setattr(module, name, 1)
         yield

@@ -1,6 +1,8 @@
 """The C++ libraries: each instruction set, each way to borrow threads, and life without them."""
 
 import ctypes
+import importlib
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -43,6 +45,51 @@ def test_every_16_bit_value_converts_as_torch_does(dtype):
     # Under an enormous eps the normaliser is exactly 2**-60, which the weight undoes.
     small = values[(wide.abs() < 2**17) & (wide.abs() > 2**-40)][:, None]
     assert torch.equal(ops.rms_norm(small, torch.tensor([2.0**60]), eps=2.0**120), small)
+
+
+def prototypes():
+    """The parameters of each kernel, read from the C++ source."""
+    source = "".join(file.read_text() for file in ROOT.glob("csrc/*/*.cpp"))
+    return {name: rest.split(",") for name, rest in re.findall(r"HA_KERNEL\((\w+),([^)]*)\)", source)}
+
+
+def bound_kernels():
+    files = [file for file in ROOT.glob("hyperacc/**/*.py") if re.search(r'Kernel\(f?"', file.read_text())]
+    names = [".".join(file.relative_to(ROOT).with_suffix("").parts) for file in files]
+    modules = [importlib.import_module(name.removesuffix(".__init__")) for name in names]
+    return [value for module in modules for value in vars(module).values() if type(value) is native.Kernel]
+
+
+def test_each_kernel_is_bound_once_and_has_the_types_of_its_prototype():
+    declared, kernels = prototypes(), bound_kernels()
+    assert sorted(kernel.name for kernel in kernels) == sorted(declared)
+    scalars = {"i64": ctypes.c_int64, "double": ctypes.c_double}
+    for kernel in kernels:
+        expected = [ctypes.c_void_p if "*" in p else scalars[p.split()[0]] for p in declared[kernel.name]]
+        assert kernel._function.argtypes == expected, kernel.name
+
+
+def test_no_kernel_is_exported_without_a_signature():
+    source = "".join(file.read_text() for file in ROOT.glob("csrc/*/*.cpp"))
+    assert re.findall(r"HA_EXPORT [^(]*?(\w+)\(", source) == ["ha_lend_pool", "ha_source_hash"]
+
+
+@pytest.mark.parametrize("sizes", [(1, 1), (1, 1, 1, 1)], ids=["too few", "too many"])
+def test_a_call_with_the_wrong_number_of_arguments_raises(sizes):
+    with pytest.raises(TypeError, match=f"ha_transpose takes 5 arguments, got {2 + len(sizes)}"):
+        native.Kernel("ha_transpose")(torch.ones(1), torch.ones(1), *sizes)
+
+
+def test_a_size_beyond_a_kernels_limit_is_not_reported_as_a_bad_index():
+    geometry = native.struct(1, 1, 12, 12, 1, 1, 12, 12, 1, 1, 0, 0)  # a 12x12 filter on a 12x12 image
+    with pytest.raises(ValueError, match="depthwise_forward: a size or a setting is beyond its limits"):
+        native.Kernel("ha_depthwise_forward")(torch.ones(144), torch.ones(144), torch.ones(1), geometry)
+
+
+def test_the_paths_that_the_kernels_comments_name_exist():
+    source = "".join(file.read_text() for file in ROOT.glob("csrc/*/*"))
+    paths = set(re.findall(r"hyperacc/[\w/]+(?:\.py)?", source))
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_the_openmp_route_of_older_torch():

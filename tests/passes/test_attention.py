@@ -88,7 +88,7 @@ def test_the_kernel_matches_float64(counts, sizes, masking, p):
     settings = Settings(p, masking == "causal", width**-0.5)
     hyperacc.undo(), outcomes.begin()
     _kept, ours = routed(attention=True), seeded(lambda *t: by_the_kernel(settings, *t, mask))
-    with mock.patch.object(flash, "FEWEST", 1):
+    with mock.patch.object(flash, "MIN_SCORES", 1):
         agree(ours, seeded(lambda *t: by_the_formula(*t, mask, settings)), q, k, v, tolerance=2e-5)
     assert feature("attention")["calls"] == (1 if p else 2)
 

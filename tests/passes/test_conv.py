@@ -12,8 +12,7 @@ import hyperacc
 from hyperacc import outcomes
 from hyperacc.guard import probe
 from hyperacc.ops.layers.conv import targets as conv
-from hyperacc.ops.layers.conv.depthwise import Depthwise
-from hyperacc.ops.layers.conv.direct import Direct, Pointwise
+from hyperacc.ops.layers.conv.kernels import Depthwise, Direct, Pointwise
 from hyperacc.ops.layers.conv.winograd import Winograd
 from tests.helpers import (
     agree,
@@ -67,8 +66,8 @@ def test_each_route_matches_float64_and_has_torchs_strides(layer, batch, size, l
 
 @given(st.just(Direct), pair(1, 40), pair(1, 4), pair(1, 4), pair(0, 5), pair(4, 9))
 @example(Direct, (530, 410), (1, 1), (1, 1), (0, 0), (3, 2))  # several blocks of terms and of channels
-@example(Direct, (270, 200), (3, 3), (2, 2), (1, 1), (1, 2))  # taps that reach only padding
-@example(Direct, (5, 7), (2, 1), (1, 1), (0, 0), (47, 45))  # several shares of pixels
+@example(Direct, (270, 200), (3, 3), (2, 2), (1, 1), (1, 2))  # kernel positions that reach only padding
+@example(Direct, (5, 7), (2, 1), (1, 1), (0, 0), (47, 45))  # several splits of pixels
 @example(Pointwise, (9, 5), (1, 1), (2, 3), (0, 0), (7, 8))
 @example(Winograd, (150, 139), (3, 3), (1, 1), (1, 1), (5, 3))
 @example(Winograd, (17, 50), (3, 3), (1, 1), (0, 2), (41, 38))

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 import triton.language as tl
+from triton import JITFunction
 
 from hyperacc.hardware.devices import adapter
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
-def run(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+def run(kernel: JITFunction, grid: tuple[int, ...], *arguments: Any, **constants: object) -> None:
     """Launch on the device of the first argument. Triton itself would use the current device."""
     with adapter(arguments[0].device).as_current():
         kernel[grid](*arguments, **constants)

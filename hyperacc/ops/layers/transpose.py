@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hyperacc.hardware import native
 
-_transpose = native.Kernel("ha_transpose", "ppiii")
+_transpose = native.Kernel("ha_transpose")
 
 
 def copy_image(target: Tensor, source: Tensor) -> Tensor:

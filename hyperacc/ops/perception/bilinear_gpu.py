@@ -30,7 +30,7 @@ def cell(x, size):
 
 @triton.jit
 def corner(left, top, across, down, height, width, CORNER: tl.constexpr):
-    """One of four neighbours: its row in the level, if it is on the map, and its shares along x and y."""
+    """One of four neighbours: its row in the level, if it is on the map, and its weights along x and y."""
     column, line = left + CORNER % 2, top + CORNER // 2
     inside = (column >= 0) & (column < width) & (line >= 0) & (line < height)
     share_x = across if CORNER % 2 else 1.0 - across

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from hyperacc.compat.torch.tensors import read_address
 from hyperacc.hardware import native
 
-_kernel = native.Kernel("ha_attention", "pfi")
-_WIDEST = 256
+_kernel = native.Kernel("ha_attention")
+_MAX_HEAD_DIM = 256
 #: With fewer scores, a call's Python costs more than the kernel saves.
-FEWEST = 1 << 14
+MIN_SCORES = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,11 @@ def fits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     for t in (q, k, v):
         if not t.is_cpu or t.dim() != 4 or t.stride(3) != 1 or t.dtype != q.dtype or not t.numel():
             return False
-    (batch, heads, queries, width), keys = q.shape, k.shape[2]
-    if k.shape != v.shape or (len(k), k.shape[3]) != (batch, width) or width > _WIDEST or heads % k.shape[1]:
+    (batch, heads, queries, head_dim), keys = q.shape, k.shape[2]
+    if k.shape != v.shape or (len(k), k.shape[3]) != (batch, head_dim) or heads % k.shape[1]:
         return False
-    if q.dtype not in native.DTYPES or batch * heads * queries * keys < FEWEST or not native.available():
+    is_served = q.dtype in native.DTYPES and head_dim <= _MAX_HEAD_DIM and native.available()
+    if not is_served or batch * heads * queries * keys < MIN_SCORES:
         return False
     if mask is None:
         return True
@@ -53,17 +54,18 @@ def settings_for(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale:
     return Settings(causal, scale, bias if bias.stride(3) == 1 else bias.contiguous())
 
 
-def _described(tensor: Tensor | None) -> tuple[int, ...]:
-    """The kernel writes only to tensors that were made for it."""
+def _array(tensor: Tensor | None) -> tuple[int, ...]:
+    """The kernel's `Array`. An address for reading will do, as it writes only to newly made tensors."""
     return (0, 0, 0, 0) if tensor is None else (read_address(tensor), *tensor.stride()[:3])
 
 
-def _run(settings: Settings, q: Tensor, k: Tensor, v: Tensor, *results: Tensor | None, back: bool) -> None:
-    """The tensors are those of `Problem`, in float32."""
-    batch, heads, queries, width = q.shape
-    sizes = batch, heads, heads // k.shape[1], queries, k.shape[2], width, settings.causal
-    tensors = q, k, v, settings.bias, settings.noise, *results
-    _kernel(native.struct(*sizes, *(field for t in tensors for field in _described(t))), settings.scale, back)
+def _run(settings: Settings, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor | None, backward: bool) -> None:
+    """The tensors are those of the kernel's `Problem`, in float32."""
+    batch, heads, queries, head_dim = q.shape
+    sizes = batch, heads, heads // k.shape[1], queries, k.shape[2], head_dim, settings.causal
+    tensors = q, k, v, settings.bias, settings.noise, *rest
+    problem = native.struct(*sizes, *(field for t in tensors for field in _array(t)))
+    _kernel(problem, settings.scale, backward)
 
 
 @functools.cache
@@ -84,7 +86,7 @@ def forward(settings: Settings, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor
     if settings.noise is None and not (out.stride(3) == 1 and _output_follows_query()):
         out = _heads_innermost(wide, q.shape[1])
     stats = wide.new_empty((*q.shape[:3], 2))
-    _run(settings, wide, k.float(), v.float(), out, stats, None, None, None, None, back=False)
+    _run(settings, wide, k.float(), v.float(), out, stats, None, None, None, None, backward=False)
     return out.to(q.dtype), stats
 
 
@@ -94,7 +96,7 @@ def backward(
     inputs = q.float(), k.float(), v.float()
     out, grad = ((t if t.stride(3) == 1 else t.contiguous()).float() for t in (out, grad))
     dq, dk, dv = (_heads_innermost(t, q.shape[1]) for t in inputs)
-    _run(settings, *inputs, out, stats, grad, dq, dk, dv, back=True)
+    _run(settings, *inputs, out, stats, grad, dq, dk, dv, backward=True)
     if k.shape[1] != q.shape[1]:
         dk, dv = (t.transpose(1, 2).unflatten(2, (k.shape[1], -1)).sum(3).transpose(1, 2) for t in (dk, dv))
     return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype)

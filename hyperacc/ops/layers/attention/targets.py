@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyperacc.guard.route import Route, bucket, values
+from hyperacc.guard.route import Result, Route, bucket, randn
 from hyperacc.guard.sites import Fusion
 from hyperacc.hardware import native
 from hyperacc.ops.layers.attention import dropout, flash
 
 _FORWARD = "_scaled_dot_product_flash_attention_for_cpu"
 #: The most heads, queries or keys, and scores in a timed sample. A smaller one would time our Python.
-_MOST_HEADS, _LONGEST, _MOST_SCORES = 64, 384, 8 * 384 * 384
-_HEADS_IN_A_ROW = 8
+_MAX_HEADS, _MAX_LENGTH, _MAX_SCORES = 64, 384, 8 * 384 * 384
+_HEADS_PER_ITEM = 8
 
 
 class Attention(NamedTuple):
@@ -25,21 +25,21 @@ class Attention(NamedTuple):
     heads: int
     queries: int
     keys: int
-    width: int
+    head_dim: int
     causal: bool
     #: A mask costs torch's kernel more than ours.
     masked: bool
 
 
-def _attention(
+def _describe(
     q: Tensor, k: Tensor, v: Tensor, p: float, causal: bool, mask: Tensor | None
 ) -> Attention | None:
     if p or not flash.fits(q, k, v, mask):
         return None
     if mask is not None and (causal or mask.dtype == torch.bool or mask.dim() == 3):
         return None
-    batch, heads, queries, width = q.shape
-    return Attention(q.dtype, batch * heads, queries, k.shape[2], width, causal, mask is not None)
+    batch, heads, queries, head_dim = q.shape
+    return Attention(q.dtype, batch * heads, queries, k.shape[2], head_dim, causal, mask is not None)
 
 
 def _is_finite(*tensors: Tensor) -> bool:
@@ -48,13 +48,10 @@ def _is_finite(*tensors: Tensor) -> bool:
 
 
 class _Route(Route[Attention]):
-    def is_small(self, problem: Attention) -> bool:
-        return False
-
     def representative(self, problem: Attention) -> Attention:
-        queries, keys = (min(bucket(length), _LONGEST) for length in (problem.queries, problem.keys))
-        enough = -(-flash.FEWEST // (queries * keys))
-        heads = min(bucket(problem.heads), _MOST_HEADS, _MOST_SCORES // (queries * keys))
+        queries, keys = (min(bucket(length), _MAX_LENGTH) for length in (problem.queries, problem.keys))
+        enough = -(-flash.MIN_SCORES // (queries * keys))
+        heads = min(bucket(problem.heads), _MAX_HEADS, _MAX_SCORES // (queries * keys))
         return problem._replace(heads=max(heads, enough), queries=queries, keys=keys)
 
     def usually_wins(self, problem: Attention) -> bool:
@@ -64,7 +61,7 @@ class _Route(Route[Attention]):
     def may_lose_badly(self, problem: Attention) -> bool:
         return problem.dtype != torch.float32  # torch may have AMX
 
-    def sample_keywords(self, problem: Attention) -> dict[str, Any]:
+    def sample_keywords(self, problem: Attention) -> dict[str, object]:
         if not problem.masked:
             return {}
         hidden = torch.full((problem.queries, problem.keys), -torch.inf, dtype=problem.dtype, device="cpu")
@@ -72,9 +69,10 @@ class _Route(Route[Attention]):
 
     def _inputs(self, problem: Attention) -> list[Tensor]:
         lengths = problem.queries, problem.keys, problem.keys
-        heads = min(problem.heads, _HEADS_IN_A_ROW)
-        shapes = [(math.ceil(problem.heads / heads), length, heads, problem.width) for length in lengths]
-        return [values(*shape, dtype=problem.dtype, salt=i).transpose(1, 2) for i, shape in enumerate(shapes)]
+        heads = min(problem.heads, _HEADS_PER_ITEM)
+        batch, dim = math.ceil(problem.heads / heads), problem.head_dim
+        inputs = [randn(batch, n, heads, dim, dtype=problem.dtype, seed=i) for i, n in enumerate(lengths)]
+        return [t.transpose(1, 2) for t in inputs]
 
 
 class Forward(_Route):
@@ -83,18 +81,20 @@ class Forward(_Route):
     def describe(
         self, q: Tensor, k: Tensor, v: Tensor, p: float = 0.0, causal: bool = False, **rest: Any
     ) -> Attention | None:
-        return _attention(q, k, v, p, causal, rest.get("attn_mask"))
+        return _describe(q, k, v, p, causal, rest.get("attn_mask"))
 
-    def run(self, problem: Attention, q: Tensor, k: Tensor, v: Tensor, *_: Any, **rest: Any) -> Any:
+    def run(
+        self, problem: Attention, q: Tensor, k: Tensor, v: Tensor, *_: object, **rest: Any
+    ) -> Result | None:
         settings = flash.settings_for(q, k, rest.get("attn_mask"), problem.causal, rest.get("scale"))
         out, stats = flash.forward(settings, q, k, v)
-        top, total = stats.unbind(3)
+        row_max, total = stats.unbind(3)
         logsumexp = stats.new_empty((len(q), q.shape[2], q.shape[1])).transpose(1, 2)
         # A row that may attend to nothing gets 0, as in torch.
-        torch.add(top, total.log(), out=logsumexp).masked_fill_(total == 0, 0)
+        torch.add(row_max, total.log(), out=logsumexp).masked_fill_(total == 0, 0)
         return (out, logsumexp) if _is_finite(out) else None
 
-    def sample(self, problem: Attention) -> tuple[Any, ...]:
+    def sample(self, problem: Attention) -> tuple[object, ...]:
         return *self._inputs(problem), 0.0, problem.causal
 
 
@@ -106,11 +106,11 @@ class Backward(_Route):
     ) -> Attention | None:
         out, logsumexp, p, causal = saved
         fits = grad.shape == out.shape == q.shape and logsumexp.shape == q.shape[:3]
-        return _attention(q, k, v, p, causal, rest.get("attn_mask")) if fits else None
+        return _describe(q, k, v, p, causal, rest.get("attn_mask")) if fits else None
 
     def run(
         self, problem: Attention, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *saved: Any, **rest: Any
-    ) -> Any:
+    ) -> Result | None:
         out, logsumexp, *_ = saved
         settings = flash.settings_for(q, k, rest.get("attn_mask"), problem.causal, rest.get("scale"))
         stats = logsumexp.new_ones((*q.shape[:3], 2), dtype=torch.float32)
@@ -118,7 +118,7 @@ class Backward(_Route):
         grads = flash.backward(settings, grad, q, k, v, out, stats)
         return grads if _is_finite(grads[0]) else None
 
-    def sample(self, problem: Attention) -> tuple[Any, ...]:
+    def sample(self, problem: Attention) -> tuple[object, ...]:
         inputs = self._inputs(problem)
         attend = getattr(torch.ops.aten, _FORWARD)
         out, logsumexp = attend(*inputs, 0.0, problem.causal, **self.sample_keywords(problem))

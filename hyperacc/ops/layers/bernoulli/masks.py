@@ -12,16 +12,16 @@ from hyperacc.compat.torch.modes import no_dispatch_modes
 from hyperacc.compat.torch.tensors import mt19937_state
 from hyperacc.hardware import native
 
-_kernel = native.Kernel("ha_bernoulli", "pppiii")
+_kernel = native.Kernel("ha_bernoulli")
 
 
 def draw(mask: Tensor, p: float, kept: Tensor, generator: torch.Generator) -> bool:
     """Fill a dense tensor, in memory order, with `kept` at rate `p` and zeros. False if torch must."""
     before = generator.get_state()
     state = before.clone()
-    if (twister := mt19937_state(state)) is None:
+    if (mt19937 := mt19937_state(state)) is None:
         return False
-    _kernel(twister, mask, kept, mask.element_size(), mask.numel(), math.ceil(p * 2**53))
+    _kernel(mt19937, mask, kept, mask.element_size(), mask.numel(), math.ceil(p * 2**53))
     if not torch.equal(before, generator.get_state()):
         return False  # another thread has drawn meanwhile, and its numbers would be repeated
     generator.set_state(state)

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
-
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, dtype, nn
 
 from hyperacc.guard import Policy, probe
 from hyperacc.guard.route import Route
 from hyperacc.guard.sites import Fusion
 from hyperacc.hardware import native
+from hyperacc.hardware.devices import adapter
 from hyperacc.ops.layers.bernoulli import masks
 
 #: With fewer values, fetching the generator's state costs more than torch's draws.
-_FEWEST = 1 << 13
-
-
-class Mask(NamedTuple):
-    dtype: torch.dtype
+_MIN_VALUES = 1 << 13
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -26,30 +21,20 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.permute(order).is_contiguous()
 
 
-class Bernoulli(Route[Mask]):
+class Bernoulli(Route[dtype]):
     operator = "bernoulli_.float"
     is_exact = True
 
-    def describe(self, mask: Tensor, p: float = 0.5, *, generator: Any = None) -> Mask | None:
-        if mask.numel() < _FEWEST or not (mask.is_cpu and mask.layout is torch.strided and 0 < p < 1):
+    def describe(self, mask: Tensor, p: float = 0.5, *, generator: Generator | None = None) -> dtype | None:
+        if mask.numel() < _MIN_VALUES or not (mask.is_cpu and mask.layout is torch.strided and 0 < p < 1):
             return None
-        on_cpu = generator is None or generator.device.type == "cpu"
-        return Mask(mask.dtype) if on_cpu and mask.dtype in native.DTYPES and _is_dense(mask) else None
+        on_host = generator is None or adapter(generator.device).is_host
+        return mask.dtype if on_host and mask.dtype in native.DTYPES and _is_dense(mask) else None
 
-    def run(self, problem: Mask, mask: Tensor, p: float = 0.5, *, generator: Any = None) -> Tensor | None:
+    def run(
+        self, problem: dtype, mask: Tensor, p: float = 0.5, *, generator: Generator | None = None
+    ) -> Tensor | None:
         return mask if masks.draw(mask, p, mask.new_ones(()), generator or torch.default_generator) else None
-
-    def is_small(self, problem: Mask) -> bool:
-        return False
-
-    def representative(self, problem: Mask) -> Mask:
-        return problem
-
-    def sample(self, problem: Mask) -> tuple[Any, ...]:
-        return (torch.empty(_FEWEST, dtype=problem.dtype, device="cpu"),)
-
-    def usually_wins(self, problem: Mask) -> bool:
-        return True
 
 
 def _declines(model: nn.Module, policy: Policy) -> str | None:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from hyperacc.hardware import native, processor
 
-_kernel = native.Kernel("ha_gemm", "ppppp")
-#: The side of the blocks of a 16-bit product that are held in float32.
+_kernel = native.Kernel("ha_gemm")
+#: The side of the blocks of a 16-bit GEMM that are held in float32.
 _BLOCK = 1536
 
 
@@ -26,23 +26,25 @@ def _strides(matrix: Tensor) -> tuple[int, ...]:
     return matrix.stride() if matrix.dim() == 3 else (0, *matrix.stride())
 
 
+def split_count(k: int, result_size: int) -> int:
+    """For split-K: a small result gives the threads too little to share, so they share the sum's terms."""
+    most = max(1, min(64, k // 1024, (1 << 19) // result_size))
+    return 1 << (most.bit_length() - 1)  # rounded down to a power of two
+
+
 def multiply(a: Tensor, b: Tensor, bias: Tensor | None = None, *, add_to: Tensor | None = None) -> Tensor:
     """`a @ b + bias` in float32, for sizes that fit and are not zero. `add_to` is contiguous."""
     if a.stride(-1) != 1 and (a.stride(-2) != 1 or bias is not None):
         a = a.clone(memory_format=torch.contiguous_format)
     *batch, m, k = a.shape
-    n, shares = b.shape[-1], 1
+    n, splits = b.shape[-1], 1
     if a.stride(-1) != 1 and not batch and add_to is None:
-        # A small result gives the threads too little to share, so they share the terms.
-        most = min(64, k // 1024, (1 << 19) // (m * n))
-        shares = 1 << (max(1, most).bit_length() - 1)
-    result = add_to if add_to is not None else a.new_empty((shares, m, n) if shares > 1 else (*batch, m, n))
-    sizes = batch[0] if batch else 1, m, n, k
-    gemm = native.struct(
-        *sizes, *_strides(a), *_strides(b), shares, add_to is not None, torch.get_num_threads()
-    )
+        splits = split_count(k, m * n)
+    result = add_to if add_to is not None else a.new_empty((splits, m, n) if splits > 1 else (*batch, m, n))
+    sizes = batch[0] if batch else 1, m, n, k, *_strides(a), *_strides(b)
+    gemm = native.struct(*sizes, splits, add_to is not None, torch.get_num_threads())
     _kernel(a, b, None if bias is None else bias.contiguous(), result, gemm)
-    return result.sum(0) if shares > 1 else result
+    return result.sum(0) if splits > 1 else result
 
 
 def multiply_widened(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -52,7 +54,7 @@ def multiply_widened(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor
         for columns in _blocks(b.shape[-1]):
             total = a.new_zeros(result[..., rows, columns].shape, dtype=torch.float32)
             for terms in _blocks(a.shape[-1]):
-                _add_product(total, a[..., rows, terms].float(), b[..., terms, columns].float())
+                _accumulate(total, a[..., rows, terms].float(), b[..., terms, columns].float())
             result[..., rows, columns] = total if bias is None else total.add_(bias[columns])
     return result
 
@@ -61,7 +63,7 @@ def _blocks(size: int) -> list[slice]:
     return [slice(start, start + _BLOCK) for start in range(0, size, _BLOCK)]
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+def _accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
     if is_ahead_of_torch():
         multiply(a, b, add_to=total)
     elif total.dim() == 2:

@@ -1,32 +1,32 @@
 """`matmul`: routes for `mm`, `addmm` and `bmm`, and so for every Linear layer and its gradients.
 
-torch sends float32 products to MKL, which on AMD CPUs is behind our own product and often oneDNN. On
+torch sends float32 GEMMs to MKL, which on AMD CPUs is behind our own kernel and often oneDNN. On
 CPUs without 16-bit instructions it multiplies bfloat16 and float16 many times slower than float32.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hyperacc.compat.torch.onednn import cpu_multiplies, onednn_linear
-from hyperacc.guard.route import Route, bucket, halved_until, values
+from hyperacc.guard.route import Route, bucket, halved_until, randn
 from hyperacc.guard.sites import Fusion
 from hyperacc.hardware import native
 from hyperacc.ops.layers.matmul import gemm
 
-#: Multiplications: the fewest that repay a call, and the most in a timed float32 and 16-bit sample.
-_FEWEST, _MOST, _MOST_NARROW = 1 << 22, 1 << 28, 1 << 25
-#: The most values of a sample's three matrices.
-_MOST_VALUES = 1 << 21
+#: The fewest multiplications that repay a call.
+_MIN_MULTIPLIES = 1 << 22
+#: The most multiplications in a timed float32 and 16-bit sample, and the most values in its three matrices.
+_MAX_MULTIPLIES, _MAX_MULTIPLIES_16_BIT, _MAX_VALUES = 1 << 28, 1 << 25, 1 << 21
 
 _onednn = functools.cache(onednn_linear)
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     dtype: torch.dtype
     #: 1 for plain matrices.
     batch: int
@@ -37,7 +37,7 @@ class Product(NamedTuple):
     b_transposed: bool
 
 
-def _product(a: Tensor, b: Tensor, dims: int) -> Product | None:
+def _describe(a: Tensor, b: Tensor, dims: int) -> Gemm | None:
     if a.dim() != dims or b.dim() != dims or not (a.is_cpu and b.is_cpu) or a.dtype != b.dtype:
         return None
     (*batch, m, k), (*b_batch, b_rows, n) = a.shape, b.shape
@@ -47,7 +47,7 @@ def _product(a: Tensor, b: Tensor, dims: int) -> Product | None:
         return None
     if a.dtype == torch.float32 and not native.is_tuned() and (batch or _onednn() is None):
         return None
-    return Product(a.dtype, batch[0] if batch else 1, m, n, k, a.stride(-1) != 1, b.stride(-1) != 1)
+    return Gemm(a.dtype, batch[0] if batch else 1, m, n, k, a.stride(-1) != 1, b.stride(-1) != 1)
 
 
 def _multiply(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -55,15 +55,16 @@ def _multiply(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         return gemm.multiply_widened(a, b, bias)
     if native.is_tuned():
         return gemm.multiply(a, b, bias)
-    linear: Any = _onednn()
+    linear = _onednn()
+    assert linear is not None
     return linear(a.contiguous(), b.t() if b.is_contiguous() else b.t().contiguous(), bias)
 
 
-def _matrices(problem: Product, *batch: int) -> tuple[Tensor, Tensor]:
-    def matrix(rows: int, columns: int, transposed: bool, salt: int) -> Tensor:
+def _matrices(problem: Gemm, *batch: int) -> tuple[Tensor, Tensor]:
+    def matrix(rows: int, columns: int, transposed: bool, seed: int) -> Tensor:
         if transposed:
-            return values(*batch, columns, rows, dtype=problem.dtype, salt=salt).mT
-        return values(*batch, rows, columns, dtype=problem.dtype, salt=salt)
+            return randn(*batch, columns, rows, dtype=problem.dtype, seed=seed).mT
+        return randn(*batch, rows, columns, dtype=problem.dtype, seed=seed)
 
     return (
         matrix(problem.m, problem.k, problem.a_transposed, 0),
@@ -71,71 +72,73 @@ def _matrices(problem: Product, *batch: int) -> tuple[Tensor, Tensor]:
     )
 
 
-class Mm(Route[Product]):
-    operator = "mm"
-
-    def describe(self, a: Tensor, b: Tensor) -> Product | None:
-        return _product(a, b, 2)
-
-    def run(self, problem: Product, a: Tensor, b: Tensor) -> Tensor:
-        return _multiply(a, b)
-
-    def is_small(self, problem: Product) -> bool:
-        fewest = _FEWEST if problem.dtype == torch.float32 else _FEWEST // 16
+class _Route(Route[Gemm]):
+    def is_small(self, problem: Gemm) -> bool:
+        fewest = _MIN_MULTIPLIES if problem.dtype == torch.float32 else _MIN_MULTIPLIES // 16
         return problem.batch * problem.m * problem.n * problem.k < fewest
 
-    def not_worth_trying(self, problem: Product) -> str | None:
+    def not_worth_trying(self, problem: Gemm) -> str | None:
         # The two are level there, so a timing would cost every job and pick its winners by noise.
         if problem.dtype == torch.float32 and gemm.torch_is_at_its_best():
             return "torch's float32 product is as fast on Intel's CPUs"
         return super().not_worth_trying(problem)
 
-    def representative(self, problem: Product) -> Product:
-        most = _MOST if problem.dtype == torch.float32 else _MOST_NARROW
+    def representative(self, problem: Gemm) -> Gemm:
+        most = _MAX_MULTIPLIES if problem.dtype == torch.float32 else _MAX_MULTIPLIES_16_BIT
 
         def is_enough(batch: int, m: int, n: int, k: int) -> bool:
-            return batch * m * n * k <= most and batch * (m * k + k * n + m * n) <= _MOST_VALUES
+            return batch * m * n * k <= most and batch * (m * k + k * n + m * n) <= _MAX_VALUES
 
         sizes = [min(bucket(problem.batch), 16), *map(bucket, (problem.m, problem.n, problem.k))]
         batch, m, n, k = halved_until(sizes, is_enough)
         return problem._replace(batch=batch, m=m, n=n, k=k)
 
-    def sample(self, problem: Product) -> tuple[Any, ...]:
-        return _matrices(problem)
-
-    def usually_wins(self, problem: Product) -> bool:
+    def usually_wins(self, problem: Gemm) -> bool:
         if problem.dtype != torch.float32:
             return not cpu_multiplies(problem.dtype)
         return gemm.is_ahead_of_torch() and min(problem.m, problem.n, problem.k) >= 64
 
-    def may_lose_badly(self, problem: Product) -> bool:
+    def may_lose_badly(self, problem: Gemm) -> bool:
         return problem.dtype != torch.float32  # with AMX, widening would be many times slower
+
+
+class Mm(_Route):
+    operator = "mm"
+
+    def describe(self, a: Tensor, b: Tensor) -> Gemm | None:
+        return _describe(a, b, 2)
+
+    def run(self, problem: Gemm, a: Tensor, b: Tensor) -> Tensor:
+        return _multiply(a, b)
+
+    def sample(self, problem: Gemm) -> tuple[Tensor, ...]:
+        return _matrices(problem)
 
 
 class Bmm(Mm):
     operator = "bmm"
 
-    def describe(self, a: Tensor, b: Tensor) -> Product | None:
-        return _product(a, b, 3)
+    def describe(self, a: Tensor, b: Tensor) -> Gemm | None:
+        return _describe(a, b, 3)
 
-    def sample(self, problem: Product) -> tuple[Any, ...]:
+    def sample(self, problem: Gemm) -> tuple[Tensor, ...]:
         return _matrices(problem, problem.batch)
 
 
-class Addmm(Mm):
+class Addmm(_Route):
     operator = "addmm"
 
-    def describe(self, bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Product | None:  # type: ignore[override]
-        problem = _product(a, b, 2)
+    def describe(self, bias: Tensor, a: Tensor, b: Tensor, **factors: complex) -> Gemm | None:
+        problem = _describe(a, b, 2)
         if problem is None or (bias.shape, bias.dtype) != ((problem.n,), a.dtype) or not bias.is_cpu:
             return None
         return problem if all(factor == 1 for factor in factors.values()) else None
 
-    def run(self, problem: Product, bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:  # type: ignore[override]
+    def run(self, problem: Gemm, bias: Tensor, a: Tensor, b: Tensor, **factors: complex) -> Tensor:
         return _multiply(a, b, bias)
 
-    def sample(self, problem: Product) -> tuple[Any, ...]:
-        return values(problem.n, dtype=problem.dtype, salt=2), *_matrices(problem)
+    def sample(self, problem: Gemm) -> tuple[Tensor, ...]:
+        return randn(problem.n, dtype=problem.dtype, seed=2), *_matrices(problem)
 
 
 FUSION = Fusion(routes=(Mm(), Addmm(), Bmm()), routes_need_kernels=False)

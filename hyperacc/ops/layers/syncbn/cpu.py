@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from hyperacc.hardware.native import Kernel, struct
+from hyperacc.hardware.native import Kernel, Struct, struct
 from hyperacc.ops.layers.syncbn.reference import Steps, extents
 
-_moments = Kernel("ha_batch_norm_moments", "pppfpi")
-_normalize = Kernel("ha_batch_norm_normalize", "ppppppi")
-_sums = Kernel("ha_batch_norm_sums", "ppppppi")
-_input_grad = Kernel("ha_batch_norm_input_grad", "ppppppppi")
+_moments = Kernel("ha_batch_norm_moments")
+_normalize = Kernel("ha_batch_norm_normalize")
+_sums = Kernel("ha_batch_norm_sums")
+_input_grad = Kernel("ha_batch_norm_input_grad")
 
 #: The most values that are summed in float32: rows of one channel each, or neighbours in a plane.
 _ROWS, _PLANE = 256, 2048
 
 
 @functools.lru_cache(256)
-def tiling(outer: int, channels: int, inner: int) -> tuple[Any, int]:
+def tiling(outer: int, channels: int, inner: int) -> tuple[Struct, int]:
     """The kernels' `Shape`, and its number of tiles."""
     tile_inner = min(inner, _PLANE)
     tile_outer = min(_ROWS, max(16, outer // 16) if inner == 1 else _PLANE // tile_inner)

@@ -1,8 +1,6 @@
 """BatchNorm in Triton. A program takes blocks of [values, channels], and no sum needs atomics."""
 
 # mypy: disable-error-code="no-untyped-def"
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -34,7 +32,7 @@ def _put_row(Table, row, values, channels, BLOCK_C: tl.constexpr):
 
 @triton.jit
 def _moments(X, Partial, Counts, count, channels, inner, BLOCK_V: tl.constexpr, BLOCK_C: tl.constexpr):
-    # Sums are taken around the mean of the first block, so that nothing cancels.
+    # Sums are taken around the mean of the first block, which avoids catastrophic cancellation.
     part = tl.program_id(0)
     at, mask = _block(part, count, channels, inner, BLOCK_V, BLOCK_C)
     first = tl.load(X + at, mask, other=0.0).to(tl.float32)
@@ -124,7 +122,7 @@ def _input_grad(
     tl.store(DX + at, (g - centred * slope) * scale, mask)
 
 
-def _over(kernel: Any, x: Tensor, *tensors: Tensor, parts: int | None = None, **constants: Any) -> None:
+def _run(kernel: triton.JITFunction, x: Tensor, *tensors: Tensor, parts: int = 0, **constants: bool) -> None:
     """Launch with a program for each block of `x`, or with `parts` that share a channel's blocks."""
     grid, sizes, blocks = _plan(x)
     launch.run(kernel, (parts or grid[0], grid[1]), *tensors, *sizes, **constants, **blocks)
@@ -159,7 +157,7 @@ class _Kernels(Steps):
     def moments(self, x: Tensor, eps: float) -> Tensor:
         partial = _partial(x)
         counts = partial.new_empty(len(partial))
-        _over(_moments, x, x, partial, counts, parts=len(partial))
+        _run(_moments, x, x, partial, counts, parts=len(partial))
         return _merged(partial, counts, x.shape[1], eps, from_rstd=False)
 
     def merge(self, messages: Tensor, eps: float) -> Tensor:
@@ -167,21 +165,21 @@ class _Kernels(Steps):
 
     def normalize(self, x: Tensor, stats: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         y, parameters = torch.empty_like(x), [stats if p is None else p.contiguous() for p in (weight, bias)]
-        _over(
+        _run(
             _normalize, x, x, stats, *parameters, y, HAS_WEIGHT=weight is not None, HAS_BIAS=bias is not None
         )
         return y
 
     def sums(self, grad: Tensor, x: Tensor, stats: Tensor) -> Tensor:
         partial = _partial(x)
-        _over(_sums, x, grad, x, stats, partial, parts=len(partial))
+        _run(_sums, x, grad, x, stats, partial, parts=len(partial))
         return partial.sum(0)
 
     def input_grad(
         self, grad: Tensor, x: Tensor, stats: Tensor, weight: Tensor | None, sums: Tensor
     ) -> Tensor:
         dx, scale = torch.empty_like(x), stats if weight is None else weight.contiguous()
-        _over(_input_grad, x, grad, x, stats, scale, sums, dx, HAS_WEIGHT=weight is not None)
+        _run(_input_grad, x, grad, x, stats, scale, sums, dx, HAS_WEIGHT=weight is not None)
         return dx
 
 

@@ -12,7 +12,7 @@ from hyperacc.hardware.backends import backend_for
 from hyperacc.ops.layers.syncbn import training
 
 
-def sharing_group(layer: Any) -> Any:
+def sharing_group(layer: Any) -> training.Group:
     """The process group with which this call shares its statistics, or None if it stands alone."""
     if not (layer.training and dist.is_available() and dist.is_initialized()):
         return None
@@ -49,7 +49,7 @@ class SyncBatchNorm(BatchNormBase):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        process_group: Any = None,
+        process_group: training.Group = None,
         device: Any = None,
         dtype: Any = None,
         *,
@@ -71,7 +71,7 @@ class SyncBatchNorm(BatchNormBase):
         return training.step(self, input, backend_for(input, self.weight, self.bias), group)
 
     @classmethod
-    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: training.Group = None) -> nn.Module:
         """As torch's: the module with each BatchNorm layer replaced, on the same parameters and buffers."""
         converted = nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
         for layer in converted.modules():

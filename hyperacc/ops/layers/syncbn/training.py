@@ -19,6 +19,8 @@ from hyperacc.hardware.devices import CPU, TRITON
 from hyperacc.ops.layers.syncbn import cpu, reference
 from hyperacc.ops.layers.syncbn.reference import COUNT, MEAN, VARIANCE, Steps
 
+Group = dist.ProcessGroup | None
+
 
 def _steps(backend: str) -> Steps:
     if backend == TRITON:
@@ -26,7 +28,7 @@ def _steps(backend: str) -> Steps:
     return cpu.STEPS if backend == CPU else reference.STEPS
 
 
-def _gathered(stats: Tensor, group: Any) -> Tensor:
+def _gathered(stats: Tensor, group: Group) -> Tensor:
     """[ranks, 2·channels + 1]: each rank's mean, rstd and count."""
     channels = stats.shape[1]
     message = stats.view(-1)[MEAN * channels : COUNT * channels + 1]
@@ -39,7 +41,7 @@ class _Summed(torch.autograd.Function):
     """The sum over ranks, which is its own adjoint."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         ctx.group, total = group, x.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group)
         return total
@@ -101,7 +103,7 @@ def normalize(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float,
     return _Normalize.apply(x, weight, bias, eps, backend, None)[0]
 
 
-def step(layer: Any, x: Tensor, backend: str, group: Any = None) -> Tensor:
+def step(layer: Any, x: Tensor, backend: str, group: Group = None) -> Tensor:
     """What the layer's `forward` does in training. The caller vouches for the shapes."""
     y, stats = _Normalize.apply(x, layer.weight, layer.bias, layer.eps, backend, group)
     if layer.track_running_stats:

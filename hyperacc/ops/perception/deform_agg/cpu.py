@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 from torch import Tensor
 
-from hyperacc.hardware.native import Kernel, struct
+from hyperacc.hardware.native import Argument, Kernel, struct
+from hyperacc.ops.core.types import Grads, Needs, Tensors
 
 _ERROR = "a level's shape and start do not fit in the rows of features"
-_forward = Kernel("ha_deform_agg_forward", "ppppppp", _ERROR)
-_backward = Kernel("ha_deform_agg_backward", "pppppppppp", _ERROR)
+_forward = Kernel("ha_deform_agg_forward", _ERROR)
+_backward = Kernel("ha_deform_agg_backward", _ERROR)
 
 
-def _inputs(tensors: Sequence[Tensor]) -> list[Any]:
-    return [struct(*tensors[0].shape, *tensors[4].shape[1:]), *(t.contiguous() for t in tensors)]
+def _operands(inputs: Tensors) -> list[Argument]:
+    features, *_, weights = inputs
+    return [struct(*features.shape, *weights.shape[1:]), *(t.contiguous() for t in inputs)]
 
 
-def forward(outputs: Sequence[Tensor], *tensors: Tensor) -> None:
-    _forward(*_inputs(tensors), outputs[0])
+def forward(outputs: Tensors, *inputs: Tensor) -> None:
+    _forward(*_operands(inputs), outputs[0])
 
 
-def backward(grad: Tensor, stash: Any, needs: Any, *tensors: Tensor) -> Any:
-    features, locations, weights = (tensors[i].new_empty(tensors[i].shape) for i in (0, 3, 4))
-    _backward(*_inputs(tensors), grad.contiguous(), features, locations, weights)
-    return features, None, None, locations, weights
+def backward(grad: Tensor, stash: Tensors, needs: Needs, *inputs: Tensor) -> Grads:
+    features, _, _, locations, weights = inputs
+    d_features, d_locations, d_weights = (t.new_empty(t.shape) for t in (features, locations, weights))
+    _backward(*_operands(inputs), grad.contiguous(), d_features, d_locations, d_weights)
+    return d_features, None, None, d_locations, d_weights

@@ -1,20 +1,19 @@
 """Deformable aggregation in Triton. A program takes one anchor, with its channels as [groups, width]."""
 
 # mypy: disable-error-code="no-untyped-def"
-from collections.abc import Sequence
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
+from hyperacc.ops.core.types import Grads, Needs, Tensors
 from hyperacc.ops.perception.bilinear_gpu import cell, corner, load_level
 
 
 @triton.jit
 def _aggregate(
-    Features, Shapes, Starts, Where, Weights, Out, DFeatures, DWhere, DWeights,
+    Features, Shapes, Starts, Locations, Weights, Out, DFeatures, DLocations, DWeights,
     rows, anchors, points, cameras, levels, groups, each,
     BACKWARD: tl.constexpr, GROUPS: tl.constexpr, EACH: tl.constexpr,
 ):  # fmt: skip
@@ -28,18 +27,18 @@ def _aggregate(
         total = tl.load(Out + anchor * channels + channel, mask, other=0.0)
     for view in range(points * cameras):
         at = anchor * points * cameras + view
-        x, y = tl.load(Where + 2 * at), tl.load(Where + 2 * at + 1)
+        x, y = tl.load(Locations + 2 * at), tl.load(Locations + 2 * at + 1)
         if (x > 0) & (x < 1) & (y > 0) & (y < 1):
             d_x = tl.zeros((GROUPS,), tl.float32)
             d_y = tl.zeros((GROUPS,), tl.float32)
             for level in range(levels):
-                height, width, start, poison = load_level(
+                height, width, start, zero_or_nan = load_level(
                     Shapes, Starts, view % cameras * levels + level, rows
                 )
                 left, across = cell(x, width)
                 top, down = cell(y, height)
-                shares = (at * levels + level) * groups + group
-                weight = tl.load(Weights + shares, group < groups, other=0.0) + poison
+                weight_at = (at * levels + level) * groups + group
+                weight = tl.load(Weights + weight_at, group < groups, other=0.0) + zero_or_nan
                 d_weight = tl.zeros((GROUPS,), tl.float32)
                 for k in tl.static_range(4):
                     row, inside, share_x, share_y = corner(left, top, across, down, height, width, k)
@@ -57,16 +56,17 @@ def _aggregate(
                     else:
                         total += share * value
                 if BACKWARD:
-                    tl.store(DWeights + shares, d_weight, group < groups)
+                    tl.store(DWeights + weight_at, d_weight, group < groups)
             if BACKWARD:
-                tl.store(DWhere + 2 * at, tl.sum(d_x, 0))
-                tl.store(DWhere + 2 * at + 1, tl.sum(d_y, 0))
+                tl.store(DLocations + 2 * at, tl.sum(d_x, 0))
+                tl.store(DLocations + 2 * at + 1, tl.sum(d_y, 0))
     if not BACKWARD:
         tl.store(Out + anchor * channels + channel, total, mask)
 
 
-def _run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], backward: bool) -> None:
-    (batch, rows, channels), (_, anchors, *counts, groups) = inputs[0].shape, inputs[4].shape
+def _run(inputs: Tensors, outputs: Tensors, backward: bool) -> None:
+    features, *_, weights = inputs
+    (batch, rows, channels), (_, anchors, *counts, groups) = features.shape, weights.shape
     blocks = {"GROUPS": triton.next_power_of_2(groups), "EACH": triton.next_power_of_2(channels // groups)}
     launch.run(
         _aggregate,
@@ -80,11 +80,12 @@ def _run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], backward: bool) ->
     )
 
 
-def forward(outputs: Sequence[Tensor], *inputs: Tensor) -> None:
+def forward(outputs: Tensors, *inputs: Tensor) -> None:
     _run(inputs, [outputs[0]] * 4, backward=False)
 
 
-def backward(grad: Tensor, stash: Any, needs: Any, *inputs: Tensor) -> Any:
-    features, locations, weights = (inputs[i].new_zeros(inputs[i].shape) for i in (0, 3, 4))
-    _run(inputs, [grad.contiguous(), features, locations, weights], backward=True)
-    return features, None, None, locations, weights
+def backward(grad: Tensor, stash: Tensors, needs: Needs, *inputs: Tensor) -> Grads:
+    features, _, _, locations, weights = inputs
+    d_features, d_locations, d_weights = (t.new_zeros(t.shape) for t in (features, locations, weights))
+    _run(inputs, [grad.contiguous(), d_features, d_locations, d_weights], backward=True)
+    return d_features, None, None, d_locations, d_weights

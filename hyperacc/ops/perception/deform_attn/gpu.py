@@ -1,8 +1,6 @@
 """Deformable attention in Triton. A program takes a block of queries of one head."""
 
 # mypy: disable-error-code="no-untyped-def"
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
@@ -10,12 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
+from hyperacc.ops.core.types import Grads, Needs, Tensors
 from hyperacc.ops.perception.bilinear_gpu import cell, corner, load_level
 
 
 @triton.jit
 def _attend(
-    Value, Shapes, Starts, Where, Weights, Out, DValue, DWhere, DWeights,
+    Value, Shapes, Starts, Locations, Weights, Out, DValue, DLocations, DWeights,
     rows, heads, channels, queries, levels, points,
     BACKWARD: tl.constexpr, QUERIES: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
@@ -32,12 +31,12 @@ def _attend(
     if BACKWARD:
         total = tl.load(Out + item[:, None] * channels + channel, mask, other=0.0).to(tl.float32)
     for level in range(levels):
-        height, width, start, poison = load_level(Shapes, Starts, level, rows)
+        height, width, start, zero_or_nan = load_level(Shapes, Starts, level, rows)
         for point in range(points):
             at = (item * levels + level) * points + point
-            left, across = cell(tl.load(Where + 2 * at, live, other=0.0).to(tl.float32), width)
-            top, down = cell(tl.load(Where + 2 * at + 1, live, other=0.0).to(tl.float32), height)
-            weight = tl.load(Weights + at, live, other=0.0).to(tl.float32) + poison
+            left, across = cell(tl.load(Locations + 2 * at, live, other=0.0).to(tl.float32), width)
+            top, down = cell(tl.load(Locations + 2 * at + 1, live, other=0.0).to(tl.float32), height)
+            weight = tl.load(Weights + at, live, other=0.0).to(tl.float32) + zero_or_nan
             d_weight = tl.zeros((QUERIES,), tl.float32)
             d_x = tl.zeros((QUERIES,), tl.float32)
             d_y = tl.zeros((QUERIES,), tl.float32)
@@ -56,14 +55,15 @@ def _attend(
                     total += share * value
             if BACKWARD:
                 tl.store(DWeights + at, d_weight, live)
-                tl.store(DWhere + 2 * at, d_x * weight * width, live)
-                tl.store(DWhere + 2 * at + 1, d_y * weight * height, live)
+                tl.store(DLocations + 2 * at, d_x * weight * width, live)
+                tl.store(DLocations + 2 * at + 1, d_y * weight * height, live)
     if not BACKWARD:
         tl.store(Out + item[:, None] * channels + channel, total, mask)
 
 
-def _run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], backward: bool) -> None:
-    (batch, rows, heads, channels), (_, queries, _, levels, points) = inputs[0].shape, inputs[4].shape
+def _run(inputs: Tensors, outputs: Tensors, backward: bool) -> None:
+    value, *_, weights = inputs
+    (batch, rows, heads, channels), (_, queries, _, levels, points) = value.shape, weights.shape
     wide = triton.next_power_of_2(channels)
     block = max(1, min(32, 1024 // wide))
     launch.run(
@@ -79,12 +79,13 @@ def _run(inputs: Sequence[Tensor], outputs: Sequence[Tensor], backward: bool) ->
     )
 
 
-def forward(outputs: Sequence[Tensor], *inputs: Tensor) -> None:
+def forward(outputs: Tensors, *inputs: Tensor) -> None:
     _run(inputs, [outputs[0]] * 4, backward=False)
 
 
-def backward(grad: Tensor, stash: Any, needs: Any, *inputs: Tensor) -> Any:
-    grad_value = inputs[0].new_zeros(inputs[0].shape, dtype=torch.float32)
-    others = [t.new_empty(t.shape) for t in inputs[3:]]
-    _run(inputs, [grad.contiguous(), grad_value, *others], backward=True)
-    return grad_value.to(inputs[0].dtype), None, None, *others
+def backward(grad: Tensor, stash: Tensors, needs: Needs, *inputs: Tensor) -> Grads:
+    value, _, _, locations, weights = inputs
+    d_value = value.new_zeros(value.shape, dtype=torch.float32)
+    d_locations, d_weights = (t.new_empty(t.shape) for t in (locations, weights))
+    _run(inputs, [grad.contiguous(), d_value, d_locations, d_weights], backward=True)
+    return d_value.to(value.dtype), None, None, d_locations, d_weights

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from hyperacc.hardware.native import Kernel
+from hyperacc.ops.core.types import Grads, Needs, Tensors
 
 _ERROR = "a class in target is out of range"
-_KERNELS = {form: Kernel(f"ha_{form}_focal_loss", "ppppppiiffi", _ERROR) for form in ("softmax", "sigmoid")}
+_softmax = Kernel("ha_softmax_focal_loss", _ERROR)
+_sigmoid = Kernel("ha_sigmoid_focal_loss", _ERROR)
 
 
 def _run(
@@ -26,13 +27,15 @@ def _run(
     labels = (None, target.float()) if target.is_floating_point() else (target, None)
     inputs = (logits, *labels, None if weight is None else weight.float(), grad)
     tensors = (None if t is None else t.contiguous() for t in inputs)
-    _KERNELS["softmax" if softmax else "sigmoid"](*tensors, result, *logits.shape, gamma, alpha, logits.dtype)
+    kernel = _softmax if softmax else _sigmoid
+    kernel(*tensors, result, *logits.shape, gamma, alpha, logits.dtype)
 
 
-def forward(outputs: Sequence[Tensor], *arguments: Any) -> None:
+def forward(outputs: Tensors, *arguments: Any) -> None:
     _run(None, outputs[0], *arguments)
 
 
-def backward(grad: Tensor, stash: Any, needs: Any, logits: Tensor, *rest: Any) -> Any:
-    _run(grad, result := logits.new_empty(logits.shape), logits, *rest)
+def backward(grad: Tensor, stash: Tensors, needs: Needs, logits: Tensor, *rest: Any) -> Grads:
+    result = logits.new_empty(logits.shape)
+    _run(grad, result, logits, *rest)
     return result, None, None

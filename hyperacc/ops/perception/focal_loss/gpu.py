@@ -1,7 +1,6 @@
 """The focal losses in Triton. The formulas are those of csrc/perception/focal_loss.cpp."""
 
 # mypy: disable-error-code="no-untyped-def"
-from collections.abc import Sequence
 from typing import Any
 
 import triton
@@ -9,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
+from hyperacc.ops.core.types import Grads, Needs, Tensors
 
 
 @triton.jit
@@ -113,10 +113,11 @@ def _run(
     launch.run(kernel, (programs,), *inputs, result, *logits.shape, gamma, alpha, **constants)
 
 
-def forward(outputs: Sequence[Tensor], *arguments: Any) -> None:
+def forward(outputs: Tensors, *arguments: Any) -> None:
     _run(None, outputs[0], *arguments)
 
 
-def backward(grad: Tensor, stash: Any, needs: Any, logits: Tensor, *rest: Any) -> Any:
-    _run(grad, result := logits.new_empty(logits.shape), logits, *rest)
+def backward(grad: Tensor, stash: Tensors, needs: Needs, logits: Tensor, *rest: Any) -> Grads:
+    result = logits.new_empty(logits.shape)
+    _run(grad, result, logits, *rest)
     return result, None, None

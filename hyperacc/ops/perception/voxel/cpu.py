@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from hyperacc.hardware.native import Kernel, struct
+from hyperacc.ops.core.types import Tensors
 from hyperacc.ops.perception.voxel.grid import Grid
 
-_cells = Kernel("ha_voxel_cells", "ppiippi")
-_assign = Kernel("ha_voxel_assign", "pipiipppp")
-_fill = Kernel("ha_voxel_fill", "pppiiii")
+_cells = Kernel("ha_voxel_cells")
+_assign = Kernel("ha_voxel_assign")
+_fill = Kernel("ha_voxel_fill")
 
 
-def forward(
-    outputs: Sequence[Tensor], points: Tensor, low: list[float], size: list[float], counts: list[int]
-) -> None:
+def forward(outputs: Tensors, points: Tensor, low: list[float], size: list[float], counts: list[int]) -> None:
     geometry = (ctypes.c_float * 6)(*low, *size)
     _cells(points.contiguous(), outputs[0], *points.shape, geometry, struct(*counts), points.dtype)
 

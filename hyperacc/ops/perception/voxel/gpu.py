@@ -1,13 +1,13 @@
 """The cells of points, in Triton."""
 
 # mypy: disable-error-code="no-untyped-def"
-from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
+from hyperacc.ops.core.types import Tensors
 
 _POINTS = 256
 
@@ -31,9 +31,7 @@ def _cells(Points, Cells, count, features, x0, y0, z0, dx, dy, dz, nx, ny, nz, P
     tl.store(Cells + point * 3 + axis, tl.where(inside, cell, -1.0).to(tl.int32), mask)
 
 
-def forward(
-    outputs: Sequence[Tensor], points: Tensor, low: list[float], size: list[float], counts: list[int]
-) -> None:
+def forward(outputs: Tensors, points: Tensor, low: list[float], size: list[float], counts: list[int]) -> None:
     grid = (triton.cdiv(len(points), _POINTS),)
     geometry = map(float, (*low, *size, *counts))
     launch.run(_cells, grid, points.contiguous(), outputs[0], *points.shape, *geometry, POINTS=_POINTS)

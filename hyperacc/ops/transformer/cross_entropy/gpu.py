@@ -1,14 +1,13 @@
 """Cross-entropy in Triton. The formulas are those of csrc/transformer/cross_entropy.cpp."""
 
 # mypy: disable-error-code="no-untyped-def"
-from collections.abc import Sequence
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
+from hyperacc.ops.core.types import Grads, Needs, Tensors
 
 
 @triton.jit
@@ -20,23 +19,23 @@ def _forward(
     target = tl.load(Target + row)
     # One pass, rescaling the sum whenever the maximum rises. The maximum starts finite, because a
     # row may begin with -inf.
-    top = tl.full((), -3.0e38, tl.float32)
+    row_max = tl.full((), -3.0e38, tl.float32)
     total = tl.full((), 0.0, tl.float32)
-    plain = tl.full((), 0.0, tl.float32)
+    logit_sum = tl.full((), 0.0, tl.float32)
     for start in range(0, classes, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         x = tl.load(X + columns, columns < classes, other=float("-inf")).to(tl.float32)
-        raised = tl.maximum(top, tl.max(x, 0))
-        total = total * tl.exp(top - raised) + tl.sum(tl.exp(x - raised), 0)
-        top = raised
+        new_max = tl.maximum(row_max, tl.max(x, 0))
+        total = total * tl.exp(row_max - new_max) + tl.sum(tl.exp(x - new_max), 0)
+        row_max = new_max
         if SMOOTH:
-            plain += tl.sum(tl.where(columns < classes, x, 0.0), 0)
+            logit_sum += tl.sum(tl.where(columns < classes, x, 0.0), 0)
     chosen = tl.load(X + target, (target >= 0) & (target < classes), other=float("nan")).to(tl.float32)
-    loss = tl.log(total) + (1.0 - smoothing) * (top - chosen)
+    loss = tl.log(total) + (1.0 - smoothing) * (row_max - chosen)
     if SMOOTH:
-        loss += smoothing * (top - plain / classes)
+        loss += smoothing * (row_max - logit_sum / classes)
     tl.store(Loss + row, tl.where(target == ignore_index, 0.0, loss))
-    tl.store(Stats + 2 * row, top)
+    tl.store(Stats + 2 * row, row_max)
     tl.store(Stats + 2 * row + 1, total)
 
 
@@ -62,15 +61,21 @@ def _constants(classes: int) -> dict[str, int]:
     return {"BLOCK": block, "num_warps": launch.warps(block)}
 
 
-def forward(outputs: Sequence[Tensor], logits: Tensor, target: Tensor, *settings: Any) -> None:
+def forward(outputs: Tensors, logits: Tensor, target: Tensor, ignore_index: int, smoothing: float) -> None:
     rows, classes = logits.shape
-    tensors = logits.contiguous(), target.contiguous(), *outputs
-    launch.run(_forward, (rows,), *tensors, classes, *settings, SMOOTH=settings[1] > 0, **_constants(classes))
+    arguments = logits.contiguous(), target.contiguous(), *outputs, classes, ignore_index, smoothing
+    launch.run(_forward, (rows,), *arguments, SMOOTH=smoothing > 0, **_constants(classes))
 
 
 def backward(
-    grad: Tensor, stash: Any, needs: Any, logits: Tensor, target: Tensor, *settings: Any, reuse: bool = False
-) -> Any:
+    grad: Tensor,
+    stash: Tensors,
+    needs: Needs,
+    logits: Tensor,
+    target: Tensor,
+    *settings: float,
+    reuse: bool = False,
+) -> Grads:
     rows, classes = logits.shape
     result, constants = logits if reuse else logits.new_empty(logits.shape), _constants(classes)
     inputs = (t.contiguous() for t in (grad, logits, target, stash[0]))

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 from torch import Tensor
 
 from hyperacc.hardware.native import Kernel
+from hyperacc.ops.core.types import Grads, Needs, Tensors
 from hyperacc.ops.transformer.dropout.reference import threshold
 
-_kernel = Kernel("ha_dropout", "ppppiifi")
+_kernel = Kernel("ha_dropout")
 
 
-def forward(outputs: Sequence[Tensor], x: Tensor, residual: Tensor | None, seed: Tensor, p: float) -> None:
+def forward(outputs: Tensors, x: Tensor, residual: Tensor | None, seed: Tensor, p: float) -> None:
     added = None if residual is None else residual.contiguous()
     _kernel(x.contiguous(), added, outputs[0], seed, x.numel(), threshold(p), 1 / (1 - p), x.dtype)
 
 
-def backward(grad: Tensor, stash: Any, needs: Any, x: Tensor, residual: None, seed: Tensor, p: float) -> Any:
-    forward(results := [grad.new_empty(grad.shape)], grad, None, seed, p)
+def backward(
+    grad: Tensor, stash: Tensors, needs: Needs, x: Tensor, residual: None, seed: Tensor, p: float
+) -> Grads:
+    results = [grad.new_empty(grad.shape)]
+    forward(results, grad, None, seed, p)
     return results

@@ -1,14 +1,13 @@
 """Dropout in Triton, with the hash of the reference."""
 
 # mypy: disable-error-code="no-untyped-def"
-from collections.abc import Sequence
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
+from hyperacc.ops.core.types import Grads, Needs, Tensors
 from hyperacc.ops.transformer.dropout.reference import threshold
 
 
@@ -29,7 +28,7 @@ def _dropout(X, Residual, Y, Seed, count, least, scale, ADD: tl.constexpr, SPAN:
     tl.store(Y + index, y, mask)
 
 
-def forward(outputs: Sequence[Tensor], x: Tensor, residual: Tensor | None, seed: Tensor, p: float) -> None:
+def forward(outputs: Tensors, x: Tensor, residual: Tensor | None, seed: Tensor, p: float) -> None:
     tensors = x.contiguous(), x if residual is None else residual.contiguous(), outputs[0], seed
     scalars = x.numel(), threshold(p), 1 / (1 - p)
     launch.run(
@@ -37,6 +36,9 @@ def forward(outputs: Sequence[Tensor], x: Tensor, residual: Tensor | None, seed:
     )
 
 
-def backward(grad: Tensor, stash: Any, needs: Any, x: Tensor, residual: None, seed: Tensor, p: float) -> Any:
-    forward(results := [grad.new_empty(grad.shape)], grad, None, seed, p)
+def backward(
+    grad: Tensor, stash: Tensors, needs: Needs, x: Tensor, residual: None, seed: Tensor, p: float
+) -> Grads:
+    results = [grad.new_empty(grad.shape)]
+    forward(results, grad, None, seed, p)
     return results

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 from torch import Tensor
 
+from hyperacc.ops.core.types import Grads, Needs, Tensors
 from hyperacc.ops.transformer.gated_mlp import gpu as gated
 
 
-def forward(outputs: Sequence[Tensor], x: Tensor) -> None:
+def forward(outputs: Tensors, x: Tensor) -> None:
     gated.forward(outputs, x, None, True)
 
 
-def backward(grad: Tensor, stash: Any, needs: Any, x: Tensor) -> Any:
+def backward(grad: Tensor, stash: Tensors, needs: Needs, x: Tensor) -> Grads:
     return gated.backward(grad, stash, needs, x, None, True)

@@ -1,14 +1,13 @@
 """Activations in Triton, alone or gated. The formulas are those of csrc/transformer/gated_mlp.cpp."""
 
 # mypy: disable-error-code="no-untyped-def"
-from collections.abc import Sequence
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
+from hyperacc.ops.core.types import Grads, Needs, Tensors
 from hyperacc.ops.transformer.gated_mlp.cpu import operands
 
 _LINEAR = tl.constexpr(1.5957691216)
@@ -22,7 +21,7 @@ def _span(width, SPAN: tl.constexpr):
 
 
 @triton.jit
-def _gate(x, GELU: tl.constexpr):
+def _sigmoid_factor(x, GELU: tl.constexpr):
     if GELU:
         return tl.sigmoid(x * (_LINEAR + _CUBIC * x * x))
     else:
@@ -36,7 +35,7 @@ def _forward(
     row, columns = _span(width, SPAN)
     mask = columns < width
     x = tl.load(X + row * x_stride + columns, mask, other=0.0).to(tl.float32)
-    y = x * _gate(x, GELU)
+    y = x * _sigmoid_factor(x, GELU)
     if GATED:
         y *= tl.load(Up + row * up_stride + columns, mask, other=0.0).to(tl.float32)
     tl.store(Y + row * width + columns, y, mask)
@@ -51,7 +50,7 @@ def _backward(
     mask = columns < width
     g = tl.load(G + row * width + columns, mask, other=0.0).to(tl.float32)
     x = tl.load(X + row * x_stride + columns, mask, other=0.0).to(tl.float32)
-    s = _gate(x, GELU)
+    s = _sigmoid_factor(x, GELU)
     if GATED:
         tl.store(DUp + row * width + columns, g * x * s, mask)
         g *= tl.load(Up + row * up_stride + columns, mask, other=0.0).to(tl.float32)
@@ -61,18 +60,22 @@ def _backward(
     tl.store(DX + row * width + columns, g * (s + spread), mask)
 
 
-def _run(kernel: Any, before: Any, gate: Tensor, up: Tensor | None, after: Any, gelu: bool) -> None:
+def _run(
+    kernel: triton.JITFunction, grad: Tensors, gate: Tensor, up: Tensor | None, out: Tensors, gelu: bool
+) -> None:
     (x, other), (rows, *sizes) = operands(gate, up)
-    tensors = *before, x, x if other is None else other, *after
+    tensors = *grad, x, x if other is None else other, *out
     constants = {"GELU": gelu, "GATED": up is not None, "SPAN": launch.SPAN}
     launch.run(kernel, launch.spans(rows, sizes[0]), *tensors, *sizes, **constants)
 
 
-def forward(outputs: Sequence[Tensor], gate: Tensor, up: Tensor | None, gelu: bool) -> None:
+def forward(outputs: Tensors, gate: Tensor, up: Tensor | None, gelu: bool) -> None:
     _run(_forward, (), gate, up, outputs, gelu)
 
 
-def backward(grad: Tensor, stash: Any, needs: Any, gate: Tensor, up: Tensor | None, gelu: bool) -> Any:
+def backward(
+    grad: Tensor, stash: Tensors, needs: Needs, gate: Tensor, up: Tensor | None, gelu: bool
+) -> Grads:
     dgate = gate.new_empty(gate.shape)
     results = dgate, dgate if up is None else up.new_empty(up.shape)
     _run(_backward, (grad.contiguous(),), gate, up, results, gelu)

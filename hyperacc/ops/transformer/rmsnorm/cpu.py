@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from hyperacc.hardware.native import Kernel
+from hyperacc.ops.core.types import Grads, Needs, Tensors
 from hyperacc.ops.transformer.rmsnorm.reference import dtypes, scale
 
-_forward = Kernel("ha_rms_norm_forward", "ppppiifiii")
-_backward = Kernel("ha_rms_norm_backward", "ppppppiiiiii")
+_forward = Kernel("ha_rms_norm_forward")
+_backward = Kernel("ha_rms_norm_backward")
 
 
-def forward(
-    outputs: Sequence[Tensor], x: Tensor, weight: Tensor | None, eps: float, offset: float, cast: str
-) -> None:
+def forward(outputs: Tensors, x: Tensor, weight: Tensor | None, eps: float, offset: float, cast: str) -> None:
     y, rstd = outputs
     types = x.dtype, y.dtype, dtypes(x, weight, cast)[0]
     _forward(x.contiguous(), scale(x, weight, offset), y, rstd, rstd.numel(), x.shape[-1], eps, *types)
@@ -24,14 +21,14 @@ def forward(
 
 def backward(
     grad: Tensor,
-    stash: Sequence[Tensor],
-    needs: Sequence[bool],
+    stash: Tensors,
+    needs: Needs,
     x: Tensor,
     weight: Tensor | None,
     eps: float,
     offset: float,
     cast: str,
-) -> tuple[Tensor, Tensor | None]:
+) -> Grads:
     (rstd,) = stash
     rows, width = rstd.numel(), x.shape[-1]
     blocks = max(1, min(rows // 16, x.numel() // 32768, 128))

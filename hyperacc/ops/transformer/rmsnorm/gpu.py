@@ -1,7 +1,6 @@
 """RMSNorm in Triton. The formulas are those of csrc/transformer/rmsnorm.cpp."""
 
 # mypy: disable-error-code="no-untyped-def"
-from collections.abc import Sequence
 
 import torch
 import triton
@@ -9,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
+from hyperacc.ops.core.types import Grads, Needs, Tensors
 from hyperacc.ops.transformer.rmsnorm.reference import dtypes
 
 #: A row up to this width stays in registers. A wider one is read twice, in pieces.
@@ -104,9 +104,7 @@ def _constants(x: Tensor, weight: Tensor | None, cast: str) -> dict[str, object]
     }
 
 
-def forward(
-    outputs: Sequence[Tensor], x: Tensor, weight: Tensor | None, eps: float, offset: float, cast: str
-) -> None:
+def forward(outputs: Tensors, x: Tensor, weight: Tensor | None, eps: float, offset: float, cast: str) -> None:
     y, rstd = outputs
     inputs = x.contiguous(), (x if weight is None else weight.contiguous())
     constants = _constants(x, weight, cast)
@@ -115,14 +113,14 @@ def forward(
 
 def backward(
     grad: Tensor,
-    stash: Sequence[Tensor],
-    needs: Sequence[bool],
+    stash: Tensors,
+    needs: Needs,
     x: Tensor,
     weight: Tensor | None,
     eps: float,
     offset: float,
     cast: str,
-) -> tuple[Tensor, Tensor | None]:
+) -> Grads:
     rstd = stash[0].contiguous()
     rows, width = rstd.numel(), x.shape[-1]
     inputs = grad.contiguous(), x.contiguous(), (x if weight is None else weight.contiguous()), rstd

@@ -1,14 +1,13 @@
 """Rotary embeddings in Triton. The formulas are those of csrc/transformer/rope.cpp."""
 
 # mypy: disable-error-code="no-untyped-def"
-from collections.abc import Sequence
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
+from hyperacc.ops.core.types import Grads, Needs, Tensors
 from hyperacc.ops.transformer.rope.reference import geometry
 
 
@@ -57,12 +56,7 @@ def _rotate(
 
 
 def forward(
-    outputs: Sequence[Tensor],
-    x: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    interleaved: bool,
-    transposed: bool = False,
+    outputs: Tensors, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool = False
 ) -> None:
     inputs, (_, *sizes, width, rotated) = geometry(x, cos, sin)
     rows, each = x.numel() // width, max(1, 2048 // triton.next_power_of_2(width))
@@ -81,7 +75,8 @@ def forward(
 
 
 def backward(
-    grad: Tensor, stash: Any, needs: Any, _: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
-) -> Any:
-    forward(results := [grad.new_empty(grad.shape)], grad, cos, sin, interleaved, transposed=True)
+    grad: Tensor, stash: Tensors, needs: Needs, _: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
+) -> Grads:
+    results = [grad.new_empty(grad.shape)]
+    forward(results, grad, cos, sin, interleaved, transposed=True)
     return results

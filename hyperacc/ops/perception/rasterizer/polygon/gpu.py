@@ -1,14 +1,13 @@
 """Soft polygons in Triton, without atomics. The formulas are those of csrc/perception/polygon.cpp."""
 
 # mypy: disable-error-code="no-untyped-def"
-import functools
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
-from hyperacc.ops.perception.rasterizer.polygon import binding
+from hyperacc.ops.core.types import Grads, Needs, Tensors
+from hyperacc.ops.perception.rasterizer.polygon.reference import HARD_MASK, MASK
 
 _BLOCK = 512
 
@@ -86,36 +85,39 @@ def _backward(
     rx, ry, along = _offset(x, y, ax, ay, bx, by)
     ex, ey, t = bx - ax, by - ay, tl.minimum(tl.maximum(along, 0.0), 1.0)
     k = tl.where(t == along, t * 1e-5 / (ex * ex + ey * ey + 1e-5), 0.0)
-    to_bx, to_by = slope * (t * rx + k * (x - ax - 2 * t * ex)), slope * (t * ry + k * (y - ay - 2 * t * ey))
-    to_ax, to_ay = slope * (rx - k * ex) - to_bx, slope * (ry - k * ey) - to_by
+    d_bx, d_by = slope * (t * rx + k * (x - ax - 2 * t * ex)), slope * (t * ry + k * (y - ay - 2 * t * ey))
+    d_ax, d_ay = slope * (rx - k * ex) - d_bx, slope * (ry - k * ey) - d_by
     Sums += tl.program_id(0).to(tl.int64) * count * 4
-    # Visits only the edges that some pixel of this block pulls on.
+    # Visits only the edges that some pixel of this block has a gradient for.
     edge = tl.min(tl.where(live, edges, count), 0)
     while edge < count:
         own = live & (edges == edge)
-        tl.store(Sums + 4 * edge, tl.sum(tl.where(own, to_ax, 0.0), 0))
-        tl.store(Sums + 4 * edge + 1, tl.sum(tl.where(own, to_ay, 0.0), 0))
-        tl.store(Sums + 4 * edge + 2, tl.sum(tl.where(own, to_bx, 0.0), 0))
-        tl.store(Sums + 4 * edge + 3, tl.sum(tl.where(own, to_by, 0.0), 0))
+        tl.store(Sums + 4 * edge, tl.sum(tl.where(own, d_ax, 0.0), 0))
+        tl.store(Sums + 4 * edge + 1, tl.sum(tl.where(own, d_ay, 0.0), 0))
+        tl.store(Sums + 4 * edge + 2, tl.sum(tl.where(own, d_bx, 0.0), 0))
+        tl.store(Sums + 4 * edge + 3, tl.sum(tl.where(own, d_by, 0.0), 0))
         edge = tl.min(tl.where(live & (edges > edge), edges, count), 0)
 
 
-def draw(vertices: Tensor, image: Tensor, edges: Tensor, tau: float, mode: int) -> None:
-    polygons, height, width = image.shape
-    grid = (polygons * triton.cdiv(width * height, _BLOCK),)
+def forward(
+    outputs: Tensors, vertices: Tensor, width: int, height: int, tau: float, mode: int, _: bool
+) -> None:
+    image, kept, edges = outputs
+    grid = (len(vertices) * triton.cdiv(width * height, _BLOCK),)
     sizes = vertices.shape[1], width, height
-    launch.run(_forward, grid, vertices, image, edges, *sizes, tau, MODE=mode, BLOCK=_BLOCK)
+    launch.run(_forward, grid, vertices.contiguous(), image, edges, *sizes, tau, MODE=mode, BLOCK=_BLOCK)
+    kept.copy_(image)
 
 
-def pull(grad: Tensor, image: Tensor, edges: Tensor, vertices: Tensor, tau: float, logistic: bool) -> Tensor:
-    (polygons, height, width), count = image.shape, vertices.shape[1]
+def backward(grad: Tensor, stash: Tensors, needs: Needs, vertices: Tensor, *settings: float) -> Grads:
+    _, _, tau, mode, upstream = settings
+    if mode == HARD_MASK and not upstream:
+        return (vertices.new_zeros(vertices.shape),)
+    (polygons, height, width), count = stash[0].shape, vertices.shape[1]
+    inputs = [t.contiguous() for t in (grad, *stash, vertices)]
     blocks = triton.cdiv(width * height, _BLOCK)
     sums = vertices.new_zeros((polygons, blocks, count, 2, 2))
-    arguments = grad, image, edges, vertices, sums, count, width, height, tau
-    launch.run(_backward, (polygons * blocks,), *arguments, LOGISTIC=logistic, BLOCK=_BLOCK)
-    to_a, to_b = sums.sum(1).unbind(2)
-    return to_a + to_b.roll(1, 1)
-
-
-forward = functools.partial(binding.forward, draw)
-backward = functools.partial(binding.backward, pull)
+    arguments = *inputs, sums, count, width, height, tau
+    launch.run(_backward, (polygons * blocks,), *arguments, LOGISTIC=upstream or mode == MASK, BLOCK=_BLOCK)
+    d_a, d_b = sums.sum(1).unbind(2)
+    return (d_a + d_b.roll(1, 1),)

@@ -2,37 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from hyperacc.hardware.native import Kernel
+from hyperacc.ops.core.types import Grads, Needs, Tensors
 from hyperacc.ops.perception.voxel.scatter.reference import MAX
 
 _ERROR = "a point is mapped to a voxel that does not exist"
-_forward = Kernel("ha_scatter_forward", "ppppiiiii", _ERROR)
-_backward = Kernel("ha_scatter_backward", "ppppppiiiii", _ERROR)
+_forward = Kernel("ha_scatter_forward", _ERROR)
+_backward = Kernel("ha_scatter_backward", _ERROR)
 
 
-def _arguments(feats: Tensor, voxel: Tensor, counts: Tensor, mode: int) -> tuple[list[Tensor], list[int]]:
-    sizes = [*feats.shape, len(counts), mode, torch.get_num_threads()]
-    return [t.contiguous() for t in (feats, voxel, counts)], sizes
+def _sizes(feats: Tensor, counts: Tensor, mode: int) -> tuple[int, ...]:
+    return *feats.shape, len(counts), mode, torch.get_num_threads()
 
 
-def forward(outputs: Sequence[Tensor], *arguments: Any) -> None:
-    inputs, sizes = _arguments(*arguments)
-    _forward(*inputs, outputs[0], *sizes)
+def forward(outputs: Tensors, feats: Tensor, voxel: Tensor, counts: Tensor, mode: int) -> None:
+    _forward(*(t.contiguous() for t in (feats, voxel, counts)), outputs[0], *_sizes(feats, counts, mode))
 
 
 def backward(
-    grad: Tensor, stash: Any, needs: Any, feats: Tensor, voxel: Tensor, counts: Tensor, mode: int
-) -> Any:
-    inputs, sizes = _arguments(feats, voxel, counts, mode)
-    result, top, grad = feats.new_empty(feats.shape), None, grad.contiguous()
+    grad: Tensor, stash: Tensors, needs: Needs, feats: Tensor, voxel: Tensor, counts: Tensor, mode: int
+) -> Grads:
+    inputs, sizes = [t.contiguous() for t in (feats, voxel, counts)], _sizes(feats, counts, mode)
+    result, maxima, grad = feats.new_empty(feats.shape), None, grad.contiguous()
     if mode == MAX:
-        _forward(*inputs, top := torch.empty_like(grad), *sizes)
-        grad = grad.clone()  # the kernel clears what it has handed out
-    _backward(*inputs, top, grad, result, *sizes)
+        maxima = torch.empty_like(grad)
+        _forward(*inputs, maxima, *sizes)
+        grad = grad.clone()  # the kernel zeroes each gradient once a point has taken it
+    _backward(*inputs, maxima, grad, result, *sizes)
     return result, None, None

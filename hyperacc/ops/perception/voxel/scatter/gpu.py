@@ -1,8 +1,6 @@
 """The reductions of dynamic scatter in Triton. A program takes a block of points."""
 
 # mypy: disable-error-code="no-untyped-def"
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
@@ -10,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
+from hyperacc.ops.core.types import Grads, Needs, Tensors
 from hyperacc.ops.perception.voxel.scatter.reference import MAX, MEAN
 
 
@@ -26,20 +25,13 @@ def _block(Voxel, points, channels, voxels, POINTS: tl.constexpr, CHANNELS: tl.c
 
 @triton.jit
 def _reduce(
-    Feats,
-    Voxel,
-    Out,
-    points,
-    channels,
-    voxels,
-    TOP: tl.constexpr,
-    POINTS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-):
+    Feats, Voxel, Out, points, channels, voxels,
+    IS_MAX: tl.constexpr, POINTS: tl.constexpr, CHANNELS: tl.constexpr,
+):  # fmt: skip
     _, _, source, target, _, kept = _block(Voxel, points, channels, voxels, POINTS, CHANNELS)
     values = tl.load(Feats + source, kept, other=0.0)
-    if TOP:
-        # Triton compares the bits, and its versions differ on NaN. One without a sign, once there, stays.
+    if IS_MAX:
+        # Triton compares the bits, and its versions differ on NaN. So NaN is written as a large integer.
         tl.atomic_max(Out + target, values, kept & (values == values), sem="relaxed")
         nan = tl.full((POINTS, CHANNELS), 0x7FC00000, tl.int32)
         tl.atomic_max(
@@ -62,16 +54,18 @@ def _find_first(
 @triton.jit
 def _spread(
     Grad, Voxel, First, Out, points, channels, voxels,
-    TOP: tl.constexpr, POINTS: tl.constexpr, CHANNELS: tl.constexpr,
+    IS_MAX: tl.constexpr, POINTS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
     point, _, source, target, exists, kept = _block(Voxel, points, channels, voxels, POINTS, CHANNELS)
     grad = tl.load(Grad + target, kept, other=0.0)
-    if TOP:
+    if IS_MAX:
         grad = tl.where(tl.load(First + target, kept, other=-1) == point, grad, 0.0)
     tl.store(Out + source, grad, exists)
 
 
-def _run(kernel: Any, feats: Tensor, counts: Tensor, *tensors: Tensor, **constants: bool) -> None:
+def _run(
+    kernel: triton.JITFunction, feats: Tensor, counts: Tensor, *tensors: Tensor, **constants: bool
+) -> None:
     wide = min(128, triton.next_power_of_2(feats.shape[1]))
     grid = triton.cdiv(len(feats), 1024 // wide), triton.cdiv(feats.shape[1], wide)
     tensors = tuple(t.contiguous() for t in tensors)
@@ -80,21 +74,21 @@ def _run(kernel: Any, feats: Tensor, counts: Tensor, *tensors: Tensor, **constan
     )
 
 
-def forward(outputs: Sequence[Tensor], feats: Tensor, voxel: Tensor, counts: Tensor, mode: int) -> None:
+def forward(outputs: Tensors, feats: Tensor, voxel: Tensor, counts: Tensor, mode: int) -> None:
     result = outputs[0].fill_(-torch.inf if mode == MAX else 0)
-    _run(_reduce, feats, counts, feats, voxel, result, TOP=mode == MAX)
+    _run(_reduce, feats, counts, feats, voxel, result, IS_MAX=mode == MAX)
     if mode == MEAN:
         result.div_(counts[:, None])
 
 
 def backward(
-    grad: Tensor, stash: Any, needs: Any, feats: Tensor, voxel: Tensor, counts: Tensor, mode: int
-) -> Any:
+    grad: Tensor, stash: Tensors, needs: Needs, feats: Tensor, voxel: Tensor, counts: Tensor, mode: int
+) -> Grads:
     result, first = feats.new_empty(feats.shape), voxel
     if mode == MAX:
         top, first = grad.new_empty(grad.shape), grad.new_full(grad.shape, len(feats), dtype=torch.int64)
         forward([top], feats, voxel, counts, mode)
         _run(_find_first, feats, counts, feats, voxel, top, first)
     shares = grad / counts[:, None] if mode == MEAN else grad
-    _run(_spread, feats, counts, shares, voxel, first, result, TOP=mode == MAX)
+    _run(_spread, feats, counts, shares, voxel, first, result, IS_MAX=mode == MAX)
     return result, None, None

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
+from hyperacc.ops.core.types import Grads, Needs, Tensors
 
 _BLOCK = 64
 
@@ -131,25 +132,25 @@ def _forward(
 
 
 @triton.jit
-def _pull_axes(scales, w, v, a, pull):
+def _axes_backward(scales, w, v, a, factor):
     """What one row of T adds to the gradients of the scales, w and v."""
-    local = 2 * scales * _rotate(-w, v, pull)
+    local = 2 * scales * _rotate(-w, v, factor)
     b = scales * local
     normal = _cross(b, a)
-    to_v = 2 * (_dot(a, v) * b + _dot(b, v) * a + w * normal - 2 * _dot(a, b) * v)
-    return local * _rotate(-w, v, a), 2 * _dot(v, normal), to_v
+    d_v = 2 * (_dot(a, v) * b + _dot(b, v) * a + w * normal - 2 * _dot(a, b) * v)
+    return local * _rotate(-w, v, a), 2 * _dot(v, normal), d_v
 
 
 @triton.jit
-def _pull_mean(View, Projection, mean, size, tangent, to_pixel, to_row, AXIS: tl.constexpr):
+def _mean_backward(View, Projection, mean, size, tangent, d_pixel, d_row, AXIS: tl.constexpr):
     """What x or y adds to the gradient of the mean."""
     ndc, slope, free, jacobian = _axis(View, Projection, mean, size, tangent, AXIS)
     ahead, depth = _load(View + 8), _affine(View + 8, mean)
-    to_side = tl.where(free, -(size / (2 * tangent)) / depth * _dot(to_row, ahead) / depth, 0.0)
-    to_depth = -_dot(to_row, jacobian) / depth - to_side * slope
-    to_clip = to_pixel * (0.5 * size) / (_affine(Projection + 12, mean) + 1e-7)
-    on_screen = to_clip * (_load(Projection + 4 * AXIS) - ndc * _load(Projection + 12))
-    return on_screen + to_side * _load(View + 4 * AXIS) + to_depth * ahead
+    d_side = tl.where(free, -(size / (2 * tangent)) / depth * _dot(d_row, ahead) / depth, 0.0)
+    d_depth = -_dot(d_row, jacobian) / depth - d_side * slope
+    d_clip = d_pixel * (0.5 * size) / (_affine(Projection + 12, mean) + 1e-7)
+    on_screen = d_clip * (_load(Projection + 4 * AXIS) - ndc * _load(Projection + 12))
+    return on_screen + d_side * _load(View + 4 * AXIS) + d_depth * ahead
 
 
 @triton.jit
@@ -160,41 +161,43 @@ def _backward(
 ):  # fmt: skip
     row, mask = _rows(count, BLOCK)
     G += 8 * row
-    mean, keep, to_opacity = _load(Means + 3 * row), tl.load(Visible + row), tl.load(G + 5)
+    mean, keep, d_opacity = _load(Means + 3 * row), tl.load(Visible + row), tl.load(G + 5)
     _, _, _, t0 = _axis(View, Projection, mean, width, tan_x, 0)
     _, _, _, t1 = _axis(View, Projection, mean, height, tan_y, 1)
     a, b, c, det, ratio = _ellipse(Shapes, Rotations, row, t0, t1, GIVEN)
-    to_sharp = tl.zeros_like(det)
+    d_sharp = tl.zeros_like(det)
     if ANTIALIAS:
-        dimming = tl.sqrt(tl.maximum(ratio, 2.5e-5))
-        to_sharp = tl.where(ratio > 2.5e-5, to_opacity * tl.load(Opacities + row) / (2 * dimming) / det, 0.0)
-        to_opacity *= dimming
-    tl.store(DOpacities + row, tl.where(keep, to_opacity, 0.0), mask)
+        compensation = tl.sqrt(tl.maximum(ratio, 2.5e-5))
+        d_sharp = tl.where(
+            ratio > 2.5e-5, d_opacity * tl.load(Opacities + row) / (2 * compensation) / det, 0.0
+        )
+        d_opacity *= compensation
+    tl.store(DOpacities + row, tl.where(keep, d_opacity, 0.0), mask)
     gxx, gxy, gyy = tl.load(G + 2) / det, tl.load(G + 3) / det, tl.load(G + 4) / det
-    to_det = (gxy * b - gxx * (c + 0.3) - gyy * (a + 0.3)) / det - to_sharp * ratio
-    half_b = -0.5 * gxy - b * (to_det + to_sharp)
-    pull0 = (gyy + to_det * (c + 0.3) + to_sharp * c) * t0 + half_b * t1
-    pull1 = (gxx + to_det * (a + 0.3) + to_sharp * a) * t1 + half_b * t0
+    d_det = (gxy * b - gxx * (c + 0.3) - gyy * (a + 0.3)) / det - d_sharp * ratio
+    half_b = -0.5 * gxy - b * (d_det + d_sharp)
+    factor0 = (gyy + d_det * (c + 0.3) + d_sharp * c) * t0 + half_b * t1
+    factor1 = (gxx + d_det * (a + 0.3) + d_sharp * a) * t1 + half_b * t0
     if GIVEN:
         x0, y0, z0 = _parts(t0)
         x1, y1, z1 = _parts(t1)
-        xx, xy, xz = _parts(x0 * pull0 + x1 * pull1)
-        _, yy, yz = _parts(y0 * pull0 + y1 * pull1)
-        _, _, zz = _parts(z0 * pull0 + z1 * pull1)
+        xx, xy, xz = _parts(x0 * factor0 + x1 * factor1)
+        _, yy, yz = _parts(y0 * factor0 + y1 * factor1)
+        _, _, zz = _parts(z0 * factor0 + z1 * factor1)
         _store(DShapes + 6 * row, _join(xx, 2 * xy, 2 * xz), keep, mask)
         _store(DShapes + 6 * row + 3, _join(yy, 2 * yz, zz), keep, mask)
     else:
         scales, w, v = _load(Shapes + 3 * row), tl.load(Rotations + 4 * row), _load(Rotations + 4 * row + 1)
-        scales0, w0, v0 = _pull_axes(scales, w, v, t0, pull0)
-        scales1, w1, v1 = _pull_axes(scales, w, v, t1, pull1)
+        scales0, w0, v0 = _axes_backward(scales, w, v, t0, factor0)
+        scales1, w1, v1 = _axes_backward(scales, w, v, t1, factor1)
         _store(DShapes + 3 * row, scales0 + scales1, keep, mask)
         tl.store(DRotations + 4 * row, tl.where(keep, w0 + w1, 0.0), mask)
         _store(DRotations + 4 * row + 1, v0 + v1, keep, mask)
-    to_t0 = 2 * _spread(Shapes, Rotations, row, pull0, GIVEN)
-    to_t1 = 2 * _spread(Shapes, Rotations, row, pull1, GIVEN)
-    to_mean = _pull_mean(View, Projection, mean, width, tan_x, tl.load(G), to_t0, 0)
-    to_mean += _pull_mean(View, Projection, mean, height, tan_y, tl.load(G + 1), to_t1, 1)
-    _store(DMeans + 3 * row, to_mean + tl.load(G + 6) * _load(View + 8), keep, mask)
+    d_t0 = 2 * _spread(Shapes, Rotations, row, factor0, GIVEN)
+    d_t1 = 2 * _spread(Shapes, Rotations, row, factor1, GIVEN)
+    d_mean = _mean_backward(View, Projection, mean, width, tan_x, tl.load(G), d_t0, 0)
+    d_mean += _mean_backward(View, Projection, mean, height, tan_y, tl.load(G + 1), d_t1, 1)
+    _store(DMeans + 3 * row, d_mean + tl.load(G + 6) * _load(View + 8), keep, mask)
 
 
 def _present(tensors: Sequence[Any]) -> list[Tensor]:
@@ -204,17 +207,19 @@ def _present(tensors: Sequence[Any]) -> list[Tensor]:
     return [means, opacities, *shapes, *matrices]
 
 
-def _run(kernel: Any, leading: Sequence[Tensor], arguments: Sequence[Any]) -> None:
-    inputs, count = [t.contiguous() for t in _present(arguments[:7])], len(arguments[0])
-    constants = {"ANTIALIAS": arguments[11], "GIVEN": arguments[4] is not None, "BLOCK": _BLOCK}
-    launch.run(kernel, (triton.cdiv(count, _BLOCK),), *leading, *inputs, count, *arguments[7:11], **constants)
+def _run(kernel: triton.JITFunction, leading: Tensors, arguments: Sequence[Any]) -> None:
+    *tensors, width, height, tan_x, tan_y, antialias = arguments
+    means, _, _, _, covariances, _, _ = tensors
+    inputs = *(t.contiguous() for t in _present(tensors)), len(means), width, height, tan_x, tan_y
+    constants = {"ANTIALIAS": antialias, "GIVEN": covariances is not None, "BLOCK": _BLOCK}
+    launch.run(kernel, (triton.cdiv(len(means), _BLOCK),), *leading, *inputs, **constants)
 
 
-def forward(outputs: Sequence[Tensor], *arguments: Any) -> None:
+def forward(outputs: Tensors, *arguments: Any) -> None:
     _run(_forward, outputs, arguments)
 
 
-def backward(grad: Tensor, stash: Any, needs: Any, *arguments: Any) -> Any:
+def backward(grad: Tensor, stash: Tensors, needs: Needs, *arguments: Any) -> Grads:
     results = [t if t is None else t.new_empty(t.shape) for t in arguments[:5]]
     _run(_backward, [grad.contiguous(), stash[0].contiguous(), *_present(results)], arguments)
     return results
