@@ -55,7 +55,7 @@ class Router(Generic[Problem]):
         #: The verdict for each representative problem, and whether it had to win a timing.
         self._by_representative: dict[tuple[Problem, bool], bool] = {}
 
-    def __call__(self, stock: Callable[..., Result], /, *args: object, **kwargs: object) -> Result:
+    def __call__(self, stock: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         if probe.is_running():
             return stock(*args, **kwargs)
         signature = _signature(args, kwargs)
