@@ -1,7 +1,6 @@
 import json
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ import torch
 from hyperacc.cli import main
 from hyperacc.tools.bench import operators, steps, suite, tables
 from hyperacc.tools.bench.workloads import WORKLOADS
+from hyperacc.tools.harness.results import Result
 from tests.helpers import run
 
 
@@ -78,11 +78,10 @@ def test_sft_lora_trains_only_adapters_and_is_skipped_without_peft(monkeypatch):
 
 @pytest.mark.parametrize(("setup", "expected"), [(5, 12 / 16), (0, 12 / 12)])
 def test_all_steps_count_the_warm_up_and_set_up_beyond_stocks(setup, expected):
-    def process(seconds, setup):
-        columns = {"seconds": seconds, "losses": [[1.0]] * 6}
-        return SimpleNamespace(name="", column=columns.get, turns=[{"peak": 0}], setup_seconds=setup)
+    def result(seconds, setup):
+        return Result({}, losses=[1.0] * 6, warm_up=[setup, *seconds[:4]], turns=seconds[4:])
 
-    row = steps._compared(process([7, 1, 1, 1, 1, 1], setup), process([2] * 6, 1), 1)
+    row = steps._compared(result([7, 1, 1, 1, 1, 1], setup), result([2] * 6, 1), 1)
     assert (row["speedup"], row["all_steps_speedup"]) == (2, expected)
 
 
@@ -90,10 +89,10 @@ def test_each_contender_has_an_empty_cache_unless_one_is_given(monkeypatch):
     caches = []
     monkeypatch.setenv("HA_CACHE_DIR", "the user's")
     monkeypatch.setattr(
-        steps.subprocess, "Popen", lambda *_, env, **__: caches.append(env.get("HA_CACHE_DIR"))
+        steps, "Trial", lambda _, variables, *__: caches.append(variables.get("HA_CACHE_DIR"))
     )
-    for options in ({}, {}, {"cache_dir": "warm"}):
-        steps.Process({"contender": "callback", "options": options})._folder.cleanup()
+    for name, options in (("callback", {}), ("strategy", {}), ("flag", {"cache_dir": "warm"})):
+        steps._start(name, {"options": options}, Path())
     assert caches[2] is None and len({*caches, "the user's"}) == 4
 
 

@@ -6,6 +6,7 @@ import argparse
 import os
 from collections.abc import Callable
 
+_DEVICES = ("cpu", "cuda")
 _CONTENDERS = ("stock", "compile", "hand-tuned", "peers", "callback")
 _OTHER_WAYS_IN = ("strategy", "flag", "plugin", "launch", "optimize", "auto", "run")
 
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="steps, operators, memory, or one such as llama or rmsnorm")
     add("--json", metavar="FILE", help="also save the results here")
-    add("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
+    add("--device", choices=_DEVICES, help="default: a GPU if there is one")
     add("--contenders", nargs="+", choices=_CONTENDERS + _OTHER_WAYS_IN, default=_CONTENDERS)
     add("--turns", type=_at_least(2), default=12, help="timed turns for each contender")
     add("--precision", default="32-true", choices=("32-true", "bf16-mixed"), help="of training steps")
@@ -48,9 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    os.environ.setdefault(
-        "KINETO_LOG_LEVEL", "6"
-    )  # or the profiler that measures memory prints into the table
+    # Otherwise the profiler that measures memory prints into the table.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     from hyperacc.tools.bench import suite
 
-    return suite.run(arguments)
+    return suite.run(arguments, _DEVICES)

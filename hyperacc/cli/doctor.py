@@ -30,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _versions() -> dict[str, Any]:
-    found: dict[str, Any] = {"hyperacc": __version__, "python": platform.python_version()}
+def _versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {"hyperacc": __version__, "python": platform.python_version()}
     for package in _PACKAGES:
         try:
             found[package] = importlib.metadata.version(package)
@@ -40,27 +40,24 @@ def _versions() -> dict[str, Any]:
     return found
 
 
-def _hardware() -> dict[str, Any]:
+def _hardware() -> dict[str, object]:
     import torch
 
     from hyperacc.hardware import devices, hccl, heap, topology
 
-    kind = devices.likely_device().kind
-    runtime = getattr(torch, kind)
+    device = devices.likely_device()
     return {
         "system": platform.platform(),
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "numa_nodes": {node: topology.format_cpus(cpus) for node, cpus in topology.nodes().items()},
         "huge_pages": heap.huge_page_mode(),
-        "device": kind,
+        "device": device.kind,
         "atlas_product": hccl.product(),
-        "devices": []
-        if kind == "cpu"
-        else [runtime.get_device_name(i) for i in range(runtime.device_count())],
+        "devices": [devices.adapter(device.kind, index).name for index in range(device.count())],
     }
 
 
-def _kernels() -> dict[str, Any]:
+def _kernels() -> dict[str, object]:
     from hyperacc.hardware import devices, native
 
     return {
@@ -70,7 +67,7 @@ def _kernels() -> dict[str, Any]:
     }
 
 
-def _limits() -> dict[str, Any]:
+def _limits() -> dict[str, object]:
     from hyperacc.hardware import limits, topology
 
     total, available = limits.memory()
@@ -84,7 +81,7 @@ def _limits() -> dict[str, Any]:
     }
 
 
-def _cpu_plan(ranks: int | None) -> dict[str, Any]:
+def _cpu_plan(ranks: int | None) -> dict[str, str]:
     from hyperacc.hardware import affinity, locate, topology
     from hyperacc.hardware.plan import plan
     from hyperacc.runtime.ranks import current

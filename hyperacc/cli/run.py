@@ -26,8 +26,8 @@ def startup_hook() -> str | None:
 
 def command_of(arguments: argparse.Namespace) -> list[str]:
     """What follows `--`, or nothing if that names no program."""
-    command = arguments.command[arguments.command[:1] == ["--"] :]
-    return command if any(command[:1]) else []
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    return command if command and command[0] else []
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -59,9 +59,14 @@ class Speedup:
         return not any(self.low <= edge <= self.high for edge in (1 + noise, 1 / (1 + noise)))
 
 
+def paired_ratios(before: Sequence[float], after: Sequence[float]) -> list[float]:
+    """The speed-up in each turn that both have taken."""
+    return [a / b for a, b in zip(before, after, strict=False)]
+
+
 def compare(before: Sequence[float], after: Sequence[float]) -> Speedup:
     """The median of the paired ratios. The interval is the sign test's, which assumes no distribution."""
-    ratios = sorted(math.log(a / b) for a, b in zip(before, after, strict=False))
+    ratios = sorted(map(math.log, paired_ratios(before, after)))
     count = len(ratios)
     # Leave out the most ratios at each end for which P(Binomial(count, 1/2) <= outside) <= 2.5%.
     outside, tail = 0, 1 + count

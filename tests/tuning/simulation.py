@@ -3,16 +3,19 @@
 import io
 import math
 import random
+import signal
 import types
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
 
+from hyperacc.hardware import limits
 from hyperacc.options import FEATURES
-from hyperacc.tools.tune import lab, runner
+from hyperacc.tools.harness.protocol import Facts
+from hyperacc.tools.harness.results import Result
+from hyperacc.tools.tune import runner
 from hyperacc.tools.tune.findings import Findings
 from hyperacc.tools.tune.progress import Progress
-from hyperacc.tools.tune.results import Interrupted, Result
 from hyperacc.tools.tune.search import search
 
 
@@ -40,20 +43,21 @@ class World:
     most_alive: int = 0
 
     def tune(self, budget=600.0):
-        self.random = random.Random(self.seed)
+        self.random, self.signals = random.Random(self.seed), []
         findings = Findings(["train"])
         progress = Progress(findings, budget, io.StringIO())
         with (
-            mock.patch.object(runner, "Trial", lambda _, plan, spec, folder: Trial(self, plan, spec)),
+            mock.patch.object(
+                runner, "Trial", lambda command, variables, plan, spec, folder: Trial(self, plan, spec)
+            ),
             mock.patch.object(runner, "time", types.SimpleNamespace(monotonic=lambda: self.now)),
-            mock.patch.object(lab.limits, "memory", lambda: (2**36, 2**36)),
-            mock.patch.object(lab.limits, "allowed_cpus", lambda: {0, 1}),
+            mock.patch.object(limits, "memory", lambda: (2**36, 2**36)),
+            mock.patch.object(limits, "allowed_cpus", lambda: {0, 1}),
         ):
-            job = runner.Job(["train"], budget, 96)
+            request = runner.Request(["train"], budget, 96)
             try:
-                ours = runner.Runner(job, Path(), progress, lambda: self.now > self.interrupt_at)
-                search(lab.Lab(ours), findings, progress)
-            except Interrupted:
+                search(runner.TrialRunner(request, Path(), progress, self.signals), findings)
+            except runner.Interrupted:
                 findings.cut_short = "the search was interrupted"
         findings.reconcile()
         return findings
@@ -85,7 +89,7 @@ class Trial:
     def steps(self):
         return len(self.result.losses)
 
-    def advance(self, steps, patience, tick):
+    def advance(self, steps, tick, timeout):
         world, result = self.world, self.result
         while self.is_live and self.steps < steps:
             if failure := self.faults & {"crashed", "hung", "out of memory"}:
@@ -99,10 +103,12 @@ class Trial:
             for _ in range(1 if warm else self.spec.turn):
                 self._step()
                 world.now += seconds
+            if world.now > world.interrupt_at:
+                world.signals.append(signal.SIGINT)
             tick()
 
     def _step(self):
-        drawn = "random" in self.faults and not self.spec.calm
+        drawn = "random" in self.faults and not self.spec.derandomize
         self.result.losses.append((1.05 if drawn else 1.0) * 5 / (1 + self.steps))
         if self.steps <= 5:
             self.result.norms.append([10.0, 0.55 if "wrong" in self.faults else 0.5])
@@ -117,14 +123,15 @@ class Trial:
         shares = {"data": data, "forward": 0.8 * (1 - data), "optimizer": 0.2 * (1 - data), "gc": 0.001}
         features = {f.name: {"status": status(f.name), "reason": "simulated"} for f in FEATURES}
         self.result.memory = 2**30
-        self.result.facts = {
-            "device": world.device,
-            "distributed": False,
-            "workers": 0,
-            "length": world.length,
-            "random": "random" in world.faults.values(),
-            "report": {"features": features, "steps": {"shares": shares}},
-        }
+        self.result.facts = Facts(
+            device=world.device,
+            is_host=world.device == "cpu",
+            has_graphs=world.device == "cuda",
+            workers=0,
+            length=world.length,
+            draws_random_numbers="random" in world.faults.values(),
+            report={"features": features, "steps": {"shares": shares}},
+        )
 
     def close(self):
         self.world.alive -= self.is_live

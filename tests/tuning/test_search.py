@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hyperacc.tools.harness.results import TrialError
 from hyperacc.tools.tune import summary
-from hyperacc.tools.tune.results import TuneError
 from tests.tuning.simulation import World, row, verdicts
 
 devices = pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -33,7 +33,7 @@ def test_it_keeps_what_pays_and_predicts_the_speedup(device):
 def test_parts_that_take_no_time_get_no_trial():
     world = World({"malloc": 1.4, "optimizer": 1.15, "gc": 1.0})
     findings = world.tune()
-    assert row(findings, "gc").match is None
+    assert row(findings, "gc").comparison is None
     assert row(findings, "dataloader").note == "the step waits 2% for data"
     assert not any("dataloader" in plan for plan in world.started)
 
@@ -83,7 +83,7 @@ def test_other_random_draws_pass_but_do_not_hide_a_wrong_kernel():
     faults = {"channels_last": "random", "rmsnorm": "wrong", "optimizer": "wrong"}
     findings = World({"channels_last": 1.3, "rmsnorm": 1.2}, faults).tune()
     assert findings.plan == {"channels_last": "auto"}
-    assert findings.confirmation.agreement.calm
+    assert findings.confirmation.agreement.derandomized
     assert "gradient norm of one parameter" in row(findings, "rmsnorm").note
     assert verdicts(findings)["optimizer"] == "wrong"
 
@@ -148,7 +148,7 @@ def test_whenever_it_ends_the_plan_is_right_and_faster(moment, by_signal, device
     )
     try:
         findings = world.tune(600 if by_signal else moment)
-    except TuneError as error:
+    except TrialError as error:
         assert "Raise --budget" in str(error) and moment < 30
         return
     assert "rope" not in findings.plan

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from hyperacc.runtime import timing
-from hyperacc.tools.tune import agreement, schedule
-from hyperacc.tools.tune.results import Result
+from hyperacc.tools.harness.protocol import Facts
+from hyperacc.tools.harness.results import Result
+from hyperacc.tools.tune import checking, schedule
 
 
 @pytest.mark.parametrize("count", [6, 7, 9, 15, 24, 54, 200])
@@ -60,13 +61,13 @@ def test_a_turn_holds_whole_bursts_of_workers_and_whole_short_epochs():
 
 def trial(losses=(2.0, 1.0), norms=((4.0, 0.1, 1e-9),) * 2, precision="float32"):
     return Result(
-        {}, losses=list(losses), norms=list(map(list, norms)), facts={"precisions": ["float32", precision]}
+        {}, losses=list(losses), norms=list(map(list, norms)), facts=Facts(precisions=["float32", precision])
     )
 
 
 def problem(other, stock=None, repeat=None):
     stock = stock or trial()
-    return agreement.judge(stock, other, agreement.tolerances(stock, [repeat or stock])).problem
+    return checking.agreement(stock, other, checking.tolerances(stock, [repeat or stock])).problem
 
 
 def test_the_floor_follows_the_coarsest_precision():
@@ -106,10 +107,10 @@ def test_a_chaotic_job_is_not_held_to_a_number_that_agreed_by_chance():
     [
         ({}, 96),
         ({"epoch": 30}, 96),
-        ({"epoch": 1600, "batches": 4}, 200),
+        ({"epoch": 1600, "batches_per_step": 4}, 200),
         ({"epoch": 10**6}, 2000),
         ({"length": 40}, 40),
     ],
 )
 def test_a_trial_runs_longer_only_where_the_job_shows_more_steps(facts, steps):
-    assert schedule.most_steps(Result({}, turns=[0.01], facts=facts)) == steps
+    assert schedule.most_steps(Result({}, turns=[0.01], facts=Facts(**facts))) == steps

@@ -12,14 +12,12 @@ import pytest
 
 from hyperacc.cli import main
 from hyperacc.options import resolve
-from hyperacc.tools.harness.protocol import VARIABLE, Spec
+from hyperacc.tools.harness.protocol import FOLDER_VARIABLE, Spec
 from hyperacc.tools.tune import plans, summary
 from hyperacc.tools.tune.checking import Checker
 from hyperacc.tools.tune.findings import Findings
-from hyperacc.tools.tune.lab import Lab
 from hyperacc.tools.tune.progress import Progress
-from hyperacc.tools.tune.results import OutOfTime
-from hyperacc.tools.tune.runner import Job, Runner
+from hyperacc.tools.tune.runner import OutOfTime, Request, TrialRunner
 from tests.helpers import interrupt_after, start
 
 JOB = str(Path(__file__).with_name("job.py"))
@@ -48,16 +46,18 @@ def scratch(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     yield folder
     found = psutil.process_iter(["environ"])
-    left = [p.pid for p in found if (p.info["environ"] or {}).get(VARIABLE, "").startswith(str(folder))]
+    left = [
+        p.pid for p in found if (p.info["environ"] or {}).get(FOLDER_VARIABLE, "").startswith(str(folder))
+    ]
     left += map(int, Path("pids").read_text().split()) if Path("pids").exists() else []
     assert not list(filter(is_alive, left))
 
 
 @pytest.fixture
-def lab_for(scratch):
+def runner_for(scratch):
     def make(*command, budget=600, timeout=None):
-        job = Job(list(map(str, command)), budget, 96, timeout)
-        return Lab(Runner(job, scratch, Progress(Findings([]), budget, io.StringIO()), bool))
+        request = Request(list(map(str, command)), budget, 96, timeout)
+        return TrialRunner(request, scratch, Progress(Findings([]), budget, io.StringIO()), [])
 
     return make
 
@@ -82,27 +82,30 @@ def files():
         ("time.sleep(600)", "hung", "no step for 3 s"),
     ],
 )
-def test_a_failure_is_a_result(code, failure, cause, lab_for):
-    result = lab_for(sys.executable, "-c", STUBBORN + code, timeout=3 if failure == "hung" else None).trace(
-        {}
-    )
+def test_a_failure_is_a_result(code, failure, cause, runner_for):
+    result = runner_for(
+        sys.executable, "-c", STUBBORN + code, timeout=3 if failure == "hung" else None
+    ).first_steps({})
     assert (result.failure, result.cause) == (failure, cause)
 
 
-def test_a_trial_is_ended_before_it_takes_the_last_memory(lab_for, monkeypatch):
+def test_a_trial_is_ended_before_it_takes_the_last_memory(runner_for, monkeypatch):
     monkeypatch.setattr("hyperacc.hardware.limits.memory", lambda: (1000, 1))
-    assert lab_for(sys.executable, "-c", STUBBORN + "time.sleep(600)").trace({}).failure == "out of memory"
+    assert (
+        runner_for(sys.executable, "-c", STUBBORN + "time.sleep(600)").first_steps({}).failure
+        == "out of memory"
+    )
 
 
-def test_the_memory_of_a_trial_is_its_own_whatever_the_size_of_the_tuner(lab_for):
+def test_the_memory_of_a_trial_is_its_own_whatever_the_size_of_the_tuner(runner_for):
     ballast = b"x" * 2**31
-    result = lab_for(sys.executable, JOB, "plain").trace({})
+    result = runner_for(sys.executable, JOB, "plain").first_steps({})
     assert 2**26 < result.memory < len(ballast), result.output
 
 
-def test_the_budget_ends_a_trial(lab_for):
+def test_the_budget_ends_a_trial(runner_for):
     with pytest.raises(OutOfTime):
-        lab_for(sys.executable, "-c", STUBBORN + "time.sleep(600)", budget=1).survey()
+        runner_for(sys.executable, "-c", STUBBORN + "time.sleep(600)", budget=1).profile_stock()
 
 
 @pytest.mark.parametrize(
@@ -142,71 +145,71 @@ def test_a_wrong_kernel_is_rejected_and_ctrl_c_ends_with_what_is_known(scratch):
     assert files() == ["hyperacc.yaml", "page.html"]
 
 
-def test_other_random_draws_are_compared_with_randomness_off(lab_for):
-    lab = lab_for(sys.executable, JOB, "plain", "random", "short")
-    stock = lab.trace({})
-    checker = Checker(lab, stock, [stock])
-    fused = lab.trace({"dropout": "on"})
+def test_other_random_draws_are_compared_with_randomness_off(runner_for):
+    runner = runner_for(sys.executable, JOB, "plain", "random", "short")
+    stock = runner.first_steps({})
+    checker = Checker(runner.first_steps, stock, [stock])
+    fused = runner.first_steps({"dropout": "on"})
     # Its workers must stand still while it waits.
     workers = {"dataloader": "auto", "dataloader_workers": 2}
-    with lab.runner.running([(workers, Spec(plans.options_of(workers), freeze=True))]) as (trial,):
-        lab.runner.advance(trial, 5)
+    with runner.running([(workers, Spec(plans.options_of(workers), freeze=True))]) as (trial,):
+        runner.advance(trial, 5)
         running = [p for p in psutil.Process().children(recursive=True) if p.status() != psutil.STATUS_ZOMBIE]
         family = [p for p in running if JOB in p.cmdline()]
         assert len(family) == 3
         while any(member.status() != psutil.STATUS_STOPPED for member in family):
             psutil.wait_procs(family[1:], timeout=0.05)
-        lab.runner.advance(trial, 99)
+        runner.advance(trial, 99)
     assert trial.result.ended and len(trial.result.losses) == 20
     for result, feature in ((fused, "dropout"), (trial.result, "dataloader")):
         assert result.applied == [feature] and result.losses[0] != stock.losses[0]
         check = checker.check(result)
-        assert (check.fault, check.agreement.calm) == ("", True)
+        assert (check.fault, check.agreement.derandomized) == ("", True)
 
 
-def test_lightning_with_its_own_callback_and_variables(lab_for, monkeypatch):
+def test_lightning_with_its_own_callback_and_variables(runner_for, monkeypatch):
     monkeypatch.setenv("HA_USE_RMSNORM", "1")
     monkeypatch.setenv("HA_USE_ALL", "1")
     monkeypatch.setenv("HA_GC_GEN0", "777")
-    lab = lab_for(sys.executable, JOB, "lightning")
-    stock = lab.survey()
+    runner = runner_for(sys.executable, JOB, "lightning")
+    stock = runner.profile_stock()
     assert {found["status"] for found in stock.features.values()} == {"off"}
-    assert (stock.facts["length"], lab.steps, len(stock.losses)) == (11, 11, 11)
-    assert "bfloat16" in stock.facts["precisions"] and sum(stock.shares.values()) == pytest.approx(1)
-    tuned = lab.trace({"rmsnorm": "on", "gc": "auto"})
+    assert (stock.facts.length, runner.steps, len(stock.losses)) == (11, 11, 11)
+    assert "bfloat16" in stock.facts.precisions and sum(stock.shares.values()) == pytest.approx(1)
+    tuned = runner.first_steps({"rmsnorm": "on", "gc": "auto"})
     assert tuned.applied == ["gc", "rmsnorm"] and "777" in tuned.features["gc"]["reason"]
-    assert Checker(lab, stock, [stock]).check(tuned).fault == ""
+    assert Checker(runner.first_steps, stock, [stock]).check(tuned).fault == ""
     assert "ignored HA_USE_RMSNORM, the script's `optimizer=`," in summary.advice(Findings([], stock))[0]
     assert files() == []
 
 
-def test_accelerate_launch_with_a_config_of_its_own(lab_for):
+def test_accelerate_launch_with_a_config_of_its_own(runner_for):
     Path("own.yaml").write_text("distributed_type: 'NO'\nnum_processes: 1\nhyperacc:\n  optimizer: on\n")
-    lab = lab_for(BIN / "accelerate", "launch", "--config", "own.yaml", JOB, "accelerate")
-    result = lab.trace({"rmsnorm": "on"})
+    runner = runner_for(BIN / "accelerate", "launch", "--config", "own.yaml", JOB, "accelerate")
+    result = runner.first_steps({"rmsnorm": "on"})
     assert result.applied == ["rmsnorm"], result.output
     assert result.features["rmsnorm"]["calls"] == 10 and len(result.losses) == 5
     assert files() == ["own.yaml"]
 
 
-def test_transformers_trainer(lab_for):
-    result = lab_for(sys.executable, JOB, "trainer").trace({"rmsnorm": "on"})
+def test_transformers_trainer(runner_for):
+    result = runner_for(sys.executable, JOB, "trainer").first_steps({"rmsnorm": "on"})
     assert result.applied == ["rmsnorm"], result.output
-    assert result.facts["length"] == 40
+    assert result.facts.length == 40
     assert files() == []
 
 
-def test_torchrun(lab_for):
-    lab = lab_for(
+def test_torchrun(runner_for):
+    runner = runner_for(
         BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", JOB, "plain"
     )
-    stock = lab.survey()
-    assert (len(stock.losses), lab.lanes, stock.applied) == (12, 1, [])
+    stock = runner.profile_stock()
+    assert (len(stock.losses), runner.concurrency, stock.applied) == (12, 1, [])
     assert min(map(max, stock.norms)) > 0.01  # taken before clipping
     assert files() == []
 
 
-def test_stock_keeps_the_extension_that_a_flag_supplies(lab_for, monkeypatch):
+def test_stock_keeps_the_extension_that_a_flag_supplies(runner_for, monkeypatch):
     monkeypatch.setenv("HA_USE_RASTERIZER", "1")
     code = """if True:
         import torch, native_rasterizer
@@ -215,4 +218,4 @@ def test_stock_keeps_the_extension_that_a_flag_supplies(lab_for, monkeypatch):
             weight.square().sum().backward()
             optimizer.step()
     """
-    assert len(lab_for(sys.executable, "-c", code).trace({}).losses) >= 5
+    assert len(runner_for(sys.executable, "-c", code).first_steps({}).losses) >= 5

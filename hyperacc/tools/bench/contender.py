@@ -1,6 +1,7 @@
-"""One contender of the training-step benchmark. It takes a turn each time a line arrives on stdin.
+"""One contender of the training-step benchmark. It reports to the harness itself, so stock stays stock.
 
-The first turn is its set-up, from a finished model and data to the start of the first step.
+Each turn is one step to the harness. The first is the set-up, from a finished model and data to the start of
+the first training step.
 """
 
 from __future__ import annotations
@@ -8,114 +9,123 @@ from __future__ import annotations
 import ctypes
 import importlib.util
 import json
+import os
 import sys
 import time
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from hyperacc.hardware import limits
+from hyperacc.hardware import devices
 from hyperacc.tools.bench.workloads import WORKLOADS
+from hyperacc.tools.harness.protocol import FOLDER_VARIABLE, Channel
 
-MARK = "turn: "
 
-
-@dataclass
-class Job:
-    workload: str
-    contender: str
-    precision: str
-    device: str
-    turns: int
-    options: dict[str, Any]
-    steps: int = 0
-    started: float = 0.0
-    losses: list[Tensor] = field(default_factory=list)
+class Contender:
+    def __init__(
+        self, name: str, workload: str, precision: str, device: str, turns: int, options: dict[str, str]
+    ) -> None:
+        self.name, self.precision, self.options = name, precision, options
+        self.device = devices.adapter(device)
+        self._workload, self._turns = WORKLOADS[workload], turns
+        self._channel = Channel(os.environ[FOLDER_VARIABLE])
+        self._steps = self._turns_taken = 0
+        self._started = 0.0
+        self._losses: list[Tensor] = []
 
     def model(self) -> Any:
-        if self.contender == "liger":
+        if self.name == "liger":
             from liger_kernel.transformers import apply_liger_kernel_to_llama
 
             apply_liger_kernel_to_llama()
         torch.manual_seed(0)
-        model: Any = WORKLOADS[self.workload].model().to(self.device)
-        if self.contender == "hand-tuned":
+        model: Any = self._workload.model().to(self.device.kind)
+        if self.name == "hand-tuned":
             libc = ctypes.CDLL(None)
             libc.mallopt(-4, 0)  # M_MMAP_MAX
             libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
             model.to(memory_format=torch.channels_last)
-        return torch.compile(model) if self.contender == "compile" else model
+        return torch.compile(model) if self.name == "compile" else model
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=self.contender == "hand-tuned" or None)
+        fused = True if self.name == "hand-tuned" else None
+        return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=fused)
 
     def loader(self) -> DataLoader[Any]:
-        workload = WORKLOADS[self.workload]
         torch.manual_seed(1)
-        batches: Any = [workload.batch_at(step) for step in range(self.turns * workload.steps_per_turn + 1)]
+        batches: Any = [
+            self._workload.batch_at(step) for step in range(self._turns * self._workload.steps_per_turn + 1)
+        ]
         return DataLoader(batches, batch_size=None)
 
-    def step(self, model: nn.Module, batch: Any) -> Tensor:
+    def step(self, model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
         """A turn runs from the start of one step to the start of a later one, so it holds every cost."""
-        workload = WORKLOADS[self.workload]
-        if self.steps % workload.steps_per_turn == 0:
-            self.end_turn()
-        self.steps += 1
+        if self._steps % self._workload.steps_per_turn == 0:
+            self._end_turn()
+        self._steps += 1
         inputs, labels = batch
-        if self.contender == "hand-tuned" and inputs.dim() == 4:
+        if self.name == "hand-tuned" and inputs.dim() == 4:
             inputs = inputs.contiguous(memory_format=torch.channels_last)
-        loss = workload.loss(model, inputs, labels)
-        self.losses.append(loss.detach())
+        loss = self._workload.loss(model, inputs, labels)
+        self._losses.append(loss.detach())
         return loss
 
-    def end_turn(self) -> None:
-        peak = limits.peak_resident()
-        if self.device != "cpu":
-            torch.cuda.synchronize()
-            peak = torch.cuda.max_memory_allocated()
-        seconds = time.perf_counter() - self.started
-        result = {"seconds": seconds, "peak": peak, "losses": [float(loss) for loss in self.losses]}
-        self.losses.clear()
-        print(f"\n{MARK}{json.dumps(result)}", flush=True)
-        if not sys.stdin.readline():
-            sys.exit()
-        self.started = time.perf_counter()
+    def wait_for_set_up(self) -> None:
+        self.device.synchronize()
+        self._channel.send("ready", group=os.getpgrp())
+        self._wait()
+
+    def _end_turn(self) -> None:
+        self.device.synchronize()
+        facts = {"peak_bytes": self.device.peak_bytes()}
+        seconds = time.perf_counter() - self._started
+        losses = [float(loss) for loss in self._losses]
+        self._losses.clear()
+        self._turns_taken += 1
+        self._channel.send(
+            "steps", steps=self._turns_taken, seconds_per_step=seconds, losses=losses, facts=facts
+        )
+        self._wait()
+
+    def _wait(self) -> None:
+        self._channel.wait(self._turns_taken)
+        self._started = time.perf_counter()
 
 
 def has_lightning() -> bool:
     return importlib.util.find_spec("lightning") is not None
 
 
-def with_lightning(job: Job) -> None:
+def with_lightning(contender: Contender) -> None:
     import lightning
 
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
             super().__init__()
-            self.model = job.model()
+            self.model = contender.model()
 
-        def training_step(self, batch: Any) -> Tensor:
-            return job.step(self.model, batch)
+        def training_step(self, batch: Sequence[Tensor]) -> Tensor:
+            return contender.step(self.model, batch)
 
-        def configure_optimizers(self) -> Any:
-            return job.optimizer(self)
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return contender.optimizer(self)
 
-    module, loader = Module(), job.loader()
-    job.end_turn()
+    module, loader = Module(), contender.loader()
+    contender.wait_for_set_up()
     settings: dict[str, Any] = {}
-    if job.contender in ("callback", "strategy"):
+    if contender.name in ("callback", "strategy"):
         from hyperacc import HyperAccCallback, HyperAccStrategy
 
         ways = {"callback": ("callbacks", HyperAccCallback), "strategy": ("strategy", HyperAccStrategy)}
-        argument, cls = ways[job.contender]
-        settings[argument] = cls(**job.options)
+        argument, cls = ways[contender.name]
+        settings[argument] = cls(**contender.options)
     trainer = lightning.Trainer(
-        accelerator=job.device,
+        accelerator=contender.device.kind,
         devices=1,
-        precision=job.precision,  # type: ignore[arg-type]
+        precision=contender.precision,  # type: ignore[arg-type]
         max_epochs=1,
         use_distributed_sampler=False,  # it would shuffle
         **settings,
@@ -127,44 +137,45 @@ def with_lightning(job: Job) -> None:
     trainer.fit(module, loader)
 
 
-def with_loop(job: Job) -> None:
+def with_loop(contender: Contender) -> None:
     """Accelerate's loop for the plugin and its launcher, and otherwise a plain one."""
-    model = job.model()
+    model = contender.model()
     optimizer: Any
     loader: Any
-    optimizer, loader, backward = job.optimizer(model), job.loader(), Tensor.backward
-    if job.contender in ("plugin", "launch"):
+    optimizer, loader, backward = contender.optimizer(model), contender.loader(), Tensor.backward
+    if contender.name in ("plugin", "launch"):
         importlib.import_module("accelerate")  # not part of the set-up, as Lightning's import is not
-    job.end_turn()
-    if job.contender == "optimize":
+    contender.wait_for_set_up()
+    if contender.name == "optimize":
         import hyperacc
 
         model, optimizer, loader = (
-            hyperacc.optimize(part, **job.options) for part in (model, optimizer, loader)
+            hyperacc.optimize(part, **contender.options) for part in (model, optimizer, loader)
         )
-    elif job.contender in ("plugin", "launch"):
+    elif contender.name in ("plugin", "launch"):
         from accelerate import Accelerator
 
-        accelerator = Accelerator(cpu=job.device == "cpu")
-        if job.contender == "plugin":
+        accelerator = Accelerator(cpu=contender.device.is_host)
+        if contender.name == "plugin":
             from hyperacc import HyperAccPlugin
 
-            HyperAccPlugin(**job.options).attach(accelerator)
-        (model, optimizer, loader), backward = (
-            accelerator.prepare(model, optimizer, loader),
-            accelerator.backward,
-        )
+            HyperAccPlugin(**contender.options).attach(accelerator)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        backward = accelerator.backward
+    kind = contender.device.kind
     for batch in loader:
-        with torch.autocast(job.device, torch.bfloat16, enabled=job.precision == "bf16-mixed"):
-            loss = job.step(model, [tensor.to(job.device) for tensor in batch])
+        with torch.autocast(kind, torch.bfloat16, enabled=contender.precision == "bf16-mixed"):
+            loss = contender.step(model, [tensor.to(kind) for tensor in batch])
         optimizer.zero_grad()
         backward(loss)
         optimizer.step()
 
 
 if __name__ == "__main__":
-    given = Job(**json.loads(sys.argv[1]))
-    if given.contender == "auto":
+    given = Contender(**json.loads(sys.argv[1]))
+    if given.name == "auto":
         import hyperacc.auto  # noqa: F401
-    in_loop = given.contender in ("optimize", "plugin", "launch", "auto", "run") or not has_lightning()
-    (with_loop if in_loop else with_lightning)(given)
+    if given.name in ("optimize", "plugin", "launch", "auto", "run") or not has_lightning():
+        with_loop(given)
+    else:
+        with_lightning(given)

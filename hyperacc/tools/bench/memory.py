@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 import hyperacc
+from hyperacc.hardware import devices
 from hyperacc.tools.bench.workloads import WORKLOADS
 
 _MEASURED = "measured"
-_CONTENDERS: dict[str, dict[str, Any]] = {
+_CONTENDERS: dict[str, dict[str, bool]] = {
     "stock": {"all": False},
     "default set": {},
     "with linear_cross_entropy": {"linear_cross_entropy": True},
@@ -21,12 +22,13 @@ _CONTENDERS: dict[str, dict[str, Any]] = {
 
 def peak(device: str, work: Callable[[], object], prepare: Callable[[], object] = lambda: None) -> int:
     """The most bytes that are held during `work`, of those that it and `prepare` allocate."""
-    if device != "cpu":
-        before = torch.cuda.memory_allocated()
+    adapter = devices.adapter(device)
+    if not adapter.is_host:
+        before = adapter.runtime.memory_allocated()
         prepare()
-        torch.cuda.reset_peak_memory_stats()
+        adapter.runtime.reset_peak_memory_stats()
         work()
-        return torch.cuda.max_memory_allocated() - before
+        return adapter.peak_bytes() - before
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
     ) as profile:

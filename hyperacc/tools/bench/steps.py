@@ -10,13 +10,12 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.util
+import itertools
 import json
 import math
 import os
 import statistics
-import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,130 +26,113 @@ from torch.utils.flop_counter import FlopCounterMode
 from hyperacc.compat.torch.onednn import cpu_multiplies
 from hyperacc.hardware import devices, native
 from hyperacc.ops.layers.matmul import gemm
-from hyperacc.tools.bench.contender import MARK, has_lightning
+from hyperacc.runtime import timing
+from hyperacc.tools.bench import contender
 from hyperacc.tools.bench.workloads import WORKLOADS
+from hyperacc.tools.harness import processes
+from hyperacc.tools.harness.protocol import Spec
+from hyperacc.tools.harness.results import Result, TrialError
+from hyperacc.tools.harness.trial import Trial, turn_order
 
-WARM_UP = 4
-
-
-class ContenderFailed(Exception):
-    pass
-
-
-class Process:
-    def __init__(self, job: dict[str, Any]) -> None:
-        self.name = job["contender"]
-        self.turns: list[dict[str, Any]] = []
-        self.setup_seconds = 0.0
-        self._folder = tempfile.TemporaryDirectory()
-        self._log = Path(self._folder.name, "log")
-        config = Path(self._folder.name, "hyperacc.yaml")
-        config.write_text(json.dumps({"hyperacc": job["options"]}))
-        python = [sys.executable, "-m"]
-        launchers = {
-            "launch": [*python, "accelerate.commands.launch", "--config", str(config), "--module"],
-            "run": [*python, "hyperacc.cli", "run", "--config", str(config), "--", *python],
-        }
-        flag = {"flag": "HA_USE_LIGHTNING", "auto": "HA_USE_ALL"}.get(self.name)
-        # The user's own flags would reach the stock contender too.
-        variables = {name: value for name, value in os.environ.items() if not name.startswith("HA_")}
-        if "cache_dir" not in job["options"]:  # or decisions from earlier runs would shorten the warm-up
-            variables["HA_CACHE_DIR"] = str(Path(self._folder.name, "cache"))
-        with self._log.open("w") as log:
-            self._process = subprocess.Popen(
-                [*launchers.get(self.name, python), "hyperacc.tools.bench.contender", json.dumps(job)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                bufsize=1,
-                env=variables | ({flag: "1", "HA_CONFIG": str(config)} if flag else {}),
-            )
-
-    def wait(self) -> dict[str, Any]:
-        for line in self._process.stdout or ():
-            if line.startswith(MARK):
-                return json.loads(line.removeprefix(MARK))
-        raise ContenderFailed(f"the contender {self.name} ended with:\n{self.log()[-2000:]}")
-
-    def _proceed(self) -> dict[str, Any]:
-        assert self._process.stdin
-        self._process.stdin.write("\n")
-        return self.wait()
-
-    def set_up(self) -> None:
-        self.setup_seconds = self._proceed()["seconds"]
-
-    def take_turn(self) -> None:
-        self.turns.append(self._proceed())
-
-    def log(self) -> str:
-        return self._log.read_text(errors="replace")
-
-    def close(self) -> None:
-        with contextlib.suppress(BrokenPipeError), self._folder:
-            self._process.communicate()
-
-    def column(self, key: str) -> list[Any]:
-        return [turn[key] for turn in self.turns]
+#: The turns before the timed ones.
+_SET_UP, WARM_UP = 1, 4
 
 
-def _convolution_backward(grad: Any, x: Any, weight: Any, *settings: Any, **_: Any) -> int:
+def _command(name: str, config: Path) -> list[str]:
+    """Up to the module that it runs."""
+    python = [sys.executable, "-m"]
+    if name == "launch":
+        return [*python, "accelerate.commands.launch", "--config", str(config), "--module"]
+    if name == "run":
+        return [*python, "hyperacc.cli", "run", "--config", str(config), "--", *python]
+    return python
+
+
+def _start(name: str, settings: dict[str, Any], workspace: Path) -> Trial:
+    options, config = settings["options"], workspace / f"{name}.yaml"
+    config.write_text(json.dumps({"hyperacc": options}))
+    # The user's own flags would reach the stock contender too.
+    variables = {key: value for key, value in os.environ.items() if not key.startswith("HA_")}
+    if "cache_dir" not in options:  # or decisions from earlier runs would shorten the warm-up
+        variables["HA_CACHE_DIR"] = str(workspace / name / "cache")
+    if flag := {"flag": "HA_USE_LIGHTNING", "auto": "HA_USE_ALL"}.get(name):
+        variables |= {flag: "1", "HA_CONFIG": str(config)}
+    command = [*_command(name, config), contender.__name__, json.dumps(settings | {"name": name})]
+    return Trial(command, variables, options, Spec(warm_up=_SET_UP + WARM_UP), workspace / name)
+
+
+def _advance(trial: Trial, turns: int) -> None:
+    trial.advance(turns)
+    if not trial.is_live:
+        name, log = trial.log.parent.name, trial.log.read_text(errors="replace")
+        raise TrialError(f"the contender {name} ended with:\n{log[-2000:]}")
+
+
+def _take_turns(names: list[str], settings: dict[str, Any], verbose: bool) -> list[Result]:
+    with processes.workspace() as workspace, contextlib.ExitStack() as stack:
+        trials = [stack.enter_context(contextlib.closing(_start(n, settings, workspace))) for n in names]
+        # All have started up before any is timed.
+        for turns, trial in itertools.product((0, _SET_UP), trials):
+            _advance(trial, turns)
+        for turn in range(settings["turns"]):
+            for trial in turn_order(trials, turn):
+                _advance(trial, _SET_UP + turn + 1)
+        if verbose:
+            print(trials[-1].log.read_text(errors="replace"), file=sys.stderr)
+    return [trial.result for trial in trials]
+
+
+def _convolution_backward(
+    grad: torch.Size, x: torch.Size, weight: torch.Size, *settings: Any, **_: object
+) -> int:
     """Operations from shapes. torch's own count takes a grouped layer's weight gradient for a dense one's."""
-    return 2 * math.prod(grad) * math.prod(weight[1:]) * sum(settings[-1][:2])
+    for_input, for_weight, _for_bias = settings[-1]  # which gradients are wanted
+    return 2 * math.prod(grad) * math.prod(weight[1:]) * (for_input + for_weight)
 
 
-def _floor(workload: str, arguments: argparse.Namespace) -> float:
+def _floor(name: str, arguments: argparse.Namespace) -> float:
     """The seconds of the step's matrix products and convolutions, at the best rate of a large product."""
-    job, device = WORKLOADS[workload], arguments.device
+    workload, device = WORKLOADS[name], devices.adapter(arguments.device)
     # Where lengths vary, the timed batch of median size stands for the median step.
-    timed = range(WARM_UP, WARM_UP + (arguments.turns if job.varies else 1))
-    batches = sorted(map(job.batch_at, timed), key=lambda batch: batch[0].numel())
-    model, batch = job.model().to(device), [tensor.to(device) for tensor in batches[len(batches) // 2]]
+    timed = range(WARM_UP, WARM_UP + (arguments.turns if workload.varies else 1))
+    batches = sorted(map(workload.batch_at, timed), key=lambda batch: batch[0].numel())
+    model = workload.model().to(device.kind)
+    batch = [tensor.to(device.kind) for tensor in batches[len(batches) // 2]]
     counts = {torch.ops.aten.convolution_backward: _convolution_backward}
     with FlopCounterMode(display=False, custom_mapping=counts) as counter:
-        job.loss(model, *batch).backward()
-    side = 1536 if device == "cpu" else 8192
-    square = torch.randn(side, side, device=device)
+        workload.loss(model, *batch).backward()
+    side = 1536 if device.is_host else 8192
+    square = torch.randn(side, side, device=device.kind)
     products = [lambda: square @ square]
-    if device == "cpu" and native.is_tuned():
+    if device.is_host and native.is_tuned():
         products.append(lambda: gemm.multiply(square, square))
-    if arguments.precision == "bf16-mixed" and (device != "cpu" or cpu_multiplies(torch.bfloat16)):
+    if arguments.precision == "bf16-mixed" and (not device.is_host or cpu_multiplies(torch.bfloat16)):
         half = square.bfloat16()
         products.append(lambda: half @ half)
-    best = min(map(devices.adapter(device).seconds, products * 10))
+    best = min(map(device.seconds, products * 10))
     return counter.get_total_flops() / (2 * side**3) * best
 
 
 def _names(workload: str, arguments: argparse.Namespace) -> list[str]:
-    has_liger = workload == "llama" and arguments.device != "cpu" and importlib.util.find_spec("liger_kernel")
+    on_host = devices.adapter(arguments.device).is_host
+    has_liger = workload == "llama" and not on_host and importlib.util.find_spec("liger_kernel")
     renamed = {"peers": "liger" if has_liger else "stock"}
-    if not has_lightning():
+    if not contender.has_lightning():
         renamed |= dict.fromkeys(("callback", "strategy", "flag"), "optimize")
     return list(dict.fromkeys(renamed.get(name, name) for name in ["stock", *arguments.contenders]))
 
 
 def measure(workload: str, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    floor, turns = _floor(workload, arguments), WARM_UP + arguments.turns
-    job = {key: getattr(arguments, key) for key in ("precision", "device")}
-    job |= {"workload": workload, "turns": turns, "options": dict(arguments.set)}
-    with contextlib.ExitStack() as stack:
-        processes = [
-            stack.enter_context(contextlib.closing(Process(job | {"contender": name})))
-            for name in _names(workload, arguments)
-        ]
-        for process in processes:
-            process.wait()
-        for process in processes:
-            process.set_up()
-        for turn in range(turns):
-            for process in processes[:: -1 if turn % 2 else 1]:
-                process.take_turn()
-        if arguments.verbose:
-            print(processes[-1].log(), file=sys.stderr)
+    floor, names = _floor(workload, arguments), _names(workload, arguments)
+    settings = {"workload": workload, "precision": arguments.precision, "device": arguments.device}
+    settings |= {"turns": WARM_UP + arguments.turns, "options": dict(arguments.set)}
+    results, steps_per_turn = (
+        _take_turns(names, settings, arguments.verbose),
+        WORKLOADS[workload].steps_per_turn,
+    )
     rows: list[dict[str, Any]] = [
-        {"workload": workload} | _compared(process, processes[0], WORKLOADS[workload].steps_per_turn)
-        for process in processes
+        {"workload": workload, "contender": name} | _compared(result, results[0], steps_per_turn)
+        for name, result in zip(names, results, strict=True)
     ]
     yield from rows
     yield dict.fromkeys(rows[0]) | {
@@ -161,21 +143,19 @@ def measure(workload: str, arguments: argparse.Namespace) -> Iterator[dict[str, 
     }
 
 
-def _compared(process: Process, stock: Process, steps_per_turn: int) -> dict[str, Any]:
-    seconds = process.column("seconds")
-    ratios = [a / b for a, b in zip(stock.column("seconds"), seconds, strict=True)][WARM_UP:]
-    low, middle, high = statistics.quantiles(ratios, n=4)
-    pairs = zip(stock.column("losses"), process.column("losses"), strict=True)
+def _compared(result: Result, stock: Result, steps_per_turn: int) -> dict[str, Any]:
+    setup, *seconds = result.warm_up + result.turns
+    stock_setup, *stock_seconds = stock.warm_up + stock.turns
+    low, middle, high = statistics.quantiles(timing.paired_ratios(stock.turns, result.turns), n=4)
     # Stock's own set-up is the framework's, which would only dilute the ratio.
-    extra_setup = max(0.0, process.setup_seconds - stock.setup_seconds)
+    extra_setup = max(0.0, setup - stock_setup)
     return {
-        "contender": process.name,
-        "seconds": statistics.median(seconds[WARM_UP:]) / steps_per_turn,
+        "seconds": statistics.median(result.turns) / steps_per_turn,
         "speedup": middle,
         "quartiles": [low, high],
-        "all_steps_speedup": sum(stock.column("seconds")) / (sum(seconds) + extra_setup),
-        "setup_seconds": process.setup_seconds,
-        "peak_bytes": process.turns[-1]["peak"],
+        "all_steps_speedup": sum(stock_seconds) / (sum(seconds) + extra_setup),
+        "setup_seconds": setup,
+        "peak_bytes": result.memory,
         "first_turn_seconds": seconds[0],
-        "loss_gap": max(abs(a - b) / abs(a) for turn in pairs for a, b in zip(*turn, strict=True)),
+        "loss_gap": max(abs(a - b) / abs(a) for a, b in zip(stock.losses, result.losses, strict=True)),
     }

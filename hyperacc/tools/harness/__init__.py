@@ -1,1 +1,1 @@
-"""Runs a training command in steps, and compares the times of several."""
+"""Runs training commands as trials: processes that advance a few steps at a time, and so can take turns."""

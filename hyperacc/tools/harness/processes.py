@@ -1,4 +1,4 @@
-"""Ends every process of a trial, also when the tuner itself is killed."""
+"""Ends every process of a trial, also when the harness itself is killed."""
 
 from __future__ import annotations
 
@@ -14,9 +14,13 @@ from pathlib import Path
 
 import psutil
 
-from hyperacc.tools.harness.protocol import VARIABLE
+from hyperacc.tools.harness.protocol import FOLDER_VARIABLE
 
 _SECONDS_TO_DIE = 10
+
+
+def _folder_of(process: psutil.Process) -> Path:
+    return Path(process.environ().get(FOLDER_VARIABLE, ""))
 
 
 def _members(folder: Path, session: int | None) -> set[psutil.Process]:
@@ -24,9 +28,7 @@ def _members(folder: Path, session: int | None) -> set[psutil.Process]:
     found: set[psutil.Process] = set()
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            if os.getsid(process.pid) == session or Path(process.environ().get(VARIABLE, "")).is_relative_to(
-                folder
-            ):
+            if os.getsid(process.pid) == session or _folder_of(process).is_relative_to(folder):
                 family = (process, *process.children(recursive=True))
                 found.update(member for member in family if member.status() != psutil.STATUS_ZOMBIE)
     return found
@@ -47,7 +49,7 @@ def kill(folder: Path, session: int | None = None) -> None:
 @contextlib.contextmanager
 def workspace() -> Iterator[Path]:
     """A folder for trials. A janitor process clears up when our end of its pipe closes, however we end."""
-    folder = tempfile.mkdtemp(prefix="hyperacc-tune-")
+    folder = tempfile.mkdtemp(prefix="hyperacc-trials-")
     with subprocess.Popen(
         [sys.executable, "-m", __name__, folder], stdin=subprocess.PIPE, cwd=os.sep, start_new_session=True
     ):

@@ -1,21 +1,34 @@
-"""What the tuner and a trial tell each other, through files in the trial's folder."""
+"""What the harness and a trial tell each other, through files in the trial's folder.
+
+Neither side polls the files, which would take time from the trial that is being measured. The harness
+sleeps on a named pipe, the doorbell, into which a trial writes after each record. A trial sleeps on
+another, its gate, which the harness closes to wake all ranks at once.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import select
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-#: Names the folder. It loads `inside` through the start-up hook, and marks the trial's processes.
-VARIABLE = "HYPERACC_TRIAL"
+from hyperacc.runtime.files import write_atomically
+
+#: Names the trial's folder, and so marks its processes.
+FOLDER_VARIABLE = "HYPERACC_TRIAL_FOLDER"
+#: Makes the start-up hook load the recorder, for a command that does not report its steps itself.
+RECORDER_VARIABLE = "HYPERACC_TRIAL"
 #: Losses and gradients are compared over this many steps, which are never timed.
 CHECKED_STEPS = 5
 
 
 @dataclass(frozen=True)
 class Spec:
+    """How a trial is to run."""
+
     options: dict[str, Any] = field(default_factory=dict)
     #: A file whose other settings apply too.
     config: str = ""
@@ -24,49 +37,112 @@ class Spec:
     turn: int = 1
     #: Stop the loaders' workers too while waiting, because another trial has its turn.
     freeze: bool = False
-    #: Watch the whole first step, to learn its precision.
-    survey: bool = False
+    #: Watch every module in the first step, to learn which number formats it uses.
+    watch_precision: bool = False
     #: Let the guard admit kernels without timing them, so that a check sees all that a run could choose.
     untimed: bool = False
     #: Move the initial weights by a rounding error.
-    nudge: bool = False
-    #: Turn randomness off.
-    calm: bool = False
+    perturb: bool = False
+    #: Turn dropout off, and seed each batch by its indices.
+    derandomize: bool = False
+
+
+@dataclass
+class Facts:
+    """What a trial has found out about its job."""
+
+    #: From the device's adapter, which the harness cannot ask without importing torch.
+    device: str = ""
+    is_host: bool = True
+    has_graphs: bool = False
+    is_distributed: bool = False
+    precisions: list[str] = field(default_factory=list)
+    #: The training loader's workers, and its batches in an epoch. None without a loader or a length.
+    workers: int | None = None
+    epoch: int | None = None
+    batches_per_step: int = 1
+    #: The job's steps, where its framework knows them.
+    length: int | None = None
+    draws_random_numbers: bool = False
+    peak_bytes: int = 0
+    #: hyperacc's report, and the job's own choices of options that the trial ignored.
+    report: dict[str, Any] = field(default_factory=dict)
+    overrides: dict[str, tuple[Any, str]] = field(default_factory=dict)
 
 
 class Channel:
+    """The trial's end."""
+
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
-        self._spec, self._allowed, self._records = (self.folder / n for n in ("spec", "allowed", "records"))
-        self._position = 0
-
-    def create(self, spec: Spec) -> None:
-        self.folder.mkdir()
-        self._spec.write_text(json.dumps(asdict(spec)))
-        self._records.touch()
-        self.allow(0)
 
     def spec(self) -> Spec:
-        return Spec(**json.loads(self._spec.read_text()))
+        return Spec(**json.loads((self.folder / "spec").read_text()))
+
+    def allowed(self) -> int:
+        return int((self.folder / "allowed").read_text())
+
+    def wait(self, steps: int) -> None:
+        """Sleep until more than this many steps are allowed."""
+        while steps >= (allowed := self.allowed()):
+            # A blocking open would never return if the harness had closed this gate just now.
+            gate = os.open(self.folder / f"gate-{allowed}", os.O_RDONLY | os.O_NONBLOCK)
+            os.set_blocking(gate, True)
+            os.read(gate, 1)
+            os.close(gate)
+            if self.allowed() == allowed:
+                os._exit(1)  # the gate closed because the harness died
+
+    def send(self, kind: str, **content: object) -> None:
+        line = json.dumps({"kind": kind, "pid": os.getpid(), **content}, default=str) + "\n"
+        with (self.folder / "records").open("ab", buffering=0) as file:
+            file.write(line.encode())
+        self.ring()
+
+    def ring(self) -> None:
+        doorbell = os.open(self.folder / "doorbell", os.O_RDWR | os.O_NONBLOCK)
+        with contextlib.suppress(BlockingIOError):  # a full pipe wakes the harness just as well
+            os.write(doorbell, b".")
+        os.close(doorbell)
+
+
+class ControlChannel(Channel):
+    """The harness's end, which creates the folder."""
+
+    def __init__(self, folder: Path, spec: Spec) -> None:
+        super().__init__(folder)
+        folder.mkdir()
+        for name, text in {"spec": json.dumps(asdict(spec)), "allowed": "0", "records": ""}.items():
+            write_atomically(folder / name, text.encode())
+        self._doorbell, self._gate = self._new_pipe("doorbell"), self._new_pipe("gate-0")
+        self._position = 0
+
+    def _new_pipe(self, name: str) -> BinaryIO:
+        os.mkfifo(self.folder / name)
+        return (self.folder / name).open("r+b", buffering=0)
 
     def allow(self, steps: int) -> None:
         """Let the trial run until it has made this many steps."""
-        partial = self._allowed.with_suffix(".new")
-        partial.write_text(str(steps))
-        partial.replace(self._allowed)
+        if steps > self.allowed():
+            with self._gate:
+                self._gate = self._new_pipe(f"gate-{steps}")
+                write_atomically(self.folder / "allowed", str(steps).encode())
 
-    def allowed(self) -> int:
-        return int(self._allowed.read_text())
-
-    def send(self, kind: str, **content: Any) -> None:
-        line = json.dumps({"kind": kind, "pid": os.getpid(), **content}, default=str) + "\n"
-        with self._records.open("ab", buffering=0) as file:
-            file.write(line.encode())
+    def sleep(self, seconds: float | None) -> None:
+        """Return when the doorbell rings, or after that long."""
+        doorbell = select.poll()
+        doorbell.register(self._doorbell, select.POLLIN)
+        if doorbell.poll(None if seconds is None else 1000 * seconds):
+            self._doorbell.read(4096)
 
     def receive(self) -> list[dict[str, Any]]:
         """The whole records that have arrived since the last call."""
-        with self._records.open("rb") as file:
+        with (self.folder / "records").open("rb") as file:
             file.seek(self._position)
             lines = file.read().split(b"\n")[:-1]
         self._position += sum(len(line) + 1 for line in lines)
         return [json.loads(line) for line in lines]
+
+    def close(self) -> None:
+        self._doorbell.close()
+        self._gate.close()

@@ -1,14 +1,16 @@
-"""One run of the user's command, which advances only as far as it is told to."""
+"""One run of a command, which advances only as far as it is told to."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import signal
 import subprocess
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +19,14 @@ import psutil
 from hyperacc.hardware import limits
 from hyperacc.options.resolve import DISABLE, LAUNCHED
 from hyperacc.tools.harness import processes
-from hyperacc.tools.harness.protocol import VARIABLE, Channel, Spec
-from hyperacc.tools.tune.plans import Plan
-from hyperacc.tools.tune.results import CRASHED, HUNG, OUT_OF_MEMORY, Result, TuneError
+from hyperacc.tools.harness.protocol import FOLDER_VARIABLE, RECORDER_VARIABLE, ControlChannel, Facts, Spec
+from hyperacc.tools.harness.results import CRASHED, HUNG, OUT_OF_MEMORY, Plan, Result, TrialError
 
-_POLL = 0.01
+_SECONDS_BETWEEN_CHECKS = 0.1
 #: A command that has started no Python with our hook by then is training for real.
 _SECONDS_TO_LOAD = 30
 #: A trial is ended before it takes the last of the job's memory.
 _LAST_MEMORY = 0.02
-_NO_MEMORY = re.compile(
-    r"out ?of ?memory|MemoryError|can(no|')t allocate memory|bad_alloc|insufficient shared memory|Bus error",
-    re.I,
-)
 _ERROR = re.compile(r"^(?:\[rank\d+\]: )?((?:\w+\.)*\w*(?:Error|Exception)(?:: .*)?)$", re.M)
 _NOT_LOADED = (
     "the command did not load hyperacc. It must run the Python of an environment that hyperacc is installed "
@@ -37,99 +34,130 @@ _NOT_LOADED = (
 )
 
 
+def recording_variables() -> dict[str, str]:
+    """The environment in which any training command reports its steps and has its options pinned."""
+    ours = {LAUNCHED: "1", RECORDER_VARIABLE: "1", DISABLE: "", "WANDB_MODE": "disabled"}
+    return {"PYTHONHASHSEED": "0"} | os.environ | ours
+
+
+def turn_order(trials: Sequence[Trial], turn: int) -> Sequence[Trial]:
+    """Alternating the order cancels drift, and whatever a trial leaves in the caches."""
+    return trials[::-1] if turn % 2 else trials
+
+
 class Trial:
-    def __init__(self, command: list[str], plan: Plan, spec: Spec, folder: Path) -> None:
+    """`folder` must lie in a `processes.workspace()`, and `close` must be called."""
+
+    def __init__(
+        self, command: list[str], variables: Mapping[str, str], plan: Plan, spec: Spec, folder: Path
+    ) -> None:
         self.result = Result(plan)
-        self._spec, self._channel, self._log = spec, Channel(folder), folder / "output"
-        self._channel.create(spec)
-        self._loaded = self._closed = False
-        self._recorder: int | None = None
+        self.steps = 0
+        self.is_live = True
+        #: Receives stdout and stderr.
+        self.log = folder / "output"
+        self._spec, self._channel = spec, ControlChannel(folder, spec)
+        self._loaded = False
+        #: The process that reports the steps, and its process group. None until start-up is over.
+        self._reporter: int | None = None
         self._group: int | None = None
         self._started = time.monotonic()
-        variables = {"PYTHONHASHSEED": "0"} | os.environ | {LAUNCHED: "1", VARIABLE: str(folder)}
-        variables |= {DISABLE: "", "WANDB_MODE": "disabled"}
-        with self._log.open("wb") as log:
+        with self.log.open("wb") as log:
             try:
                 self._process = subprocess.Popen(
                     command,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
-                    env=variables,
+                    env={**variables, FOLDER_VARIABLE: str(folder)},
                     start_new_session=True,
                 )
             except OSError as error:
-                raise TuneError(f"cannot run {command[0]!r}: {error.strerror}.") from None
+                self._channel.close()
+                raise TrialError(f"cannot run {command[0]!r}: {error.strerror}.") from None
+        self._reaper = threading.Thread(target=self._ring_at_exit, daemon=True)
+        self._reaper.start()
 
-    @property
-    def steps(self) -> int:
-        return len(self.result.losses)
+    def _ring_at_exit(self) -> None:
+        self._process.wait()
+        self._channel.ring()
 
-    @property
-    def is_live(self) -> bool:
-        return not self._closed
+    def advance(self, steps: int, tick: Callable[[], None] | None = None, timeout: float = math.inf) -> None:
+        """Run until that many steps are done, or for 0 until start-up is. A failure closes the trial.
 
-    def advance(self, steps: int, patience: float, tick: Callable[[], None]) -> None:
-        """Run until that many steps are done, or for 0 until start-up is. `patience` bounds a silence."""
-        if self._closed:
+        With `tick`, wake up regularly to call it, to watch the host's memory, and to end the trial after
+        `timeout` seconds of silence. Without it, sleep until the trial reports or exits.
+        """
+        if not self.is_live:
             return
         self._channel.allow(steps)
-        heard = memory_checked = time.monotonic()
+        heard = time.monotonic()
         while True:
-            code = self._process.poll()
-            now = time.monotonic()
+            code = self._process.returncode  # read first, so that no record of an ended trial is missed
             for record in self._channel.receive():
                 self._take(record)
-                heard = now
-            if self._group is not None and self.steps >= steps:
+                heard = time.monotonic()
+            if self._reporter is not None and self.steps >= steps:
                 return
             if code is not None:
                 return self._exited(code)
-            if not self._loaded and now - self._started > _SECONDS_TO_LOAD:
-                raise TuneError(_NOT_LOADED)
-            if now - heard > patience:
-                return self._fail(HUNG, f"no step for {patience:.0f} s")
-            if now - memory_checked > 0.25:
-                memory_checked, (total, available) = now, limits.memory()
-                if available < _LAST_MEMORY * total:
-                    return self._fail(OUT_OF_MEMORY, "it was about to take the last of the host's memory")
+            if tick:
+                tick()
+                self._check_health(time.monotonic() - heard, timeout)
+                if not self.is_live:
+                    return
             if self._spec.freeze and self._group is not None:
                 # Each time, because the trial may stop itself just after it has been allowed to go on.
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(self._group, signal.SIGCONT)
-            tick()
-            time.sleep(_POLL)
+            self._channel.sleep(_SECONDS_BETWEEN_CHECKS if tick or self._spec.freeze else None)
+
+    def _check_health(self, silence: float, timeout: float) -> None:
+        if not self._loaded and time.monotonic() - self._started > _SECONDS_TO_LOAD:
+            raise TrialError(_NOT_LOADED)
+        total, available = limits.memory()
+        if silence > timeout:
+            self._fail(HUNG, f"no step for {timeout:.0f} s")
+        elif available < _LAST_MEMORY * total:
+            self._fail(OUT_OF_MEMORY, "it was about to take the last of the host's memory")
 
     def _take(self, record: dict[str, Any]) -> None:
         result = self.result
         self._loaded = True
-        if record["kind"] == "ready" and self._recorder is None:
-            self._recorder, self._group = record["pid"], record["group"]
+        if record["kind"] == "ready" and self._reporter is None:
+            self._reporter, self._group = record["pid"], record["group"]
             result.start_up = time.monotonic() - self._started
-        elif record["kind"] == "steps" and record["pid"] == self._recorder:
+        elif record["kind"] == "steps" and record["pid"] == self._reporter:
             times = result.warm_up if self.steps < self._spec.warm_up else result.turns
-            times.append(record["seconds"] / len(record["losses"]))
+            times.append(record["seconds_per_step"])
+            self.steps = record["steps"]
             result.losses += record["losses"]
-            result.norms += [record["norms"]] if "norms" in record else []
-            result.facts = record.get("facts", result.facts)
+            if "norms" in record:
+                result.norms.append(record["norms"])
+            if "facts" in record:
+                result.facts = Facts(**record["facts"])
 
     def _exited(self, code: int) -> None:
         if code == 0:
             self.result.ended = True
             self.close()
             if not self._loaded:
-                raise TuneError(_NOT_LOADED)
+                raise TrialError(_NOT_LOADED)
             return
-        output = self._output()
-        # The first error is the cause. Launchers add their own after it.
-        errors = _ERROR.findall(output)
-        cause = errors[0] if errors else signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        errors = _ERROR.findall(self._end_of_log())
+        if errors:
+            cause = errors[0]  # launchers add their own after it
+        elif code < 0:
+            cause = signal.strsignal(-code) or ""
+        else:
+            cause = f"exit status {code}"
         killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)  # as the kernel does when memory runs out
-        self._fail(OUT_OF_MEMORY if killed or any(map(_NO_MEMORY.search, errors)) else CRASHED, cause or "")
+        out_of_memory = killed or any(map(limits.OUT_OF_MEMORY.search, errors))
+        self._fail(OUT_OF_MEMORY if out_of_memory else CRASHED, cause)
 
-    def _output(self) -> str:
-        with self._log.open("rb") as log:
-            log.seek(max(0, self._log.stat().st_size - 50_000))
+    def _end_of_log(self) -> str:
+        with self.log.open("rb") as log:
+            log.seek(max(0, self.log.stat().st_size - 50_000))
             return log.read().decode(errors="replace")
 
     def _fail(self, failure: str, cause: str) -> None:
@@ -137,16 +165,16 @@ class Trial:
         self.close()
 
     def close(self) -> None:
-        if self._closed:
+        if not self.is_live:
             return
         result = self.result
-        result.memory = result.facts.get("peak", 0)
-        if result.facts.get("device") == "cpu" and result.facts.get("workers"):
+        result.memory = result.facts.peak_bytes
+        if result.facts.is_host and result.facts.workers:
             with contextlib.suppress(psutil.Error):
-                result.memory += sum(
-                    w.memory_full_info().uss for w in psutil.Process(self._recorder).children()
-                )
+                workers = psutil.Process(self._reporter).children()
+                result.memory += sum(worker.memory_full_info().uss for worker in workers)
         processes.kill(self._channel.folder, self._process.pid)
-        self._process.wait()
-        self._closed = True
-        result.output = "\n".join(self._output().splitlines()[-25:])
+        self._reaper.join()
+        self._channel.close()
+        self.is_live = False
+        result.output = "\n".join(self._end_of_log().splitlines()[-25:])

@@ -1,1 +1,1 @@
-"""`hyperacc tune`. `inside` runs in a trial's processes; the rest starts them and never imports torch."""
+"""`hyperacc tune`: the search for a plan, and its outputs. Only its trials import torch."""

@@ -1,17 +1,95 @@
-"""Decides whether a plan trains as stock does, and which of its features is to blame if not."""
+"""Checks by its first losses and gradient norms that a plan trains as stock does, or finds the culprit."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from hyperacc.tools.tune import agreement, plans
-from hyperacc.tools.tune.agreement import Agreement
-from hyperacc.tools.tune.lab import Lab
-from hyperacc.tools.tune.plans import Plan
-from hyperacc.tools.tune.results import Result
+from hyperacc.tools.harness.protocol import CHECKED_STEPS
+from hyperacc.tools.harness.results import Plan, Result
+from hyperacc.tools.tune import plans
 
 WRONG = "wrong"
+QUANTITIES = ("loss", "gradient norm", "gradient norm of one parameter")
+#: The least relative tolerance for each of the quantities.
+FLOORS: dict[str, tuple[float, ...]] = {
+    "float64": (1e-6, 1e-5, 1e-4),
+    "float32": (1e-4, 1e-3, 1e-2),
+    "tf32": (2e-3, 1e-2, 5e-2),
+    "float16": (2e-3, 2e-2, 5e-2),
+    "bfloat16": (1e-2, 5e-2, 1.5e-1),
+}
+#: What two stock runs differ by is one draw, which a third would often exceed.
+MARGIN = 5
+#: A gradient that is zero in exact arithmetic holds only rounding errors, so none counts as smaller than
+#: this share of the largest.
+_SMALLEST = 1e-3
+
+#: For each checked step, a relative difference in each of the quantities.
+Gaps = list[tuple[float, ...]]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    #: The largest relative difference of a loss.
+    loss: float
+    #: What is beyond its tolerance, or nothing.
+    problem: str = ""
+    #: Compared with randomness off.
+    derandomized: bool = False
+
+
+def _gap(expected: float, actual: float, least: float = 0.0) -> float:
+    if not (math.isfinite(expected) and math.isfinite(actual)):
+        return 0.0 if math.isfinite(expected) == math.isfinite(actual) else math.inf
+    return abs(actual - expected) / max(abs(expected), least, 1e-30)
+
+
+def _largest(values: Iterable[float]) -> float:
+    return max((abs(value) for value in values if math.isfinite(value)), default=0.0)
+
+
+def _gaps(stock: Result, other: Result) -> Iterator[tuple[float, ...]]:
+    scale = _largest(stock.losses[:CHECKED_STEPS])  # a loss may pass through zero
+    for loss, other_loss, norms, other_norms in zip(
+        stock.losses, other.losses, stock.norms, other.norms, strict=False
+    ):
+        least = _SMALLEST * _largest(norms)
+        each = [_gap(a, b, least) for a, b in itertools.zip_longest(norms, other_norms, fillvalue=math.inf)]
+        total = _gap(math.hypot(*norms), math.hypot(*other_norms))
+        yield _gap(loss, other_loss, scale / 10), total, max(each, default=0.0)
+
+
+def tolerances(stock: Result, repeats: Iterable[Result]) -> Gaps:
+    """The floor of the coarsest precision in use, or more where stock's repeats have drifted that far."""
+    limits = max(FLOORS.get(name, FLOORS["float32"]) for name in stock.facts.precisions or ["float32"])
+    found: Gaps = []
+    for step in zip(*(_gaps(stock, repeat) for repeat in repeats), strict=False):
+        loss, total, each = (_largest(gaps) for gaps in zip(*step, strict=True))
+        # In a job that amplifies rounding, one number can still agree by chance, but not every parameter's.
+        # The first loss precedes any update, so far less of the gradients' drift is in it.
+        least_for_loss = each if found else each / 100
+        drift = max(MARGIN * loss, least_for_loss), max(MARGIN * total, each), MARGIN * each
+        limits = tuple(map(max, limits, drift))
+        found.append(limits)
+    return found
+
+
+def agreement(stock: Result, other: Result, allowed: Gaps, derandomized: bool = False) -> Agreement:
+    gaps = list(_gaps(stock, other))
+    problems = [
+        f"the {quantity} differs by {gap:.1e} in step {step}, and {limit:.1e} is allowed"
+        for step, (found, limits) in enumerate(zip(gaps, allowed, strict=False), start=1)
+        for quantity, gap, limit in zip(QUANTITIES, found, limits, strict=True)
+        if gap > limit
+    ]
+    if len(gaps) < len(allowed):
+        problems.append(f"the job ended after {len(gaps)} steps")
+    if all(map(math.isfinite, stock.losses)) and not all(map(math.isfinite, other.losses)):
+        problems.append("the loss is not finite")
+    return Agreement(max((loss for loss, _, _ in gaps), default=0.0), next(iter(problems), ""), derandomized)
 
 
 @dataclass(frozen=True)
@@ -23,23 +101,25 @@ class Check:
 
 
 class Checker:
-    def __init__(self, lab: Lab, stock: Result, repeats: Sequence[Result]) -> None:
-        self._lab, self._stock = lab, stock
-        self.tolerances = agreement.tolerances(stock, repeats)
+    """`first_steps(plan, derandomize=False)` runs a trial for the checked steps."""
+
+    def __init__(self, first_steps: Callable[..., Result], stock: Result, repeats: Sequence[Result]) -> None:
+        self._first_steps, self._stock = first_steps, stock
+        self.tolerances = tolerances(stock, repeats)
 
     def check(self, result: Result) -> Check:
         if result.failure:
             return Check(result.failure, result.cause)
-        found = agreement.judge(self._stock, result, self.tolerances)
+        found = agreement(self._stock, result, self.tolerances)
         plan, loader = result.plan, plans.loader_part(result.plan)
         # Other workers draw other augmentations, so the rest of a plan is compared at an equal count.
         held = loader if loader != plan else {}
         if found.problem and held:
-            found = agreement.judge(self._lab.trace(held), result, self.tolerances)
-        if found.problem and (self._stock.facts["random"] or loader == plan):
-            stock, calm = self._lab.trace(held, calm=True), self._lab.trace(plan, calm=True)
-            if not (stock.failure or calm.failure):
-                found = agreement.judge(stock, calm, self.tolerances, calm=True)
+            found = agreement(self._first_steps(held), result, self.tolerances)
+        if found.problem and (self._stock.facts.draws_random_numbers or loader == plan):
+            stock, other = (self._first_steps(each, derandomize=True) for each in (held, plan))
+            if not (stock.failure or other.failure):
+                found = agreement(stock, other, self.tolerances, derandomized=True)
         return Check(WRONG if found.problem else "", found.problem, found)
 
     def culprit(self, base: Plan, group: Plan) -> tuple[str, Check] | None:
@@ -47,11 +127,14 @@ class Checker:
         features = list(group.items())
 
         def check_first(count: int) -> Check:
-            return self.check(self._lab.trace(base | dict(features[:count])))
+            return self.check(self._first_steps(base | dict(features[:count])))
 
         good, bad = 0, len(features)
         while bad - good > 1:
             middle = (good + bad) // 2
-            good, bad = (good, middle) if check_first(middle).fault else (middle, bad)
+            if check_first(middle).fault:
+                bad = middle
+            else:
+                good = middle
         found = check_first(bad)
-        return (features[bad - 1][0], found) if found.fault else None
+        return (list(group)[bad - 1], found) if found.fault else None

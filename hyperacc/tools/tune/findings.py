@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from hyperacc.runtime.timing import LEAST_NOISE, Speedup
-from hyperacc.tools.tune.agreement import Agreement
-from hyperacc.tools.tune.plans import Plan
-from hyperacc.tools.tune.results import Match, Result
+from hyperacc.tools.harness.results import Comparison, Plan, Result
+from hyperacc.tools.tune.checking import Agreement
 
 KEPT, DROPPED, SUGGESTED = "kept", "dropped", "suggested"
 NO_GAIN, SLOWER, NOT_TRIED, NO_EFFECT = "no gain", "slower", "not tried", "no effect"
@@ -21,12 +20,16 @@ class Row:
     #: The options that the row is about.
     change: Plan = field(default_factory=dict)
     #: The trials without the change and with it.
-    match: Match | None = None
+    comparison: Comparison | None = None
     agreement: Agreement | None = None
 
     @property
+    def match(self) -> Comparison | None:
+        return self.comparison
+
+    @property
     def speedup(self) -> Speedup | None:
-        return self.match.speedup if self.match else None
+        return self.comparison.speedup if self.comparison else None
 
 
 @dataclass
@@ -39,7 +42,7 @@ class Findings:
     #: The plan against stock in fresh processes, after it was chosen.
     confirmation: Row | None = None
     #: Stock against stock.
-    calibration: Match | None = None
+    calibration: Comparison | None = None
     noise: float = LEAST_NOISE
     took_turns: bool = False
     rows: list[Row] = field(default_factory=list)
@@ -59,7 +62,7 @@ class Findings:
         return row
 
     def reconcile(self) -> None:
-        """A change that won its own race may still be missing from the plan."""
+        """A change that won its own comparison may still be missing from the plan."""
         for row in self.rows:
             if row.verdict == KEPT and not (self.plan and row.change.items() <= self.plan.items()):
                 replaced = self.plan and row.change.keys() <= self.plan.keys()

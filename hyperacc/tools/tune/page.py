@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shlex
+from collections.abc import Mapping, Sequence
 from html import escape
 
-from hyperacc.tools.tune import charts, plans, summary
+from hyperacc.tools.harness.results import CRASHED, HUNG, OUT_OF_MEMORY
+from hyperacc.tools.tune import plans, summary
 from hyperacc.tools.tune.checking import WRONG
 from hyperacc.tools.tune.findings import KEPT, SLOWER, SUGGESTED, Findings, Row
-from hyperacc.tools.tune.results import CRASHED, HUNG, OUT_OF_MEMORY
 
 _TONES = {KEPT: "good", SUGGESTED: "hint"} | dict.fromkeys(
     (WRONG, SLOWER, CRASHED, HUNG, OUT_OF_MEMORY), "bad"
 )
+#: A chart's size and margins, in pixels.
+_WIDTH, _HEIGHT = 520, 270
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 12, 30, 42
 _STYLE = """
 :root { color-scheme: light dark; --text: #1c2330; --soft: #5b6575; --line: #dde1e8; --fill: #f3f5f8;
   --good: #0a7040; --bad: #b3261e; --hint: #1a5fb4; --page: #fff }
@@ -50,18 +55,63 @@ def _row(row: Row) -> str:
     return "<tr>" + "".join(f"<td>{cell}</td>" for cell in (*figures, last)) + "</tr>"
 
 
+def _ticks(low: float, high: float, least: float = 0.0) -> list[float]:
+    """Round numbers that enclose the range."""
+    rough = max((high - low) / 5, least) or abs(high) / 5 or 1.0
+    unit = 10 ** math.floor(math.log10(rough))
+    step = unit * next(factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)
+    first = math.floor(low / step)
+    return [step * index for index in range(first, max(first + 1, math.ceil(high / step)) + 1)]
+
+
+def _line_chart(
+    title: str, x_label: str, series: Mapping[str, Sequence[float]], from_zero: bool = False
+) -> str:
+    """The series are styled by the classes `s0`, `s1`, ... Values that are not finite are left out."""
+    values = [value for points in series.values() for value in points if math.isfinite(value)] or [0.0]
+    ys = _ticks(0.0 if from_zero else min(values), max(values))
+    xs = _ticks(0, max(map(len, series.values())), least=1)
+
+    def x(value: float) -> str:
+        return f"{_LEFT + (_WIDTH - _LEFT - _RIGHT) * value / xs[-1]:.1f}"
+
+    def y(value: float) -> str:
+        return f"{_TOP + (_HEIGHT - _TOP - _BOTTOM) * (ys[-1] - value) / (ys[-1] - ys[0]):.1f}"
+
+    parts = [f'<text x="{x(xs[-1] / 2)}" y="{_HEIGHT - 4}" text-anchor="middle">{escape(x_label)}</text>']
+    for tick in ys:
+        parts.append(f'<path class="grid" d="M{_LEFT} {y(tick)}H{_WIDTH - _RIGHT}"/>')
+        parts.append(f'<text x="{_LEFT - 6}" y="{y(tick)}" dy="4" text-anchor="end">{tick:.6g}</text>')
+    parts += [f'<text x="{x(t)}" y="{_HEIGHT - _BOTTOM + 17}" text-anchor="middle">{t:g}</text>' for t in xs]
+    for index, (name, points) in enumerate(series.items()):
+        path = " ".join(
+            f"{x(at)},{y(value)}" for at, value in enumerate(points, start=1) if math.isfinite(value)
+        )
+        left = _LEFT + 130 * index
+        parts.append(
+            f'<polyline class="s{index}" points="{path}"/><path class="s{index}" d="M{left} 10h26"/>'
+        )
+        parts.append(f'<text x="{left + 32}" y="14">{escape(name)}</text>')
+    title = escape(title)
+    return (
+        f'<figure><figcaption>{title}</figcaption><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
+        f'aria-label="{title}">{"".join(parts)}</svg></figure>'
+    )
+
+
 def _charts(findings: Findings) -> str:
-    """The confirming race, or else the latest that stock ran in."""
-    timed = [row for row in summary.rows(findings) if row.match and row.speedup and not row.match.before.plan]
-    name, match = (timed[-1].name, timed[-1].match) if timed else ("stock again", findings.calibration)
-    if match is None:
+    """The confirming comparison, or else the latest that stock ran in."""
+    name, shown = "stock again", findings.calibration
+    for row in summary.rows(findings):
+        if row.comparison and row.speedup and not row.comparison.before.plan:
+            name, shown = row.name, row.comparison
+    if shown is None:
         return ""
-    trials = {"stock": match.before, name: match.after}
+    trials = {"stock": shown.before, name: shown.after}
     times = {label: [1000 * seconds for seconds in trial.turns] for label, trial in trials.items()}
     losses = {label: trial.losses for label, trial in trials.items()}
-    return charts.lines("Step time, ms", "timed turn", times, from_zero=True) + charts.lines(
-        "Loss", "step", losses
-    )
+    time_chart = _line_chart("Step time, ms", "timed turn", times, from_zero=True)
+    return time_chart + _line_chart("Loss", "step", losses)
 
 
 def render(findings: Findings, config: str) -> bytes:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 from hyperacc.options import FEATURES
 from hyperacc.options.kinds import AUTO, OFF
+from hyperacc.tools.harness.results import WAYS_IN, Plan
 
-Plan = dict[str, Any]
+#: A plan as a key of a dict.
+Key = frozenset[tuple[str, object]]
 
-#: Features that only attach to a framework, so that the others can act.
-WAYS_IN = ("lightning", "accelerate")
 LOADER, WORKERS = "dataloader", "dataloader_workers"
 COMPILE, MODE = "compile", "compile_mode"
 
@@ -26,7 +25,8 @@ ENABLING = tuple(feature.name for feature in _TUNABLE if feature.enables)
 
 def options_of(plan: Plan) -> Plan:
     """The plan in full, as a trial and the config file have it: whatever it does not name is off."""
-    return {"all": OFF} | dict.fromkeys(WAYS_IN if plan else (), AUTO) | plan
+    ways_in = dict.fromkeys(WAYS_IN, AUTO) if plan else {}
+    return {"all": OFF} | ways_in | plan
 
 
 def without(plan: Plan, names: Iterable[str]) -> Plan:
@@ -38,5 +38,5 @@ def loader_part(plan: Plan) -> Plan:
     return {name: value for name, value in plan.items() if name in (LOADER, WORKERS)}
 
 
-def key(plan: Plan) -> frozenset[tuple[str, Any]]:
+def key(plan: Plan) -> Key:
     return frozenset(plan.items())

@@ -1,4 +1,4 @@
-"""Starts trials and moves them along, until the budget ends or a signal arrives."""
+"""Runs the trials that the search asks for, until the budget ends or a signal arrives."""
 
 from __future__ import annotations
 
@@ -7,24 +7,40 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hyperacc.hardware import limits
+from hyperacc.runtime.timing import LEAST_NOISE, LEAST_TURNS
 from hyperacc.tools.harness.protocol import CHECKED_STEPS, Spec
-from hyperacc.tools.harness.trial import Trial
-from hyperacc.tools.tune.plans import COMPILE, Plan
+from hyperacc.tools.harness.results import Comparison, Plan, Result, TrialError
+from hyperacc.tools.harness.trial import Trial, recording_variables, turn_order
+from hyperacc.tools.tune import config, plans, schedule
+from hyperacc.tools.tune.plans import COMPILE
 from hyperacc.tools.tune.progress import Progress
-from hyperacc.tools.tune.results import Interrupted, Match, OutOfTime, Result
-from hyperacc.tools.tune.schedule import Schedule
+from hyperacc.tools.tune.schedule import ASSUMED_STEPS, LEAST_STEPS, CostModel, Schedule
 
-#: Looking after every turn would find significance in noise.
+_PROFILED_STEPS = 12
+#: The share of the budget for one trial's timed turns.
+_TURNS_SHARE = 0.025
+#: The turns after which a clear comparison ends. Looking after every turn would find significance in noise.
 _LOOKS = (9, 15, 24, 36, 54)
 
 Entries = Sequence[tuple[Plan, Spec]]
 
 
+class Interrupted(Exception):
+    """A signal has asked the search to end."""
+
+
+class OutOfTime(Exception):
+    """The budget has no room for this trial."""
+
+
 @dataclass(frozen=True)
-class Job:
+class Request:
+    """What the user has asked for."""
+
     command: list[str]
     budget: float
     #: The most steps of a trial. None derives them from stock.
@@ -35,27 +51,107 @@ class Job:
     out: str = ""
 
 
-class Runner:
-    def __init__(self, job: Job, folder: Path, progress: Progress, interrupted: Callable[[], bool]) -> None:
-        self.job, self.progress, self._folder, self._interrupted = job, progress, folder, interrupted
+class TrialRunner:
+    def __init__(self, request: Request, folder: Path, progress: Progress, signals: list[int]) -> None:
+        self.request, self.progress, self._folder, self._signals = request, progress, folder, signals
         self.trials = 0
-        #: Seconds of silence that count as a hang, once stock has shown what is usual.
-        self.patience = math.inf
-        self._deadline = time.monotonic() + job.budget
-        self._reserve: Callable[[], float] = float
+        #: How many trials may be alive at once, and the most steps of each.
+        self.concurrency = 1
+        self.steps = request.steps or ASSUMED_STEPS
+        self.noise = LEAST_NOISE
+        #: The job has run to its own end.
+        self.finished = False
+        #: Gives the seconds of the budget that are kept for later.
+        self._reserve: Callable[[], float] = lambda: 0.0
+        self._deadline = time.monotonic() + request.budget
+        self._timeout = math.inf
+        self._config = request.out if config.holds_options(request.out) else ""
+        self._costs = CostModel(Result({}))
+        self._first_steps: dict[tuple[plans.Key, bool], Result] = {}
+        #: Trials that ran alone, by plan, warm-up and length of a turn. They can serve as a base again.
+        self._baselines: dict[tuple[plans.Key, int, int], Result] = {}
 
     @property
     def remaining(self) -> float:
         return self._deadline - time.monotonic() - self._reserve()
 
     @contextlib.contextmanager
-    def leaving(self, seconds: Callable[[], float]) -> Iterator[None]:
-        """Keep that much of the budget for later."""
-        self._reserve = seconds
+    def reserving(self, seconds: Callable[[], float]) -> Iterator[None]:
+        before, self._reserve = self._reserve, seconds
         try:
             yield
         finally:
-            self._reserve = float
+            self._reserve = before
+
+    def cost(self, contenders: Sequence[Plan], turns: int = LEAST_TURNS) -> float:
+        """Seconds that a comparison is expected to take."""
+        return self._costs.seconds(contenders, self.steps, turns, self.concurrency)
+
+    def profile_stock(self) -> Result:
+        """Learn where the step goes, and how the other trials can run."""
+        self.progress.begin("stock")
+        spec = Spec(plans.options_of({}) | {"step_times": True}, self._config, watch_precision=True)
+        with self.running([({}, spec)]) as (trial,):
+            self.advance(trial, 1)  # a later pause would count in the step's split
+            facts = trial.result.facts
+            self.steps = min(self.steps, facts.length or self.steps)
+            # Workers deliver their batches in bursts.
+            self.advance(trial, min(self.steps, max(_PROFILED_STEPS, 4 * (facts.workers or 0))))
+        stock = trial.result
+        if stock.failure:
+            raise TrialError(stock.complaint("without any change"))
+        self._costs = CostModel(stock)
+        self._learn(stock)
+        if not (self.request.steps or self.finished):
+            self.steps = schedule.most_steps(stock)
+        _, available = limits.memory()
+        self.concurrency = schedule.concurrency(stock, available)
+        # In the first step, an accelerator's kernels are built and tested.
+        least = 20 if stock.facts.is_host else 120
+        self._timeout = least + 2 * self.concurrency * stock.start_up + 20 * max(stock.warm_up + stock.turns)
+        return stock
+
+    def first_steps(self, plan: Plan, derandomize: bool = False) -> Result:
+        """The plan's checked steps, with every kernel that it could choose."""
+        if (key := (plans.key(plan), derandomize)) not in self._first_steps:
+            self.progress.begin("checking without randomness" if derandomize else "checking")
+            spec = Spec(plans.options_of(plan), self._config, untimed=True, derandomize=derandomize)
+            with self.running([(plan, spec)]) as (trial,):
+                self.advance(trial, CHECKED_STEPS)
+            self._first_steps[key] = trial.result
+        return self._first_steps[key]
+
+    def compare(
+        self, label: str, base: Plan, others: Sequence[Plan], *, perturb: bool = False, final: bool = False
+    ) -> list[Comparison]:
+        """Time each of the others against `base`. The final one is fresh and longer, and never ends early."""
+        contenders, take_turns = [base, *others], self.concurrency > 1
+        planned = self._fitted_schedule(contenders, 2 * _TURNS_SHARE if final else _TURNS_SHARE)
+        baseline = (plans.key(base), planned.warm_up, planned.turn)
+        known = None if final or take_turns else self._baselines.get(baseline)
+        if self.cost(others if known else contenders) > self.remaining:
+            raise OutOfTime
+        self.progress.begin(label)
+        spec = Spec({}, self._config, planned.warm_up, planned.turn, freeze=take_turns)
+        entries = [
+            (plan, replace(spec, options=plans.options_of(plan), perturb=perturb and index > 0))
+            for index, plan in enumerate(contenders)
+        ]
+        if take_turns:
+            results = self._run_together(entries, base, planned, stop_early=not final)
+            if results[0].failure or (perturb and results[1].failure):
+                self.concurrency = 1  # two copies of the job may want the same port or lock
+                return self.compare(label, base, others, perturb=perturb, final=final)
+        else:
+            results = [known] if known else []
+            for entry in entries[len(results) :]:
+                results += self._run_together([entry], base, planned)
+            self._baselines[baseline] = results[0]
+        for result in results:
+            self._learn(result)
+        if self.steps < planned.steps_after(LEAST_TURNS):  # the job turned out shorter
+            return self.compare(label, base, others, perturb=perturb, final=final)
+        return [Comparison(results[0], result) for result in results[1:]]
 
     @contextlib.contextmanager
     def running(self, entries: Entries) -> Iterator[list[Trial]]:
@@ -63,23 +159,25 @@ class Runner:
             trials = []
             for plan, spec in entries:
                 self.trials += 1
-                trial = Trial(self.job.command, plan, spec, self._folder / str(self.trials))
+                folder = self._folder / str(self.trials)
+                trial = Trial(self.request.command, recording_variables(), plan, spec, folder)
                 trials.append(stack.enter_context(contextlib.closing(trial)))
             yield trials
 
     def advance(self, trial: Trial, steps: int) -> None:
         def tick() -> None:
             self.progress.tick(trial.steps)
-            if self._interrupted():
+            if self._signals:
                 raise Interrupted
             if self.remaining < 0:
                 raise OutOfTime
 
         compiles = COMPILE in trial.result.plan and trial.steps < CHECKED_STEPS
-        trial.advance(steps, self.job.timeout or (math.inf if compiles else self.patience), tick)
+        trial.advance(steps, tick, self.request.timeout or (math.inf if compiles else self._timeout))
 
-    def heat(self, entries: Entries, base: Plan, pace: Schedule, noise: float | None = None) -> list[Result]:
-        """Run trials together. Given the noise, each ends once it is clear how it compares with the first."""
+    def _run_together(
+        self, entries: Entries, base: Plan, planned: Schedule, stop_early: bool = False
+    ) -> list[Result]:
         with self.running(entries) as trials:
             for steps, trial in itertools.product((0, CHECKED_STEPS), trials):
                 self.advance(trial, steps)
@@ -88,20 +186,41 @@ class Runner:
                 if added and added.isdisjoint(trial.result.applied):
                     trial.close()  # it is the same as the base
             if len(trials) == 1:
-                self.advance(trials[0], pace.steps_after(pace.turns))
+                self.advance(trials[0], planned.steps_after(planned.turns))
             else:
-                self._take_turns(trials, pace, noise)
+                self._take_turns(trials, planned, stop_early)
         return [trial.result for trial in trials]
 
-    def _take_turns(self, trials: list[Trial], pace: Schedule, noise: float | None) -> None:
+    def _take_turns(self, trials: list[Trial], planned: Schedule, stop_early: bool) -> None:
         base, *others = trials
-        for turn in range(pace.turns + 1):
-            # Alternating the order cancels drift, and whatever a trial leaves in the caches.
-            for trial in trials[:: -1 if turn % 2 else 1]:
+        for turn in range(planned.turns + 1):
+            for trial in turn_order(trials, turn):
                 if not (base.is_live and any(other.is_live for other in others)):
                     return
-                self.advance(trial, pace.steps_after(turn))
-            for other in others if turn in _LOOKS else ():
-                found = Match(base.result, other.result).speedup
-                if noise and found and found.is_settled(noise):
-                    other.close()
+                self.advance(trial, planned.steps_after(turn))
+            if stop_early and turn in _LOOKS:
+                for other in others:
+                    speedup = Comparison(base.result, other.result).speedup
+                    if speedup and speedup.is_settled(self.noise):
+                        other.close()
+
+    def _fitted_schedule(self, contenders: Sequence[Plan], share: float) -> Schedule:
+        """With as many turns as fit into that share of the budget for each contender."""
+        longest = self._costs.schedule(contenders, self.steps)
+        spare = 0.7 * (self.remaining - self.cost(contenders, 0))
+        seconds = min(spare, share * self.request.budget * len(contenders))
+        count = int(seconds / (longest.turn * sum(self._costs.step_times(contenders))))
+        return replace(longest, turns=min(longest.turns, max(LEAST_TURNS, count)))
+
+    def _learn(self, result: Result) -> None:
+        plan = result.plan
+        # Once stock has shown where the job ends, no trial goes past its last step.
+        if result.ended and not plan:
+            self.finished, self.steps = True, len(result.losses)
+        if self.steps == 0:
+            raise TrialError("the job makes no step with a torch optimizer.")
+        if self.steps < LEAST_STEPS:
+            raise TrialError(f"the job makes only {self.steps} steps, and a trial needs {LEAST_STEPS}.")
+        self._costs.learn(result)
+        if plan == plans.loader_part(plan):  # it has no kernel to choose
+            self._first_steps.setdefault((plans.key(plan), False), result)

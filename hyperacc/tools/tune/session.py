@@ -1,34 +1,35 @@
-"""One run of the tuner, from the first trial to the findings, however it ends."""
+"""One run of the tuner, from its arguments to the files that it writes, however it ends."""
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import os
 import signal
 import sys
 from collections.abc import Iterator
-from typing import Any
 
+from hyperacc.errors import ConfigError
 from hyperacc.options import is_disabled, resolve
 from hyperacc.options.resolve import DISABLE
 from hyperacc.tools.harness import processes
-from hyperacc.tools.tune import config, plans
+from hyperacc.tools.harness.results import TrialError
+from hyperacc.tools.tune import config, page, plans, saving, summary
 from hyperacc.tools.tune.findings import Findings
-from hyperacc.tools.tune.lab import Lab
 from hyperacc.tools.tune.progress import Progress
-from hyperacc.tools.tune.results import Interrupted
-from hyperacc.tools.tune.runner import Job, Runner
+from hyperacc.tools.tune.runner import Interrupted, Request, TrialRunner
+from hyperacc.tools.tune.schedule import LEAST_STEPS
 from hyperacc.tools.tune.search import search
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextlib.contextmanager
-def noting_signals() -> Iterator[list[int]]:
+def _noting_signals() -> Iterator[list[int]]:
     """Collect the signals that ask us to end, so that none can cut into a clean-up or a write."""
     received: list[int] = []
 
-    def note(number: int, _: Any) -> None:
+    def note(number: int, _: object) -> None:
         received.append(number)
 
     # One that is ignored, as under nohup, stays so.
@@ -40,23 +41,52 @@ def noting_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def tune(job: Job, signals: list[int]) -> Findings:
-    findings = Findings(job.command)
-    progress = Progress(findings, job.budget, sys.stderr)
-    with processes.workspace() as folder, contextlib.closing(progress):
-        lab = Lab(Runner(job, folder, progress, lambda: bool(signals)))
+def run(command: list[str], arguments: argparse.Namespace) -> int:
+    """Returns the exit status."""
+    request = _request(command, arguments)
+    with _noting_signals() as signals:
         try:
-            search(lab, findings, progress)
+            findings = _tune(request, signals)
+        except TrialError as error:
+            print(f"hyperacc: {error}", file=sys.stderr)
+            return 128 + signals[0] if signals else 1
+        _deliver(findings, arguments.out, arguments.html)
+    return 128 + signals[0] if signals else 0
+
+
+def _request(command: list[str], arguments: argparse.Namespace) -> Request:
+    """Refuse whatever would otherwise fail only after the trials."""
+    if arguments.steps is not None and arguments.steps < LEAST_STEPS:
+        raise ConfigError(f"--steps cannot be {arguments.steps}. A trial needs at least {LEAST_STEPS}.")
+    resolve()
+    config.check(arguments.out)
+    out = os.path.realpath(os.path.expanduser(arguments.out))
+    if arguments.html is not None:
+        saving.check_writable(arguments.html)
+        if os.path.realpath(os.path.expanduser(arguments.html)) == out:
+            raise ConfigError(f"{arguments.html}: --html and --out name the same file.")
+    return Request(command, arguments.budget, arguments.steps, arguments.timeout, out)
+
+
+def _tune(request: Request, signals: list[int]) -> Findings:
+    findings = Findings(request.command)
+    progress = Progress(findings, request.budget, sys.stderr)
+    with processes.workspace() as folder, contextlib.closing(progress):
+        runner = TrialRunner(request, folder, progress, signals)
+        try:
+            search(runner, findings)
         except Interrupted:
             findings.cut_short = "the search was interrupted"
-    findings.trials, findings.seconds = lab.runner.trials, progress.elapsed
+    if not findings.has_evidence:
+        raise TrialError(f"{findings.cut_short} before any change had been measured. Nothing was written.")
+    findings.trials, findings.seconds = runner.trials, progress.elapsed
     findings.reconcile()
-    if lab.finished and not (findings.stock and findings.stock.facts.get("length")):
+    if runner.finished and not (findings.stock and findings.stock.facts.length):
         findings.notes.append(
-            f"The job ended by itself after {lab.steps} steps in a trial, so the script's last lines ran. "
-            f"`--steps {lab.steps}` prevents that."
+            f"The job ended by itself after {runner.steps} steps in a trial, so the script's last lines ran. "
+            f"`--steps {runner.steps}` prevents that."
         )
-    findings.notes += _obstacles(findings, job.out)
+    findings.notes += _obstacles(findings, request.out)
     return findings
 
 
@@ -64,9 +94,25 @@ def _obstacles(findings: Findings, out: str) -> Iterator[str]:
     """What would make a real run differ from the plan's trials."""
     if is_disabled():
         yield f"{DISABLE} is set. Trials ignored it, and the plan has no effect until you unset it."
-    own, _ = (findings.stock.facts.get("overrides", {}) if findings.stock else {}).get("config", (None, None))
+    overrides = findings.stock.facts.overrides if findings.stock else {}
+    own, _ = overrides.get("config", (None, None))
     if own and os.path.realpath(own) != out:
         yield f"The script names {own} as its config and reads no other. Put the plan there with --out."
     existing = resolve(config=out if config.holds_options(out) else "", environ={})
     for name in filter(existing.enabled, plans.OPT_IN):
         yield f"The file turns `{name}` on. That stays, and is not part of the plan's figure."
+
+
+def _deliver(findings: Findings, out: str, html: str | None) -> None:
+    written, usage = [], []
+    try:  # the files come first, because the terminal may be gone
+        config.write(out, findings)
+        written.append(f"Wrote {out}." if findings.plan else f"Wrote {out}, with the default set off.")
+        if findings.plan:
+            usage.append(f"Train with: {summary.usage(findings, out)}")
+        if html:
+            saving.write(html, page.render(findings, out))
+            written.append(f"Wrote {html}.")
+    finally:
+        text = "\n".join(["", summary.text(findings), *written, *usage])
+        print(text.encode(errors="backslashreplace").decode())

@@ -6,10 +6,13 @@ import shlex
 import statistics
 import textwrap
 
+from rich.console import Console
+from rich.table import Table
+
 from hyperacc.options.kinds import OFF
+from hyperacc.tools.harness.results import Result
 from hyperacc.tools.tune import plans
 from hyperacc.tools.tune.findings import SUGGESTED, Findings, Row
-from hyperacc.tools.tune.results import Result
 
 COLUMNS = ("feature", "speed-up (95%)", "memory", "loss difference", "verdict")
 _WIDTH = 110
@@ -20,7 +23,7 @@ def describe_stock(stock: Result) -> str:
     shares = sorted(stock.shares.items(), key=lambda item: -item[1])
     split = ", ".join(f"{part} {share:.0%}" for part, share in shares if share >= 0.005)
     step = 1000 * statistics.fmean(stock.turns)
-    return f"Stock: {step:.1f} ms a step on {stock.facts['device']}" + (f" ({split})." if split else ".")
+    return f"Stock: {step:.1f} ms a step on {stock.facts.device}" + (f" ({split})." if split else ".")
 
 
 def rows(findings: Findings) -> list[Row]:
@@ -29,11 +32,13 @@ def rows(findings: Findings) -> list[Row]:
 
 def cells(row: Row) -> tuple[str, ...]:
     memory = loss = ""
-    if row.match and row.match.before.memory and row.match.after.memory:
-        before, after = row.match.before.memory, row.match.after.memory
+    if row.comparison and row.comparison.before.memory and row.comparison.after.memory:
+        before, after = row.comparison.before.memory, row.comparison.after.memory
         memory = f"{after / 2**20:,.0f} MB ({round(100 * (after / before - 1)):+d}%)"
     if row.agreement:
-        loss = (f"{row.agreement.loss:.0e}" if row.agreement.loss else "0") + " *" * row.agreement.calm
+        loss = f"{row.agreement.loss:.0e}" if row.agreement.loss else "0"
+        if row.agreement.derandomized:
+            loss += " *"
     return row.name, str(row.speedup or ""), memory, loss, row.verdict
 
 
@@ -56,11 +61,18 @@ def method(findings: Findings) -> list[str]:
         f"A gain had to exceed {findings.noise:.1%}. "
         "A feature's figures compare the plan of that moment with it and without it."
     ]
-    if any(row.agreement and row.agreement.calm for row in rows(findings)):
+    if any(row.agreement and row.agreement.derandomized for row in rows(findings)):
         lines.append(
             "* Compared with randomness off, after a difference that other random draws could explain."
         )
     return lines
+
+
+def _spelled(option: str, source: str) -> str:
+    """A source is a variable's name, "keyword", or "NAME (keyword)" where another keyword set the option."""
+    if "keyword" not in source:
+        return source
+    return f"the script's `{source.split()[0] if ' ' in source else option}=`"
 
 
 def advice(findings: Findings) -> list[str]:
@@ -69,15 +81,13 @@ def advice(findings: Findings) -> list[str]:
         for row in findings.rows
         if row.verdict == SUGGESTED
     ]
-    overrides = findings.stock.facts.get("overrides", {}) if findings.stock else {}
+    overrides = findings.stock.facts.overrides if findings.stock else {}
     wanted = dict.fromkeys(plans.DEFAULT_SET + plans.OPT_IN, OFF) | findings.plan
-    sources = {
-        f"the script's `{source.split()[0] if ' ' in source else name}=`"
-        if "keyword" in source
-        else source: None
+    sources = dict.fromkeys(
+        _spelled(name, source)
         for name, (value, source) in overrides.items()
         if wanted.get(name, value) != value
-    }
+    )
     if sources:
         lines.append(
             f"Trials ignored {', '.join(sources)}, which a real run puts above the file. Remove them."
@@ -89,19 +99,23 @@ def usage(findings: Findings, path: str) -> str:
     return shlex.join(["hyperacc", "run", "--config", path, "--", *findings.command])
 
 
+def _table(shown: list[Row]) -> list[str]:
+    """A note, or a name too long for its column, takes the whole width, which no cell of a table can."""
+    table = Table(*COLUMNS, box=None, pad_edge=False)
+    for name, *figures in map(cells, shown):
+        table.add_row(name if len(name) <= _LONGEST_NAME else "", *figures)
+    console = Console(markup=False, emoji=False)
+    rendered = console.render_lines(table, console.options.update_width(2 * _WIDTH))  # one line for each row
+    header, *body = ("".join(segment.text for segment in line).rstrip() for line in rendered)
+    lines = [header]
+    for row, line in zip(shown, body, strict=True):
+        lines += [line] if len(row.name) <= _LONGEST_NAME else [row.name, line]
+        lines += textwrap.wrap(row.note, _WIDTH, initial_indent="    ", subsequent_indent="    ")
+    return lines
+
+
 def text(findings: Findings) -> str:
-    shown = rows(findings)
-    table = [COLUMNS, *map(cells, shown)]
-    widths = [
-        max(len(cell) for cell in column if len(cell) <= _LONGEST_NAME) for column in zip(*table, strict=True)
-    ]
-    lines: list[str] = []
-    for (name, *rest), note in zip(table, ["", *(row.note for row in shown)], strict=True):
-        if len(name) > widths[0]:
-            lines, name = [*lines, name], ""
-        lines.append("  ".join(cell.ljust(w) for cell, w in zip([name, *rest], widths, strict=True)).rstrip())
-        lines += textwrap.wrap(note, _WIDTH, initial_indent="    ", subsequent_indent="    ")
     stock = [describe_stock(findings.stock)] if findings.stock else []
     paragraphs = (stock, method(findings), [headline(findings), *advice(findings)])
     first, *others = ("\n".join(textwrap.fill(line, _WIDTH) for line in group) for group in paragraphs)
-    return "\n\n".join([first, "\n".join(lines), *others])
+    return "\n\n".join([first, "\n".join(_table(rows(findings))), *others])

@@ -8,15 +8,15 @@ import os
 
 from hyperacc.runtime.imports import when_imported
 from hyperacc.tools.harness.inside import frameworks, pinning, randomness
-from hyperacc.tools.harness.protocol import VARIABLE, Channel
+from hyperacc.tools.harness.protocol import FOLDER_VARIABLE, Channel
 
 
 @functools.cache  # a virtual environment runs .pth lines twice
 def start() -> None:
-    channel = Channel(os.environ[VARIABLE])
+    channel = Channel(os.environ[FOLDER_VARIABLE])
     spec = channel.spec()
     pinning.pin(spec)
-    randomness.seed(spec.calm)
+    randomness.seed(spec.derandomize)
     frameworks.silence(channel.folder / "outputs")
     when_imported("torch", lambda _: importlib.import_module(f"{__name__}.recorder").Recorder(channel, spec))
     channel.send("started")

@@ -8,15 +8,18 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from hyperacc.callbacks.flavours import PACKAGES
+from hyperacc.compat.transformers import SAVE_CHECKPOINT
 from hyperacc.runtime.edits import Edits
 from hyperacc.runtime.imports import when_imported
 
 Call = Callable[..., Any]
 
 _edits = Edits()
+#: For each trainer that has begun to train, a function that gives its remaining steps.
 _lengths: list[Callable[[], float]] = []
 
 
@@ -36,13 +39,13 @@ def silence(outputs: Path) -> None:
     when_imported("transformers.trainer", _transformers)
 
 
-def _skip(owner: Any, *names: str) -> None:
+def _skip(owner: type, *names: str) -> None:
     for name in names:
         if hasattr(owner, name):
             _edits.wrap(owner, name, lambda *args, **kwargs: None)
 
 
-def _end_after(cls: Any, name: str, length: Callable[[Any], float]) -> None:
+def _end_after(cls: type, name: str, length: Callable[[Any], float]) -> None:
     def train(original: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
         _lengths.append(lambda: length(trainer))
         original(trainer, *args, **kwargs)
@@ -51,7 +54,7 @@ def _end_after(cls: Any, name: str, length: Callable[[Any], float]) -> None:
     _edits.wrap(cls, name, train)
 
 
-def _lightning(outputs: str, package: Any) -> None:
+def _lightning(outputs: str, package: ModuleType) -> None:
     dummy = importlib.import_module(f"{package.__name__}.loggers.logger").DummyLogger
     dummy.save_dir = dummy.log_dir = dummy.root_dir = outputs
 
@@ -59,11 +62,10 @@ def _lightning(outputs: str, package: Any) -> None:
         os.makedirs(outputs, exist_ok=True)
         if not kwargs.get("barebones"):
             # Callbacks and `self.logger.experiment` need a logger, and schedulers a validation metric.
-            kwargs |= {"logger": kwargs.get("logger") is not False and dummy(), "profiler": None}
-            kwargs |= {
-                "num_sanity_val_steps": 0,
-                "limit_val_batches": 2 * (kwargs.get("limit_val_batches") != 0),
-            }
+            if kwargs.get("logger") is not False:
+                kwargs["logger"] = dummy()
+            kwargs["limit_val_batches"] = 0 if kwargs.get("limit_val_batches") == 0 else 2
+            kwargs |= {"profiler": None, "num_sanity_val_steps": 0}
         original(trainer, *args, **kwargs | {"default_root_dir": outputs})
 
     _edits.wrap(package.Trainer, "__init__", init)
@@ -77,11 +79,11 @@ def _lightning(outputs: str, package: Any) -> None:
     _skip(package.strategies.Strategy, "remove_checkpoint")
 
 
-def _accelerate(package: Any) -> None:
+def _accelerate(package: ModuleType) -> None:
     _skip(package.Accelerator, "save_state", "save_model", "save", "init_trackers")
 
 
-def _transformers(module: Any) -> None:
+def _transformers(module: ModuleType) -> None:
     def init(original: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
         if settings := kwargs.get("args", args[1] if len(args) > 1 else None):
             settings.push_to_hub = False
@@ -93,4 +95,4 @@ def _transformers(module: Any) -> None:
     _edits.wrap(module, "get_reporting_integration_callbacks", lambda *args, **kwargs: [])
     _edits.wrap(module.Trainer, "__init__", init)
     _end_after(module.Trainer, "train", lambda trainer: trainer.state.max_steps - trainer.state.global_step)
-    _skip(module.Trainer, "_save_checkpoint", "save_model", "save_state", "push_to_hub")
+    _skip(module.Trainer, SAVE_CHECKPOINT, "save_model", "save_state", "push_to_hub")

@@ -22,7 +22,7 @@ _RATE = re.compile(r"dropout|drop_?(prob|path|rate)|layerdrop|p?drop$")
 _DROPS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
 
-def seed(calm: bool) -> None:
+def seed(derandomize: bool) -> None:
     """Seed each library as it is imported. A seed that the script sets later wins."""
     number = ranks.current().rank
     numbers = itertools.count(1000 * number)
@@ -36,7 +36,7 @@ def seed(calm: bool) -> None:
     random.seed(number)
     when_imported("numpy.random", numpy)
     when_imported("torch", lambda torch: torch.manual_seed(number))
-    if calm:
+    if derandomize:
         when_imported("torch", _seed_batches)
 
 
@@ -79,7 +79,7 @@ def _seed_batches(_: Any) -> None:
         _edits.wrap(fetcher, "fetch", fetch)
 
 
-def calm_functions() -> None:
+def derandomize_functions() -> None:
     """Dropout drops nothing, and other noise no longer depends on the layout or the compiler."""
     import torch
     from torch.nn import functional
@@ -105,7 +105,7 @@ def calm_functions() -> None:
     inductor_config().fallback_random = True
 
 
-def calm_modules(model: Any) -> None:
+def derandomize_modules(model: Any) -> None:
     for module in model.modules():
         drops = any(word in type(module).__name__ for word in ("Drop", "StochasticDepth"))
         for name, value in vars(module).items():

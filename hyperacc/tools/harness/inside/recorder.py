@@ -1,4 +1,4 @@
-"""Records a trial's steps, and holds it until the tuner allows more.
+"""Records a trial's steps, and holds it until the harness allows more.
 
 It knows no framework: a loss is what `backward` is called on, and a step ends when the first optimizer steps.
 """
@@ -11,7 +11,7 @@ import signal
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -20,16 +20,54 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, get_worker_info
 
 from hyperacc import outcomes
+from hyperacc.hardware import devices
 from hyperacc.runtime import ranks
 from hyperacc.runtime.edits import Edits
-from hyperacc.tools.harness.inside import frameworks, pinning, randomness, tensors
-from hyperacc.tools.harness.protocol import CHECKED_STEPS, Channel, Spec
+from hyperacc.tools.harness.inside import frameworks, pinning, randomness
+from hyperacc.tools.harness.protocol import CHECKED_STEPS, Channel, Facts, Spec
 
 Call = Callable[..., Any]
 
+#: About what another order of summation does to a float32 result.
+_PERTURBATION = 4e-6
+
+
+def _local(tensor: Tensor) -> Tensor:
+    """The values that this rank holds."""
+    tensor = tensor.detach()
+    tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def _gradient_norms(parameters: Iterable[Tensor]) -> list[float]:
+    def norm(grad: Tensor) -> float:
+        wide = torch.promote_types(grad.dtype, torch.float32)
+        return float(torch.linalg.vector_norm(grad, dtype=wide))
+
+    return [0.0 if p.grad is None else norm(_local(p.grad)) for p in parameters]
+
+
+def _perturb(parameters: Iterable[Tensor]) -> None:
+    """Disturb the weights as rounding would, alike on every rank and without the job's own generators."""
+    for index, parameter in enumerate(parameters):
+        if not nn.parameter.is_lazy(parameter) and not parameter.is_meta:
+            weight = _local(parameter.data)
+            generator = torch.Generator(weight.device).manual_seed(index)
+            noise = torch.randn(weight.shape, generator=generator, device=weight.device)
+            weight.mul_(noise.mul_(_PERTURBATION).add_(1))
+
+
+def _precisions(parameters: Iterable[Tensor], device: devices.Device) -> set[str]:
+    """The number formats in use at this moment."""
+    dtypes = {parameter.dtype for parameter in parameters}
+    if torch.is_autocast_enabled(device.kind):
+        dtypes.add(torch.get_autocast_dtype(device.kind))
+    names = {str(dtype).removeprefix("torch.") for dtype in dtypes}
+    return names | {"tf32"} if device.convolves_in_tf32 else names
+
 
 def _guard_is_probing() -> bool:
-    probe = sys.modules.get("hyperacc.ops.probe")
+    probe = sys.modules.get("hyperacc.guard.probe")
     return probe is not None and probe.is_running()
 
 
@@ -38,7 +76,7 @@ class Recorder:
         self._channel, self._spec, self._edits = channel, spec, Edits()
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._leader: Callable[[], Optimizer | None] = lambda: None
-        self._device = torch.device("cpu")
+        self._device = devices.host()
         self._steps = self._recorded = 0
         self._began = self._has_losses = self._in_backward = False
         self._since = time.perf_counter()
@@ -47,7 +85,7 @@ class Recorder:
         self._norms: list[float] = []
         self._precisions: set[str] = set()
         self._fingerprints: set[int] = set()
-        self._facts: dict[str, Any] = {}
+        self._facts = Facts()
         self._edits.wrap(Optimizer, "add_param_group", self._optimizer_made)
         self._edits.wrap(DataLoader, "__iter__", self._loader_iterated)
 
@@ -68,12 +106,12 @@ class Recorder:
             self._watching = nn.modules.module.register_module_forward_pre_hook(self._module_called)
         self._optimizers.append(weakref.ref(optimizer))
 
-    def _loader_iterated(self, iterate: Call, loader: Any, /) -> Any:
+    def _loader_iterated(self, iterate: Call, loader: DataLoader[object], /) -> object:
         # The training loader is the one that was started last before the first step.
         if not self._steps:
-            self._facts |= {"workers": loader.num_workers, "epoch": None}
+            self._facts.workers, self._facts.epoch = loader.num_workers, None
             with contextlib.suppress(TypeError, NotImplementedError):
-                self._facts["epoch"] = len(loader)
+                self._facts.epoch = len(loader)
         return iterate(loader)
 
     def _module_called(self, module: nn.Module, _: Any) -> None:
@@ -81,10 +119,10 @@ class Recorder:
             return
         if not self._began:
             self._begin()
-        if self._spec.calm:
-            randomness.calm_modules(module)
-        elif self._spec.survey:
-            self._precisions |= tensors.precisions(module.parameters(recurse=False), self._device)
+        if self._spec.derandomize:
+            randomness.derandomize_modules(module)
+        elif self._spec.watch_precision:
+            self._precisions |= _precisions(module.parameters(recurse=False), self._device)
         else:
             self._watching.remove()
 
@@ -92,12 +130,12 @@ class Recorder:
         """Trials start up side by side, and wait here: from the first call on, the guard times kernels."""
         self._began = True
         parameters = self._parameters()
-        self._device = next((p.device for p in parameters if p.device.type != "cpu"), self._device)
-        self._precisions |= tensors.precisions(parameters, self._device)
-        if self._spec.nudge:
-            tensors.nudge(parameters)
-        if self._spec.calm:
-            randomness.calm_functions()
+        self._device = next((devices.adapter(p.device) for p in parameters if not p.is_cpu), self._device)
+        self._precisions |= _precisions(parameters, self._device)
+        if self._spec.perturb:
+            _perturb(parameters)
+        if self._spec.derandomize:
+            randomness.derandomize_functions()
         self._send("ready", group=os.getpgrp())
         self._wait()
 
@@ -112,10 +150,10 @@ class Recorder:
         roots = args[0] if args else kwargs["tensors"]
         for root in roots if isinstance(roots, list | tuple) else [roots]:
             if isinstance(root, Tensor):
-                self._losses[-1].append(tensors.local(root).sum())
+                self._losses[-1].append(_local(root).sum())
         if self._steps < CHECKED_STEPS:
             # Here and not at the step, by which time clipping may have made every norm the same.
-            self._norms = tensors.gradient_norms(self._parameters())
+            self._norms = _gradient_norms(self._parameters())
         return result
 
     def _stepped(self, optimizer: Optimizer, *_: Any) -> None:
@@ -129,42 +167,44 @@ class Recorder:
             self._begin()
         self._steps += 1
         if self._steps == 1:
-            self._watching.remove()
-            distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-            self._facts["batches"] = max(1, len(self._losses[-1]))
-            self._facts |= {"device": self._device.type, "distributed": distributed}
-            self._facts |= {"length": frameworks.job_length(), "precisions": sorted(self._precisions)}
+            self._after_first_step()
         if self._steps <= self._spec.warm_up or self._steps - self._recorded == self._spec.turn:
             self._record()
         self._losses.append([])
 
+    def _after_first_step(self) -> None:
+        self._watching.remove()
+        facts, device = self._facts, self._device
+        facts.device, facts.is_host, facts.has_graphs = device.kind, device.is_host, device.has_graphs
+        facts.is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        facts.batches_per_step = max(1, len(self._losses[-1]))
+        facts.length, facts.precisions = frameworks.job_length(), sorted(self._precisions)
+
     def _record(self) -> None:
-        tensors.synchronize(self._device)
-        record: dict[str, Any] = {"seconds": time.perf_counter() - self._since}
+        self._device.synchronize()
+        seconds = time.perf_counter() - self._since
+        record: dict[str, object] = {"steps": self._steps, "seconds_per_step": seconds / len(self._losses)}
         record["losses"] = [sum(map(float, step)) for step in self._losses]
         if self._steps <= CHECKED_STEPS:
-            record["norms"] = self._norms or tensors.gradient_norms(self._parameters())
-            self._fingerprints.add(randomness.fingerprint(self._device))
-        waits = self._steps >= self._channel.allowed()
-        if waits or self._steps == CHECKED_STEPS:
-            self._facts |= {"random": len(self._fingerprints) > 1, "peak": tensors.peak_bytes(self._device)}
-            record["facts"] = self._facts | {
-                "report": outcomes.current().to_dict(),
-                "overrides": pinning.overrides,
-            }
+            record["norms"] = self._norms or _gradient_norms(self._parameters())
+            self._fingerprints.add(randomness.fingerprint(self._device.device))
+        if self._steps >= self._channel.allowed() or self._steps == CHECKED_STEPS:
+            facts = self._facts
+            facts.draws_random_numbers = len(self._fingerprints) > 1
+            facts.peak_bytes = self._device.peak_bytes()
+            facts.report, facts.overrides = outcomes.current().to_dict(), pinning.overrides
+            record["facts"] = vars(facts)
         self._send("steps", **record)
         self._losses, self._norms, self._recorded = [], [], self._steps
         self._wait()
 
-    def _send(self, kind: str, **content: Any) -> None:
+    def _send(self, kind: str, **content: object) -> None:
         if ranks.current().rank == 0:
             self._channel.send(kind, **content)
 
     def _wait(self) -> None:
-        while self._steps >= self._channel.allowed():
-            if self._spec.freeze:
-                # Workers that loaded ahead during another trial's turn would make loading look free.
-                os.killpg(0, signal.SIGSTOP)
-            else:
-                time.sleep(0.005)
+        # Workers that loaded ahead during another trial's turn would make loading look free.
+        while self._spec.freeze and self._steps >= self._channel.allowed():
+            os.killpg(0, signal.SIGSTOP)
+        self._channel.wait(self._steps)
         self._since = time.perf_counter()

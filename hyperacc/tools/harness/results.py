@@ -6,21 +6,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hyperacc.runtime import timing
-from hyperacc.tools.tune.plans import WAYS_IN, Plan
+from hyperacc.tools.harness.protocol import Facts
 
+#: The options that set a trial apart from stock.
+Plan = dict[str, Any]
+
+#: Features that only attach to a framework, so that the others can act.
+WAYS_IN = ("lightning", "accelerate")
 CRASHED, HUNG, OUT_OF_MEMORY = "crashed", "hung", "out of memory"
 
 
-class TuneError(Exception):
-    """The job cannot be measured."""
-
-
-class Interrupted(Exception):
-    """A signal has asked the search to end."""
-
-
-class OutOfTime(Exception):
-    """The budget has no room for this trial."""
+class TrialError(Exception):
+    """The command cannot be measured."""
 
 
 @dataclass
@@ -42,8 +39,7 @@ class Result:
     turns: list[float] = field(default_factory=list)
     #: Peak bytes.
     memory: int = 0
-    #: What the recorder found out: device, precisions, workers, report and so on.
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: Facts = field(default_factory=Facts)
 
     def complaint(self, when: str) -> str:
         what = "ran out of memory" if self.failure == OUT_OF_MEMORY else self.failure
@@ -51,7 +47,7 @@ class Result:
 
     @property
     def features(self) -> dict[str, dict[str, Any]]:
-        return self.facts.get("report", {}).get("features", {})
+        return self.facts.report.get("features", {})
 
     @property
     def applied(self) -> list[str]:
@@ -59,13 +55,13 @@ class Result:
 
     @property
     def shares(self) -> dict[str, float]:
-        """Where the step goes. Only the survey has it, and not of a step that is compiled whole."""
-        shares = (self.facts.get("report", {}).get("steps") or {}).get("shares") or {}
+        """Where the step goes. Known only under `step_times`, and not of a step that is compiled whole."""
+        shares = (self.facts.report.get("steps") or {}).get("shares") or {}
         return shares if any(shares.values()) else {}
 
 
 @dataclass(frozen=True)
-class Match:
+class Comparison:
     """Two trials that ran the same steps."""
 
     before: Result
@@ -78,5 +74,5 @@ class Match:
         return timing.compare(self.before.turns, self.after.turns) if enough else None
 
     @property
-    def reversed(self) -> Match:
-        return Match(self.after, self.before)
+    def reversed(self) -> Comparison:
+        return Comparison(self.after, self.before)
