@@ -21,7 +21,7 @@ import hyperacc
 WARM_UP = 3
 
 
-class Recorder(lightning.Callback):
+class StepLog(lightning.Callback):
     def __init__(self):
         self.losses, self.ends = [], []
 
@@ -35,10 +35,10 @@ def train(build, arguments, accelerated):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     torch.manual_seed(0)
     module, loader = build(arguments)
-    recorder = Recorder()
+    log = StepLog()
     callbacks = [hyperacc.HyperAccCallback(log_level="WARNING")] if accelerated else []
     trainer = lightning.Trainer(
-        callbacks=[*callbacks, recorder],
+        callbacks=[*callbacks, log],
         devices=1,
         max_steps=arguments.steps,
         logger=False,
@@ -50,9 +50,9 @@ def train(build, arguments, accelerated):
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     if trainer.strategy.root_device.type == "cuda":
         peak = torch.cuda.max_memory_allocated()
-    ends = recorder.ends[WARM_UP - 1 :]
+    ends = log.ends[WARM_UP - 1 :]
     seconds = statistics.median(b - a for a, b in itertools.pairwise(ends))
-    return seconds, peak, recorder.losses, str(hyperacc.report())
+    return seconds, peak, log.losses, str(hyperacc.report())
 
 
 def compare(build, arguments):
@@ -67,6 +67,6 @@ def compare(build, arguments):
     print(f"\n{'':<10}{'step, ms':>10}{'peak, MB':>10}{'first loss':>12}{'last loss':>12}")
     for name, (seconds, peak, losses, _) in results.items():
         print(f"{name:<10}{seconds * 1e3:>10.0f}{peak / 2**20:>10.0f}{losses[0]:>12.5f}{losses[-1]:>12.5f}")
-    stock, ours = results.values()
-    gap = max(abs(a - b) for a, b in zip(stock[2], ours[2], strict=True))
-    print(f"\nspeed-up: {stock[0] / ours[0]:.2f}x\nlargest loss difference: {gap:.1e}\n\n{ours[3]}")
+    (stock_seconds, _, stock_losses, _), (seconds, _, losses, report) = results.values()
+    gap = max(abs(a - b) for a, b in zip(stock_losses, losses, strict=True))
+    print(f"\nspeed-up: {stock_seconds / seconds:.2f}x\nlargest loss difference: {gap:.1e}\n\n{report}")

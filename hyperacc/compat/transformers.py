@@ -1,4 +1,6 @@
 """transformers' private names."""
 
-#: The method through which `Trainer` writes a checkpoint and deletes older ones.
-SAVE_CHECKPOINT = "_save_checkpoint"
+from hyperacc.compat import Private
+
+#: Writes a checkpoint and deletes older ones.
+SAVE_CHECKPOINT = Private("transformers.trainer", "Trainer._save_checkpoint")

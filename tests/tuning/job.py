@@ -39,10 +39,13 @@ def plain():
         torch.distributed.init_process_group("gloo")
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters())
+    second = torch.optim.SGD(model.parameters(), 1e-3) if "two optimizers" in traits else None
     for batch in loader():
         model(**batch)["loss"].backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
         optimizer.step()
+        if second:
+            second.step()
         optimizer.zero_grad()
 
 

@@ -146,7 +146,7 @@ def test_a_wrong_kernel_is_rejected_and_ctrl_c_ends_with_what_is_known(scratch):
 
 
 def test_other_random_draws_are_compared_with_randomness_off(runner_for):
-    runner = runner_for(sys.executable, JOB, "plain", "random", "short")
+    runner = runner_for(sys.executable, JOB, "plain", "random", "short", "two optimizers")
     stock = runner.first_steps({})
     checker = Checker(runner.first_steps, stock, [stock])
     fused = runner.first_steps({"dropout": "on"})
@@ -212,6 +212,7 @@ def test_torchrun(runner_for):
 def test_stock_keeps_the_extension_that_a_flag_supplies(runner_for, monkeypatch):
     monkeypatch.setenv("HA_USE_RASTERIZER", "1")
     code = """if True:
+        import hyperacc.hardware.devices  # the recorder loads in the middle of this
         import torch, native_rasterizer
         optimizer = torch.optim.SGD([weight := torch.ones(1, requires_grad=True)], 0.1)
         for _ in range(200):

@@ -29,7 +29,13 @@ class Progress:
         self._findings, self._budget = findings, budget
         self._console = _Console(file=stream, force_terminal=stream.isatty())
         # Without a thread of its own, which would take time from the trials.
-        self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
+        self._live = Live(
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
         self._started = time.monotonic()
         self._drawn = 0.0
         self._label = ""

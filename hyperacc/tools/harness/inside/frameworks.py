@@ -88,6 +88,8 @@ def _transformers(module: ModuleType) -> None:
         if settings := kwargs.get("args", args[1] if len(args) > 1 else None):
             settings.push_to_hub = False
         original(trainer, *args, **kwargs)
+        if not SAVE_CHECKPOINT.exists:  # a trial must not overwrite or delete a real checkpoint
+            trainer.args.save_strategy = type(trainer.args.save_strategy)("no")
         for callback in list(trainer.callback_handler.callbacks):
             if any(cls.__module__.startswith("transformers.integrations") for cls in type(callback).__mro__):
                 trainer.remove_callback(callback)
@@ -95,4 +97,4 @@ def _transformers(module: ModuleType) -> None:
     _edits.wrap(module, "get_reporting_integration_callbacks", lambda *args, **kwargs: [])
     _edits.wrap(module.Trainer, "__init__", init)
     _end_after(module.Trainer, "train", lambda trainer: trainer.state.max_steps - trainer.state.global_step)
-    _skip(module.Trainer, SAVE_CHECKPOINT, "save_model", "save_state", "push_to_hub")
+    _skip(module.Trainer, SAVE_CHECKPOINT.name, "save_model", "save_state", "push_to_hub")

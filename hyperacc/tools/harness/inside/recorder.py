@@ -1,14 +1,17 @@
 """Records a trial's steps, and holds it until the harness allows more.
 
-It knows no framework: a loss is what `backward` is called on, and a step ends when the first optimizer steps.
+It knows no framework: a loss is what `backward` is called on, and the step clock says when a step ends.
+
+This module loads as soon as torch has, perhaps in the middle of importing another part of hyperacc. So it
+uses those parts only once the job has made an optimizer.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
-import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -16,12 +19,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, get_worker_info
 
 from hyperacc import outcomes
 from hyperacc.hardware import devices
-from hyperacc.runtime import ranks
+from hyperacc.runtime import random_state, ranks
 from hyperacc.runtime.edits import Edits
 from hyperacc.tools.harness.inside import frameworks, pinning, randomness
 from hyperacc.tools.harness.protocol import CHECKED_STEPS, Channel, Facts, Spec
@@ -66,17 +69,23 @@ def _precisions(parameters: Iterable[Tensor], device: devices.Device) -> set[str
     return names | {"tf32"} if device.convolves_in_tf32 else names
 
 
+def _random_fingerprint(device: devices.Device) -> int:
+    """A number that changes whenever a random number is drawn."""
+    if hasattr(device.runtime, "get_rng_state"):
+        return random_state.fingerprint(device.runtime.get_rng_state(device.device).tolist())
+    return random_state.fingerprint()
+
+
 def _guard_is_probing() -> bool:
-    probe = sys.modules.get("hyperacc.guard.probe")
-    return probe is not None and probe.is_running()
+    from hyperacc.guard import probe
+
+    return probe.is_running()
 
 
 class Recorder:
     def __init__(self, channel: Channel, spec: Spec) -> None:
         self._channel, self._spec, self._edits = channel, spec, Edits()
         self._optimizers: list[weakref.ref[Optimizer]] = []
-        self._leader: Callable[[], Optimizer | None] = lambda: None
-        self._device = devices.host()
         self._steps = self._recorded = 0
         self._began = self._has_losses = self._in_backward = False
         self._since = time.perf_counter()
@@ -95,14 +104,21 @@ class Recorder:
             dict.fromkeys(p for found in alive for group in found.param_groups for p in group["params"])
         )
 
+    @functools.cached_property
+    def _device(self) -> devices.Device:
+        """Where the parameters are when training begins."""
+        return next((devices.adapter(p.device) for p in self._parameters() if not p.is_cpu), devices.host())
+
     def _optimizer_made(self, add: Call, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         add(optimizer, *args, **kwargs)
         if _guard_is_probing() or any(known() is optimizer for known in self._optimizers):
             return
         if not self._optimizers:
+            from hyperacc.compat.torch import steps
+
             # Only now, because `disable` loads the compiler, which an optimizer has just done anyway.
             self._edits.wrap(torch.autograd, "backward", torch.compiler.disable(self._backward))
-            register_optimizer_step_post_hook(torch.compiler.disable(self._stepped))
+            steps.subscribe(self._edits, self._step_ended, break_graphs=True)
             self._watching = nn.modules.module.register_module_forward_pre_hook(self._module_called)
         self._optimizers.append(weakref.ref(optimizer))
 
@@ -114,7 +130,7 @@ class Recorder:
                 self._facts.epoch = len(loader)
         return iterate(loader)
 
-    def _module_called(self, module: nn.Module, _: Any) -> None:
+    def _module_called(self, module: nn.Module, _: object) -> None:
         if torch.compiler.is_compiling() or get_worker_info() or next(module.parameters(), None) is None:
             return
         if not self._began:
@@ -130,7 +146,6 @@ class Recorder:
         """Trials start up side by side, and wait here: from the first call on, the guard times kernels."""
         self._began = True
         parameters = self._parameters()
-        self._device = next((devices.adapter(p.device) for p in parameters if not p.is_cpu), self._device)
         self._precisions |= _precisions(parameters, self._device)
         if self._spec.perturb:
             _perturb(parameters)
@@ -156,11 +171,9 @@ class Recorder:
             self._norms = _gradient_norms(self._parameters())
         return result
 
-    def _stepped(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._leader() is None and not _guard_is_probing():
-            self._leader = weakref.ref(optimizer)
-        # Without a new loss, this is a subclass's step around `super().step()`.
-        if optimizer is not self._leader() or (self._has_losses and not self._losses[-1]):
+    def _step_ended(self, _: Optimizer) -> None:
+        # An end that the clock tells late is followed by another at once, with no loss or time of its own.
+        if _guard_is_probing() or (self._has_losses and not self._losses[-1]):
             return
         self._has_losses = bool(self._losses[-1])
         if not self._began:
@@ -187,7 +200,7 @@ class Recorder:
         record["losses"] = [sum(map(float, step)) for step in self._losses]
         if self._steps <= CHECKED_STEPS:
             record["norms"] = self._norms or _gradient_norms(self._parameters())
-            self._fingerprints.add(randomness.fingerprint(self._device.device))
+            self._fingerprints.add(_random_fingerprint(self._device))
         if self._steps >= self._channel.allowed() or self._steps == CHECKED_STEPS:
             facts = self._facts
             facts.draws_random_numbers = len(self._fingerprints) > 1
