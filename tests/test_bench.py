@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from hyperacc.cli import main
-from hyperacc.tools.bench import operators, steps, suite, tables
+from hyperacc.tools.bench import operators, steps, suite
 from hyperacc.tools.bench.workloads import WORKLOADS
-from hyperacc.tools.harness.results import Result
+from hyperacc.tools.harness.protocol import Result, TrialError
 from tests.helpers import run
 
 
@@ -99,4 +99,12 @@ def test_each_contender_has_an_empty_cache_unless_one_is_given(monkeypatch):
 def test_a_row_that_release_0_1_0_saved_still_shows():
     row = {"workload": "tiny", "contender": "stock", "seconds": 0.002, "speedup": 1.0, "quartiles": [1, 1]}
     row |= {"peak_bytes": 2**20, "first_turn_seconds": 0.5, "loss_gap": 0.0}
-    assert tables.line("steps", row) == "| tiny | stock | 2.0 | 1.00x | 1.00-1.00 |  | 1 | 0.5 | 0e+00 |"
+    assert suite.table_line("steps", row) == "| tiny | stock | 2.0 | 1.00x | 1.00-1.00 |  | 1 | 0.5 | 0e+00 |"
+
+
+def test_a_contender_that_fails_is_named_with_its_output(monkeypatch):
+    monkeypatch.setattr(steps.contender, "__name__", "no_such_module")
+    with pytest.raises(
+        TrialError, match=r"the contender stock ended with:\n.*No module named no_such_module"
+    ):
+        steps._take_turns(["stock", "callback"], {"options": {}, "turns": 2}, verbose=False)

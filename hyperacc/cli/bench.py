@@ -20,7 +20,7 @@ def _at_least(least: int) -> Callable[[str], int]:
     return number
 
 
-def _assignment(text: str) -> tuple[str, str]:
+def _pair(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"expected OPTION=VALUE, got {text!r}")
@@ -35,14 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--contenders", nargs="+", choices=_CONTENDERS + _OTHER_WAYS_IN, default=_CONTENDERS)
     add("--turns", type=_at_least(2), default=12, help="timed turns for each contender")
     add("--precision", default="32-true", choices=("32-true", "bf16-mixed"), help="of training steps")
-    add(
-        "--set",
-        action="append",
-        type=_assignment,
-        default=[],
-        metavar="OPTION=VALUE",
-        help="for training steps",
-    )
+    add("--set", action="append", type=_pair, default=[], metavar="OPTION=VALUE", help="for training steps")
     add("--verbose", action="store_true", help="print the log of each workload's last contender")
     add("--dtypes", nargs="+", choices=("float32", "bf16"), help="of operators")
     add("--scale", type=_at_least(1), default=1, help="multiplies the operators' rows, points or queries")

@@ -16,18 +16,17 @@ from hyperacc.options import resolve
 _PACKAGES = ("torch", "triton", "torch_npu", "lightning", "pytorch-lightning", "accelerate", "transformers")
 
 
+def count(text: str) -> int:
+    if not 0 < int(text) <= 4096:
+        raise ValueError(text)
+    return int(text)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE", help="a YAML or TOML file of options")
-
-    def count(text: str) -> int:
-        if not 0 < int(text) <= 4096:
-            raise ValueError(text)
-        return int(text)
-
-    parser.add_argument("--json", action="store_true", help="print JSON, for a bug report")
-    parser.add_argument(
-        "--ranks", type=count, help="ranks on this host to plan for (default: one per device)"
-    )
+    add = parser.add_argument
+    add("--config", metavar="FILE", help="a YAML or TOML file of options")
+    add("--json", action="store_true", help="print JSON, for a bug report")
+    add("--ranks", type=count, help="ranks on this host to plan for (default: one per device)")
 
 
 def _versions() -> dict[str, str | None]:
@@ -89,7 +88,7 @@ def _cpu_plan(ranks: int | None) -> dict[str, str]:
     kind, launched = locate.present(), current()
     try:
         ranks = ranks or (launched.local_size if launched.local_size != 1 else None)
-        ranks = ranks or (1 if kind == "cpu" else max(1, len(locate.near_devices(kind))))
+        ranks = ranks or (1 if locate.is_host(kind) else max(1, len(locate.near_devices(kind))))
         shares = plan(kind, range(ranks), affinity.job_cpus())
     except topology.Unsure as reason:
         return {"skipped": str(reason)}

@@ -11,12 +11,11 @@ from unittest import mock
 
 from hyperacc.hardware import limits
 from hyperacc.options import FEATURES
-from hyperacc.tools.harness.protocol import Facts
-from hyperacc.tools.harness.results import Result
+from hyperacc.tools.harness.protocol import Facts, Result
 from hyperacc.tools.tune import runner
 from hyperacc.tools.tune.findings import Findings
-from hyperacc.tools.tune.progress import Progress
 from hyperacc.tools.tune.search import search
+from hyperacc.tools.tune.summary import Progress
 
 
 @dataclass

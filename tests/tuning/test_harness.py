@@ -16,7 +16,7 @@ from hyperacc.tools.harness.protocol import ControlChannel, Spec
 from hyperacc.tools.harness.trial import Trial, recording_variables
 from hyperacc.tools.tune import summary
 from hyperacc.tools.tune.findings import Findings, Row
-from hyperacc.tools.tune.progress import Progress
+from hyperacc.tools.tune.summary import Progress
 from tests.helpers import python, run
 
 #: Two ranks that report for themselves, as a contender of the benchmark does.
@@ -28,7 +28,7 @@ assert "hyperacc.tools.harness.inside" not in sys.modules and "hyperacc.options"
 channel = Channel(os.environ[FOLDER_VARIABLE])
 (heard, tell), is_first = os.pipe(), os.fork()
 if is_first:
-    channel.send("ready", group=os.getpgrp())
+    channel.send("ready")
 for step in range(2):
     channel.wait(step)
     if is_first:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hyperacc.tools.harness.results import TrialError
+from hyperacc.tools.harness.protocol import TrialError
 from hyperacc.tools.tune import summary
 from tests.tuning.simulation import World, row, verdicts
 
@@ -83,7 +83,7 @@ def test_other_random_draws_pass_but_do_not_hide_a_wrong_kernel():
     faults = {"channels_last": "random", "rmsnorm": "wrong", "optimizer": "wrong"}
     findings = World({"channels_last": 1.3, "rmsnorm": 1.2}, faults).tune()
     assert findings.plan == {"channels_last": "auto"}
-    assert findings.confirmation.agreement.derandomized
+    assert findings.confirmation.check.derandomized
     assert "gradient norm of one parameter" in row(findings, "rmsnorm").note
     assert verdicts(findings)["optimizer"] == "wrong"
 

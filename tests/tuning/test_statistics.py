@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from hyperacc.runtime import timing
-from hyperacc.tools.harness.protocol import Facts
-from hyperacc.tools.harness.results import Result
+from hyperacc.tools.harness.protocol import Facts, Result
 from hyperacc.tools.tune import checking, schedule
 
 
@@ -67,7 +66,7 @@ def trial(losses=(2.0, 1.0), norms=((4.0, 0.1, 1e-9),) * 2, precision="float32")
 
 def problem(other, stock=None, repeat=None):
     stock = stock or trial()
-    return checking.agreement(stock, other, checking.tolerances(stock, [repeat or stock])).problem
+    return checking.compare(stock, other, checking.tolerances(stock, [repeat or stock])).cause
 
 
 def test_the_floor_follows_the_coarsest_precision():

@@ -16,8 +16,8 @@ from hyperacc.tools.harness.protocol import FOLDER_VARIABLE, Spec
 from hyperacc.tools.tune import plans, summary
 from hyperacc.tools.tune.checking import Checker
 from hyperacc.tools.tune.findings import Findings
-from hyperacc.tools.tune.progress import Progress
 from hyperacc.tools.tune.runner import OutOfTime, Request, TrialRunner
+from hyperacc.tools.tune.summary import Progress
 from tests.helpers import interrupt_after, start
 
 JOB = str(Path(__file__).with_name("job.py"))
@@ -164,7 +164,7 @@ def test_other_random_draws_are_compared_with_randomness_off(runner_for):
     for result, feature in ((fused, "dropout"), (trial.result, "dataloader")):
         assert result.applied == [feature] and result.losses[0] != stock.losses[0]
         check = checker.check(result)
-        assert (check.fault, check.agreement.derandomized) == ("", True)
+        assert (check.fault, check.derandomized) == ("", True)
 
 
 def test_lightning_with_its_own_callback_and_variables(runner_for, monkeypatch):

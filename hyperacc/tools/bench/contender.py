@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+import hyperacc
 from hyperacc.hardware import devices
 from hyperacc.tools.bench.workloads import WORKLOADS
 from hyperacc.tools.harness.protocol import FOLDER_VARIABLE, Channel
@@ -32,8 +33,7 @@ class Contender:
         self.device = devices.adapter(device)
         self._workload, self._turns = WORKLOADS[workload], turns
         self._channel = Channel(os.environ[FOLDER_VARIABLE])
-        self._steps = self._turns_taken = 0
-        self._started = 0.0
+        self._steps = self._turn = 0
         self._losses: list[Tensor] = []
 
     def model(self) -> Any:
@@ -56,9 +56,8 @@ class Contender:
 
     def loader(self) -> DataLoader[Any]:
         torch.manual_seed(1)
-        batches: Any = [
-            self._workload.batch_at(step) for step in range(self._turns * self._workload.steps_per_turn + 1)
-        ]
+        steps = self._turns * self._workload.steps_per_turn + 1  # the start of the last ends the last turn
+        batches: Any = [self._workload.batch_at(step) for step in range(steps)]
         return DataLoader(batches, batch_size=None)
 
     def step(self, model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
@@ -75,24 +74,18 @@ class Contender:
 
     def wait_for_set_up(self) -> None:
         self.device.synchronize()
-        self._channel.send("ready", group=os.getpgrp())
-        self._wait()
+        self._channel.send("ready")
+        self._channel.wait(0)
 
     def _end_turn(self) -> None:
         self.device.synchronize()
         facts = {"peak_bytes": self.device.peak_bytes()}
-        seconds = time.perf_counter() - self._started
+        seconds = time.perf_counter() - self._channel.resumed
         losses = [float(loss) for loss in self._losses]
         self._losses.clear()
-        self._turns_taken += 1
-        self._channel.send(
-            "steps", steps=self._turns_taken, seconds_per_step=seconds, losses=losses, facts=facts
-        )
-        self._wait()
-
-    def _wait(self) -> None:
-        self._channel.wait(self._turns_taken)
-        self._started = time.perf_counter()
+        self._turn += 1
+        self._channel.send("steps", steps=self._turn, seconds_per_step=seconds, losses=losses, facts=facts)
+        self._channel.wait(self._turn)
 
 
 def has_lightning() -> bool:
@@ -116,12 +109,10 @@ def with_lightning(contender: Contender) -> None:
     module, loader = Module(), contender.loader()
     contender.wait_for_set_up()
     settings: dict[str, Any] = {}
-    if contender.name in ("callback", "strategy"):
-        from hyperacc import HyperAccCallback, HyperAccStrategy
-
-        ways = {"callback": ("callbacks", HyperAccCallback), "strategy": ("strategy", HyperAccStrategy)}
-        argument, cls = ways[contender.name]
-        settings[argument] = cls(**contender.options)
+    if contender.name == "callback":
+        settings["callbacks"] = hyperacc.HyperAccCallback(**contender.options)
+    elif contender.name == "strategy":
+        settings["strategy"] = hyperacc.HyperAccStrategy(**contender.options)
     trainer = lightning.Trainer(
         accelerator=contender.device.kind,
         devices=1,
@@ -147,8 +138,6 @@ def with_loop(contender: Contender) -> None:
         importlib.import_module("accelerate")  # not part of the set-up, as Lightning's import is not
     contender.wait_for_set_up()
     if contender.name == "optimize":
-        import hyperacc
-
         model, optimizer, loader = (
             hyperacc.optimize(part, **contender.options) for part in (model, optimizer, loader)
         )
@@ -157,9 +146,7 @@ def with_loop(contender: Contender) -> None:
 
         accelerator = Accelerator(cpu=contender.device.is_host)
         if contender.name == "plugin":
-            from hyperacc import HyperAccPlugin
-
-            HyperAccPlugin(**contender.options).attach(accelerator)
+            hyperacc.HyperAccPlugin(**contender.options).attach(accelerator)
         model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
         backward = accelerator.backward
     kind = contender.device.kind
@@ -174,7 +161,7 @@ def with_loop(contender: Contender) -> None:
 if __name__ == "__main__":
     given = Contender(**json.loads(sys.argv[1]))
     if given.name == "auto":
-        import hyperacc.auto  # noqa: F401
+        importlib.import_module("hyperacc.auto")
     if given.name in ("optimize", "plugin", "launch", "auto", "run") or not has_lightning():
         with_loop(given)
     else:

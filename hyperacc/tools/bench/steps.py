@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Size
 from torch.utils.flop_counter import FlopCounterMode
 
 from hyperacc.compat.torch.onednn import cpu_multiplies
@@ -30,22 +31,11 @@ from hyperacc.runtime import timing
 from hyperacc.tools.bench import contender
 from hyperacc.tools.bench.workloads import WORKLOADS
 from hyperacc.tools.harness import processes
-from hyperacc.tools.harness.protocol import Spec
-from hyperacc.tools.harness.results import Result, TrialError
+from hyperacc.tools.harness.protocol import Result, Spec, TrialError
 from hyperacc.tools.harness.trial import Trial, turn_order
 
 #: The turns before the timed ones.
 _SET_UP, WARM_UP = 1, 4
-
-
-def _command(name: str, config: Path) -> list[str]:
-    """Up to the module that it runs."""
-    python = [sys.executable, "-m"]
-    if name == "launch":
-        return [*python, "accelerate.commands.launch", "--config", str(config), "--module"]
-    if name == "run":
-        return [*python, "hyperacc.cli", "run", "--config", str(config), "--", *python]
-    return python
 
 
 def _start(name: str, settings: dict[str, Any], workspace: Path) -> Trial:
@@ -57,7 +47,12 @@ def _start(name: str, settings: dict[str, Any], workspace: Path) -> Trial:
         variables["HA_CACHE_DIR"] = str(workspace / name / "cache")
     if flag := {"flag": "HA_USE_LIGHTNING", "auto": "HA_USE_ALL"}.get(name):
         variables |= {flag: "1", "HA_CONFIG": str(config)}
-    command = [*_command(name, config), contender.__name__, json.dumps(settings | {"name": name})]
+    python = [sys.executable, "-m"]
+    launchers = {
+        "launch": [*python, "accelerate.commands.launch", "--config", str(config), "--module"],
+        "run": [*python, "hyperacc.cli", "run", "--config", str(config), "--", *python],
+    }
+    command = [*launchers.get(name, python), contender.__name__, json.dumps(settings | {"name": name})]
     return Trial(command, variables, options, Spec(warm_up=_SET_UP + WARM_UP), workspace / name)
 
 
@@ -82,9 +77,7 @@ def _take_turns(names: list[str], settings: dict[str, Any], verbose: bool) -> li
     return [trial.result for trial in trials]
 
 
-def _convolution_backward(
-    grad: torch.Size, x: torch.Size, weight: torch.Size, *settings: Any, **_: object
-) -> int:
+def _convolution_backward(grad: Size, x: Size, weight: Size, *settings: Any, **_: object) -> int:
     """Operations from shapes. torch's own count takes a grouped layer's weight gradient for a dense one's."""
     for_input, for_weight, _for_bias = settings[-1]  # which gradients are wanted
     return 2 * math.prod(grad) * math.prod(weight[1:]) * (for_input + for_weight)
@@ -126,10 +119,8 @@ def measure(workload: str, arguments: argparse.Namespace) -> Iterator[dict[str, 
     floor, names = _floor(workload, arguments), _names(workload, arguments)
     settings = {"workload": workload, "precision": arguments.precision, "device": arguments.device}
     settings |= {"turns": WARM_UP + arguments.turns, "options": dict(arguments.set)}
-    results, steps_per_turn = (
-        _take_turns(names, settings, arguments.verbose),
-        WORKLOADS[workload].steps_per_turn,
-    )
+    results = _take_turns(names, settings, arguments.verbose)
+    steps_per_turn = WORKLOADS[workload].steps_per_turn
     rows: list[dict[str, Any]] = [
         {"workload": workload, "contender": name} | _compared(result, results[0], steps_per_turn)
         for name, result in zip(names, results, strict=True)

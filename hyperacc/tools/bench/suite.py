@@ -1,4 +1,4 @@
-"""Runs the benchmarks that were asked for, and prints and saves each row as it comes."""
+"""Runs the benchmarks that were asked for, and prints each row in Markdown and saves it as it comes."""
 
 from __future__ import annotations
 
@@ -19,9 +19,11 @@ from hyperacc.hardware import devices, native
 from hyperacc.options import resolve
 from hyperacc.options.kinds import suggestion
 from hyperacc.runtime.files import write_atomically
-from hyperacc.tools.bench import memory, operators, steps, tables
+from hyperacc.tools.bench import memory, operators, steps
 from hyperacc.tools.bench.workloads import WORKLOADS
-from hyperacc.tools.harness.results import TrialError
+from hyperacc.tools.harness.protocol import TrialError
+
+Row = dict[str, Any]
 
 FORMAT_VERSION = 1
 _NAMES: dict[str, list[str]] = {
@@ -29,6 +31,62 @@ _NAMES: dict[str, list[str]] = {
     "operators": list(operators.CASES),
     "memory": ["memory"],
 }
+
+
+def _cell(key: str, form: str = "{}", unit: float | None = None) -> Callable[[Row], str]:
+    def show(row: Row) -> str:
+        if (value := row.get(key)) is None:  # rows that an earlier release saved lack the newer keys
+            return ""
+        return form.format(value if unit is None else value / unit)
+
+    return show
+
+
+def _times(key: str) -> Callable[[Row], str]:
+    return _cell(key, "{:.2f}x")
+
+
+def _megabytes(key: str) -> Callable[[Row], str]:
+    return _cell(key, "{:.0f}", 2**20)
+
+
+_COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
+    "operators": {
+        "Operator": _cell("operator"),
+        "dtype": _cell("dtype"),
+        "hyperacc, ms": _cell("seconds", "{:.2f}", 1e-3),
+        "Against eager": _times("against_eager"),
+        "Against compiled": _times("against_compile"),
+        "Against peers": lambda row: ", ".join(f"{who} {x:.2f}x" for who, x in row["against_peers"].items()),
+        "Time over floor": _times("over_floor"),
+        "Peak, MB": _megabytes("peak_bytes"),
+        "Eager's peak, MB": _megabytes("eager_peak_bytes"),
+    },
+    "steps": {
+        "Workload": _cell("workload"),
+        "Contender": _cell("contender"),
+        "Step, ms": _cell("seconds", "{:.1f}", 1e-3),
+        "Speed-up": _times("speedup"),
+        "Quartiles": _cell("quartiles", "{0[0]:.2f}-{0[1]:.2f}"),
+        "All steps": _times("all_steps_speedup"),
+        "Peak, MB": _megabytes("peak_bytes"),
+        "First turn, s": _cell("first_turn_seconds", "{:.1f}"),
+        "Loss gap": _cell("loss_gap", "{:.0e}"),
+    },
+    "memory": {
+        "Contender": _cell("contender"),
+        "Peak tensor memory, MB": _megabytes("peak_bytes"),
+        "Against stock": _times("against_stock"),
+    },
+}
+
+
+def _header(kind: str) -> str:
+    return f"\n| {' | '.join(_COLUMNS[kind])} |\n{'|---' * len(_COLUMNS[kind])}|"
+
+
+def table_line(kind: str, row: Row) -> str:
+    return f"| {' | '.join(cell(row) for cell in _COLUMNS[kind].values())} |"
 
 
 def _chosen(names: list[str]) -> list[tuple[str, str]]:
@@ -51,7 +109,8 @@ def _device(asked: str | None, choices: Sequence[str]) -> str:
     return asked or available[-1]
 
 
-def _machine(device: devices.Device) -> dict[str, object]:
+def _machine(kind: str) -> dict[str, object]:
+    device = devices.adapter(kind)
     versions = {"hyperacc": __version__, "torch": torch.__version__}
     for package in ("triton", "lightning", "transformers", "liger_kernel", "mmcv"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -73,14 +132,11 @@ def run(arguments: argparse.Namespace, device_choices: Sequence[str]) -> int:
     chosen = _chosen(arguments.names)
     arguments.device = _device(arguments.device, device_choices)
     resolve(dict(arguments.set))
-    results: dict[str, Any] = {
-        "version": FORMAT_VERSION,
-        "machine": _machine(devices.adapter(arguments.device)),
-    }
+    results: dict[str, Any] = {"version": FORMAT_VERSION, "machine": _machine(arguments.device)}
     results |= {kind: [] for kind in _NAMES} | {"skipped": {}, "failed": {}}
     _save(arguments.json, results)
     print(", ".join(f"{key} {value}" for key, value in results["machine"].items()))
-    runners: dict[str, Callable[[str], Iterable[tables.Row]]] = {
+    runners: dict[str, Callable[[str], Iterable[Row]]] = {
         "steps": functools.partial(steps.measure, arguments=arguments),
         "operators": functools.partial(operators.measure, arguments=arguments),
         "memory": lambda _: memory.measure(arguments.device),
@@ -89,9 +145,9 @@ def run(arguments: argparse.Namespace, device_choices: Sequence[str]) -> int:
         try:
             for row in runners[kind](name):
                 if not results[kind]:
-                    print(tables.header(kind))
+                    print(_header(kind))
                 results[kind].append(row)
-                print(tables.line(kind, row), flush=True)
+                print(table_line(kind, row), flush=True)
         except BrokenPipeError:
             raise
         except Exception as error:

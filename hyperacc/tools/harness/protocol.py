@@ -1,4 +1,4 @@
-"""What the harness and a trial tell each other, through files in the trial's folder.
+"""What a trial is told and what it reports, and the files in its folder through which both pass.
 
 Neither side polls the files, which would take time from the trial that is being measured. The harness
 sleeps on a named pipe, the doorbell, into which a trial writes after each record. A trial sleeps on
@@ -11,10 +11,13 @@ import contextlib
 import json
 import os
 import select
+import signal
+import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from hyperacc.runtime import timing
 from hyperacc.runtime.files import write_atomically
 
 #: Names the trial's folder, and so marks its processes.
@@ -23,6 +26,15 @@ FOLDER_VARIABLE = "HYPERACC_TRIAL_FOLDER"
 RECORDER_VARIABLE = "HYPERACC_TRIAL"
 #: Losses and gradients are compared over this many steps, which are never timed.
 CHECKED_STEPS = 5
+#: The options that set a trial apart from stock.
+Plan = dict[str, Any]
+#: Features that only attach to a framework, so that the others can act.
+WAYS_IN = ("lightning", "accelerate")
+CRASHED, HUNG, OUT_OF_MEMORY = "crashed", "hung", "out of memory"
+
+
+class TrialError(Exception):
+    """The command cannot be measured."""
 
 
 @dataclass(frozen=True)
@@ -70,14 +82,68 @@ class Facts:
     overrides: dict[str, tuple[Any, str]] = field(default_factory=dict)
 
 
+@dataclass
+class Result:
+    plan: Plan
+    #: `CRASHED`, `HUNG`, `OUT_OF_MEMORY` or nothing, then its cause in a line, and the end of the output.
+    failure: str = ""
+    cause: str = ""
+    output: str = ""
+    #: The job came to its own end.
+    ended: bool = False
+    #: One for each step.
+    losses: list[float] = field(default_factory=list)
+    #: For each checked step, the norm of each parameter's gradient.
+    norms: list[list[float]] = field(default_factory=list)
+    #: Seconds until the model's first call, of each warm-up step, and of a step in each timed turn.
+    start_up: float = 0.0
+    warm_up: list[float] = field(default_factory=list)
+    turns: list[float] = field(default_factory=list)
+    #: Peak bytes.
+    memory: int = 0
+    facts: Facts = field(default_factory=Facts)
+
+    def complaint(self, when: str) -> str:
+        what = "ran out of memory" if self.failure == OUT_OF_MEMORY else self.failure
+        return f"the command {what} {when} ({self.cause}). Its output ends with:\n{self.output}"
+
+    @property
+    def features(self) -> dict[str, dict[str, Any]]:
+        return self.facts.report.get("features", {})
+
+    @property
+    def applied(self) -> list[str]:
+        return [n for n, found in self.features.items() if found["status"] == "applied" and n not in WAYS_IN]
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Where the step goes. Known only under `step_times`, and not of a step that is compiled whole."""
+        shares = (self.facts.report.get("steps") or {}).get("shares") or {}
+        return shares if any(shares.values()) else {}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Two trials that ran the same steps."""
+
+    before: Result
+    after: Result
+
+    @property
+    def speedup(self) -> timing.Speedup | None:
+        """None if either has too few turns."""
+        enough = min(len(self.before.turns), len(self.after.turns)) >= timing.LEAST_TURNS
+        return timing.compare(self.before.turns, self.after.turns) if enough else None
+
+
 class Channel:
     """The trial's end."""
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
-
-    def spec(self) -> Spec:
-        return Spec(**json.loads((self.folder / "spec").read_text()))
+        self.spec = Spec(**json.loads((self.folder / "spec").read_text()))
+        #: When the trial last stopped waiting, by `time.perf_counter`.
+        self.resumed = 0.0
 
     def allowed(self) -> int:
         return int((self.folder / "allowed").read_text())
@@ -85,6 +151,10 @@ class Channel:
     def wait(self, steps: int) -> None:
         """Sleep until more than this many steps are allowed."""
         while steps >= (allowed := self.allowed()):
+            if self.spec.freeze:
+                # Workers that loaded ahead during another trial's turn would make loading look free.
+                os.killpg(0, signal.SIGSTOP)
+                continue
             # A blocking open would never return if the harness had closed this gate just now.
             gate = os.open(self.folder / f"gate-{allowed}", os.O_RDONLY | os.O_NONBLOCK)
             os.set_blocking(gate, True)
@@ -92,11 +162,12 @@ class Channel:
             os.close(gate)
             if self.allowed() == allowed:
                 os._exit(1)  # the gate closed because the harness died
+        self.resumed = time.perf_counter()
 
     def send(self, kind: str, **content: object) -> None:
-        line = json.dumps({"kind": kind, "pid": os.getpid(), **content}, default=str) + "\n"
+        record = {"kind": kind, "pid": os.getpid(), "group": os.getpgrp(), **content}
         with (self.folder / "records").open("ab", buffering=0) as file:
-            file.write(line.encode())
+            file.write(json.dumps(record, default=str).encode() + b"\n")
         self.ring()
 
     def ring(self) -> None:
@@ -110,10 +181,10 @@ class ControlChannel(Channel):
     """The harness's end, which creates the folder."""
 
     def __init__(self, folder: Path, spec: Spec) -> None:
-        super().__init__(folder)
         folder.mkdir()
         for name, text in {"spec": json.dumps(asdict(spec)), "allowed": "0", "records": ""}.items():
             write_atomically(folder / name, text.encode())
+        super().__init__(folder)
         self._doorbell, self._gate = self._new_pipe("doorbell"), self._new_pipe("gate-0")
         self._position = 0
 

@@ -18,15 +18,15 @@ import psutil
 
 from hyperacc.hardware import limits
 from hyperacc.options.resolve import DISABLE, LAUNCHED
-from hyperacc.tools.harness import processes
-from hyperacc.tools.harness.protocol import FOLDER_VARIABLE, RECORDER_VARIABLE, ControlChannel, Facts, Spec
-from hyperacc.tools.harness.results import CRASHED, HUNG, OUT_OF_MEMORY, Plan, Result, TrialError
+from hyperacc.tools.harness import processes, protocol
+from hyperacc.tools.harness.protocol import ControlChannel, Facts, Plan, Result, Spec, TrialError
 
 _SECONDS_BETWEEN_CHECKS = 0.1
 #: A command that has started no Python with our hook by then is training for real.
 _SECONDS_TO_LOAD = 30
 #: A trial is ended before it takes the last of the job's memory.
 _LAST_MEMORY = 0.02
+_NO_MEMORY_LEFT = "it was about to take the last of the host's memory"
 _ERROR = re.compile(r"^(?:\[rank\d+\]: )?((?:\w+\.)*\w*(?:Error|Exception)(?:: .*)?)$", re.M)
 _NOT_LOADED = (
     "the command did not load hyperacc. It must run the Python of an environment that hyperacc is installed "
@@ -36,7 +36,7 @@ _NOT_LOADED = (
 
 def recording_variables() -> dict[str, str]:
     """The environment in which any training command reports its steps and has its options pinned."""
-    ours = {LAUNCHED: "1", RECORDER_VARIABLE: "1", DISABLE: "", "WANDB_MODE": "disabled"}
+    ours = {LAUNCHED: "1", protocol.RECORDER_VARIABLE: "1", DISABLE: "", "WANDB_MODE": "disabled"}
     return {"PYTHONHASHSEED": "0"} | os.environ | ours
 
 
@@ -56,7 +56,7 @@ class Trial:
         self.is_live = True
         #: Receives stdout and stderr.
         self.log = folder / "output"
-        self._spec, self._channel = spec, ControlChannel(folder, spec)
+        self._channel = ControlChannel(folder, spec)
         self._loaded = False
         #: The process that reports the steps, and its process group. None until start-up is over.
         self._reporter: int | None = None
@@ -69,7 +69,7 @@ class Trial:
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
-                    env={**variables, FOLDER_VARIABLE: str(folder)},
+                    env={**variables, protocol.FOLDER_VARIABLE: str(folder)},
                     start_new_session=True,
                 )
             except OSError as error:
@@ -103,23 +103,18 @@ class Trial:
                 return self._exited(code)
             if tick:
                 tick()
-                self._check_health(time.monotonic() - heard, timeout)
-                if not self.is_live:
-                    return
-            if self._spec.freeze and self._group is not None:
+                if not self._loaded and time.monotonic() - self._started > _SECONDS_TO_LOAD:
+                    raise TrialError(_NOT_LOADED)
+                if time.monotonic() - heard > timeout:
+                    return self._fail(protocol.HUNG, f"no step for {timeout:.0f} s")
+                total, available = limits.memory()
+                if available < _LAST_MEMORY * total:
+                    return self._fail(protocol.OUT_OF_MEMORY, _NO_MEMORY_LEFT)
+            if self._channel.spec.freeze and self._group is not None:
                 # Each time, because the trial may stop itself just after it has been allowed to go on.
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(self._group, signal.SIGCONT)
-            self._channel.sleep(_SECONDS_BETWEEN_CHECKS if tick or self._spec.freeze else None)
-
-    def _check_health(self, silence: float, timeout: float) -> None:
-        if not self._loaded and time.monotonic() - self._started > _SECONDS_TO_LOAD:
-            raise TrialError(_NOT_LOADED)
-        total, available = limits.memory()
-        if silence > timeout:
-            self._fail(HUNG, f"no step for {timeout:.0f} s")
-        elif available < _LAST_MEMORY * total:
-            self._fail(OUT_OF_MEMORY, "it was about to take the last of the host's memory")
+            self._channel.sleep(_SECONDS_BETWEEN_CHECKS if tick or self._channel.spec.freeze else None)
 
     def _take(self, record: dict[str, Any]) -> None:
         result = self.result
@@ -128,7 +123,7 @@ class Trial:
             self._reporter, self._group = record["pid"], record["group"]
             result.start_up = time.monotonic() - self._started
         elif record["kind"] == "steps" and record["pid"] == self._reporter:
-            times = result.warm_up if self.steps < self._spec.warm_up else result.turns
+            times = result.warm_up if self.steps < self._channel.spec.warm_up else result.turns
             times.append(record["seconds_per_step"])
             self.steps = record["steps"]
             result.losses += record["losses"]
@@ -153,7 +148,7 @@ class Trial:
             cause = f"exit status {code}"
         killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)  # as the kernel does when memory runs out
         out_of_memory = killed or any(map(limits.OUT_OF_MEMORY.search, errors))
-        self._fail(OUT_OF_MEMORY if out_of_memory else CRASHED, cause)
+        self._fail(protocol.OUT_OF_MEMORY if out_of_memory else protocol.CRASHED, cause)
 
     def _end_of_log(self) -> str:
         with self.log.open("rb") as log:

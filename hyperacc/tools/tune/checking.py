@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from hyperacc.tools.harness.protocol import CHECKED_STEPS
-from hyperacc.tools.harness.results import Plan, Result
+from hyperacc.tools.harness.protocol import CHECKED_STEPS, Plan, Result
 from hyperacc.tools.tune import plans
 
 WRONG = "wrong"
@@ -32,11 +32,12 @@ Gaps = list[tuple[float, ...]]
 
 
 @dataclass(frozen=True)
-class Agreement:
-    #: The largest relative difference of a loss.
-    loss: float
-    #: What is beyond its tolerance, or nothing.
-    problem: str = ""
+class Check:
+    #: `WRONG`, a trial's failure, or nothing, and then what is beyond its tolerance or made the trial fail.
+    fault: str = ""
+    cause: str = ""
+    #: The largest relative difference of a loss. None if the trial failed.
+    loss: float | None = None
     #: Compared with randomness off.
     derandomized: bool = False
 
@@ -77,7 +78,7 @@ def tolerances(stock: Result, repeats: Iterable[Result]) -> Gaps:
     return found
 
 
-def agreement(stock: Result, other: Result, allowed: Gaps, derandomized: bool = False) -> Agreement:
+def compare(stock: Result, other: Result, allowed: Gaps, derandomized: bool = False) -> Check:
     gaps = list(_gaps(stock, other))
     problems = [
         f"the {quantity} differs by {gap:.1e} in step {step}, and {limit:.1e} is allowed"
@@ -89,15 +90,8 @@ def agreement(stock: Result, other: Result, allowed: Gaps, derandomized: bool = 
         problems.append(f"the job ended after {len(gaps)} steps")
     if all(map(math.isfinite, stock.losses)) and not all(map(math.isfinite, other.losses)):
         problems.append("the loss is not finite")
-    return Agreement(max((loss for loss, _, _ in gaps), default=0.0), next(iter(problems), ""), derandomized)
-
-
-@dataclass(frozen=True)
-class Check:
-    #: `WRONG`, a trial's failure, or nothing.
-    fault: str = ""
-    cause: str = ""
-    agreement: Agreement | None = None
+    loss = max((loss for loss, _, _ in gaps), default=0.0)
+    return Check(WRONG, problems[0], loss, derandomized) if problems else Check("", "", loss, derandomized)
 
 
 class Checker:
@@ -110,31 +104,25 @@ class Checker:
     def check(self, result: Result) -> Check:
         if result.failure:
             return Check(result.failure, result.cause)
-        found = agreement(self._stock, result, self.tolerances)
+        found = compare(self._stock, result, self.tolerances)
         plan, loader = result.plan, plans.loader_part(result.plan)
         # Other workers draw other augmentations, so the rest of a plan is compared at an equal count.
         held = loader if loader != plan else {}
-        if found.problem and held:
-            found = agreement(self._first_steps(held), result, self.tolerances)
-        if found.problem and (self._stock.facts.draws_random_numbers or loader == plan):
+        if found.fault and held:
+            found = compare(self._first_steps(held), result, self.tolerances)
+        if found.fault and (self._stock.facts.draws_random_numbers or loader == plan):
             stock, other = (self._first_steps(each, derandomize=True) for each in (held, plan))
             if not (stock.failure or other.failure):
-                found = agreement(stock, other, self.tolerances, derandomized=True)
-        return Check(WRONG if found.problem else "", found.problem, found)
+                found = compare(stock, other, self.tolerances, derandomized=True)
+        return found
 
     def culprit(self, base: Plan, group: Plan) -> tuple[str, Check] | None:
         """Bisect a faulty group for the first feature that spoils `base`. None if no fault recurs."""
-        features = list(group.items())
 
         def check_first(count: int) -> Check:
-            return self.check(self._first_steps(base | dict(features[:count])))
+            return self.check(self._first_steps(base | dict(itertools.islice(group.items(), count))))
 
-        good, bad = 0, len(features)
-        while bad - good > 1:
-            middle = (good + bad) // 2
-            if check_first(middle).fault:
-                bad = middle
-            else:
-                good = middle
-        found = check_first(bad)
-        return (list(group)[bad - 1], found) if found.fault else None
+        counts = range(1, len(group))  # all of them together are known to be faulty
+        index = bisect.bisect_left(counts, True, key=lambda count: bool(check_first(count).fault))
+        found = check_first(index + 1)
+        return (list(group)[index], found) if found.fault else None

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from hyperacc.runtime.timing import LEAST_NOISE, Speedup
-from hyperacc.tools.harness.results import Comparison, Plan, Result
-from hyperacc.tools.tune.checking import Agreement
+from hyperacc.tools.harness.protocol import Comparison, Plan, Result
+from hyperacc.tools.tune.checking import Check
 
 KEPT, DROPPED, SUGGESTED = "kept", "dropped", "suggested"
 NO_GAIN, SLOWER, NOT_TRIED, NO_EFFECT = "no gain", "slower", "not tried", "no effect"
@@ -21,7 +21,7 @@ class Row:
     change: Plan = field(default_factory=dict)
     #: The trials without the change and with it.
     comparison: Comparison | None = None
-    agreement: Agreement | None = None
+    check: Check = field(default_factory=Check)
 
     @property
     def match(self) -> Comparison | None:
@@ -52,9 +52,13 @@ class Findings:
     trials: int = 0
     seconds: float = 0.0
 
-    @property
-    def has_evidence(self) -> bool:
-        return any(row.verdict != NOT_TRIED for row in self.rows)
+    def verdict(self, speedup: Speedup | None) -> str:
+        if speedup and speedup.is_gain(self.noise):
+            return KEPT
+        return SLOWER if speedup and speedup.is_loss(self.noise) else NO_GAIN
+
+    def adopt(self, plan: Plan, speedup: Speedup) -> None:
+        self.plan, self.speedup = plan, speedup
 
     def add(self, row: Row) -> Row:
         """A later row about the same thing replaces the earlier one."""

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from hyperacc.tools.harness.results import CRASHED, HUNG, OUT_OF_MEMORY
+from hyperacc.tools.harness.protocol import CRASHED, HUNG, OUT_OF_MEMORY
 from hyperacc.tools.tune import plans, summary
 from hyperacc.tools.tune.checking import WRONG
 from hyperacc.tools.tune.findings import KEPT, SLOWER, SUGGESTED, Findings, Row

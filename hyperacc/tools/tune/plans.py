@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from hyperacc.options import FEATURES
 from hyperacc.options.kinds import AUTO, OFF
-from hyperacc.tools.harness.results import WAYS_IN, Plan
+from hyperacc.tools.harness.protocol import WAYS_IN, Plan
 
 #: A plan as a key of a dict.
 Key = frozenset[tuple[str, object]]

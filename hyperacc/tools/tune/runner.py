@@ -12,13 +12,12 @@ from pathlib import Path
 
 from hyperacc.hardware import limits
 from hyperacc.runtime.timing import LEAST_NOISE, LEAST_TURNS
-from hyperacc.tools.harness.protocol import CHECKED_STEPS, Spec
-from hyperacc.tools.harness.results import Comparison, Plan, Result, TrialError
+from hyperacc.tools.harness.protocol import CHECKED_STEPS, Comparison, Plan, Result, Spec, TrialError
 from hyperacc.tools.harness.trial import Trial, recording_variables, turn_order
 from hyperacc.tools.tune import config, plans, schedule
 from hyperacc.tools.tune.plans import COMPILE
-from hyperacc.tools.tune.progress import Progress
 from hyperacc.tools.tune.schedule import ASSUMED_STEPS, LEAST_STEPS, CostModel, Schedule
+from hyperacc.tools.tune.summary import Progress
 
 _PROFILED_STEPS = 12
 #: The share of the budget for one trial's timed turns.
@@ -62,7 +61,7 @@ class TrialRunner:
         #: The job has run to its own end.
         self.finished = False
         #: Gives the seconds of the budget that are kept for later.
-        self._reserve: Callable[[], float] = lambda: 0.0
+        self.reserve: Callable[[], float] = lambda: 0.0
         self._deadline = time.monotonic() + request.budget
         self._timeout = math.inf
         self._config = request.out if config.holds_options(request.out) else ""
@@ -72,16 +71,13 @@ class TrialRunner:
         self._baselines: dict[tuple[plans.Key, int, int], Result] = {}
 
     @property
-    def remaining(self) -> float:
-        return self._deadline - time.monotonic() - self._reserve()
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
 
-    @contextlib.contextmanager
-    def reserving(self, seconds: Callable[[], float]) -> Iterator[None]:
-        before, self._reserve = self._reserve, seconds
-        try:
-            yield
-        finally:
-            self._reserve = before
+    @property
+    def remaining(self) -> float:
+        """The seconds that the present stage may still use."""
+        return self.seconds_left - self.reserve()
 
     def cost(self, contenders: Sequence[Plan], turns: int = LEAST_TURNS) -> float:
         """Seconds that a comparison is expected to take."""

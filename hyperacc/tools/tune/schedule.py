@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 from hyperacc.hardware import limits
 from hyperacc.runtime.timing import LEAST_TURNS
-from hyperacc.tools.harness.protocol import CHECKED_STEPS
-from hyperacc.tools.harness.results import Plan, Result
+from hyperacc.tools.harness.protocol import CHECKED_STEPS, Plan, Result
 from hyperacc.tools.tune import plans
 from hyperacc.tools.tune.plans import COMPILE, WORKERS
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from hyperacc.options.kinds import AUTO, ON
 from hyperacc.options.table import OPTIONS, SETTINGS
 from hyperacc.runtime import timing
-from hyperacc.tools.harness.results import Result, TrialError
+from hyperacc.tools.harness.protocol import Result, TrialError
 from hyperacc.tools.tune import plans, summary
 from hyperacc.tools.tune.checking import Checker
 from hyperacc.tools.tune.findings import KEPT, NO_EFFECT, NO_GAIN, NOT_TRIED, SUGGESTED, Findings, Row
@@ -55,12 +55,8 @@ def search(runner: TrialRunner, findings: Findings) -> None:
 
 class _Search:
     def __init__(self, selector: Selector, stock: Result) -> None:
-        self._selector, self._runner, self._findings, self._stock = (
-            selector,
-            selector.runner,
-            selector.findings,
-            stock,
-        )
+        self._selector, self._runner, self._findings = selector, selector.runner, selector.findings
+        self._stock = stock
         self._wait = stock.shares.get("data", _SOME_WAIT)
         #: The default set, and the speed-up at which the worker count was chosen.
         self._on_auto: Ablation | None = None
@@ -77,6 +73,7 @@ class _Search:
         later.insert(len(later) if is_host else 0, (COMPILE, self._compile))
         for name, stage in later:
             self._stage(name, stage)
+        self._runner.reserve = lambda: 0.0
         try:
             self._confirm()
         except OutOfTime:
@@ -84,7 +81,7 @@ class _Search:
 
     def _stage(self, name: str, work: Callable[[], None], spare: float = 0.0) -> None:
         runner = self._runner
-        for_later_stages = spare * runner.remaining
+        for_later_stages = spare * runner.seconds_left
 
         def reserve() -> float:
             if not (plan := self._findings.plan):
@@ -92,9 +89,9 @@ class _Search:
             return max(for_later_stages, min(runner.cost([{}, plan], 15), 0.3 * runner.request.budget))
 
         rows = list(self._findings.rows)
+        runner.reserve = reserve
         try:
-            with runner.reserving(reserve):
-                work()
+            work()
         except OutOfTime:
             self._findings.cut_short = "the budget ended"
             if self._findings.rows == rows:
@@ -114,9 +111,8 @@ class _Search:
     def _opt_in(self) -> None:
         best, waiting = self._findings.plan, list(plans.OPT_IN)
         while waiting:
-            for name, comparison in self._selector.compare_some(
-                "with", best, {n: best | {n: ON} for n in waiting}
-            ).items():
+            others = {name: best | {name: ON} for name in waiting}
+            for name, comparison in self._selector.compare_some("with", best, others).items():
                 waiting.remove(name)
                 row = self._selector.row(name, {name: ON}, comparison)
                 if row.verdict == KEPT:
@@ -138,9 +134,8 @@ class _Search:
             needed = max(own + 1, math.ceil(own / (1 - wait) if own else 1.25 * wait / (1 - wait)))
             first = min(needed, self._most_workers)
             if first <= own:
-                self._selector.record(
-                    Row(LOADER, NOT_TRIED, f"it has {own} workers, and trials allow {first}")
-                )
+                why = f"it has {own} workers, and trials allow {first}"
+                self._selector.record(Row(LOADER, NOT_TRIED, why))
             elif self._climb(first) not in (KEPT, NO_EFFECT) and (fewer := (own + first) // 2) > own:
                 self._try_workers(fewer)
             self._loader_tuned_at = self._findings.speedup.value
@@ -180,6 +175,6 @@ class _Search:
         (comparison,) = self._runner.compare("confirming the plan", {}, [plan], final=True)
         row = self._findings.confirmation = self._selector.row("the plan", {}, comparison)
         if row.verdict == KEPT and row.speedup:
-            self._selector.adopt(plan, row.speedup)
+            self._findings.adopt(plan, row.speedup)
         else:
-            self._selector.adopt({}, timing.Speedup())
+            self._findings.adopt({}, timing.Speedup())

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import statistics
+from dataclasses import replace
 
 from hyperacc.runtime import timing
 from hyperacc.runtime.timing import Speedup
-from hyperacc.tools.harness.protocol import CHECKED_STEPS
-from hyperacc.tools.harness.results import Comparison, Plan, Result
+from hyperacc.tools.harness.protocol import CHECKED_STEPS, Comparison, Plan, Result
 from hyperacc.tools.tune import plans
 from hyperacc.tools.tune.checking import WRONG, Checker
 from hyperacc.tools.tune.findings import KEPT, NO_EFFECT, NO_GAIN, NOT_TRIED, SLOWER, Findings, Row
@@ -23,40 +22,23 @@ class Selector:
     def __init__(self, runner: TrialRunner, checker: Checker, findings: Findings) -> None:
         self.runner, self.checker, self.findings = runner, checker, findings
 
-    def verdict(self, found: Speedup | None) -> str:
-        if found and found.is_gain(self.runner.noise):
-            return KEPT
-        return SLOWER if found and found.is_loss(self.runner.noise) else NO_GAIN
-
     def record(self, row: Row) -> Row:
         figure = f", {row.speedup}" if row.speedup else ""
         self.runner.progress.say(f"{row.name}: {row.verdict}{figure}")
         return self.findings.add(row)
 
-    def adopt(self, plan: Plan, speedup: Speedup) -> None:
-        self.findings.plan, self.findings.speedup = plan, speedup
-
     def row(self, name: str, change: Plan, comparison: Comparison) -> Row:
         """The verdict on a change that `comparison.after` has and `comparison.before` lacks."""
-        features = [comparison.after.features[n] for n in change if n in comparison.after.features]
-        if (
-            not comparison.after.failure
-            and features
-            and all(found["status"] != "applied" for found in features)
-        ):
-            unused = features[0]["status"] == "pending"
-            return Row(name, NO_EFFECT, "the job never calls it" if unused else features[0]["reason"], change)
-        check = self.checker.check(comparison.after)
-        row = Row(
-            name,
-            check.fault or self.verdict(comparison.speedup),
-            check.cause,
-            change,
-            comparison,
-            check.agreement,
-        )
+        trial = comparison.after
+        outcomes = [trial.features[n] for n in change if n in trial.features]
+        if outcomes and not trial.failure and all(outcome["status"] != "applied" for outcome in outcomes):
+            unused = outcomes[0]["status"] == "pending"
+            return Row(name, NO_EFFECT, "the job never calls it" if unused else outcomes[0]["reason"], change)
+        check = self.checker.check(trial)
+        verdict = check.fault or self.findings.verdict(comparison.speedup)
+        row = Row(name, verdict, check.cause, change, comparison, check)
         if COMPILE in change and row.verdict in (KEPT, NO_GAIN, SLOWER):
-            _weigh_compilation(row, comparison)
+            _weigh_compilation(row, comparison.before, trial)
         return row
 
     def attempt(self, name: str, change: Plan) -> Row:
@@ -64,7 +46,7 @@ class Selector:
         (comparison,) = self.runner.compare(name, best, [best | change])
         row = self.record(self.row(name, change, comparison))
         if row.verdict == KEPT and row.speedup:
-            self.adopt(best | change, self.findings.speedup * row.speedup)
+            self.findings.adopt(best | change, self.findings.speedup * row.speedup)
         return row
 
     def compare_some(self, verb: str, base: Plan, others: dict[str, Plan]) -> dict[str, Comparison]:
@@ -77,17 +59,15 @@ class Selector:
         return dict(zip(some, comparisons, strict=True))
 
 
-def _weigh_compilation(row: Row, comparison: Comparison) -> None:
-    extra = max(
-        0.0, sum(comparison.after.warm_up[:CHECKED_STEPS]) - sum(comparison.before.warm_up[:CHECKED_STEPS])
-    )
+def _weigh_compilation(row: Row, eager: Result, compiled: Result) -> None:
+    extra = max(0.0, sum(compiled.warm_up[:CHECKED_STEPS]) - sum(eager.warm_up[:CHECKED_STEPS]))
     row.note = f"compiling takes {extra:.0f} s"
     if row.verdict != KEPT or row.speedup is None:
         row.note += " and never pays for itself"
         return
-    steps = timing.payback(extra, statistics.median(comparison.before.turns), row.speedup) or 0
+    steps = timing.payback(extra, statistics.median(eager.turns), row.speedup) or 0
     row.note += f" and pays for itself after {steps:,} steps"
-    if (length := comparison.before.facts.length) and length < steps:
+    if (length := eager.facts.length) and length < steps:
         row.verdict, row.note = NO_GAIN, f"{row.note}, but the job has {length:,}"
 
 
@@ -100,8 +80,8 @@ class Ablation:
     def __init__(
         self, selector: Selector, name: str, features: Plan, shares: dict[str, float], suffix: str = ""
     ) -> None:
-        self._selector, self._runner, self._name = selector, selector.runner, name
-        self._features, self._shares, self._suffix = features, shares, suffix
+        self._selector, self._runner, self._findings = selector, selector.runner, selector.findings
+        self._name, self._features, self._shares, self._suffix = name, features, shares, suffix
         self._base, self._base_speedup = selector.findings.plan, selector.findings.speedup
         #: What is left of the group against the base.
         self._speedup = Speedup()
@@ -113,14 +93,11 @@ class Ablation:
         if whole is None or whole.speedup is None:
             return
         self._speedup = whole.speedup
-        if len(self._features) == 1:
-            self._selector.record(
-                dataclasses.replace(whole, name=self._label(*self._features), change=self._features)
-            )
-        else:
-            note = ", ".join(self._features)
-            self._selector.record(dataclasses.replace(whole, name=self._name, note=note, change={}))
         self._adopt_if_faster()
+        if len(self._features) == 1:
+            self._selector.record(replace(whole, name=self._label(*self._features), change=self._features))
+        else:
+            self._selector.record(replace(whole, name=self._name, note=", ".join(self._features), change={}))
         if len(self._features) > 1:
             self._prune(whole)
 
@@ -128,10 +105,10 @@ class Ablation:
         return feature + self._suffix
 
     def _adopt_if_faster(self) -> None:
-        if self._features and self._selector.verdict(self._speedup) == KEPT:
-            self._selector.adopt(self._base | self._features, self._base_speedup * self._speedup)
+        if self._features and self._findings.verdict(self._speedup) == KEPT:
+            self._findings.adopt(self._base | self._features, self._base_speedup * self._speedup)
         else:
-            self._selector.adopt(self._base, self._base_speedup)
+            self._findings.adopt(self._base, self._base_speedup)
 
     def _without_faults(self) -> Row | None:
         """Time the group, and again without each feature that fails. Only those that act stay in it."""
@@ -141,7 +118,7 @@ class Ablation:
             if trial.features and not trial.failure:
                 self._keep_applied(trial)
             if row.verdict == NO_EFFECT:
-                self._selector.record(dataclasses.replace(row, note="nothing in it applies to this job"))
+                self._selector.record(replace(row, note="nothing in it applies to this job"))
                 return None
             if row.verdict not in (WRONG, trial.failure):
                 return row
@@ -150,7 +127,7 @@ class Ablation:
             if blamed is None:
                 return None
             name, check = blamed
-            self._selector.record(Row(self._label(name), check.fault, check.cause, agreement=check.agreement))
+            self._selector.record(Row(self._label(name), check.fault, check.cause, check=check))
             self._features = plans.without(self._features, [name])
         return None
 
@@ -169,40 +146,38 @@ class Ablation:
 
     def _prune(self, whole: Row) -> None:
         # A trial cannot show a gain in a part that is smaller than the noise.
-        waiting = [name for name in self._features if self._share_of(name) > self._runner.noise]
+        waiting = [name for name in self._features if self._share_of(name) > self._findings.noise]
         waiting.sort(key=self._share_of, reverse=True)
         rows = {n: Row(self._label(n), NOT_TRIED, _ALONE, {n: value}) for n, value in self._features.items()}
         for name in rows.keys() - waiting:
-            rows[name].verdict, rows[name].note = (
-                NO_GAIN,
-                f"its part is {self._share_of(name):.1%} of the step",
-            )
+            rows[name].verdict = NO_GAIN
+            rows[name].note = f"its part is {self._share_of(name):.1%} of the step"
         try:
             while waiting:
                 plan = self._base | self._features
                 others = {name: plans.without(plan, [name]) for name in waiting}
                 for name, comparison in self._selector.compare_some("without", plan, others).items():
                     waiting.remove(name)
-                    rows[name] = self._weigh(rows[name], comparison.reversed, whole)
+                    added = Comparison(before=comparison.after, after=comparison.before)
+                    row = rows[name] = self._weigh(rows[name], added, whole)
+                    if row.verdict == SLOWER and row.speedup:
+                        row.note = "the step is faster without it"
+                        self._remove([row], row.speedup)
             self._settle([row for row in rows.values() if row.verdict == NO_GAIN], whole)
         finally:
             # After an early end, those that are still in the plan are there on the group's evidence.
             for row in rows.values():
                 if row.verdict not in (NOT_TRIED, NO_GAIN):
                     continue
-                if row.change.items() <= self._selector.findings.plan.items():
+                if row.change.items() <= self._findings.plan.items():
                     row.note = "only together with the others" if row.verdict == NO_GAIN else row.note
                     row.verdict = KEPT
-                self._selector.findings.add(row)
+                self._findings.add(row)
 
-    def _weigh(self, row: Row, comparison: Comparison, whole: Row) -> Row:
-        row = Row(
-            row.name, self._selector.verdict(comparison.speedup), "", row.change, comparison, whole.agreement
-        )
-        if row.verdict == SLOWER and row.speedup:
-            row.note = "the step is faster without it"
-            self._remove([row], row.speedup)
-        return self._selector.record(row)
+    def _weigh(self, part: Row, comparison: Comparison, whole: Row) -> Row:
+        """The verdict on a part of the group, which has passed its check as a whole."""
+        verdict = self._findings.verdict(comparison.speedup)
+        return self._selector.record(Row(part.name, verdict, "", part.change, comparison, whole.check))
 
     def _remove(self, rows: list[Row], their_speedup: Speedup) -> None:
         self._features = plans.without(self._features, (name for row in rows for name in row.change))
@@ -218,15 +193,12 @@ class Ablation:
         elif unclear and (lean != self._base or self._speedup != whole.speedup):
             name = " + ".join(row.name for row in unclear)
             (comparison,) = self._runner.compare(name, lean, [plan])
-            change = plans.without(plan, lean)
-            row = Row(
-                name, self._selector.verdict(comparison.speedup), "", change, comparison, whole.agreement
-            )
-            if self._selector.record(row).verdict != KEPT:
+            row = self._weigh(Row(name, NOT_TRIED, change=plans.without(plan, lean)), comparison, whole)
+            if row.verdict != KEPT:
                 self._remove(unclear, row.speedup or Speedup())
         # Each step of the chain has widened the interval, so a direct comparison may still show a gain.
-        undecided = self._selector.findings.plan == self._base and self._speedup != whole.speedup
-        if self._features and undecided and self._speedup.high > 1 + self._runner.noise:
+        undecided = self._findings.plan == self._base and self._speedup != whole.speedup
+        if self._features and undecided and self._speedup.high > 1 + self._findings.noise:
             (comparison,) = self._runner.compare(self._name, self._base, [self._base | self._features])
             self._speedup = comparison.speedup or Speedup()
             self._adopt_if_faster()

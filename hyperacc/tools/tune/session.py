@@ -13,10 +13,9 @@ from hyperacc.errors import ConfigError
 from hyperacc.options import is_disabled, resolve
 from hyperacc.options.resolve import DISABLE
 from hyperacc.tools.harness import processes
-from hyperacc.tools.harness.results import TrialError
+from hyperacc.tools.harness.protocol import TrialError
 from hyperacc.tools.tune import config, page, plans, saving, summary
-from hyperacc.tools.tune.findings import Findings
-from hyperacc.tools.tune.progress import Progress
+from hyperacc.tools.tune.findings import NOT_TRIED, Findings
 from hyperacc.tools.tune.runner import Interrupted, Request, TrialRunner
 from hyperacc.tools.tune.schedule import LEAST_STEPS
 from hyperacc.tools.tune.search import search
@@ -70,14 +69,14 @@ def _request(command: list[str], arguments: argparse.Namespace) -> Request:
 
 def _tune(request: Request, signals: list[int]) -> Findings:
     findings = Findings(request.command)
-    progress = Progress(findings, request.budget, sys.stderr)
+    progress = summary.Progress(findings, request.budget, sys.stderr)
     with processes.workspace() as folder, contextlib.closing(progress):
         runner = TrialRunner(request, folder, progress, signals)
         try:
             search(runner, findings)
         except Interrupted:
             findings.cut_short = "the search was interrupted"
-    if not findings.has_evidence:
+    if all(row.verdict == NOT_TRIED for row in findings.rows):
         raise TrialError(f"{findings.cut_short} before any change had been measured. Nothing was written.")
     findings.trials, findings.seconds = runner.trials, progress.elapsed
     findings.reconcile()

@@ -1,22 +1,29 @@
-"""The findings in words and as a table."""
+"""What the user reads: the search's progress, and then its findings in words and as a table."""
 
 from __future__ import annotations
 
+import contextlib
 import shlex
 import statistics
 import textwrap
+import time
+from typing import TextIO
 
 from rich.console import Console
+from rich.progress import BarColumn, TextColumn
+from rich.progress import Progress as Bars
 from rich.table import Table
 
 from hyperacc.options.kinds import OFF
-from hyperacc.tools.harness.results import Result
+from hyperacc.tools.harness.protocol import Result
 from hyperacc.tools.tune import plans
 from hyperacc.tools.tune.findings import SUGGESTED, Findings, Row
 
 COLUMNS = ("feature", "speed-up (95%)", "memory", "loss difference", "verdict")
 _WIDTH = 110
 _LONGEST_NAME = 30
+_BAR = 20
+_SECONDS_BETWEEN_DRAWS = 0.2
 
 
 def describe_stock(stock: Result) -> str:
@@ -35,9 +42,9 @@ def cells(row: Row) -> tuple[str, ...]:
     if row.comparison and row.comparison.before.memory and row.comparison.after.memory:
         before, after = row.comparison.before.memory, row.comparison.after.memory
         memory = f"{after / 2**20:,.0f} MB ({round(100 * (after / before - 1)):+d}%)"
-    if row.agreement:
-        loss = f"{row.agreement.loss:.0e}" if row.agreement.loss else "0"
-        if row.agreement.derandomized:
+    if row.check.loss is not None:
+        loss = f"{row.check.loss:.0e}" if row.check.loss else "0"
+        if row.check.derandomized:
             loss += " *"
     return row.name, str(row.speedup or ""), memory, loss, row.verdict
 
@@ -46,12 +53,10 @@ def headline(findings: Findings) -> str:
     if not findings.plan:
         so_far = f" before {findings.cut_short}" if findings.cut_short else ""
         return f"No gain: nothing that was tried{so_far} is both right and faster than the noise."
-    how = (
-        "confirmed in fresh processes"
-        if findings.confirmation
-        else f"not confirmed, because {findings.cut_short}"
-    )
-    return f"The plan is {findings.speedup} as fast as stock, {how}."
+    claim = f"The plan is {findings.speedup} as fast as stock"
+    if findings.confirmation:
+        return f"{claim}, confirmed in fresh processes."
+    return f"{claim}, not confirmed, because {findings.cut_short}."
 
 
 def method(findings: Findings) -> list[str]:
@@ -61,7 +66,7 @@ def method(findings: Findings) -> list[str]:
         f"A gain had to exceed {findings.noise:.1%}. "
         "A feature's figures compare the plan of that moment with it and without it."
     ]
-    if any(row.agreement and row.agreement.derandomized for row in rows(findings)):
+    if any(row.check.derandomized for row in rows(findings)):
         lines.append(
             "* Compared with randomness off, after a difference that other random draws could explain."
         )
@@ -119,3 +124,52 @@ def text(findings: Findings) -> str:
     paragraphs = (stock, method(findings), [headline(findings), *advice(findings)])
     first, *others = ("\n".join(textwrap.fill(line, _WIDTH) for line in group) for group in paragraphs)
     return "\n\n".join([first, "\n".join(_table(rows(findings))), *others])
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit here."""
+
+
+class Progress:
+    """A line for each event, with a bar below on a terminal. One that has gone must not cost the result."""
+
+    def __init__(self, findings: Findings, budget: float, stream: TextIO) -> None:
+        self._findings, self._budget = findings, budget
+        self._console = _Console(file=stream, force_terminal=stream.isatty())
+        status = TextColumn("{task.description}", markup=False)
+        # Without a thread of its own, which would take time from the trials.
+        self._bar = Bars(BarColumn(_BAR), status, console=self._console, auto_refresh=False, transient=True)
+        self._task = self._bar.add_task("", total=budget)
+        self._started = time.monotonic()
+        self._drawn = 0.0
+        self._label = ""
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    def begin(self, label: str) -> None:
+        self._label = label
+        if not self._console.is_interactive:
+            self.say(f"running: {label}")
+
+    def tick(self, steps: int) -> None:
+        if not self._console.is_interactive or self.elapsed - self._drawn < _SECONDS_BETWEEN_DRAWS:
+            return
+        self._drawn = self.elapsed
+        stage = f"step {steps}" if steps else "starting"
+        status = f"{self._drawn:.0f}/{self._budget:.0f} s  best {self._findings.speedup.value:.2f}x  {stage}"
+        status = f"{status}: {self._label}"[: self._console.width - _BAR - 1]
+        with contextlib.suppress(OSError):
+            self._bar.start()
+            self._console.show_cursor()  # or a killed tuner would leave it hidden
+            self._bar.update(self._task, completed=self._drawn, description=status, refresh=True)
+
+    def say(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            self._console.out(f"[{self.elapsed:4.0f} s] {text}", highlight=False)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._bar.live.stop()

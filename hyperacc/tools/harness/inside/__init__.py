@@ -7,16 +7,16 @@ import importlib
 import os
 
 from hyperacc.runtime.imports import when_imported
-from hyperacc.tools.harness.inside import frameworks, pinning, randomness
+from hyperacc.tools.harness.inside import patches, pinning
 from hyperacc.tools.harness.protocol import FOLDER_VARIABLE, Channel
 
 
 @functools.cache  # a virtual environment runs .pth lines twice
 def start() -> None:
     channel = Channel(os.environ[FOLDER_VARIABLE])
-    spec = channel.spec()
+    spec = channel.spec
     pinning.pin(spec)
-    randomness.seed(spec.derandomize)
-    frameworks.silence(channel.folder / "outputs")
-    when_imported("torch", lambda _: importlib.import_module(f"{__name__}.recorder").Recorder(channel, spec))
+    patches.seed(spec.derandomize)
+    patches.silence(channel.folder / "outputs")
+    when_imported("torch", lambda _: importlib.import_module(f"{__name__}.recorder").Recorder(channel))
     channel.send("started")

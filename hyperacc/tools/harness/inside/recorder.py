@@ -10,8 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
-import signal
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -26,8 +24,8 @@ from hyperacc import outcomes
 from hyperacc.hardware import devices
 from hyperacc.runtime import random_state, ranks
 from hyperacc.runtime.edits import Edits
-from hyperacc.tools.harness.inside import frameworks, pinning, randomness
-from hyperacc.tools.harness.protocol import CHECKED_STEPS, Channel, Facts, Spec
+from hyperacc.tools.harness.inside import patches, pinning
+from hyperacc.tools.harness.protocol import CHECKED_STEPS, Channel, Facts
 
 Call = Callable[..., Any]
 
@@ -83,12 +81,11 @@ def _guard_is_probing() -> bool:
 
 
 class Recorder:
-    def __init__(self, channel: Channel, spec: Spec) -> None:
-        self._channel, self._spec, self._edits = channel, spec, Edits()
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._spec, self._edits = channel, channel.spec, Edits()
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._steps = self._recorded = 0
         self._began = self._has_losses = self._in_backward = False
-        self._since = time.perf_counter()
         #: For each step since the last record, what `backward` was called on.
         self._losses: list[list[Tensor]] = [[]]
         self._norms: list[float] = []
@@ -100,9 +97,8 @@ class Recorder:
 
     def _parameters(self) -> list[Tensor]:
         alive = filter(None, (reference() for reference in self._optimizers))
-        return list(
-            dict.fromkeys(p for found in alive for group in found.param_groups for p in group["params"])
-        )
+        groups = [group for optimizer in alive for group in optimizer.param_groups]
+        return list(dict.fromkeys(p for group in groups for p in group["params"]))
 
     @functools.cached_property
     def _device(self) -> devices.Device:
@@ -136,7 +132,7 @@ class Recorder:
         if not self._began:
             self._begin()
         if self._spec.derandomize:
-            randomness.derandomize_modules(module)
+            patches.derandomize_modules(module.modules())
         elif self._spec.watch_precision:
             self._precisions |= _precisions(module.parameters(recurse=False), self._device)
         else:
@@ -150,9 +146,9 @@ class Recorder:
         if self._spec.perturb:
             _perturb(parameters)
         if self._spec.derandomize:
-            randomness.derandomize_functions()
-        self._send("ready", group=os.getpgrp())
-        self._wait()
+            patches.derandomize_functions()
+        self._send("ready")
+        self._channel.wait(self._steps)
 
     def _backward(self, backward: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self._in_backward or _guard_is_probing():  # reentrant checkpointing calls it again
@@ -191,11 +187,11 @@ class Recorder:
         facts.device, facts.is_host, facts.has_graphs = device.kind, device.is_host, device.has_graphs
         facts.is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         facts.batches_per_step = max(1, len(self._losses[-1]))
-        facts.length, facts.precisions = frameworks.job_length(), sorted(self._precisions)
+        facts.length, facts.precisions = patches.job_length(), sorted(self._precisions)
 
     def _record(self) -> None:
         self._device.synchronize()
-        seconds = time.perf_counter() - self._since
+        seconds = time.perf_counter() - self._channel.resumed
         record: dict[str, object] = {"steps": self._steps, "seconds_per_step": seconds / len(self._losses)}
         record["losses"] = [sum(map(float, step)) for step in self._losses]
         if self._steps <= CHECKED_STEPS:
@@ -209,15 +205,8 @@ class Recorder:
             record["facts"] = vars(facts)
         self._send("steps", **record)
         self._losses, self._norms, self._recorded = [], [], self._steps
-        self._wait()
+        self._channel.wait(self._steps)
 
     def _send(self, kind: str, **content: object) -> None:
         if ranks.current().rank == 0:
             self._channel.send(kind, **content)
-
-    def _wait(self) -> None:
-        # Workers that loaded ahead during another trial's turn would make loading look free.
-        while self._spec.freeze and self._steps >= self._channel.allowed():
-            os.killpg(0, signal.SIGSTOP)
-        self._channel.wait(self._steps)
-        self._since = time.perf_counter()

@@ -1,22 +1,30 @@
-"""Switches off the frameworks' checkpoints and loggers, and ends a trial where their training ends."""
+"""Patches the job for a trial: no checkpoints or loggers, fixed seeds, and if asked no randomness at all."""
 
 from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import math
 import os
-from collections.abc import Callable
+import random
+import re
+import zlib
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from hyperacc.callbacks.flavours import PACKAGES
 from hyperacc.compat.transformers import SAVE_CHECKPOINT
+from hyperacc.runtime import random_state, ranks
 from hyperacc.runtime.edits import Edits
 from hyperacc.runtime.imports import when_imported
 
 Call = Callable[..., Any]
+
+_RATE = re.compile(r"dropout|drop_?(prob|path|rate)|layerdrop|p?drop$")
+_DROPS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
 _edits = Edits()
 #: For each trainer that has begun to train, a function that gives its remaining steps.
@@ -98,3 +106,65 @@ def _transformers(module: ModuleType) -> None:
     _edits.wrap(module.Trainer, "__init__", init)
     _end_after(module.Trainer, "train", lambda trainer: trainer.state.max_steps - trainer.state.global_step)
     _skip(module.Trainer, SAVE_CHECKPOINT.name, "save_model", "save_state", "push_to_hub")
+
+
+def seed(derandomize: bool) -> None:
+    """Seed each library as it is imported. A seed that the script sets later wins."""
+    number = ranks.current().rank
+    numbers = itertools.count(1000 * number)
+
+    def numpy(module: ModuleType) -> None:
+        module.seed(number)
+        _edits.wrap(
+            module, "default_rng", lambda make, seed=None: make(next(numbers) if seed is None else seed)
+        )
+
+    random.seed(number)
+    when_imported("numpy.random", numpy)
+    when_imported("torch", lambda torch: torch.manual_seed(number))
+    if derandomize:
+        when_imported("torch", _seed_batches)
+
+
+def _seed_batches(_: ModuleType) -> None:
+    """Make a batch's augmentation depend on its indices alone, whichever process loads it."""
+    from hyperacc.compat.torch.dataloader import map_fetcher
+
+    def fetch(original: Call, fetcher: object, indices: object) -> object:
+        with random_state.preserved():
+            random_state.seed(zlib.crc32(repr(indices).encode()))
+            return original(fetcher, indices)
+
+    if fetcher := map_fetcher():
+        _edits.wrap(fetcher, "fetch", fetch)
+
+
+def derandomize_functions() -> None:
+    """Dropout drops nothing, and other noise no longer depends on the layout or the compiler."""
+    import torch
+    from torch.nn import functional
+
+    from hyperacc.compat.torch.compiler import inductor_config
+
+    def attend(original: Call, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > 4:  # dropout_p is the fifth
+            return original(*args[:4], 0.0, *args[5:], **kwargs)
+        return original(*args, **{**kwargs, "dropout_p": 0.0})
+
+    def noise(original: Call, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **{**kwargs, "memory_format": torch.contiguous_format})
+
+    for name in _DROPS:
+        _edits.wrap(functional, name, lambda original, input, *args, **kwargs: input)
+    _edits.wrap(functional, "scaled_dot_product_attention", attend)
+    for name in ("rand_like", "randn_like"):
+        _edits.wrap(torch, name, noise)
+    inductor_config().fallback_random = True
+
+
+def derandomize_modules(modules: Iterable[object]) -> None:
+    for module in modules:
+        drops = any(word in type(module).__name__ for word in ("Drop", "StochasticDepth"))
+        for name, value in vars(module).items():
+            if isinstance(value, float) and (_RATE.search(name) or (drops and name == "p")):
+                vars(module)[name] = 0.0
