@@ -13,6 +13,7 @@ import os
 import select
 import signal
 import time
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -79,7 +80,7 @@ class Facts:
     peak_bytes: int = 0
     #: hyperacc's report, and the job's own choices of options that the trial ignored.
     report: dict[str, Any] = field(default_factory=dict)
-    overrides: dict[str, tuple[Any, str]] = field(default_factory=dict)
+    overrides: Mapping[str, tuple[object, str]] = field(default_factory=dict)
 
 
 @dataclass

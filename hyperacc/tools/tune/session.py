@@ -95,7 +95,7 @@ def _obstacles(findings: Findings, out: str) -> Iterator[str]:
         yield f"{DISABLE} is set. Trials ignored it, and the plan has no effect until you unset it."
     overrides = findings.stock.facts.overrides if findings.stock else {}
     own, _ = overrides.get("config", (None, None))
-    if own and os.path.realpath(own) != out:
+    if own and os.path.realpath(str(own)) != out:
         yield f"The script names {own} as its config and reads no other. Put the plan there with --out."
     existing = resolve(config=out if config.holds_options(out) else "", environ={})
     for name in filter(existing.enabled, plans.OPT_IN):
