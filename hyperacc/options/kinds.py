@@ -21,7 +21,7 @@ class Kind:
     #: What is allowed, in words.
     allowed: str
     #: Returns the value, or raises ValueError.
-    parse: Callable[[Any], Any]
+    parse: Callable[[object], Any]
     #: Spellings to suggest after a typing mistake.
     words: tuple[str, ...] = ()
 
@@ -46,36 +46,36 @@ def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     return f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
 
 
-def _boolean(value: Any) -> bool:
+def _boolean(value: object) -> bool:
     word = str(value).lower()
     if word not in _TRUE + _FALSE:
         raise ValueError(value)
     return word in _TRUE
 
 
-def _switch(value: Any) -> str:
+def _switch(value: object) -> str:
     if str(value).lower() == AUTO:
         return AUTO
     return ON if _boolean(value) else OFF
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if not isinstance(value, str) or "\0" in value:
         raise ValueError(value)
     return value
 
 
-def _path(value: Any) -> str:
+def _path(value: object) -> str:
     return os.path.expanduser(_text(os.fspath(value) if isinstance(value, os.PathLike) else value))
 
 
-def _file_name(value: Any) -> str:
+def _file_name(value: object) -> str:
     if {"/", os.sep} & set(_text(value)):
         raise ValueError(value)
-    return value
+    return _text(value)
 
 
-def _ranks(value: Any) -> list[int]:
+def _ranks(value: object) -> list[int]:
     if isinstance(value, str):
         value = value.removeprefix("[").removesuffix("]").replace(",", " ").split()
     items = value if isinstance(value, list | tuple | set | range) else [value]
@@ -89,7 +89,7 @@ def choice(*words: str) -> Kind:
     def plain(word: str) -> str:
         return word.lower().replace("_", "-")
 
-    def parse(value: Any) -> str:
+    def parse(value: object) -> str:
         for word in words:
             if plain(word) == plain(_text(value)):
                 return word
@@ -99,7 +99,7 @@ def choice(*words: str) -> Kind:
 
 
 def integer(least: int | None = None, most: int | None = None, *, nonzero: bool = False) -> Kind:
-    def parse(value: Any) -> int:
+    def parse(value: object) -> int:
         if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
             raise ValueError(value)
         try:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import reprlib
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from hyperacc.errors import ConfigError
 from hyperacc.options.kinds import AUTO, BOOLEAN, OFF, ON, Kind, suggestion
 from hyperacc.options.sections import SECTIONS, check_window, recorder_entries
+from hyperacc.options.sources import DEFAULT, KEYWORD, Entry, Origin, Source
 from hyperacc.options.table import FEATURES, OPTIONS, SETTINGS, Feature
 
 DISABLE, CONFIG = "HA_DISABLE", "HA_CONFIG"
@@ -19,20 +20,25 @@ DISABLE, CONFIG = "HA_DISABLE", "HA_CONFIG"
 LAUNCHED = "HYPERACC_LAUNCHED"
 #: Set by `accelerate launch --config` when the user has not chosen a number of CPU threads.
 THREADS_UNSET = "HYPERACC_THREADS_UNSET"
-_DEFAULT = "default"
-_MASTER_SOURCES = ("HA_USE_ALL", "all (", "all_hooks (")
 
+ConfigPath = str | os.PathLike[str]
 #: For each option that one source sets: its value, and where that came from.
-Layer = dict[str, tuple[Any, str]]
+Layer = dict[str, tuple[Any, Source]]
 
 
 @dataclass(frozen=True)
 class Options:
     values: Mapping[str, Any]
-    sources: Mapping[str, str]
+    sources: Mapping[str, Source]
     warnings: tuple[str, ...] = ()
     #: Auto admits every kernel that is right, so that a check sees all that a run could choose.
     skips_timing: bool = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # An older release pickled its sources as plain text, and lacked some options. Those stay off.
+        older = _options(_defaults() | {feature.name: (OFF, DEFAULT) for feature in FEATURES})
+        vars(self).update(state)
+        vars(self).update(values={**older.values, **self.values}, sources={**older.sources, **self.sources})
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
@@ -44,7 +50,7 @@ class Options:
         return self.values[feature] == ON
 
     def was_set(self, setting: str) -> bool:
-        return self.sources[setting] != _DEFAULT
+        return self.sources[setting] != DEFAULT
 
     @property
     def any_enabled(self) -> bool:
@@ -64,6 +70,17 @@ class Options:
         return self.any_enabled or self.diagnoses
 
 
+#: Given what a caller asked for, and the `config` that it named, returns the options to use instead.
+Pin = Callable[[Options, ConfigPath | None], Options]
+_pin: Pin | None = None
+
+
+def pin_options(pin: Pin | None) -> None:
+    """Let `pin` have the last word on every `resolve` in this process, as a trial needs. None ends that."""
+    global _pin
+    _pin = pin
+
+
 def is_disabled(environ: Mapping[str, str] = os.environ) -> bool:
     return bool(_parse(BOOLEAN, DISABLE, environ.get(DISABLE), "variable"))
 
@@ -74,26 +91,28 @@ def is_launched() -> bool:
 
 def resolve(
     keywords: Mapping[str, Any] | None = None,
-    config: str | os.PathLike[str] | None = None,
+    config: ConfigPath | None = None,
     *,
     default_set: bool = True,
     environ: Mapping[str, str] = os.environ,
+    pinned: bool = True,
 ) -> Options:
-    """The effective options. `default_set` is the entry point's own default for the default set."""
-    given = _layer((name, value, "keyword") for name, value in (keywords or {}).items())
+    """The effective options. `default_set` is the entry point's own default for the default set.
+
+    `pinned=False` ignores `pin_options`.
+    """
+    given = _layer(Entry(name, value, KEYWORD) for name, value in (keywords or {}).items())
     if is_disabled(environ):
         # The way out must work even when a variable or the file is broken.
-        off: Layer = {feature.name: (OFF, DISABLE) for feature in FEATURES}
-        return _options(_defaults() | off, ())
-    variables = _variables(environ)
-    file, warnings = _file(config if config is not None else environ.get(CONFIG, "").strip())
-    chosen = _defaults() | file | variables | given
-    for feature in FEATURES:
-        if feature.name not in chosen:
-            chosen[feature.name] = _inherit(feature, (given, file, variables), default_set)
-    options = _options(chosen, (*warnings, *_near_misses(environ)))
-    check_window(options.values, options.sources)
-    return options
+        off = OFF, Source(DISABLE, Origin.VARIABLE)
+        options = _options(_defaults() | {feature.name: off for feature in FEATURES})
+    else:
+        variables = _variables(environ)
+        file, warnings = _file(config if config is not None else environ.get(CONFIG, "").strip())
+        inherited = {f.name: _inherit(f, (given, file, variables), default_set) for f in FEATURES}
+        options = _options(_defaults() | inherited | file | variables | given, *warnings, *_typos(environ))
+        check_window(options.values, options.sources)
+    return _pin(options, config) if _pin and pinned else options
 
 
 def for_framework(feature: str) -> Options | None:
@@ -105,32 +124,32 @@ def for_framework(feature: str) -> Options | None:
     if options.is_on(feature):
         return resolve()
     through_shim = "hyperacc.auto" in sys.modules and options.active
-    turned_off = options.was_set(feature) and not options.sources[feature].startswith(_MASTER_SOURCES)
+    turned_off = options.was_set(feature) and not options.sources[feature].inherited
     return options if options.enabled(feature) or (through_shim and not turned_off) else None
 
 
 def _defaults() -> Layer:
-    return {setting.name: (setting.default, _DEFAULT) for setting in SETTINGS}
+    return {setting.name: (setting.default, DEFAULT) for setting in SETTINGS}
 
 
-def _options(chosen: Layer, warnings: tuple[str, ...]) -> Options:
+def _options(chosen: Layer, *warnings: str) -> Options:
     names = [option.name for group in (FEATURES, SETTINGS) for option in group]
     return Options({n: chosen[n][0] for n in names}, {n: chosen[n][1] for n in names}, warnings)
 
 
-def _inherit(feature: Feature, layers: Iterable[Layer], default_set: bool) -> tuple[str, str]:
+def _inherit(feature: Feature, layers: Iterable[Layer], default_set: bool) -> tuple[str, Source]:
     if not feature.in_default_set:
-        return OFF, _DEFAULT
+        return OFF, DEFAULT
     for layer in layers:
         for master in ("all_hooks", "all") if feature.hook else ("all",):
             if master in layer:
                 value, source = layer[master]
-                label = source if source.startswith("HA_") else f"{master} ({source})"
-                return (OFF if value == OFF else AUTO), label
-    return (AUTO if default_set else OFF), _DEFAULT
+                text = source if source.origin is Origin.VARIABLE else f"{master} ({source})"
+                return (OFF if value == OFF else AUTO), Source(text, source.origin, inherited=True)
+    return (AUTO if default_set else OFF), DEFAULT
 
 
-def _parse(kind: Kind, name: str, value: Any, place: str) -> Any:
+def _parse(kind: Kind, name: str, value: object, place: str) -> Any:
     """The value, or None when it is empty."""
     if isinstance(value, str):
         value = value.strip() or None
@@ -144,18 +163,22 @@ def _parse(kind: Kind, name: str, value: Any, place: str) -> Any:
         raise ConfigError(f"{place}: {name} cannot be {shown}. Allowed: {kind.allowed}.{hint}") from None
 
 
-def _flat(entries: Iterable[tuple[str, Any, str]]) -> Iterator[tuple[str, Any, str]]:
-    """Opens each section into entries named "section.key"."""
-    for name, value, place in entries:
+def _flat(entries: Iterable[Entry]) -> Iterator[tuple[str, object, Source]]:
+    """Opens each section into options named "section.key"."""
+    for entry in entries:
+        name, value, source = entry.key, entry.value, entry.source
         if name not in SECTIONS:
-            yield name, value, place
+            yield name, value, source
         elif isinstance(value, Mapping):
             for key, inner in value.items():
-                # A file's entries know their own line.
-                content, where = (inner.value, inner.place) if hasattr(inner, "place") else (inner, place)
-                yield f"{name}.{key}", content, where
+                if isinstance(inner, Entry):  # from a file, so it has a line of its own
+                    yield f"{name}.{key}", inner.value, inner.source
+                else:
+                    yield f"{name}.{key}", inner, source
         elif value is not None:
-            raise ConfigError(f"{place}: {name} cannot be {reprlib.repr(value)}. Allowed: a section of keys.")
+            raise ConfigError(
+                f"{source}: {name} cannot be {reprlib.repr(value)}. Allowed: a section of keys."
+            )
 
 
 def _hint(name: str) -> str:
@@ -169,13 +192,13 @@ def _hint(name: str) -> str:
     return suggestion(name, names) or f" The options are: {', '.join(names)}."
 
 
-def _layer(entries: Iterable[tuple[str, Any, str]]) -> Layer:
+def _layer(entries: Iterable[Entry]) -> Layer:
     layer: Layer = {}
-    for name, value, place in _flat(entries):
+    for name, value, source in _flat(entries):
         if name not in OPTIONS:
-            raise ConfigError(f"{place}: unknown option {name[:80]!r}.{_hint(name)}")
-        if (parsed := _parse(OPTIONS[name].kind, name, value, place)) is not None:
-            layer[name] = parsed, place
+            raise ConfigError(f"{source}: unknown option {name[:80]!r}.{_hint(name)}")
+        if (parsed := _parse(OPTIONS[name].kind, name, value, source)) is not None:
+            layer[name] = parsed, source
     return layer
 
 
@@ -184,28 +207,28 @@ def _variables(environ: Mapping[str, str]) -> Layer:
     for option in OPTIONS.values():
         parsed = _parse(option.kind, option.variable, environ.get(option.variable), "variable")
         if parsed is not None:
-            layer[option.name] = parsed, option.variable
+            layer[option.name] = parsed, Source(option.variable, Origin.VARIABLE)
     return layer
 
 
-def _file(path: str | os.PathLike[str]) -> tuple[Layer, list[str]]:
+def _file(path: ConfigPath) -> tuple[Layer, list[str]]:
     """What the file sets, and warnings about it."""
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"keyword: config cannot be {reprlib.repr(path)}. Allowed: a YAML or TOML path.")
     if not path:
         return {}, []
-    from hyperacc.options.files import read_options  # PyYAML is slow to import
+    from hyperacc.options.files import read_options  # the parsers are slow to import
 
     ours, warnings = [], []
     for entry in read_options(path):
         if entry.key in OPTIONS or not entry.shared:
-            ours.append((entry.key, entry.value, entry.place))
+            ours.append(entry)
         elif hint := suggestion(entry.key, OPTIONS, cutoff=0.93):
-            warnings.append(f"{entry.place}: {entry.key} is not a hyperacc option and has no effect.{hint}")
+            warnings.append(f"{entry.source}: {entry.key} is not a hyperacc option and has no effect.{hint}")
     return _layer(ours), warnings
 
 
-def _near_misses(environ: Mapping[str, str]) -> tuple[str, ...]:
+def _typos(environ: Mapping[str, str]) -> list[str]:
     """Warnings about variables that look like mistyped ones of ours. Other software uses HA_ too."""
     ours = {DISABLE, CONFIG, *(option.variable for option in OPTIONS.values())}
     warnings = []
@@ -215,4 +238,4 @@ def _near_misses(environ: Mapping[str, str]) -> tuple[str, ...]:
             hint = suggestion(with_use if with_use in ours else name, ours, cutoff=0.88)
             if hint:
                 warnings.append(f"{name} is not a hyperacc variable and has no effect.{hint}")
-    return tuple(warnings)
+    return warnings

@@ -11,12 +11,11 @@ import shutil
 import sys
 import tempfile
 
-import yaml
-
 from hyperacc.errors import ConfigError
-from hyperacc.options import files, resolve
+from hyperacc.options import files, resolve, yaml11
 from hyperacc.options.resolve import CONFIG, LAUNCHED, THREADS_UNSET
 from hyperacc.options.sections import SECTIONS
+from hyperacc.options.sources import plain_key
 
 _OURS, _THEIRS = "--config", "--config_file"
 _FLAGS = (_OURS, _THEIRS, "--config-file")
@@ -84,21 +83,22 @@ def _take_section(path: str, must_be_ours: bool) -> list[str] | None:
     if files.is_toml(path):
         resolve(config=path)
         return []
-    root = files.compose_yaml(path, text)
-    keys = [files.plain_key(str(key.value)) for key, _ in (root.value if root else [])]
-    ours = {files.SECTION, *SECTIONS}
-    if root is None or not (files.SECTION in keys or (must_be_ours and keys and ours >= set(keys))):
+    root = yaml11.compose(path, text)
+    pairs = [(plain_key(str(key.value)), key, value) for key, value in root.value]
+    names, ours = {name for name, _, _ in pairs}, {files.SECTION, *SECTIONS}
+    if not (files.SECTION in names or (must_be_ours and names and names <= ours)):
         return None
-    rest = [pair for key, pair in zip(keys, root.value, strict=True) if key not in ours]
     resolve(config=path)
-    if not rest:
+    if names <= ours:
         return []
-    root.value = rest
-    for key, _ in rest:
-        key.value = files.plain_key(str(key.value))
+    root.value = []
+    for name, key, value in pairs:
+        if name not in ours:
+            key.value = name
+            root.value.append((key, value))
     folder = tempfile.mkdtemp(prefix="hyperacc-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     copy = os.path.join(folder, os.path.splitext(os.path.basename(path))[0] + ".yaml")
     with open(copy, "w", encoding="utf-8") as file:
-        yaml.serialize(root, file)
+        yaml11.Yaml().serialize(root, file)
     return [_THEIRS, copy]

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from hyperacc.cli import main
 from hyperacc.hardware import limits, topology
@@ -39,6 +40,21 @@ def test_our_section_is_taken_out_and_the_scripts_own_flag_is_kept(flag, rewrite
     assert arguments == ["--num_processes", "1", "--config_file", "--cpu", "train.py", "--config", "own.yaml"]
     assert rest.read_text() == "distributed_type: 'NO'\nmixed_precision: bf16\n"
     assert config == str(Path("a b.yaml").absolute())
+
+
+def test_accelerate_reads_its_keys_as_it_would_have(rewrite):
+    text = """\
+hyperacc: {gc: &off off, comm: &comm {preset: rl}}
+words: [on, NO, 'NO', !!str yes, y, 010, 0o10, 1e3, 12:30, 2020-01-01, ~, "é"]
+debug: *off
+deepspeed_config:
+  <<: *comm
+  empty:
+"""
+    Path("a.yaml").write_text(text, encoding="utf-8")
+    (_, rest, _), _ = rewrite("--config", "a.yaml", "train.py")
+    expected = {key: value for key, value in yaml.safe_load(text).items() if key != "hyperacc"}
+    assert yaml.safe_load(Path(rest).read_bytes()) == expected
 
 
 def test_a_file_with_only_our_section(rewrite):

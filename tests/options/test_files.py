@@ -1,11 +1,13 @@
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hyperacc import ConfigError
 from hyperacc.options import resolve
+from tests.helpers import python
 
 YAML = "# café\nhyperacc:\n  compile: true\n  compile_mode: max-autotune\n  gc_gen0: 010\n"
 TOML = '# café\n[hyperacc]\ncompile = true\ncompile_mode = "max-autotune"\ngc_gen0 = 10\n'
@@ -26,6 +28,11 @@ def read(name, content):
         lambda text: text.replace(" ", "\xa0"),
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.encode("utf-32"),
+        lambda text: f"\ufeff{text}".encode("utf-16-be"),
+        lambda text: f"\ufeff{text}".encode("utf-32-be"),
+        lambda text: text.encode("utf-16-le"),
+        lambda text: text + "\x1a",
         lambda text: text.encode("cp1252"),
         lambda text: text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", " \t\r"),
@@ -36,6 +43,40 @@ def read(name, content):
 def test_a_file_as_people_save_it_reads_like_a_clean_one(name, text, save):
     options = read(name, save(text))
     assert (options["compile"], options["compile_mode"], options["gc_gen0"]) == ("on", "max-autotune", 10)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "%YAML 1.0\n---\nhyperacc: {report: a}",
+        "%YAML 1.3\n%TAG !e! tag:e,2000:\n--- !!map\nhyperacc: {report: !!str 010}\n...\n",
+        "hyperacc: {report: http://a/b}",
+        "hyperacc: {gc:, report: a:b, strict:}",
+        'hyperacc: {profiling:{profile_ranks:[0,1]},"report":a}',
+        "name: &key report\nhyperacc:\n  *key: a",
+        "hyperacc:\x85  report: a # comment\u2028  gc: off",
+        "a: &a x\u2028hyperacc: {report: *a\u2028}",
+    ],
+)
+def test_yaml_ends_its_tokens_where_pyyaml_does(text):
+    assert read("a.yaml", text)["report"] == yaml.safe_load(text)["hyperacc"]["report"]
+
+
+def test_an_alias_means_the_last_anchor_of_its_name(recwarn):
+    assert read("a.yaml", "a: &x on\nb: &x off\nhyperacc: {gc: *x}")["gc"] == "off"
+    assert not recwarn
+
+
+def test_only_a_yaml_file_loads_a_yaml_library():
+    Path("a.toml").write_text(TOML)
+    Path("a.yaml").write_text(YAML)
+    done = python("""
+        import sys, hyperacc.auto, hyperacc.engine
+        for config in (None, "a.toml", "a.yaml"):
+            hyperacc.options.resolve(config=config)
+            print(*{"yaml", "ruamel.yaml"} & sys.modules.keys())
+    """)
+    assert done.stdout == "\n\nruamel.yaml\n"
 
 
 def test_other_sections_are_ignored():
@@ -62,7 +103,7 @@ def test_empty_files_and_merge_keys():
         ("a.yaml", "gc:\n  mode: custom\n", "gc cannot be a section"),
         ("a.yaml", "gc: on\n---\ngc: off\n", "line 3: a second YAML document"),
         ("a.yaml", "report: café.json\n".encode("cp1252"), "line 1: the value of 'report' is not UTF-8"),
-        ("a.yaml", "gc: on".encode("utf-16-le"), "NUL byte"),
+        ("a.yaml", "gc: on\n\0", "line 2: holds a NUL byte"),
         ("a.yaml", "a: &a [*a]\n", "aliases expand"),
         pytest.param("a.yaml", BOMB, "aliases expand", id="bomb"),
         pytest.param("a.yaml", "a: " + "[" * 5000, "nested too deeply", id="deep"),

@@ -1,3 +1,4 @@
+import pickle
 from pathlib import Path
 
 import pytest
@@ -5,7 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hyperacc import ConfigError
-from hyperacc.options import FEATURES, page, resolve
+from hyperacc.options import FEATURES, page, pin_options, resolve
+from hyperacc.options.resolve import for_framework
+from hyperacc.options.sources import Origin
 from hyperacc.options.table import OPTIONS
 from tests.helpers import ROOT, python
 
@@ -27,6 +30,38 @@ def test_each_source_beats_those_below_it():
     assert options.sources["gc_gen0"] == "a.yaml, line 2"
     assert resolve({"rmsnorm": False}, environ=environ)["rmsnorm"] == "off"
     assert not resolve({"rmsnorm": True}, environ=environ | {"HA_DISABLE": "1"}).any_enabled
+
+
+@pytest.mark.parametrize(
+    ("keywords", "environ", "expected"),
+    [
+        ({}, {}, ("default", Origin.DEFAULT, False)),
+        ({"rope": True}, {}, ("keyword", Origin.KEYWORD, False)),
+        ({"all": True}, {}, ("all (keyword)", Origin.KEYWORD, True)),
+        ({}, {"HA_USE_ROPE": "1"}, ("HA_USE_ROPE", Origin.VARIABLE, False)),
+        ({}, {"HA_USE_ALL": "1"}, ("HA_USE_ALL", Origin.VARIABLE, True)),
+        ({}, {"HA_CONFIG": "HA_a.yaml"}, ("all_hooks (HA_a.yaml, line 1)", Origin.FILE, True)),
+    ],
+)
+def test_a_source_is_text_with_an_origin_and_both_survive_a_pickle(keywords, environ, expected):
+    Path("HA_a.yaml").write_text("all_hooks: on\n")
+    options = resolve(keywords, environ=environ)
+    copy = pickle.loads(pickle.dumps(options))
+    assert copy == options
+    for source in (options.sources["rope"], copy.sources["rope"]):
+        assert (f"{source}", source.origin, source.inherited) == expected
+
+
+def test_a_pin_has_the_last_word_until_it_is_removed():
+    asked, fixed = [], resolve({"lightning": True, "gc_gen0": 1})
+    pin_options(lambda options, config: asked.append((options["gc_gen0"], config)) or fixed)
+    try:
+        assert resolve({"gc_gen0": 2}, "") is fixed and asked == [(2, "")]
+        assert resolve(environ={"HA_DISABLE": "1"}) is for_framework("lightning") is fixed
+        assert resolve({"gc_gen0": 2}, pinned=False)["gc_gen0"] == 2
+    finally:
+        pin_options(None)
+    assert resolve({"gc_gen0": 2})["gc_gen0"] == 2
 
 
 def test_disable_works_beside_a_broken_file_and_variable():

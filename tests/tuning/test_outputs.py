@@ -18,6 +18,7 @@ from hyperacc.options.resolve import for_framework
 from hyperacc.startup import launch
 from hyperacc.tools.tune import config, page, summary
 from hyperacc.tools.tune.findings import Findings
+from tests.helpers import ROOT
 from tests.tuning.simulation import World
 
 OUT = Path("hyperacc.yaml")
@@ -122,6 +123,57 @@ def test_other_layouts(findings, text, own, others):
         assert (comment in OUT.read_bytes()) == (comment in text)
 
 
+def test_a_plan_of_the_first_release_is_replaced():
+    OUT.write_bytes((ROOT / "tests/data/release_1/plan.yaml").read_bytes() + b"  strict: on\n")
+    config.write(str(OUT), Findings(["other"]))
+    assert OUT.read_text().splitlines() == [
+        "hyperacc:",
+        "  # tune: other",
+        f"  # tune: {summary.headline(Findings(['other']))}",
+        "  version: 1",
+        "  all: off  # tune: whatever is not named here is off",
+        "  dataloader: off  # tune: as measured",
+        "  malloc: off  # tune: as measured",
+        "  strict: on",
+    ]
+
+
+STYLED = b"""\
+%YAML 1.1
+# above
+---
+base:    &base {rope: on, strict: Yes}
+ids:
+      -   010
+hyperacc: # caf\xe9
+   <<: *base
+   gc_gen0: &seven 07   # octal to others
+
+   # between
+   gc_monitor: True
+   compile_backend: "eager"
+   profiling:
+      profile_ranks:
+         - 0
+
+# below
+copy: [*seven,   'NO', off]
+...
+"""
+
+
+def test_the_users_lines_keep_their_spelling_and_meaning(findings):
+    OUT.write_bytes(STYLED)
+    config.write(str(OUT), findings)
+    once = OUT.read_bytes()
+    users = [line for line in once.splitlines() if b"# tune:" not in line and line != b"   version: 1"]
+    assert users == STYLED.splitlines()
+    options = resolve(config=OUT)
+    assert (options["gc_gen0"], options["strict"], options["rope"]) == (7, True, "off")
+    config.write(str(OUT), findings)
+    assert OUT.read_bytes() == once
+
+
 def test_a_link_stays_a_link(findings):
     OUT.symlink_to("real.yaml")
     config.write(str(OUT), findings)
@@ -159,6 +211,8 @@ def test_any_command_stays_a_comment(command):
         ([], "hyperacc:\n  mallok: on", "Did you mean 'malloc'"),
         ([], "hyperacc:\n  version: 2", "newer hyperacc"),
         ([], '{"distributed_type": "NO"}', "cannot edit this layout"),
+        ([], "hyperacc:\n  all: &on on\ndebug: *on", "cannot edit this layout"),
+        ([], "hyperacc: {gc: off, # would be lost\n  strict: on}", "cannot edit this layout"),
     ],
 )
 def test_what_would_fail_later_is_refused_before_any_trial(flags, text, message, capsys):

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import codecs
+import io
+import json
 import os
 import re
 import shlex
 import tempfile
+import textwrap
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel import yaml
+from ruamel.yaml.nodes import MappingNode, Node
 
 from hyperacc.errors import ConfigError
-from hyperacc.options import files, resolve
+from hyperacc.options import files, resolve, yaml11
 from hyperacc.options.kinds import AUTO, OFF
+from hyperacc.options.sources import Entry, plain_key
 from hyperacc.options.table import OPTIONS
 from hyperacc.tools.tune import plans, saving, summary
 from hyperacc.tools.tune.findings import KEPT, NO_EFFECT, SUGGESTED, Findings
@@ -22,10 +26,6 @@ from hyperacc.tools.tune.plans import Plan
 
 #: Starts each comment of ours, so that the next run replaces it and no other.
 MARK = "# tune:"
-_VERSION = {"version": 1}
-_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
-_COMMENT = re.compile(r"(?<=\s)#.*")
-_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
 
 
 def check(path: str) -> None:
@@ -38,157 +38,164 @@ def check(path: str) -> None:
 
 def holds_options(path: str) -> bool:
     """False for a file that is missing, or has only another tool's keys."""
-    return os.path.isfile(path) and bool(_Editor(path, files.read_text(path), []).options())
+    options, _ = _read(path)
+    return bool(options)
 
 
 def write(path: str, findings: Findings) -> None:
-    remarks = {"all": "whatever is not named here is off"} | dict.fromkeys(
-        plans.WAYS_IN, "only attaches to it"
-    )
+    remarks = dict.fromkeys(plans.WAYS_IN, "only attaches to it")
+    remarks |= {"version": "", "all": "whatever is not named here is off"}
     header = [shlex.join(findings.command), summary.headline(findings)]
     for row in findings.rows:
         figure = f", {row.speedup}" if row.speedup else ""
         if row.verdict == KEPT and len(row.change.keys() & OPTIONS.keys() - {plans.WORKERS, plans.MODE}) == 1:
             remarks[next(iter(row.change))] = ", ".join(filter(None, [str(row.speedup or ""), row.note]))
         elif row.verdict not in (KEPT, NO_EFFECT):
-            how = f": add `{row.name}: on`" * (row.verdict == SUGGESTED)
+            how = f": add `{row.name}: on`" if row.verdict == SUGGESTED else ""
             header.append(f"{row.name}: {row.verdict}{figure}{how}")
     saving.write(path, _merged(path, plans.options_of(findings.plan), remarks, header))
+
+
+def _read(path: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The file's options and its other keys. Raises ConfigError if the options are not valid."""
+    top = _plain(files.read_entries(path)) if os.path.isfile(os.path.expanduser(path)) else {}
+    # A file without the section holds either options or another tool's keys, as Accelerate's does.
+    if files.SECTION not in top and top.keys().isdisjoint(OPTIONS):
+        return {}, top
+    resolve(config=path, environ={})
+    return (top.pop(files.SECTION) or {}, top) if files.SECTION in top else (top, {})
+
+
+def _plain(value: dict[str, Entry] | list[Any] | str | None) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(entry.value) for key, entry in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list) else value
+
+
+def _merged(path: str, plan: Plan, remarks: dict[str, str], header: list[str]) -> bytes:
+    """The file's new content. Only the section takes the round trip, which would reformat other keys."""
+    old, others = _read(path)
+    file = Path(path).expanduser()
+    data = file.read_bytes() if file.exists() else b""
+    encoding = json.detect_encoding(data)
+    errors = "surrogateescape" if "utf-8" in encoding else "replace"  # keeps a comment saved as cp1252
+    text = data.decode(encoding, errors).rstrip("\x1a")
+    newline = found[0] if (found := re.search(r"\r\n?|\n", text)) else "\n"
+    above, section, below = _split(path, text, newline, holds_options=bool(old))
+
+    marked = re.findall(rf"^ *([\w-]+) *:.*{MARK}", section, flags=re.M)
+    users = plans.without(old, set(marked) - set(plans.OPT_IN))
+    # What tune has just measured must not be undone by the file's own switches.
+    switches = {name: OFF for name in old if name in (*plans.DEFAULT_SET, "all_hooks") and name not in plan}
+    needed = (n for n in users if n in plans.ENABLING and resolve(config=path, environ={}).is_on(n))
+    options = plans.without({"version": files.FORMAT_VERSION} | plan | switches, needed)
+    for name in old.keys() - users.keys() - options.keys():
+        section = re.sub(rf"^ *{name} *:.*{MARK}.*\n", "", section, flags=re.M)
+
+    refusal = ConfigError(f"{path}: tune cannot edit this layout. Write it as indented `name: value` lines.")
+    try:
+        edited = _round_trip(section, options, remarks, header)
+    except (yaml.error.YAMLError, NotImplementedError):  # the latter for comments that it cannot place
+        raise refusal from None
+    data = (above + edited.replace("\n", newline) + below).encode(encoding, errors)
+    # YAML has more layouts than a round trip keeps, and none may cost a key or a comment.
+    comments = re.findall(rf"(?:^| )(?!{MARK})(#.*?)(?= *{MARK}|$)", section, flags=re.M)
+    expected = users | {name: str(value) for name, value in options.items()}
+    if _read_back(data) != (expected, others) or not all(comment in edited for comment in comments):
+        raise refusal
+    return data
+
+
+def _read_back(data: bytes) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    with tempfile.TemporaryDirectory() as folder:
+        (copy := Path(folder, "copy.yaml")).write_bytes(data)
+        try:
+            return _read(str(copy))
+        except ConfigError:
+            return None
+
+
+def _split(path: str, text: str, newline: str, holds_options: bool) -> tuple[str, str, str]:
+    """The text above the section, the section, and the text below. A missing section is made."""
+    lines = [line if line[-1] in "\r\n" else line + newline for line in io.StringIO(text, newline="")]
+    lines = ["" if line.lstrip().startswith(MARK) else line for line in lines]
+    parsed = files.read_text(path) if text else ""
+    root = yaml11.compose(path, parsed)
+    names = [plain_key(str(key.value)) for key, _ in root.value]
+    marks = [*(key.start_mark for key, _ in root.value), root.end_mark] if names else []
+    starts = [parsed.count("\n", 0, mark.index) for mark in marks]  # `mark.line` also counts U+2028
+    margin = " " * marks[0].column if marks else ""
+    title = f"{margin}{files.SECTION}:\n"
+    if files.SECTION in names:
+        start, end = starts[names.index(files.SECTION)], starts[names.index(files.SECTION) + 1]
+        section = lines[start:end]
+        # Blank lines, and comments that are not indented, belong to whatever follows.
+        while section and re.match(rf"\s*$|(?:{margin})?#", section[-1]):
+            section.pop()
+        return "".join(lines[:start]), files.tidy("".join(section)), "".join(lines[start + len(section) :])
+    if holds_options:
+        options = textwrap.indent(files.tidy("".join(lines[starts[0] : starts[-1]])), "  ")
+        return "".join(lines[: starts[0]]), title + options, "".join(lines[starts[-1] :])
+    gap = newline if lines and lines[-1].strip() else ""
+    return "".join(lines) + gap, title, ""
+
+
+class _Serializer(yaml.serializer.Serializer):
+    def anchor_node(self, node: Node) -> None:
+        """An anchor keeps its name, and stays even if its aliases are outside the section."""
+        super().anchor_node(node)
+        self.anchors[node] = node.anchor
+
+
+def _round_trip(section: str, options: Plan, remarks: dict[str, str], header: list[str]) -> str:
+    """The section with the options set. As nodes, values keep their spelling: `on`, `True`, `010`."""
+    margin = " " * (len(section) - len(section.lstrip(" ")))
+    # A line that is cut off again defines the anchors that stand above the section.
+    anchors = ", ".join(f"&{name} x" for name in re.findall(r"\*([\w-]+)", section))
+    text = f"anchors: [{anchors}]\n" + re.sub(f"^{margin}", "", section, flags=re.M)
+    editor = yaml11.Yaml(keep_comments=True)
+    editor.Serializer, editor.width = _Serializer, files.MAX_BYTES  # no line is folded
+    editor.reader.check_printable = lambda _: None  # `_read` has checked, and cp1252 comments must pass
+    root = editor.compose(text)
+    title, old = root.value[-1]
+    pairs = old.value if isinstance(old, MappingNode) else []
+    indent = pairs[0][0].start_mark.column if pairs and not old.flow_style else 2
+    body = MappingNode(yaml11.MAPPING_TAG, pairs, flow_style=False, comment=old.comment, anchor=old.anchor)
+    root.value[-1] = title, body
+    for name, value in options.items():
+        _set(body, name, str(value), remarks.get(name, "as measured"))
+    version = next(key for key, _ in pairs if key.value == "version")
+    beside, above, *_ = version.comment or (None, None)
+    version.comment = [beside, [*(above or []), *(_token(f"{_comment(line)}\n", indent) for line in header)]]
+    dash = indent if re.search(r"^( *)\S.*\n\1 +- ", text, flags=re.M) else 0  # are lists indented?
+    editor.indent(mapping=indent, sequence=dash + 2, offset=dash)
+    editor.serialize(root, stream := io.StringIO())
+    return textwrap.indent(stream.getvalue().partition("\n")[2], margin)
+
+
+def _set(body: MappingNode, name: str, text: str, remark: str) -> None:
+    """Replace or add one option. The user's comment beside it stays, in place of the remark."""
+    names = [plain_key(str(key.value)) for key, _ in body.value]
+    key, value = (yaml11.Yaml().compose(word) for word in (name, text))
+    comment = ""
+    if name in names:
+        old_key, old_value = body.value[names.index(name)]
+        key.comment = old_key.comment
+        if old_value.comment and old_value.comment[0]:
+            comment = old_value.comment[0].value
+        body.value[names.index(name)] = key, value
+    else:
+        body.value.append((key, value))
+    beside, _, below = comment.partition("\n")  # one token holds the comment lines that follow too
+    if not beside or MARK in beside:
+        beside = _comment(remark) if remark else ""
+    value.comment = [_token(f" {beside}\n{below}" if beside else f"\n{below}"), None]
+
+
+def _token(text: str, column: int = 0) -> yaml.tokens.CommentToken:
+    return yaml.tokens.CommentToken(text, yaml.error.CommentMark(column))
 
 
 def _comment(text: str) -> str:
     """One line of printable text, which every encoding of YAML can hold."""
     return f"{MARK} " + "".join(c if c.isprintable() and c != "\ufffd" else ascii(c)[1:-1] for c in text)
-
-
-def _merged(path: str, options: Plan, remarks: dict[str, str], header: list[str]) -> bytes:
-    file = Path(path).expanduser()
-    text = files.read_text(path) if file.exists() else ""
-    data = file.read_bytes() if file.exists() else b""
-    encoding = next((e for e in _ENCODINGS if data.startswith(codecs.encode("\ufeff", e))), None)
-    errors = "surrogateescape" if encoding in (None, "utf-8") else "replace"
-    lines = _LINE.findall(data.decode(encoding or "utf-8", errors).removeprefix("\ufeff").rstrip("\x1a"))
-    editor = _Editor(path, text, lines)
-    before = editor.options()
-    # What tune has just measured must not be undone by the file's own switches.
-    stale = {name: OFF for name in before if name in (*plans.DEFAULT_SET, "all_hooks")}
-    needed = (
-        n for n in editor.users_options() if n in plans.ENABLING and resolve(config=path, environ={}).is_on(n)
-    )
-    options = plans.without(_VERSION | options | plans.without(stale, options), needed)
-    edited = editor.edit(options, remarks, header)
-    data = (("\ufeff" if encoding else "") + edited).encode(encoding or "utf-8", errors)
-    _verify(path, data, editor.others(), editor.users_options() | {k: str(v) for k, v in options.items()})
-    return data
-
-
-def _plain(node: yaml.Node) -> Any:
-    if isinstance(node, yaml.MappingNode):
-        return {files.plain_key(str(_plain(key))): _plain(value) for key, value in node.value}
-    return [_plain(child) for child in node.value] if isinstance(node, yaml.SequenceNode) else node.value
-
-
-def _verify(path: str, data: bytes, others: dict[str, Any], options: dict[str, Any]) -> None:
-    """Read the new file back. YAML has more layouts than the editor knows, and none may lose a key."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(copy := os.path.join(folder, "copy.yaml")).write_bytes(data)
-        try:
-            after = _Editor(copy, files.read_text(copy), [])
-            intact = (after.others(), after.options()) == (others, options)
-        except ConfigError:
-            intact = False
-    if not intact:
-        raise ConfigError(f"{path}: tune cannot edit this layout. Write it as indented `name: value` lines.")
-
-
-class _Editor:
-    def __init__(self, path: str, text: str, lines: list[str]) -> None:
-        self._text, self._lines = text, lines
-        self._newline = next((line[len(line.rstrip("\r\n")) :] for line in lines[:1]), "") or "\n"
-        root = files.compose_yaml(path, text)
-        self._top = root.value if root else []
-        self._section = next((pair for pair in self._top if _name(pair) == files.SECTION), None)
-        # A file without the section holds either options or another tool's keys, as Accelerate's does.
-        self._bare = self._section is None and any(_name(pair) in OPTIONS for pair in self._top)
-        if self._section or self._bare:
-            resolve(config=path, environ={})
-        self._pairs = self._top if self._bare else (self._section and self._section[1].value) or []
-        self._pairs = self._pairs if isinstance(self._pairs, list) else []
-
-    def options(self) -> dict[str, Any]:
-        return {_name(pair): _plain(pair[1]) for pair in self._pairs}
-
-    def users_options(self) -> dict[str, Any]:
-        ours = [_name(pair) for pair in self._pairs if self._is_stale(pair)]
-        return plans.without(self.options(), ours)
-
-    def others(self) -> dict[str, Any]:
-        return {} if self._bare else {_name(p): _plain(p[1]) for p in self._top if p is not self._section}
-
-    def _line(self, mark: Any) -> int:
-        return self._text.count("\n", 0, mark.index)
-
-    def _is_stale(self, pair: Any) -> bool:
-        """True for a line that an earlier run wrote."""
-        return MARK in self._lines[self._line(pair[0].start_mark)] and _name(pair) not in plans.OPT_IN
-
-    def edit(self, options: Plan, remarks: dict[str, str], header: list[str]) -> str:
-        end = self._newline
-        lines = [line if line.endswith(("\n", "\r")) else line + end for line in self._lines]
-        margin = " " * (self._top[0][0].start_mark.column if self._top else 0)
-        indent = " " * self._pairs[0][0].start_mark.column if self._pairs else margin + "  "
-
-        def entry(name: str, own_comment: str | None = None) -> str:
-            remark = remarks.get(name, "" if name in _VERSION else "as measured")
-            comment = own_comment or (_comment(remark) if remark else "")
-            return f"{indent}{name}: {options[name]}{'  ' * bool(comment)}{comment}{end}"
-
-        pending = dict(options)
-        if self._section and getattr(self._section[1], "flow_style", False):
-            indent = margin + "  "
-            self._unfold(lines, indent, options)
-        else:
-            for pair in self._pairs:
-                at, name = self._line(pair[0].start_mark), _name(pair)
-                own = None if MARK in lines[at] else _COMMENT.search(lines[at].rstrip("\r\n"))
-                if own and name in pending:
-                    lines[at] = entry(name, own[0])
-                    del pending[name]
-                elif name in pending or self._is_stale(pair):
-                    lines[at] = entry(name) if name in pending else ""
-                    pending.pop(name, None)
-        block = [f"{indent}{_comment(line)}{end}" for line in header] + [entry(name) for name in pending]
-        lines = ["" if line.lstrip().startswith(MARK) else line for line in lines]
-        title = f"{margin}{files.SECTION}:{end}"
-        if self._section:
-            at = self._line(self._section[0].start_mark)
-            first, *rest = _LINE.findall(lines[at])
-            lines[at] = "".join([re.sub(r"(?i):\s*(null|~)(?=\s)", ":", first, count=1), *block, *rest])
-        elif self._bare:
-            at = self._line(self._top[0][0].start_mark)
-            lines[at:] = [title, *("  " + line if line.strip() else line for line in block + lines[at:])]
-        else:
-            lines += [end] * any(line.strip() for line in lines[-1:]) + [title, *block]
-        return "".join(lines)
-
-    def _unfold(self, lines: list[str], indent: str, options: Plan) -> None:
-        """Turn a one-line `hyperacc: {a: b}` into indented lines."""
-        assert self._section
-        key, value = self._section
-        at, end = self._line(key.start_mark), self._newline
-        rest = lines[at].rstrip("\r\n")[value.end_mark.column :]
-        kept = (
-            self._text[k.start_mark.index : v.end_mark.index]
-            for k, v in self._pairs
-            if _name((k, v)) not in options
-        )
-        lines[at] = (
-            lines[at][: value.start_mark.column].rstrip()
-            + rest
-            + end
-            + "".join(indent + k + end for k in kept)
-        )
-
-
-def _name(pair: Any) -> str:
-    return files.plain_key(str(pair[0].value))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 import os
-from collections.abc import Callable
 from typing import Any
 
-from hyperacc.options import FEATURES, Options
-from hyperacc.runtime.edits import Edits
+from hyperacc.options import FEATURES, Options, pin_options, resolve
+from hyperacc.options.resolve import ConfigPath
+from hyperacc.options.sources import KEYWORD, Origin, Source
 from hyperacc.tools.harness.protocol import Spec
 from hyperacc.tools.tune.plans import ENABLING
 
@@ -23,23 +22,20 @@ def _shapes_a_feature(name: str) -> bool:
     return name not in _FEATURES and (name.split("_")[0] in _FEATURES or name in ("comm.preset", "cache_dir"))
 
 
-def _beats_a_file(source: str) -> bool:
-    return source.endswith(("keyword", "(keyword)")) or (source[:3] == "HA_" and "USE_ALL" not in source)
+def _beats_a_file(source: Source) -> bool:
+    return source.origin is Origin.KEYWORD or (source.origin is Origin.VARIABLE and not source.inherited)
 
 
 def pin(spec: Spec) -> None:
-    def resolve(
-        real: Callable[..., Options], keywords: Any = None, config: Any = None, **rest: Any
-    ) -> Options:
-        theirs = real(keywords, config, **rest)
+    def trial_options(theirs: Options, config: ConfigPath | None) -> Options:
         overrides.update(
             {n: (theirs[n], source) for n, source in theirs.sources.items() if _beats_a_file(source)}
         )
         if config:
-            overrides["config"] = os.path.abspath(config), "keyword"
-        ours = real(spec.options, environ={})
+            overrides["config"] = os.path.abspath(config), KEYWORD
+        ours = resolve(spec.options, environ={}, pinned=False)
         values, sources = dict(ours.values), dict(ours.sources)
-        for layer in (real(config=spec.config, environ={}), theirs):
+        for layer in (resolve(config=spec.config, environ={}, pinned=False), theirs):
             for name in filter(_shapes_a_feature, values.keys() - spec.options.keys()):
                 if layer.was_set(name):
                     values[name], sources[name] = layer[name], layer.sources[name]
@@ -48,6 +44,4 @@ def pin(spec: Spec) -> None:
                 overrides.pop(name, None)
         return Options(values, sources, skips_timing=spec.untimed)
 
-    # The ways in import the function by name, and none of them is loaded yet.
-    for module in ("hyperacc.options.resolve", "hyperacc.options"):
-        Edits().wrap(importlib.import_module(module), "resolve", resolve)
+    pin_options(trial_options)
