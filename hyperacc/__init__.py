@@ -7,7 +7,6 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from hyperacc import callbacks
-from hyperacc.callbacks import flavours
 from hyperacc.errors import ConfigError, StrictError
 from hyperacc.runtime.version import __version__ as __version__
 
@@ -33,7 +32,7 @@ __all__ = [
 _LAZY = {"optimize": "hyperacc.api", "hccl_options": "hyperacc.hardware.hccl"}
 _LAZY |= dict.fromkeys(callbacks.__all__, "hyperacc.callbacks")
 
-flavours.register_strategy()
+callbacks.register_strategy()
 
 
 def report() -> Report:

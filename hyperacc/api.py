@@ -16,9 +16,6 @@ from hyperacc.passes import Job, Phase
 
 Target = TypeVar("Target")
 
-#: The engines that `optimize` has started, so that equal options share one.
-_engines: list[engine.Engine] = []
-
 
 def optimize(target: Target, *, config: str | os.PathLike[str] | None = None, **options: Any) -> Target:
     """Speed up a model or an optimizer in place and return it, or return a tuned copy of a DataLoader.
@@ -30,15 +27,11 @@ def optimize(target: Target, *, config: str | os.PathLike[str] | None = None, **
         raise TypeError(
             f"optimize takes a torch Module, Optimizer or DataLoader, got {type(target).__name__}"
         )
-    resolved = resolve(options, config)
-    _engines[:] = [known for known in _engines if known in engine.live]
-    runner = next((known for known in _engines if known.options == resolved), None)
-    if runner is None:
-        _engines.append(runner := engine.Engine(resolved))
-    if resolved.active:
-        runner.follow_optimizers()
+    runner = engine.reused(resolve(options, config))
+    if runner.options.active:
+        runner.follow_loop()
     if isinstance(target, DataLoader):
-        return runner.tuned(target, engine.last_job() or Job(likely_device()))
+        return runner.tuned_loader(target, engine.last_job() or Job(likely_device()))
     job = Job(device_of(target))
     if isinstance(target, Optimizer):
         runner.run(Phase.OPTIMIZER, target, job)

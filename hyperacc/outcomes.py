@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 from hyperacc.errors import StrictError
 from hyperacc.options import FEATURES, Options
+from hyperacc.runtime.files import write_atomically
 from hyperacc.runtime.log import logger
 
 FORMAT_VERSION = 1
@@ -137,12 +137,12 @@ class Report:
     def __repr__(self) -> str:
         head = "{:<21} {:<9} {:<10} {:>7}  ".format
         lines = [head("feature", "status", "backend", "calls") + "reason"]
-        for o in self.features.values():
+        for outcome in self.features.values():
             figures = [
-                f"{key}={value:.4g}" for key, value in o.details.items() if not isinstance(value, list)
+                f"{key}={value:.4g}" for key, value in outcome.details.items() if not isinstance(value, list)
             ]
-            start = head(o.name, o.status, o.backend or "", o.calls or "")
-            text = "; ".join([o.reason, *figures])
+            start = head(outcome.name, outcome.status, outcome.backend or "", outcome.calls or "")
+            text = "; ".join([outcome.reason, *figures])
             lines += textwrap.wrap(text, 120, initial_indent=start, subsequent_indent=" " * len(start))
         lines += [f"cannot be undone: {item}" for item in self.irreversible]
         return "\n".join(lines + str(self.steps).splitlines())
@@ -155,12 +155,10 @@ class Report:
                 target = target.with_name(f"{target.stem}.{rank}{target.suffix}")
             target.parent.mkdir(parents=True, exist_ok=True)
             text = json.dumps(self.to_dict(), indent=2) + "\n"
-            if target.is_symlink() or (target.exists() and not target.is_file()):
-                target.write_text(text)  # /dev/stdout and the like must not be replaced
-                return
-            partial = target.with_name(f".{target.name}.{os.getpid()}")
-            partial.write_text(text)
-            partial.replace(target)
+            if target.is_symlink():  # /dev/stdout may lead to the job's log, which must not be replaced
+                target.write_text(text)
+            else:
+                write_atomically(target, text.encode())
         except (OSError, ValueError) as error:
             logger.warning("Could not write the report to %s (%s). Here it is:\n%s", target, error, self)
 
@@ -174,5 +172,6 @@ def current() -> Report:
 
 
 def begin() -> None:
+    """The engine calls this when a run starts, and hands the report to whatever fills it."""
     global _current
     _current = Report()

@@ -13,6 +13,7 @@ from hyperacc import engine
 from hyperacc.compat.torch import steps
 from hyperacc.passes.model.fuse import Fuse
 from hyperacc.runtime.edits import Edits
+from tests import lightning_job
 from tests.helpers import feature, needs, only
 
 
@@ -78,6 +79,27 @@ def test_a_subscriber_needs_no_engine_and_may_break_graphs(compiled, fresh_compi
     assert seen == [(optimizer, False)] * 3
 
 
+@pytest.mark.parametrize("manual", [False, True])
+def test_under_lightning_passes_hear_once_of_each_batch(manual, events):
+    class Module(lightning_job.Module):
+        def training_step(self, batch):
+            events.append("t")
+            if not manual:
+                return self.loss(batch)
+            for _ in range(2):
+                self.manual_backward(self.loss(batch))
+                self.optimizers().step()
+
+        def validation_step(self, *_):
+            events.append("v")
+
+    module, callback = Module(), hyperacc.HyperAccCallback(all=False, rmsnorm=True)
+    module.automatic_optimization = not manual
+    settings = {"accumulate_grad_batches": 1 if manual else 2, "num_sanity_val_steps": 1, "max_epochs": 1}
+    lightning_job.fit(module, callback, **settings)
+    assert "".join(events) == "v" + "t." * 4 + "v." * 4
+
+
 def step_in_backward(model, stepped=lambda: None):
     for parameter in model.parameters():
         optimizer = only(SGD([parameter], 0.1), optimizer=True)
@@ -123,7 +145,7 @@ def test_the_work_is_linear_in_the_number_of_optimizers():
 def test_a_freed_optimizer_is_forgotten():
     for _ in range(5):
         only(SGD(nn.Linear(2, 2).parameters()), optimizer=True)
-    assert len(engine.live[-1]._applied) == 1
+    assert len(engine._live[-1]._applied) == 1
 
 
 def train_in_turn(parts, optimizers, order):

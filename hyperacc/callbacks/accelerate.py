@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from hyperacc import diagnostics, engine
+from hyperacc import engine
+from hyperacc.compat.accelerate import is_prepared
+from hyperacc.diagnostics.control import as_pause
 from hyperacc.hardware.devices import adapter
 from hyperacc.options import Options, resolve
 from hyperacc.passes import Job, Phase, host_only
@@ -62,13 +64,13 @@ class HyperAccPlugin:
         edits.on_undo(lambda: _installed.remove(self))
 
     def _take(self, accelerator: Any, phase: Phase, target: Any) -> Any:
-        if getattr(target, "_is_accelerate_prepared", False) or hasattr(target, "gradient_state"):
+        if is_prepared(target):
             return target
         self._engine.attached("accelerate", "attached to the Accelerator")
-        self._engine.follow_optimizers()
+        self._engine.follow_loop()
         job = _job(accelerator)
         if phase is Phase.LOADER:
-            return self._engine.tuned(target, job)
+            return self._engine.tuned_loader(target, job)
         if phase is Phase.OPTIMIZER:
             self._engine.run(phase, target, job)
         elif not self._engine.was_given(target):
@@ -143,7 +145,7 @@ def _install(edits: Edits) -> None:
     edits.wrap(cls, "prepare_data_loader", _before(Phase.LOADER, "data_loader"))
     edits.wrap(cls, "end_training", _end_training)
     for name in ("save_state", "save_model"):
-        edits.wrap(cls, name, diagnostics.as_pause)
+        edits.wrap(cls, name, as_pause)
 
 
 _patch = Shared(_install)

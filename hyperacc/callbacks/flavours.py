@@ -61,16 +61,3 @@ def classes(module: str, name: str) -> tuple[Any, ...]:
     if not found:
         raise ImportError(_MISSING) from errors[0]
     return tuple(dict.fromkeys(found))
-
-
-def register_strategy() -> None:
-    """Make `strategy="hyperacc"` known to each package, without importing either."""
-
-    def build() -> Any:
-        return importlib.import_module("hyperacc.callbacks.strategy").HyperAccStrategy()
-
-    def register(module: Any) -> None:
-        module.StrategyRegistry.register("hyperacc", build, description="DDP with hyperacc", override=True)
-
-    for package in PACKAGES:
-        when_imported(f"{package}.strategies", register)

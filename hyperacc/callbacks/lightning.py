@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from hyperacc import diagnostics
 from hyperacc.callbacks import flavours
-from hyperacc.compat.lightning import layer_sync
+from hyperacc.compat.lightning import LAYER_SYNC
+from hyperacc.diagnostics.control import as_pause
 from hyperacc.engine import PROCESS, Engine
 from hyperacc.hardware.devices import adapter
 from hyperacc.options import Options, resolve
@@ -17,6 +17,10 @@ from hyperacc.passes import Job, Phase, host_only
 from hyperacc.runtime.ranks import Ranks
 
 if TYPE_CHECKING:
+    from torch import nn
+
+    from hyperacc.diagnostics.training_loop import Loop
+
     _Callback = object
 else:
     _Callback = flavours.base("callbacks", "Callback")
@@ -58,7 +62,7 @@ class HyperAccCallback(_Callback):
     `config` is a YAML or TOML file, and every option can be given as a keyword.
     """
 
-    standing = BY_USER
+    precedence = BY_USER
 
     def __init__(self, config: str | os.PathLike[str] | None = None, **options: Any) -> None:
         self._use(resolve(options, config))
@@ -76,9 +80,9 @@ class HyperAccCallback(_Callback):
         vars(self).update(state)
         self._use(self.options)
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: nn.Module, stage: str) -> None:
         ours = [callback for callback in trainer.callbacks if isinstance(callback, HyperAccCallback)]
-        if self is not min(ours, key=lambda callback: callback.standing, default=self):
+        if self is not min(ours, key=lambda callback: callback.precedence, default=self):
             return
         engine, strategy = self._engine, trainer.strategy
         if self._running:  # the last run was killed before its teardown
@@ -86,12 +90,12 @@ class HyperAccCallback(_Callback):
         engine.start()
         self._running = True
         engine.attached("lightning", "attached to the Trainer")
-        engine.diagnostics.record()
+        engine.diagnostics.start_flight_recorder()
         job = _job(trainer)
 
         # No callback hook lies between `configure_model` and the DDP or FSDP wrap, but this call does.
         def setup(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            sync = layer_sync(strategy) if stage == "fit" else None
+            sync = LAYER_SYNC.of(strategy) if stage == "fit" else None
             if sync is None or not _CONVERTING_STRATEGIES & {cls.__name__ for cls in type(strategy).__mro__}:
                 engine.take_model(pl_module, job)
                 return original(*args, **kwargs)
@@ -115,64 +119,65 @@ class HyperAccCallback(_Callback):
 
         # Every loader passes through here, from the first epoch, with its distributed sampler in place.
         def process_dataloader(original: Callable[..., Any], loader: Any) -> Any:
-            return original(engine.tuned(loader, job))
+            return original(engine.tuned_loader(loader, job))
 
         for around in (setup, setup_optimizers, process_dataloader):
             engine.edits.wrap(strategy, around.__name__, around)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    @property
+    def _loop(self) -> Loop | None:
+        return self._engine.diagnostics.loop if self._running else None
+
+    def on_train_start(self, trainer: Any, pl_module: nn.Module) -> None:
         if not self._running:
             return
         engine = self._engine
+        # A module that steps by itself may end several steps in a batch, as a GAN does. Passes must see
+        # the whole batch before they judge what the model uses, so they hear only of its end.
+        if self.options.active and pl_module.automatic_optimization:
+            engine.follow_steps()
         engine.diagnostics.check_window(lambda: _steps(trainer))
-        engine.diagnostics.begin(_job(trainer), pl_module, trainer.global_step)
-        if loop := diagnostics.loop:
+        engine.diagnostics.begin(_job(trainer), engine.report, pl_module, step=trainer.global_step)
+        if loop := self._loop:
             # Every training batch comes through this class, whatever kind of iterable made it.
             for combined in flavours.classes("utilities", "CombinedLoader"):
-                loop.time_loading(combined, "__next__", engine.edits)
-            engine.edits.wrap(trainer, "save_checkpoint", diagnostics.as_pause)
+                loop.time_loading(combined, engine.edits)
+            engine.edits.wrap(trainer, "save_checkpoint", as_pause)
 
     def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
-        if self._running and diagnostics.loop:
-            diagnostics.loop.batch_begins()
+        if loop := self._loop:
+            loop.batch_begins()
 
     def on_validation_start(self, *args: Any) -> None:
-        if self._running and diagnostics.loop:
-            diagnostics.loop.pause(True)
+        if loop := self._loop:
+            loop.pause(True)
 
     def on_validation_end(self, *args: Any) -> None:
-        if self._running and diagnostics.loop:
-            diagnostics.loop.pause(False)
+        if loop := self._loop:
+            loop.pause(False)
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         if self._running:
-            self._engine.step_ended()
-
-    def on_test_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._evaluated()
-        self.on_train_batch_end()
-
-    on_predict_batch_end = on_test_batch_end
-
-    def _evaluated(self) -> None:
-        if self._running and diagnostics.loop:
-            diagnostics.loop.progress()
+            self._engine.batch_ended()
 
     def on_validation_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        self._evaluated()
-        if not trainer.sanity_checking:
-            self.on_train_batch_end()
+        if loop := self._loop:
+            loop.progress()
+        if self._running and not trainer.sanity_checking:
+            self._engine.batch_ended()
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+
+    def teardown(self, trainer: Any, pl_module: nn.Module, stage: str) -> None:
         try:
             if self._running:
                 self._engine.demand_effects()
         finally:
             self._stop()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if self._running and diagnostics.loop:
-            diagnostics.loop.failed(exception)
+    def on_exception(self, trainer: Any, pl_module: nn.Module, exception: BaseException) -> None:
+        if loop := self._loop:
+            loop.failed(exception)
         self._stop()
 
     def _stop(self) -> None:
@@ -183,6 +188,6 @@ class HyperAccCallback(_Callback):
 class AddedCallback(HyperAccCallback):
     """Added by a flag or by the strategy. It stands back when the user has passed a callback."""
 
-    def __init__(self, options: Options, standing: int) -> None:
+    def __init__(self, options: Options, precedence: int) -> None:
         self._use(options)
-        self.standing = standing
+        self.precedence = precedence

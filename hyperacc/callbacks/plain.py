@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -36,14 +37,14 @@ class PlainLoop:
 
     def install(self) -> None:
         edits = self._engine.edits
-        self._engine.follow_optimizers()
+        self._engine.follow_loop()
         self._watch_calls()
         edits.on_undo(self._stop_watching)
         edits.wrap(torch.optim.Optimizer, "__init__", self._optimizer_made)
         edits.on_undo(register_optimizer_step_pre_hook(self._optimizer_steps).remove)
         edits.wrap(nn.parallel.DistributedDataParallel, "__init__", self._wrapper_made)
 
-        def hook_fsdp(fsdp: Any) -> None:
+        def hook_fsdp(fsdp: ModuleType) -> None:
             edits.wrap(fsdp.FullyShardedDataParallel, "__init__", self._wrapper_made)
 
         edits.on_undo(when_imported("torch.distributed.fsdp", hook_fsdp))
@@ -74,7 +75,7 @@ class PlainLoop:
             self._thread.inside = False
 
     def _wrapper_made(
-        self, init: Call, wrapper: Any, /, module: nn.Module, *args: Any, **kwargs: Any
+        self, init: Call, wrapper: nn.Module, /, module: nn.Module, *args: Any, **kwargs: Any
     ) -> None:
         # FSDP moves the model to `device_id` itself.
         device = kwargs.get("device_id")
@@ -125,18 +126,18 @@ class PlainLoop:
             self._tune_host(job)
             self._engine.run(Phase.OPTIMIZER, optimizer, job)
 
-    def _loader_made(self, init: Call, loader: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _loader_made(self, init: Call, loader: DataLoader, /, *args: Any, **kwargs: Any) -> None:
         init(loader, *args, **kwargs)
         # A subclass is not finished yet, and a framework will be given the loader with its own options.
         framework = any(package in sys.modules for packages in FRAMEWORKS.values() for package in packages)
         if type(loader) is DataLoader and not framework:
             self._tune(loader)
 
-    def _loader_iterated(self, iterate: Call, loader: Any, /) -> Any:
+    def _loader_iterated(self, iterate: Call, loader: DataLoader, /) -> Any:
         self._tune(loader)
         return iterate(loader)
 
-    def _tune(self, loader: Any) -> None:
+    def _tune(self, loader: DataLoader) -> None:
         if not (engine.was_given(loader) or self._stands_back()):
             from hyperacc.hardware.devices import likely_device
 

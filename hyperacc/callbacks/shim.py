@@ -27,7 +27,7 @@ def activate() -> None:
     options = resolve(default_set=is_launched())
     if not (options.active or options.warnings):
         return
-    from hyperacc import engine, outcomes, passes
+    from hyperacc import engine, passes
 
     runner = engine.Engine(options)
     runner.start()
@@ -37,7 +37,7 @@ def activate() -> None:
     runner.run(passes.Phase.PROCESS, engine.PROCESS, passes.Job())
     shim = _Shim(runner)
     shim.register()
-    done = [name for name, outcome in outcomes.current().features.items() if outcome.done]
+    done = [name for name, outcome in runner.report.features.items() if outcome.done]
     active = len(shim.registered) - len(shim.failed)
     applied = [name for name in shim.registered if name in shim.hooked or name in done]
     message = "HyperAcc ready: %d/%d hooks active. registered=%s, applied=%s"
@@ -74,8 +74,9 @@ class _Shim:
                 _logger.warning("%s", problem)
                 return
             self.hooked.update(targets.keys() & features)
-            for name in (name for name in features if name in targets and not self.options["hooks_silent"]):
-                _logger.info("[%s] Hooked %s", name, targets[name])
+            for name in features:
+                if name in targets and not self.options["hooks_silent"]:
+                    _logger.info("[%s] Hooked %s", name, targets[name])
 
         self.engine.edits.on_undo(when_imported(library, run))
         if not self.options["hooks_lazy"] and importlib.util.find_spec(library.split(".")[0]):
@@ -98,8 +99,6 @@ class _Shim:
     def _name_what_is_too_late(self) -> None:
         if "torch" not in sys.modules:
             return
-        from hyperacc import outcomes
-
         late = {
             "lightning": ("Trainer", "it gets no callback; flags reach its model at the first call"),
             "accelerate": ("Accelerator", "what it has prepared is reached only as in a plain loop"),
@@ -111,9 +110,9 @@ class _Shim:
         for feature, (name, consequence) in late.items():
             if any((package, name) in classes for package in FRAMEWORKS[feature]):
                 note = f"a {name} was made before `import hyperacc.auto`: {consequence}"
-                outcomes.current().features[feature].note(note)
+                self.engine.report.features[feature].note(note)
                 _logger.warning("Too late: %s.", note)
         if self.options.enabled("dataloader") and any(name.endswith("DataLoaderIter") for _, name in classes):
             note = "a loader was already running at `import hyperacc.auto`; it is tuned from its next epoch"
-            outcomes.current().features["dataloader"].note(note)
+            self.engine.report.features["dataloader"].note(note)
             _logger.warning("Too late: %s.", note)

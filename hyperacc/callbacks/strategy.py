@@ -72,5 +72,7 @@ class HyperAccStrategy:
     def connect(self, model: Any) -> None:
         super().connect(model)  # type: ignore[misc]
         callbacks = model.trainer.callbacks
-        if not any(isinstance(known, AddedCallback) and known.standing == BY_STRATEGY for known in callbacks):
+        if not any(
+            isinstance(known, AddedCallback) and known.precedence == BY_STRATEGY for known in callbacks
+        ):
             callbacks.insert(0, AddedCallback(self.options, BY_STRATEGY))

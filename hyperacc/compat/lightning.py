@@ -1,13 +1,10 @@
-"""Lightning's private names."""
+"""Lightning's private names, which `pytorch_lightning` has too."""
 
-from __future__ import annotations
+from hyperacc.compat import Private
 
-from typing import Any
-
-
-def layer_sync(strategy: Any) -> Any:
-    """The plugin with which a Lightning strategy converts BatchNorm layers, if it has one."""
-    return getattr(strategy, "_layer_sync", None)
-
-
-LIGHTNING_SIGTERM_HANDLER = "_sigterm_notifier_fn"
+#: The plugin with which a strategy converts BatchNorm layers. Without it, `syncbn` does not see those layers.
+LAYER_SYNC = Private("lightning.pytorch.strategies", "ParallelStrategy._layer_sync")
+#: Found by its name in a collective's stack.
+SIGTERM_HANDLER = Private(
+    "lightning.pytorch.trainer.connectors.signal_connector", "_SignalConnector._sigterm_notifier_fn"
+)

@@ -22,7 +22,7 @@ _MAX_LINES = 4
 
 def _ranks(ranks: Iterable[int]) -> str:
     unique = frozenset(ranks)
-    return f"rank{'s' * (len(unique) > 1)} {format_numbers(unique)}"
+    return f"{'ranks' if len(unique) > 1 else 'rank'} {format_numbers(unique)}"
 
 
 def _described(call: Call) -> str:
@@ -131,10 +131,12 @@ def explain(dumps: dict[int, Dump], unusable: dict[int, str]) -> list[str]:
     silent = everyone - dumps.keys()
     for name, members, calls in _groups(dumps):
         absence = _absence(name, calls, dumps)
+        found = _mismatch(name, calls, _shape)
         # Skipping a call that looks like the next one shows only later, when some rank is left waiting.
-        stalled = absence or members & silent
-        found = _mismatch(name, calls, _shape) or (stalled and _mismatch(name, calls, _identity)) or absence
-        findings += [found] if found else []
+        if not found and (absence or members & silent):
+            found = _mismatch(name, calls, _identity) or absence
+        if found:
+            findings.append(found)
         if members & silent:
             number, rank = max((max(own, default=0), rank) for rank, own in calls.items())
             who = _ranks(r for r in calls if number in calls[r])

@@ -4,70 +4,84 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from statistics import median_low
-from typing import Any
+from typing import Any, NamedTuple
 
-from hyperacc import outcomes
 from hyperacc.options import Options
-from hyperacc.outcomes import STEP_PARTS, Steps
+from hyperacc.outcomes import STEP_PARTS, Report, Steps
 
 #: A step is judged against the others of its block.
 _BLOCK = 64
 _PROFILE = "profiling.enable_profiling=true shows the operators"
 
 
-def _usual(block: list[list[float]]) -> list[list[float]]:
+class Step(NamedTuple):
+    """The seconds of each of `STEP_PARTS`, for one step or for the sum of several."""
+
+    data: float = 0.0
+    forward: float = 0.0
+    backward: float = 0.0
+    optimizer: float = 0.0
+    gc: float = 0.0
+    other: float = 0.0
+    batches: int = 0
+
+    def parts(self) -> dict[str, float]:
+        return {part: getattr(self, part) for part in STEP_PARTS}
+
+
+def _usual(block: list[Step]) -> list[Step]:
     """The steps without a pause that nobody announced: a checkpoint, an evaluation, a recompilation.
 
     Long waits for data or for the collector come in bursts by their nature, so they rule out no step.
     """
     if not block:
         return block
-    work = [step[1] + step[2] + step[3] for step in block]
-    other, batches = (median_low([step[column] for step in block]) for column in (5, 6))
-    usual = median_low(work) + other + median_low([step[0] for step in block])
+    other = median_low(step.other for step in block)
+    batches = median_low(step.batches for step in block)
+    work = median_low(step.forward + step.backward + step.optimizer for step in block)
+    usual = work + other + median_low(step.data for step in block)
     # A rank that waits for another's burst of loading does so in backward, which gets more room.
     return [
         step
-        for step, worked in zip(block, work, strict=True)
-        if step[5] <= 2 * other + usual
-        and worked - step[2] <= 4 * usual
-        and step[2] <= 20 * usual
-        and step[6] <= 2 * batches + 1
+        for step in block
+        if step.other <= 2 * other + usual
+        and step.forward + step.optimizer <= 4 * usual
+        and step.backward <= 20 * usual
+        and step.batches <= 2 * batches + 1
     ]
 
 
 class Breakdown(Steps):
-    """A step is its seconds in the order of STEP_PARTS, and then its number of batches."""
-
-    def __init__(self, options: Options, catch_up: Callable[[], None]) -> None:
+    def __init__(self, options: Options, report: Report, catch_up: Callable[[], None]) -> None:
         #: Adds the steps that are still queued.
         self._catch_up = catch_up
-        self._options, self._features = options, outcomes.current().features
-        self._count, self._sums = 0, [0.0] * (len(STEP_PARTS) + 1)
-        self._block: list[list[float]] = []
+        self._options, self._features = options, report.features
+        self._count, self._sums = 0, Step()
+        self._block: list[Step] = []
         #: A rank, and the part in which it loses most.
         self.straggler: tuple[int, str] | None = None
 
-    def add(self, step: list[float]) -> None:
+    def add(self, step: Step) -> None:
         self._block.append(step)
         # Half stays, so that the latest steps always have others to be judged against.
         if len(self._block) == 2 * _BLOCK:
-            self._count, self._sums = self._with(self._block[:_BLOCK])
+            self._count, self._sums = self._totals_with(self._block[:_BLOCK])
             del self._block[:_BLOCK]
 
-    def _with(self, block: list[list[float]]) -> tuple[int, list[float]]:
+    def _totals_with(self, block: list[Step]) -> tuple[int, Step]:
         kept = _usual(block)
-        return self._count + len(kept), [sum(column) for column in zip(self._sums, *kept, strict=True)]
+        return self._count + len(kept), Step(*map(sum, zip(self._sums, *kept, strict=True)))
 
-    def totals(self) -> tuple[int, list[float]]:
+    def totals(self) -> tuple[int, Step]:
+        """How many steps count, and their sum."""
         self._catch_up()
-        return self._with(self._block)
+        return self._totals_with(self._block)
 
     def to_dict(self) -> dict[str, Any]:
-        count, (*parts, batches) = self.totals()
-        if not (total := sum(parts)):
+        count, sums = self.totals()
+        if not (total := sum(sums.parts().values())):
             return super().to_dict()
-        shares = {name: seconds / total for name, seconds in zip(STEP_PARTS, parts, strict=True)}
+        shares = {name: seconds / total for name, seconds in sums.parts().items()}
         bottleneck = max(shares, key=shares.__getitem__)
         return {
             "count": count,
@@ -75,7 +89,7 @@ class Breakdown(Steps):
             "shares": shares,
             "bottleneck": bottleneck,
             "straggler": self.straggler[0] if self.straggler else None,
-            "advice": list(self._advice(shares, bottleneck, batches > 0)),
+            "advice": list(self._advice(shares, bottleneck, sums.batches > 0)),
         }
 
     def _advice(self, shares: dict[str, float], bottleneck: str, saw_loader: bool) -> Iterator[str]:

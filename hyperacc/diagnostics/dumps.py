@@ -15,7 +15,7 @@ from hyperacc.errors import ConfigError, summary
 
 _LIBRARY = re.compile(
     r"/(site|dist)-packages/|/lib/python3|^<frozen|/torch(_npu)?/"
-    r"|/hyperacc/(diagnostics/|callbacks/|passes/|ops/|patching\.py|runtime/)"
+    r"|/hyperacc/(diagnostics/|callbacks/|passes/|ops/|runtime/)"
 )
 _FRAMEWORK = re.compile(r"/(torch(_npu)?|hyperacc)/|^<frozen")
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import tempfile
-import threading
 from collections.abc import Callable
 from pathlib import Path
 
 from hyperacc.errors import ConfigError, summary
 from hyperacc.options import Options
+from hyperacc.runtime.files import write_atomically
 from hyperacc.runtime.log import logger
 
 DUMPS, TRACES = "comm.save_traces_folder", "profiling.save_traces_folder"
@@ -30,17 +28,12 @@ def make(options: Options, key: str) -> Path:
         ) from None
 
 
-def save(path: Path, write: Callable[[Path], object]) -> bool:
-    """Have `write` fill a file that appears whole or not at all. A failure costs a warning."""
-    # torchfrtrace reads every file whose name holds the dumps' prefix.
-    partial = path.with_name(f".{os.getpid()}-{threading.get_native_id()}.partial")
+def save(path: Path, content: bytes | Callable[[Path], object]) -> bool:
+    """`write_atomically`, into a folder that may be new. A failure costs a warning."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write(partial)
-        partial.replace(path)
+        write_atomically(path, content)
     except Exception as error:
         logger.warning("Could not write %s (%s). Training goes on.", path, summary(error))
-        with contextlib.suppress(OSError):
-            partial.unlink()
         return False
     return True

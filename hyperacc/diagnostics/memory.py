@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import pickle
@@ -12,7 +11,6 @@ from typing import Any
 
 import torch
 
-from hyperacc import diagnostics
 from hyperacc.compat.torch import module_calls
 from hyperacc.compat.torch.profiler import (
     allocator_snapshot,
@@ -21,18 +19,14 @@ from hyperacc.compat.torch.profiler import (
     record_allocations,
 )
 from hyperacc.diagnostics import folders, timeline
-from hyperacc.diagnostics.instrument import Instrument
 from hyperacc.diagnostics.profiler import TIMELINE, Profiler
+from hyperacc.diagnostics.training_loop import Instrument, Loop
+from hyperacc.hardware.devices import is_out_of_memory
 from hyperacc.runtime import ranks
 from hyperacc.runtime.log import logger
 
-_SIGNS = ("DefaultCPUAllocator", "out of memory")
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+#: The loop to tell when a device's allocator runs out, while snapshots are on.
+_observed: list[Loop] = []
 
 
 @functools.cache
@@ -40,8 +34,8 @@ def _observe(kind: str) -> None:
     """The allocator calls this before it raises, while everything is still allocated. It has no undo."""
 
     def observer(*_: int) -> None:
-        if diagnostics.loop:
-            diagnostics.loop.failed(MemoryError())
+        for loop in _observed:
+            loop.failed(MemoryError())
 
     observe_out_of_memory(kind, observer)
 
@@ -54,23 +48,21 @@ class Snapshots(Instrument):
     def start(self) -> None:
         self._folder = folders.make(self.options, folders.SNAPSHOTS)
         self._entries = self.options["profiling.memory_max_entries"]
-        # Periodic snapshots must not push out those of a failure.
-        self._files: dict[str, collections.deque[Path]] = {
-            "": collections.deque(),
-            "_exit": collections.deque(),
-        }
+        # By the folder's suffix, so that periodic snapshots do not push out those of a failure.
+        self._files: dict[str, list[Path]] = {"": [], "_exit": []}
         self._failed_in: int | None = None
         self.watch_uncaught_errors()
         self._record()
 
     def _record(self) -> None:
-        kind = self.loop.device.type
+        kind = self.loop.device.kind
         record_allocations(kind, self._entries)
         self.edits.on_undo(lambda: record_allocations(kind, 0))
+        self.edits.append(_observed, self.loop)
         _observe(kind)
 
     def _take(self, error: BaseException | None) -> dict[str, Any]:
-        return allocator_snapshot(self.loop.device.type)
+        return allocator_snapshot(self.loop.device.kind)
 
     def _is_due(self, step: int) -> bool:
         return step % self.options["profiling.profile_freq"] == 0
@@ -95,7 +87,7 @@ class Snapshots(Instrument):
         files.append(path)
         if len(files) > self.options["profiling.memory_snapshots_kept"]:
             with contextlib.suppress(OSError):  # other ranks' files may still be in the folder
-                (oldest := files.popleft()).unlink()
+                (oldest := files.pop(0)).unlink()
                 oldest.parent.rmdir()
         return path
 
@@ -111,9 +103,9 @@ class CpuSnapshots(Snapshots):
                 self.loop.tell("failed", error, only=self)
                 raise
 
-        self._profile: Any = None
+        self._profile: torch.profiler.profile | None = None
         self.edits.on_undo(self._stop_profile)
-        self.loop.end_steps_outside_optimizer(self.edits)
+        self.loop.end_steps_outside_optimizer(self)
         # There is no observer either, and the program may catch the error.
         module_calls.intercept(self.edits, call)
 
@@ -121,8 +113,9 @@ class CpuSnapshots(Snapshots):
         return next((found for found in self.loop.instruments if isinstance(found, Profiler)), None)
 
     def step_begins(self) -> None:
-        if self.loop.device.type != "cpu":  # the model was first seen on its way to a device
-            return self.edits.undo()
+        if not self.loop.device.is_host:  # the model was first seen on its way to a device
+            self.edits.undo()
+            return
         tracing = getattr(self._profiler(), "tracer", None) or is_profiling()
         if self._is_due(self.loop.step + 1) and not tracing:
             cpu = [torch.profiler.ProfilerActivity.CPU]
@@ -130,7 +123,7 @@ class CpuSnapshots(Snapshots):
             self._profile.start()
             self.loop.distorted = True
 
-    def _stop_profile(self) -> Any:
+    def _stop_profile(self) -> torch.profiler.profile | None:
         profile, self._profile = self._profile, None
         if profile is not None:
             profile.stop()

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
-
-import torch
 
 from hyperacc.compat.torch.profiler import is_profiling
 from hyperacc.diagnostics import folders
-from hyperacc.diagnostics.instrument import Instrument
-from hyperacc.diagnostics.tracers import AscendTracer, Tracer
+from hyperacc.diagnostics.tracers import TRACERS, Tracer
+from hyperacc.diagnostics.training_loop import Instrument
 from hyperacc.errors import summary
+from hyperacc.hardware.devices import Device
 from hyperacc.options import Options
 from hyperacc.runtime import ranks
 from hyperacc.runtime.log import logger
@@ -25,7 +25,7 @@ def next_window(options: Options, step: int) -> tuple[int, range]:
     if start:
         return start - 1, range(max(start, step), options["profiling.profile_step_end"] or start + active)
     every = options["profiling.profile_freq"]
-    end = -(-step // every) * every + 1
+    end = math.ceil(step / every) * every + 1
     return end - active - options["profiling.profiler_warmup"], range(max(end - active, step), end)
 
 
@@ -37,9 +37,10 @@ class Profiler(Instrument):
         self.tracer: Tracer | None = None
         #: The profile whose last step has just ended.
         self.finished: Any = None
-        self._given_up = range(0)
+        #: The steps of the latest window that was opened or given up. Neither is tried again.
+        self._tried = range(0)
         self._reached = self._failed = False
-        self.loop.end_steps_outside_optimizer(self.edits)
+        self.loop.end_steps_outside_optimizer(self)
         self.watch_uncaught_errors()
         self.edits.on_undo(self._close)
 
@@ -47,10 +48,10 @@ class Profiler(Instrument):
         self.finished, self._failed = None, False
         step, rank = self.loop.step + 1, ranks.current().rank
         warm_up, steps = next_window(self.options, step)
-        chosen = bool({-1, rank} & {*self.options["profiling.profile_ranks"]})
+        chosen = any(wanted in (-1, rank) for wanted in self.options["profiling.profile_ranks"])
         self._reached |= not chosen
-        if chosen and self.tracer is None and steps and step >= warm_up and step not in self._given_up:
-            self._given_up = range(step, steps.stop)
+        if chosen and self.tracer is None and steps and step >= warm_up and step not in self._tried:
+            self._tried = range(step, steps.stop)
             if is_profiling():
                 logger.warning("[profiler] No trace of step %d: another profiler is running.", steps[-1])
             else:
@@ -61,20 +62,20 @@ class Profiler(Instrument):
         device = self.loop.device
         self._select(device)
         path = self._folder / f"iteration_{steps[-1]}" / f"rank{rank}_trace.json"
-        tracer = (AscendTracer if device.type == "npu" else Tracer)(self.options, device, step, steps, path)
+        tracer = TRACERS[device.profiler_package](self.options, device, step, steps, path)
         # torch runs one profiler at a time, so on CPU the memory snapshots share this one.
-        shared = device.type == "cpu" and self.options["profiling.enable_memory_snapshot"]
+        shared = device.is_host and self.options["profiling.enable_memory_snapshot"]
         try:
-            tracer.start(**TIMELINE if shared else {})
+            tracer.start(TIMELINE if shared else {})
         except Exception as error:
             logger.warning("[profiler] No trace of step %d: %s", steps[-1], summary(error))
         else:
             self.tracer = tracer
 
-    def _select(self, device: torch.device) -> None:
+    def _select(self, device: Device) -> None:
         """`.to(device)` does not make it the current one, which is the one that the profiler records."""
-        if device.type != "cpu" and device.index is not None:
-            runtime = getattr(torch, device.type)
+        if not device.is_host and device.index is not None:
+            runtime = device.runtime
             before = runtime.current_device()
             runtime.set_device(device.index)
             if before != device.index:
@@ -96,10 +97,11 @@ class Profiler(Instrument):
         tracer, self.tracer = self.tracer, None
         if tracer:
             # After the run's last step there is nothing to see, unless the run failed there.
-            tracer.wanted = tracer.now + self._failed > tracer.steps[0]
+            last = tracer.now if self._failed else tracer.now - 1
+            tracer.wanted = last >= tracer.steps[0]
             tracer.stop()
             if tracer.saved:
-                last = min(tracer.now - 1 + self._failed, tracer.steps[-1])
+                last = min(last, tracer.steps[-1])
                 logger.info("[profiler] Steps %d to %d are in %s", tracer.steps[0], last, tracer.path)
 
     def _close(self) -> None:

@@ -9,6 +9,7 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from hyperacc.runtime.edits import Edits
@@ -86,7 +87,7 @@ def listen(action: Callable[[str], None], edits: Edits) -> None:
         if fatal and signal.getsignal(number) is handler:
             _die_of(number)
 
-    def handler(number: int, frame: Any) -> None:
+    def handler(number: int, frame: FrameType | None) -> None:
         if number == signal.SIGTERM or not woken:
             act(number)
         if callable(earlier := before[signal.Signals(number)]):
@@ -108,16 +109,17 @@ def listen(action: Callable[[str], None], edits: Edits) -> None:
 
     # Python's C handler writes each signal's number to this socket at once.
     receiver, sender = socket.socketpair()
-    receiver.setblocking(True), sender.setblocking(False)  # type: ignore[func-returns-value]
+    receiver.setblocking(True)
+    sender.setblocking(False)
     taken = signal.set_wakeup_fd(sender.fileno(), warn_on_full_buffer=False)
-    if not (woken := taken == -1):
+    woken = taken == -1
+    if not woken:
         signal.set_wakeup_fd(taken)  # an event loop's
     for number in before:
         signal.signal(number, handler)
     threading.Thread(target=wait, name="hyperacc-signals", daemon=True).start()
-    _listening.append(own)
     own.on_undo(restore)
-    own.on_undo(lambda: _listening.remove(own))
+    own.append(_listening, own)
     edits.on_undo(own.undo)
 
 

@@ -12,7 +12,6 @@ from statistics import median
 from hyperacc.compat.torch.distributed import default_store
 from hyperacc.diagnostics.breakdown import Breakdown
 from hyperacc.errors import summary
-from hyperacc.outcomes import STEP_PARTS
 from hyperacc.runtime import ranks
 from hyperacc.runtime.log import logger
 
@@ -48,7 +47,7 @@ class Exchange:
         self._began = -len(self._stages)
 
     def step_ended(self, step: int) -> None:
-        if step % 4 == 0 and (step % _PERIOD == 0 or step & (step - 1) == 0):
+        if step % _PERIOD == 0 or (step >= 4 and step.bit_count() == 1):  # 4, 8, 16 and so on
             self._began = step
         if step - self._began >= len(self._stages):
             return
@@ -65,7 +64,7 @@ class Exchange:
     def _write(self) -> None:
         count, sums = self._breakdown.totals()
         if count:
-            means = {part: seconds / count for part, seconds in zip(STEP_PARTS, sums, strict=False)}
+            means = {part: seconds / count for part, seconds in sums.parts().items()}
             self._store.set(f"{_KEY}{self._place.rank}", json.dumps(means))
 
     def _judge(self) -> None:

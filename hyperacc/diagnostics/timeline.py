@@ -25,7 +25,7 @@ def _snapshot(tensors: Iterable[tuple[int, int, Frames]], trace: list[Any], cove
     return {"segments": segments, "device_traces": [trace], "hyperacc": {"covers": covers}}
 
 
-def of_profile(profile: Any, entries: int) -> dict[str, Any]:
+def of_profile(profile: torch.profiler.profile, entries: int) -> dict[str, Any]:
     """The tensors that the profiled steps made, used or freed, with their stacks."""
     converted, alive = profile_as_snapshot(profile), []
     cpu = len(converted["device_traces"]) - 1

@@ -15,6 +15,7 @@ import torch
 
 from hyperacc.compat.torch_npu import npu_utilisation_metrics
 from hyperacc.diagnostics import folders
+from hyperacc.hardware.devices import Device
 from hyperacc.options import Options
 from hyperacc.runtime.log import logger
 
@@ -22,7 +23,7 @@ from hyperacc.runtime.log import logger
 class Tracer:
     """Warms up from step `now`, and records the steps in `steps`. The trace numbers them alike."""
 
-    def __init__(self, options: Options, device: torch.device, now: int, steps: range, path: Path) -> None:
+    def __init__(self, options: Options, device: Device, now: int, steps: range, path: Path) -> None:
         self.options, self.device, self.steps, self.path = options, device, steps, path
         self.now = now
         self.profile: Any = None
@@ -30,7 +31,7 @@ class Tracer:
         #: False drops what has been recorded.
         self.wanted = True
 
-    def start(self, **forced: bool) -> None:
+    def start(self, forced: dict[str, bool]) -> None:
         keys = {"record_shapes": "record_shapes", "profile_memory": "with_memory", "with_stack": "with_stack"}
         flags = {flag: self.options[f"profiling.profile_{key}"] for flag, key in keys.items()}
         self.profile = self._build(flags | forced)
@@ -53,7 +54,7 @@ class Tracer:
 
     def _build(self, flags: dict[str, bool]) -> Any:
         kinds = torch.profiler.ProfilerActivity
-        on_device = getattr(kinds, self.device.type.upper(), kinds.CPU)
+        on_device = getattr(kinds, self.device.kind.upper(), kinds.CPU)
         return torch.profiler.profile(
             activities={kinds.CPU, on_device},
             schedule=self._schedule(torch.profiler),
@@ -62,7 +63,7 @@ class Tracer:
         )
 
     def _export(self, profile: Any) -> None:
-        wanted = rb'"cat":\s*"kernel"' if self.device.type == "cuda" else rb'"cat":\s*"cpu_op"'
+        wanted = rf'"cat":\s*"{self.device.trace_category}"'.encode()
 
         def write(partial: Path) -> None:
             profile.export_chrome_trace(str(partial))
@@ -120,3 +121,7 @@ class AscendTracer(Tracer):
         self.saved = any(file.is_file() and file.stat().st_size > len("[]") for file in files)
         if not self.saved and self.wanted:
             self._warn_empty("See what torch_npu has printed, and check the disk")
+
+
+#: By `Device.profiler_package`.
+TRACERS = {"torch": Tracer, "torch_npu": AscendTracer}

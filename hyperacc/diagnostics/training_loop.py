@@ -1,41 +1,70 @@
-"""Sees the training loop through torch itself, so that every way in has the same steps.
-
-A step ends when its last optimizer has stepped. The model is not touched.
-"""
+"""Watches the training loop through torch itself, without touching the model, and tells the instruments."""
 
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from time import monotonic
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from torch import nn
+from torch.optim import Optimizer
 
 from hyperacc.compat.torch import steps
 from hyperacc.compat.torch.compiler import COMPILER, never_compiled, skip_frames
 from hyperacc.compat.torch.dataloader import loader_waits
-from hyperacc.diagnostics.instrument import Instrument
 from hyperacc.errors import summary
-from hyperacc.hardware.devices import device_of
+from hyperacc.hardware.devices import Device, device_of, host
+from hyperacc.options import Options
+from hyperacc.outcomes import STEP_PARTS
 from hyperacc.runtime.edits import Edits
 from hyperacc.runtime.imports import when_imported
 from hyperacc.runtime.log import logger
 
-#: What a stretch of time was spent on. A pause belongs to no step.
-DATA, FORWARD, BACKWARD, OPTIMIZER, GC, OTHER, PAUSE = range(7)
+#: What a stretch of time was spent on: one of `STEP_PARTS`, or a pause, which belongs to no step.
+DATA, FORWARD, BACKWARD, OPTIMIZER, GC, OTHER = STEP_PARTS
+PAUSE = "pause"
 
 
-def _ignore(part: int) -> None:
-    pass
+class Instrument(ABC):
+    """Listens to the training loop. One that raises is stopped with a warning, and training goes on."""
+
+    name: ClassVar[str]
+
+    def __init__(self, options: Options, loop: Loop) -> None:
+        self.options, self.loop = options, loop
+        self.edits = Edits()
+
+    @abstractmethod
+    def start(self) -> None:
+        """Record in `self.edits` what stopping takes."""
+
+    def step_ended(self) -> None:  # noqa: B027
+        """Step number `loop.step` has ended."""
+
+    def step_begins(self) -> None:  # noqa: B027
+        """Step number `loop.step + 1` is next. Every instrument has seen the end of the one before."""
+
+    def failed(self, error: BaseException) -> None:  # noqa: B027
+        """An exception is on its way up. The same one may be seen several times."""
+
+    def watch_uncaught_errors(self) -> None:
+        def uncaught(hook: Callable[..., Any], kind: type, error: BaseException, traceback: object) -> None:
+            self.loop.tell("failed", error, only=self)
+            hook(kind, error, traceback)
+
+        self.edits.wrap(sys, "excepthook", uncaught)
 
 
 class Loop:
-    def __init__(self) -> None:
+    def __init__(self, edits: Edits) -> None:
         self.instruments: list[Instrument] = []
-        self.device = torch.device("cpu")
+        self.device = host()
         #: Steps that have ended, those before a resume included where the framework tells.
         self.step = 0
         #: Batches that this step has fetched.
@@ -43,47 +72,57 @@ class Loop:
         #: When the loop last ended a step or fetched a batch to evaluate.
         self.progressed = monotonic()
         #: Is told what the time since its last call was spent on.
-        self.mark: Callable[[int], None] = _ignore
+        self.mark: Callable[[str], None] = lambda part: None
         self.paused = False
         #: The next step is slowed by a profiler.
         self.distorted = False
-        #: Steps to let pass unwatched after this one. Only a lone instrument may ask for it.
-        self.rest = 0
-        self._resting = 0
+        #: Steps to let pass unwatched after this one, and how many are left. Only a lone instrument may ask.
+        self.steps_to_skip = self._skipping = 0
         self._thread = threading.get_ident()
-        self._deferring = 0
-        #: Inside a timed call; after a batch for evaluation; after a backward pass.
-        self._busy = self._evaluating = self._trained = False
-        #: The step's last optimizer is done, but the instruments have not been told.
+        #: The instruments for which a step must end outside the optimizer's `step`.
+        self._deferring: list[Instrument] = []
+        #: The wrappers only forward: inside a timed call, while steps are skipped, and after undo.
+        self._busy = False
+        #: The latest batch was one for evaluation.
+        self._evaluating = False
+        #: There has been a backward pass since the latest optimizer's step.
+        self._after_backward = False
+        #: The model was in training mode at the latest backward pass.
+        self._trains_in_training_mode = True
+        #: The clock has ended a step, but the instruments have not been told.
         self._overdue = False
-        self._model: Callable[[], Any] = lambda: None
-        self._training = True
-        self._optimizer: Callable[[], Any] = lambda: None
-
-    def install(self, edits: Edits) -> None:
+        self._model: Callable[[], nn.Module | None] = lambda: None
+        self._optimizer: Callable[[], Optimizer | None] = lambda: None
         self._clock = steps.subscribe(
             edits,
             self._step_ended,
             optimizer_begins=self._optimizer_begins,
             optimizer_stepped=self._optimizer_stepped,
         )
-        edits.on_undo(lambda: setattr(self, "_busy", True))  # a wrapper that stays only forwards
+        edits.on_undo(lambda: setattr(self, "_busy", True))
         backward = self._time(torch.autograd, "backward", BACKWARD, edits)
         for owner, name in loader_waits():
-            self.time_loading(owner, name, edits)
+            self._time(owner, name, DATA, edits)
         # After a graph break, the compiler would take the wrapper for a function to compile.
         edits.on_undo(when_imported(COMPILER, lambda _: skip_frames(backward)))
 
-    def time_loading(self, owner: Any, name: str, edits: Edits) -> None:
-        self._time(owner, name, DATA, edits)
+    def add(self, instrument: Instrument) -> None:
+        instrument.edits.append(self.instruments, instrument)
+        self.tell("start", only=instrument)
+        self.tell("step_begins", only=instrument)
 
-    def meet(self, device: torch.device, model: Any = None) -> None:
-        if device.type != "cpu" and (device.index is not None or self.device.type == "cpu"):
+    def meet(self, device: Device, model: nn.Module | None = None) -> None:
+        """Learn where the job trains. An accelerator overrules the host, and a numbered one any other."""
+        if not device.is_host and (device.index is not None or self.device.is_host):
             self.device = device
         if model is not None and self._model() is None:
             self._model = weakref.ref(model)
 
-    def _time(self, owner: Any, name: str, part: int, edits: Edits) -> Callable[..., Any]:
+    def time_loading(self, iterator: type, edits: Edits) -> None:
+        """From a framework whose batches all come through this class."""
+        self._time(iterator, "__next__", DATA, edits)
+
+    def _time(self, owner: object, name: str, part: str, edits: Edits) -> Callable[..., Any]:
         original, is_batch = getattr(owner, name), name == "__next__"
 
         @functools.wraps(original)
@@ -93,7 +132,8 @@ class Loop:
             spent_on = self._enter(part, torch.is_grad_enabled())
             try:
                 result = original(*args, **kwargs)
-                self.batches += is_batch and spent_on == DATA
+                if is_batch and spent_on == DATA:
+                    self.batches += 1
                 return result
             except (RuntimeError, MemoryError) as error:
                 self.failed(error)
@@ -105,7 +145,8 @@ class Loop:
         edits.set_attribute(owner, name, timed)
         return timed
 
-    def _enter(self, part: int, grad_enabled: bool) -> int:
+    def _enter(self, part: str, grad_enabled: bool) -> str:
+        """A timed call begins. Marks the time before it, and returns what the call itself counts as."""
         if self._overdue or self._clock.stepped_in_graph:
             self.mark(OPTIMIZER if part == DATA else FORWARD)
             self._end_step()
@@ -113,9 +154,10 @@ class Loop:
         training = getattr(self._model(), "training", True)
         if part == BACKWARD:
             self.mark(PAUSE if self.paused else FORWARD)
-            self._trained, self._training, self._evaluating = True, training, False
+            self._after_backward, self._evaluating = True, False
+            self._trains_in_training_mode = training
             return PAUSE if self.paused else BACKWARD
-        evaluating = self.paused or not grad_enabled or (self._training and not training)
+        evaluating = self.paused or not grad_enabled or (self._trains_in_training_mode and not training)
         self.mark(PAUSE if evaluating or self._evaluating else OTHER)
         self._evaluating = evaluating
         if evaluating:
@@ -127,7 +169,7 @@ class Loop:
 
     def batch_begins(self) -> None:
         """From a framework that knows where the forward pass starts."""
-        if not self._resting:
+        if not self._skipping:
             self.mark(PAUSE if self._evaluating else OTHER)
         self._evaluating = False
 
@@ -136,10 +178,10 @@ class Loop:
         self.mark(PAUSE if self.paused else OTHER)
         self.paused, self._evaluating, self.progressed = paused, False, monotonic()
 
-    def end_steps_outside_optimizer(self, edits: Edits) -> None:
+    def end_steps_outside_optimizer(self, instrument: Instrument) -> None:
         """Optimizer hooks run inside a profiler range, which must end in the recording that it began in."""
 
-        def leave(original: Callable[..., Any], scope: Any, *args: Any) -> Any:
+        def leave(original: Callable[..., Any], scope: torch.profiler.record_function, *args: Any) -> Any:
             result = original(scope, *args)
             if (
                 not torch.compiler.is_compiling()
@@ -149,49 +191,48 @@ class Loop:
                 self._end_step()
             return result
 
-        edits.wrap(torch.profiler.record_function, "__exit__", leave)
-        self._deferring += 1
-        edits.on_undo(lambda: setattr(self, "_deferring", self._deferring - 1))
+        instrument.edits.wrap(torch.profiler.record_function, "__exit__", leave)
+        instrument.edits.append(self._deferring, instrument)
 
     def state(self) -> list[Any]:
         """The model's and the optimizer's tensors."""
         model, optimizer = self._model(), self._optimizer()
-        tensors = [*model.parameters(), *model.buffers()] if model is not None else []
+        tensors: list[Any] = [*model.parameters(), *model.buffers()] if model is not None else []
         tensors += [tensor.grad for tensor in tensors if tensor.is_leaf]
         states = getattr(optimizer, "state", {}).values()
         return tensors + [value for state in states if isinstance(state, dict) for value in state.values()]
 
     def _optimizer_begins(self) -> None:
         # Before a backward pass, this is the start of a step with a closure.
-        if self._trained and not self._busy:
+        if self._after_backward and not self._busy:
             self.mark(OTHER)
 
-    def _optimizer_stepped(self, optimizer: Any) -> None:
-        self._trained = False
+    def _optimizer_stepped(self, optimizer: Optimizer) -> None:
+        self._after_backward = False
         if self._busy or self.paused:
             return
         self._thread = threading.get_ident()
         self.mark(OPTIMIZER)
         if self._optimizer() is None:
-            self.meet(device_of(optimizer).device)
+            self.meet(device_of(optimizer))
         self._optimizer = weakref.ref(optimizer)
 
-    def _step_ended(self, _: Any) -> None:
+    def _step_ended(self, _: Optimizer) -> None:
         alone = len(self.instruments) == 1
-        if self._resting > 1 and alone:
-            self._resting -= 1
-        elif self._resting:
-            self._resting, self._busy = 0, False
+        if self._skipping > 1 and alone:
+            self._skipping -= 1
+        elif self._skipping:
+            self._skipping, self._busy = 0, False
             self.tell("step_begins")
         elif self.paused:
             pass  # an optimizer that validation uses
         elif self._busy or self._deferring:
-            self._overdue = True
+            self._overdue = True  # the next event outside the backward pass or the optimizer ends it
         else:
             self._end_step()
-            if self.rest and alone:
-                self._resting, self._busy = self.rest, True
-        self.rest = 0
+            if self.steps_to_skip and alone:
+                self._skipping, self._busy = self.steps_to_skip, True
+        self.steps_to_skip = 0
 
     @never_compiled
     def _end_step(self) -> None:
@@ -205,10 +246,11 @@ class Loop:
     def failed(self, error: BaseException) -> None:
         self.tell("failed", error)
 
-    def tell(self, event: str, *args: Any, only: Instrument | None = None) -> None:
-        for instrument in {only} & {*self.instruments} if only else self.instruments[:]:
+    def tell(self, event: str, *args: object, only: Instrument | None = None) -> None:
+        for instrument in self.instruments[:]:
             try:
-                getattr(instrument, event)(*args)
+                if only is None or instrument is only:
+                    getattr(instrument, event)(*args)
             except Exception as error:
                 self.drop(instrument, error)
 

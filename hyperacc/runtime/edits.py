@@ -28,7 +28,7 @@ class Edits:
     def on_undo_with(self, owner: Any, inverse: Callable[[Any], object]) -> None:
         """Call `inverse(owner)` on undo if the owner is still alive."""
         reference = weakref.ref(owner)
-        self.on_undo(lambda: (alive := reference()) is not None and inverse(alive))
+        self.on_undo(lambda: None if (alive := reference()) is None else inverse(alive))
 
     def set_attribute(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute. If someone replaces it afterwards, undo leaves theirs in place."""
@@ -68,9 +68,10 @@ class Edits:
     def set_variable(self, name: str, value: str) -> None:
         before = os.environ.get(name)
         os.environ[name] = value
-        self.on_undo(
-            lambda: os.environ.pop(name, None) if before is None else os.environ.update({name: before})
-        )
+        if before is None:
+            self.on_undo(lambda: os.environ.pop(name, None))
+        else:
+            self.on_undo(lambda: os.environ.update({name: before}))
 
     def undo(self) -> None:
         """Run every inverse, latest first. One that fails does not stop the others."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -12,23 +13,22 @@ Callback = Callable[[ModuleType], object]
 _waiting: dict[str, list[Callback]] = {}
 
 
-def find_after(finder: Any, name: str, path: Any, target: Any) -> Any:
-    """The spec that the finders behind this one give."""
-    later = [f for f in sys.meta_path[sys.meta_path.index(finder) + 1 :] if hasattr(f, "find_spec")]
-    return next(filter(None, (other.find_spec(name, path, target) for other in later)), None)
+class Finder:
+    """Finds nothing itself. For names that it `wants`, it has `adjust` change what the other finders give."""
 
+    def __init__(self, wants: Callable[[str], bool], adjust: Callable[[str, Any], ModuleSpec | None]) -> None:
+        self._wants, self._adjust = wants, adjust
 
-class _Finder:
-    """Finds nothing itself. It only makes the real loader tell us when it has finished."""
+    def install(self) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
 
-    @classmethod
-    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
-        if not _waiting.get(name):
+    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if not self._wants(name):
             return None
-        spec = find_after(cls, name, path, target)
-        if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec.loader)
-        return spec
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
+        return self._adjust(name, next(filter(None, specs), None))
 
 
 class LoaderProxy:
@@ -51,6 +51,15 @@ class _Loader(LoaderProxy):
             callback(sys.modules[name])
 
 
+def _tell_when_loaded(name: str, spec: Any) -> ModuleSpec | None:
+    if spec is not None and hasattr(spec.loader, "exec_module"):
+        spec.loader = _Loader(spec.loader)
+    return spec
+
+
+_finder = Finder(lambda name: bool(_waiting.get(name)), _tell_when_loaded)
+
+
 def when_imported(name: str, callback: Callback) -> Callable[[], None]:
     """Call `callback(module)` now if the module is loaded, otherwise once it is. Returns a way to cancel."""
 
@@ -63,6 +72,5 @@ def when_imported(name: str, callback: Callback) -> Callable[[], None]:
         callback(sys.modules[name])
     else:
         _waiting.setdefault(name, []).append(callback)
-        if _Finder not in sys.meta_path:
-            sys.meta_path.insert(0, _Finder)
+        _finder.install()
     return cancel

@@ -51,11 +51,11 @@ class _Method:
         self.traced: list[Traced] = []
         self.edits = Edits()
         self._chains: dict[int, Callable[..., Any]] = {}
-        method = self._stand_in(f"{cls.__name__}.{name}")
+        method = self._replacement(f"{cls.__name__}.{name}")
         self.installed = original.getter(method) if isinstance(original, property) else method
         self.edits.set_attribute(cls, name, self.installed)
 
-    def _stand_in(self, name: str) -> Any:
+    def _replacement(self, name: str) -> Any:
         # It gets the original's globals, so it must use none of its own.
         stock, traced, chains = self.stock, self.traced, self._chains
         is_compiling, identity = torch.compiler.is_compiling, id
@@ -89,14 +89,14 @@ def definition(cls: type, name: str) -> tuple[type, Any]:
     return owner, vars(owner)[name]
 
 
-def can_intercept(module: Any, name: str = "forward") -> bool:
+def can_intercept(module: torch.nn.Module, name: str = "forward") -> bool:
     """False where the method is set on the instance, or is no Python function."""
     cls, found = definition(type(module), name)
     is_function = inspect.isfunction(found.fget if isinstance(found, property) else found)
     return is_function and cls is not torch.nn.Module and name not in vars(module)
 
 
-def is_intercepted(module: Any, feature: str, name: str = "forward") -> bool:
+def is_intercepted(module: torch.nn.Module, feature: str, name: str = "forward") -> bool:
     if not hasattr(type(module), name):
         return False
     method = _methods.get(id(definition(type(module), name)[1]))
@@ -104,7 +104,12 @@ def is_intercepted(module: Any, feature: str, name: str = "forward") -> bool:
 
 
 def intercept(
-    module: Any, name: str, feature: str, around: Around, edits: Edits, traced: Traced | None = None
+    module: torch.nn.Module,
+    name: str,
+    feature: str,
+    around: Around,
+    edits: Edits,
+    traced: Traced | None = None,
 ) -> None:
     """Route this module's calls of the method through `around`, which must not refer to the module."""
     cls, found = definition(type(module), name)
@@ -113,7 +118,8 @@ def intercept(
     instance = id(module)
     method.interceptors.setdefault(instance, {})[feature] = around
     method.link(instance)
-    method.traced += [traced] if traced else []
+    if traced:
+        method.traced.append(traced)
 
     def forget() -> None:
         del method.interceptors[instance][feature]

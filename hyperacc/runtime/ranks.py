@@ -29,7 +29,8 @@ def _read(field: str) -> int | None:
 
 
 def has_group() -> bool:
-    return getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)()
+    is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", None)
+    return is_initialized is not None and is_initialized()
 
 
 def current() -> Ranks:

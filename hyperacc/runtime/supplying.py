@@ -9,7 +9,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from hyperacc.runtime.imports import LoaderProxy, find_after
+from hyperacc.options.table import FEATURES
+from hyperacc.runtime.imports import Finder, LoaderProxy
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -24,10 +25,10 @@ class StubModule(ModuleType):
     __reason__ = "is not installed"
 
     def __getattr__(self, name: str) -> Any:
+        flags = ", ".join(feature.variable for feature in FEATURES if feature.supplies)
         problem = (
             f"{self.__name__}.{name} is not available: {self.__name__} {self.__reason__}, and hyperacc "
-            "supplies only the operators whose flag is on (HA_USE_VOXEL, HA_USE_DEFORM_ATTN, "
-            "HA_USE_DEFORM_AGG, HA_USE_FOCAL_LOSS, HA_USE_RASTERIZER). Others need the real extension."
+            f"supplies only the operators whose flag is on ({flags}). Others need the real extension."
         )
         if name.startswith("_") or self.__name__ != "mmcv._ext":
             raise AttributeError(problem)
@@ -50,18 +51,16 @@ class Watch:
 _watches: list[Watch] = []
 
 
-class _Finder:
-    @classmethod
-    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
-        if not any(matches(name, watch.names) for watch in _watches):
-            return None
-        spec = find_after(cls, name, path, target)
-        supply = any(matches(name, watch.supplied) for watch in _watches)
-        # A folder of unbuilt sources is found as a namespace package, which has no loader yet.
-        if spec is None or spec.loader is None:
-            return ModuleSpec(name, _Loader(None, True)) if supply else spec  # type: ignore[arg-type]
-        spec.loader = _Loader(spec.loader, supply)
-        return spec
+def _watch_loading(name: str, spec: Any) -> ModuleSpec | None:
+    supply = any(matches(name, watch.supplied) for watch in _watches)
+    # A folder of unbuilt sources is found as a namespace package, which has no loader yet.
+    if spec is None or spec.loader is None:
+        return ModuleSpec(name, _Loader(None, True)) if supply else spec  # type: ignore[arg-type]
+    spec.loader = _Loader(spec.loader, supply)
+    return spec
+
+
+_finder = Finder(lambda name: any(matches(name, watch.names) for watch in _watches), _watch_loading)
 
 
 class _Loader(LoaderProxy):
@@ -69,7 +68,7 @@ class _Loader(LoaderProxy):
         super().__init__(real)
         self._supply = supply
 
-    def _stand_in(self, name: str, error: ImportError) -> StubModule:
+    def _stub(self, name: str, error: ImportError) -> StubModule:
         """For an extension that was built against another torch."""
         if not self._supply:
             raise error
@@ -81,7 +80,7 @@ class _Loader(LoaderProxy):
         try:
             return self._real.create_module(spec) if self._real else StubModule(spec.name)
         except ImportError as error:
-            return self._stand_in(spec.name, error)
+            return self._stub(spec.name, error)
 
     def exec_module(self, module: Any) -> None:
         name = module.__spec__.name
@@ -89,7 +88,7 @@ class _Loader(LoaderProxy):
             try:
                 super().exec_module(module)
             except ImportError as error:
-                sys.modules[name] = self._stand_in(name, error)
+                sys.modules[name] = self._stub(name, error)
                 sys.modules[name].__spec__ = module.__spec__
         for watch in [watch for watch in _watches if matches(name, watch.names)]:
             watch.loaded(sys.modules[name])
@@ -100,14 +99,13 @@ def start(watch: Watch) -> Callable[[], None]:
 
     def stop() -> None:
         _watches.remove(watch)
-        if not _watches and _Finder in sys.meta_path:
-            sys.meta_path.remove(_Finder)
+        if not _watches and _finder in sys.meta_path:
+            sys.meta_path.remove(_finder)
 
     endings = tuple(name.lstrip(".") for name in watch.names)  # a quick first test, for thousands of modules
     for name, module in list(sys.modules.items()):
         if name.endswith(endings) and module is not None and matches(name, watch.names):
             watch.loaded(module)
     _watches.append(watch)
-    if _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)
+    _finder.install()
     return stop

@@ -5,13 +5,12 @@ import os
 import pickle
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import hyperacc
-from hyperacc import diagnostics, engine
+from hyperacc import engine
 from hyperacc.diagnostics import memory
 from hyperacc.hardware import hccl
 from hyperacc.hardware.devices import adapter
@@ -21,6 +20,7 @@ from hyperacc.passes.host import collectives
 from hyperacc.runtime import ranks
 from tests import lightning_job
 from tests.diagnostics import fake_npu
+from tests.diagnostics.watching import watched_loop
 from tests.helpers import feature
 
 A2, A3 = "Ascend910B3", "Ascend910_9392"
@@ -139,14 +139,11 @@ def test_options_for_one_group(ascend):
 
 
 @pytest.fixture
-def train_on_npu_5(monkeypatch):
+def train_on_npu_5():
     def train(steps, **profiling):
         runner = engine.Engine(resolve({"all": False, "step_times": False, "profiling": profiling}))
         runner.start()
-        npu = SimpleNamespace(type="npu", index=5)
-        with monkeypatch.context() as patch:  # torch knows no such device without the real extension
-            patch.setattr(torch, "device", {"npu:5": npu, "cpu": torch.device("cpu")}.get)
-            runner.diagnostics.begin(Job(adapter("npu", 5)))
+        runner.diagnostics.begin(Job(adapter("npu", 5)), runner.report)
         for _ in range(steps):
             optimizer.step()
 
@@ -187,4 +184,4 @@ def test_the_allocators_history_and_its_observer(ascend, train_on_npu_5):
         assert pickle.loads(path.read_bytes())["device_traces"] == [[100_000]]
     hyperacc.undo()
     observer(5, 1 << 40, 0, 0)
-    assert (state.history, diagnostics.loop) == (None, None)
+    assert (state.history, watched_loop()) == (None, None)

@@ -10,7 +10,8 @@ import torch
 from torch import distributed
 
 import hyperacc
-from hyperacc.diagnostics.recorder import Recorder
+from hyperacc.diagnostics.flight_recorder import FlightRecorder
+from tests.diagnostics.watching import watched_loop
 from tests.helpers import python
 
 COMM = {"trace_buf_size": 50, "save_traces_folder": "fr", "save_traces_file_prefix": "r"}
@@ -97,7 +98,7 @@ def test_sigterm_in_the_middle_of_an_errors_dump_does_not_lose_it():
     hyperacc.optimize(torch.nn.Linear(1, 1), all=False, comm={"trace_buf_size": 9})
 
     def terminated_meanwhile():
-        hyperacc.diagnostics.recorder.recorded_collectives = list
+        hyperacc.diagnostics.flight_recorder.recorded_collectives = list
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(0.3)
         return []
@@ -105,7 +106,7 @@ def test_sigterm_in_the_middle_of_an_errors_dump_does_not_lose_it():
     def train():
         raise RuntimeError("peer is gone")
 
-    hyperacc.diagnostics.recorder.recorded_collectives = terminated_meanwhile
+    hyperacc.diagnostics.flight_recorder.recorded_collectives = terminated_meanwhile
     train()
     """
     assert python(code, check=False, timeout=60).returncode == -signal.SIGTERM
@@ -127,7 +128,7 @@ def test_an_error_is_dumped_where_no_thread_can_start(monkeypatch):
 
 def test_an_error_given_without_its_thread_is_the_callers():
     hyperacc.optimize(torch.nn.Linear(1, 1), all=False, comm=COMM)
-    (recorder,) = (found for found in hyperacc.diagnostics.loop.instruments if isinstance(found, Recorder))
+    (recorder,) = (found for found in watched_loop().instruments if isinstance(found, FlightRecorder))
 
     def train():
         raise RuntimeError("peer is gone")

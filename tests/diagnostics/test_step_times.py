@@ -13,10 +13,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import hyperacc
-from hyperacc import diagnostics
 from hyperacc.diagnostics import steptimes, stragglers
+from hyperacc.hardware import devices
 from hyperacc.outcomes import STEP_PARTS
+from hyperacc.runtime import gc_timer
 from tests import lightning_job
+from tests.diagnostics.watching import watched_loop
 from tests.helpers import needs, python
 
 TIMED = {"all": False, "step_times": True}
@@ -31,6 +33,7 @@ def spend(seconds):
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     monkeypatch.setattr(steptimes, "perf_counter", lambda: NOW[0])
+    monkeypatch.setattr(gc_timer, "perf_counter", lambda: NOW[0])
 
 
 class Slow(torch.utils.data.Dataset):
@@ -120,7 +123,27 @@ def test_two_optimizers_and_a_subclass_make_one_step():
 
     model = hyperacc.optimize(Net(), **TIMED)
     train(model, [sgd(model.weight), Child([model.bias], lr=0.1)])
-    assert (diagnostics.loop.step, steps()["seconds"]) == (16, 10)
+    assert (watched_loop().step, steps()["seconds"]) == (16, 10)
+
+
+def test_a_step_that_ends_late_is_counted_and_leaves_no_empty_one():
+    model = hyperacc.optimize(Net(), **TIMED)
+    always, sometimes = sgd(model.weight), sgd(model.bias)
+    for index in range(12):
+        model(torch.ones(2)).sum().backward()
+        always.step()
+        if index % 2:
+            sometimes.step()
+    assert watched_loop().step == 12 and steps()["seconds"] >= 5
+
+
+def test_optimizers_inside_backward_make_steps():
+    model = hyperacc.optimize(Net(), **TIMED)
+    for parameter in model.parameters():
+        optimizer = sgd(parameter)
+        parameter.register_post_accumulate_grad_hook(lambda _, own=optimizer: own.step())
+    train(model, [])
+    assert (steps()["count"], steps()["shares"]) == (14, EXPECTED)
 
 
 def test_lightning_with_accumulation_validation_and_checkpoints():
@@ -176,7 +199,7 @@ def test_the_variable_alone_is_enough_for_the_shim():
 
 def test_memory_stays_flat():
     hyperacc.optimize(Net(), **TIMED)
-    loop, optimizer = diagnostics.loop, sgd(torch.ones(1))
+    loop, optimizer = watched_loop(), sgd(torch.ones(1))
     tracemalloc.start()
     sizes = []
     for _ in range(10):
@@ -216,7 +239,7 @@ def test_the_compiler_sees_the_same_graphs(whole_step, fresh_compiler):
     assert steps()["count"] == 6
 
 
-def test_a_device_is_timed_by_events_that_are_never_waited_for(monkeypatch):
+def test_a_device_is_timed_by_events_that_are_never_waited_for():
     class Event:
         """The device runs two steps behind the host, at half its speed."""
 
@@ -234,10 +257,11 @@ def test_a_device_is_timed_by_events_that_are_never_waited_for(monkeypatch):
             assert end.query()
             return (end.time - self.time) * 2000
 
+    class Lagging(devices.Accelerator):
+        runtime = SimpleNamespace(Event=Event, current_stream=lambda on: on, is_current_stream_capturing=bool)
+
     model = hyperacc.optimize(Net(), **TIMED)
-    diagnostics.loop.meet(torch.device("cuda:1"))
-    runtime = SimpleNamespace(Event=Event, current_stream=lambda on: on, is_current_stream_capturing=bool)
-    monkeypatch.setattr(steptimes, "torch", SimpleNamespace(cuda=runtime))
+    watched_loop().meet(Lagging("cuda", 1))
     train(model, [sgd(*model.parameters())])
     assert (steps()["count"], steps()["seconds"], steps()["shares"]) == (12, 20, EXPECTED)
 
@@ -270,6 +294,7 @@ def test_short_steps_are_sampled_and_give_the_same_figures():
 
 def test_a_program_that_mocks_the_clock_keeps_every_reading(monkeypatch):
     monkeypatch.setattr(steptimes, "perf_counter", time.perf_counter)
+    monkeypatch.setattr(gc_timer, "perf_counter", time.perf_counter)
     model = hyperacc.optimize(Net(), gc_monitor=True)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with mock.patch("time.perf_counter") as theirs:

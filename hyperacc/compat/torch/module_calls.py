@@ -25,22 +25,27 @@ _arounds: list[Callable[..., Any]] = []
 def intercept(edits: Edits, around: Callable[..., Any]) -> None:
     """Route every module's eager calls through `around(original, module, *args, **kwargs)`."""
     _patch.acquire(edits)
-    _arounds.append(around)
-    edits.on_undo(lambda: _arounds.remove(around))
+    edits.append(_arounds, around)
 
 
 def _install(edits: Edits) -> None:
-    original, arounds = nn.Module.__call__, [_arounds]
+    original, installed = nn.Module.__call__, True
 
     @functools.wraps(original)
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         proceed = original
-        for around in () if torch.compiler.is_compiling() or not arounds else arounds[0]:
-            proceed = functools.partial(around, proceed)
+        if not torch.compiler.is_compiling() and installed:
+            for around in _arounds:
+                proceed = functools.partial(around, proceed)
         return proceed(self, *args, **kwargs)
 
+    def only_forward() -> None:
+        """In case other code has wrapped ours, which then stays."""
+        nonlocal installed
+        installed = False
+
     edits.set_attribute(nn.Module, "__call__", call)
-    edits.on_undo(arounds.clear)  # in case other code has wrapped ours, which then stays
+    edits.on_undo(only_forward)
     wrap_profiler_start(edits.wrap, _start_on_stock_call)
 
 

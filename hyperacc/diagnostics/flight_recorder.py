@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from hyperacc.compat.lightning import LIGHTNING_SIGTERM_HANDLER
+from hyperacc.compat.lightning import SIGTERM_HANDLER
 from hyperacc.compat.torch.distributed import (
     collective_logger,
     process_groups,
@@ -24,7 +24,7 @@ from hyperacc.compat.torch.distributed import (
     set_collective_timeouts,
 )
 from hyperacc.diagnostics import folders, groups, signals
-from hyperacc.diagnostics.instrument import Instrument
+from hyperacc.diagnostics.training_loop import Instrument
 from hyperacc.errors import summary
 from hyperacc.hardware import hccl
 from hyperacc.runtime import ranks
@@ -38,7 +38,7 @@ def _recorded() -> dict[str, Any]:
         entries = [
             entry
             for entry in part.get("entries", ())
-            if all(frame["name"] != LIGHTNING_SIGTERM_HANDLER for frame in entry.get("frames", ()))
+            if all(frame["name"] != SIGTERM_HANDLER.name for frame in entry.get("frames", ()))
         ]
         if entries:
             record |= part | {"entries": record["entries"] + entries}
@@ -72,7 +72,7 @@ class CollectiveTimeout(Instrument):
             self.edits.on_undo(set_collective_timeouts(timeout))
 
 
-class Recorder(Instrument):
+class FlightRecorder(Instrument):
     name = "flight recorder"
 
     def start(self) -> None:
@@ -160,10 +160,10 @@ class Recorder(Instrument):
             },
         }
         path = self._folder / f"{self.options['comm.save_traces_file_prefix']}{place.rank}"
-        if folders.save(path, lambda file: file.write_bytes(pickle.dumps(record))):
+        if folders.save(path, pickle.dumps(record)):
             # Also as text, because NCCL or HCCL may yet replace the dump with its own.
             text = "".join(f"\n{thread}:\n{''.join(stack.format())}" for thread, stack in stacks.items())
             data = f"Rank {place.rank} {reason}\n{text}".encode(errors="replace")
-            folders.save(self._folder / f"stacks.{place.rank}.txt", lambda file: file.write_bytes(data))
+            folders.save(self._folder / f"stacks.{place.rank}.txt", data)
             folder = shlex.quote(str(self._folder))
             logger.warning("[flight recorder] This rank %s. Run: hyperacc trace %s", reason, folder)

@@ -1,0 +1,170 @@
+"""Starts the instruments that the options ask for. Importing this does not import torch."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from hyperacc.diagnostics import folders, groups
+from hyperacc.errors import ConfigError
+from hyperacc.options import Options
+from hyperacc.options.sections import recorder_entries
+from hyperacc.outcomes import Report
+from hyperacc.passes import Job
+from hyperacc.passes.host import collectives
+from hyperacc.runtime.edits import Edits, Shared
+from hyperacc.runtime.imports import when_imported
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from hyperacc.diagnostics.training_loop import Instrument, Loop
+
+_PROFILE, _SNAPSHOT = "profiling.enable_profiling", "profiling.enable_memory_snapshot"
+
+#: What has changed the process since `prepare`, whether or not its engine has started.
+_prepared: list[Diagnostics] = []
+
+
+def _watch_loop(edits: Edits) -> Loop:
+    from hyperacc.diagnostics.training_loop import Loop
+
+    return Loop(edits)
+
+
+#: The process has one loop, however many entry points watch it.
+_shared_loop = Shared(_watch_loop)
+
+
+def as_pause(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For `Edits.wrap`: the call's time belongs to no step."""
+    if (loop := _shared_loop.installed) is None or loop.paused:
+        return original(*args, **kwargs)
+    loop.pause(True)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        loop.pause(False)
+
+
+@atexit.register
+def undo() -> None:
+    for prepared in _prepared[::-1]:
+        prepared.close()
+
+
+class Diagnostics:
+    """The instruments of one set of options. One that another entry point has started is left to it."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, self._records = options, recorder_entries(options.values) > 0
+        self._edits = Edits()
+        self._joined: Loop | None = None
+        #: Those that have stopped stay here, so that they are not started again.
+        self._started: list[type[Instrument]] = []
+
+    @property
+    def loop(self) -> Loop | None:
+        """Where a framework tells its events. None while no entry point has a diagnostic running."""
+        return _shared_loop.installed
+
+    def prepare(self) -> None:
+        """Refuse unwritable folders, and set what a process group reads when it is made."""
+        options = self._options
+        if self in _prepared or not options.active:
+            return
+        for key, switch in ((folders.TRACES, _PROFILE), (folders.SNAPSHOTS, _SNAPSHOT)):
+            if options[switch]:
+                folders.make(options, key)
+        dumps = folders.make(options, folders.DUMPS) if self._records else None
+        self._edits.append(_prepared, self)
+
+        def set_variables(_: object = None) -> None:
+            collectives.preset(options, self._edits)
+            if dumps:
+                groups.set_recorder_variables(options, dumps, self._edits)
+
+        set_variables()
+        if "torch_npu" not in sys.modules:  # only it knows the product for certain
+            self._edits.on_undo(when_imported("torch_npu", set_variables))
+        if self._records or options["comm.init_timeout_seconds"]:
+            groups.watch_creation(options, self.start_flight_recorder, self._edits)
+
+    def start_flight_recorder(self) -> None:
+        """It starts before the others, because it has to see hangs before the first step too."""
+        if self._records:
+            from hyperacc.diagnostics.flight_recorder import FlightRecorder
+
+            self._start(FlightRecorder(self._options, self._join_loop()))
+
+    def begin(
+        self,
+        job: Job,
+        report: Report,
+        model: nn.Module | None = None,
+        *,
+        step: int | None = None,
+        guessed: bool = False,
+    ) -> None:
+        """Training is about to start, after `step` earlier steps. Later calls only add what they know."""
+        options = self._options
+        if not (options.diagnoses or (options.active and options["step_times"])):
+            return
+        self._check_ranks(job)
+        loop = self._join_loop()
+        if step is not None:
+            loop.step = step
+        if job.device and (not guessed or options[_PROFILE] or options[_SNAPSHOT]):
+            loop.meet(job.device, model)
+        self.start_flight_recorder()
+        # In this order: snapshots may use the profiler's trace, and the timer leaves out the time of both.
+        if options["comm.train_timeout_seconds"]:
+            from hyperacc.diagnostics.flight_recorder import CollectiveTimeout
+
+            self._start(CollectiveTimeout(options, loop))
+        if options[_PROFILE]:
+            from hyperacc.diagnostics.profiler import Profiler
+
+            self._start(Profiler(options, loop))
+        if options[_SNAPSHOT]:
+            from hyperacc.diagnostics.memory import CpuSnapshots, Snapshots
+
+            self._start(CpuSnapshots(options, loop) if loop.device.is_host else Snapshots(options, loop))
+        if options["step_times"]:
+            from hyperacc.diagnostics.steptimes import StepTimes
+
+            self._start(StepTimes(options, loop, report))
+
+    def check_window(self, last: Callable[[], float]) -> None:
+        """Refuse a window that starts after the run's last step, for frameworks that know that step."""
+        start = self._options["profiling.profile_step_start"]
+        if self._options[_PROFILE] and start and 0 <= (total := last()) < start:
+            raise ConfigError(
+                f"profiling: profile_step_start is {start}, but the run has only {total} steps."
+            )
+
+    def _check_ranks(self, job: Job) -> None:
+        key, size = "profiling.profile_ranks", job.ranks.world_size
+        if self._options[_PROFILE] and (highest := max(self._options[key])) >= size:
+            raise ConfigError(
+                f"{self._options.sources[key]}: {key} names rank {highest}, but the job's ranks are 0 to "
+                f"{size - 1}."
+            )
+
+    def _join_loop(self) -> Loop:
+        if self._joined is None:
+            self._joined = _shared_loop.acquire(self._edits)
+        return self._joined
+
+    def _start(self, instrument: Instrument) -> None:
+        kind, loop = type(instrument), instrument.loop
+        if kind not in self._started and kind not in map(type, loop.instruments):
+            self._edits.append(self._started, kind)
+            self._edits.on_undo(instrument.edits.undo)
+            loop.add(instrument)
+
+    def close(self) -> None:
+        self._edits.undo()
+        self._joined = None
