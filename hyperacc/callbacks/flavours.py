@@ -14,7 +14,6 @@ PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 #: Each framework's feature, and its top-level packages.
 FRAMEWORKS = {"lightning": ("lightning", "pytorch_lightning"), "accelerate": ("accelerate",)}
 
-
 _MISSING = "This entry point needs Lightning: pip install lightning"
 
 
@@ -37,13 +36,6 @@ def inherit(cls: type, module: str, name: str) -> None:
 
     for package in PACKAGES:
         when_imported(f"{package}.{module}", add)
-
-
-def base(module: str, name: str) -> type:
-    """A base class that stands for the class `name` of whichever packages the program imports."""
-    cls = type(f"_{name}", (Flavourless,), {})
-    inherit(cls, module, name)
-    return cls
 
 
 def classes(module: str, name: str) -> tuple[Any, ...]:

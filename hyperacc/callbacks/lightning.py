@@ -21,10 +21,12 @@ if TYPE_CHECKING:
 
     from hyperacc.diagnostics.training_loop import Loop
 
-    _Callback = object
-else:
-    _Callback = flavours.base("callbacks", "Callback")
 
+class _Callback(flavours.Flavourless):
+    """Derives from the `Callback` of each of Lightning's two packages that the program imports."""
+
+
+flavours.inherit(_Callback, "callbacks", "Callback")
 
 #: When a Trainer has several of our callbacks, the one with the lowest number acts.
 BY_USER, BY_STRATEGY, BY_FLAG = range(3)

@@ -72,7 +72,5 @@ class HyperAccStrategy:
     def connect(self, model: Any) -> None:
         super().connect(model)  # type: ignore[misc]
         callbacks = model.trainer.callbacks
-        if not any(
-            isinstance(known, AddedCallback) and known.precedence == BY_STRATEGY for known in callbacks
-        ):
+        if BY_STRATEGY not in [known.precedence for known in callbacks if isinstance(known, AddedCallback)]:
             callbacks.insert(0, AddedCallback(self.options, BY_STRATEGY))

@@ -1,21 +1,30 @@
-"""Starts the instruments that the options ask for. Importing this does not import torch."""
+"""Prepares the process for the diagnostics, and starts them. Importing this does not import torch."""
 
 from __future__ import annotations
 
 import atexit
+import importlib.metadata
+import os
+import re
 import sys
 from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from hyperacc.diagnostics import folders, groups
+from hyperacc.diagnostics import folders
 from hyperacc.errors import ConfigError
+from hyperacc.hardware import hccl
 from hyperacc.options import Options
 from hyperacc.options.sections import recorder_entries
 from hyperacc.outcomes import Report
 from hyperacc.passes import Job
 from hyperacc.passes.host import collectives
+from hyperacc.runtime import ranks
 from hyperacc.runtime.edits import Edits, Shared
 from hyperacc.runtime.imports import when_imported
+from hyperacc.runtime.log import logger
 
 if TYPE_CHECKING:
     from torch import nn
@@ -23,7 +32,13 @@ if TYPE_CHECKING:
     from hyperacc.diagnostics.training_loop import Instrument, Loop
 
 _PROFILE, _SNAPSHOT = "profiling.enable_profiling", "profiling.enable_memory_snapshot"
-
+_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_FORMER_NAMES = {
+    "TORCH_FR_BUFFER_SIZE": "TORCH_NCCL_TRACE_BUFFER_SIZE",
+    "TORCH_FR_DUMP_TEMP_FILE": "TORCH_NCCL_DEBUG_INFO_TEMP_FILE",
+}
+#: The timeouts that a group has been given in time.
+_timed: set[int | None] = set()
 #: What has changed the process since `prepare`, whether or not its engine has started.
 _prepared: list[Diagnostics] = []
 
@@ -84,13 +99,13 @@ class Diagnostics:
         def set_variables(_: object = None) -> None:
             collectives.preset(options, self._edits)
             if dumps:
-                groups.set_recorder_variables(options, dumps, self._edits)
+                _set_recorder_variables(options, dumps, self._edits)
 
         set_variables()
         if "torch_npu" not in sys.modules:  # only it knows the product for certain
             self._edits.on_undo(when_imported("torch_npu", set_variables))
         if self._records or options["comm.init_timeout_seconds"]:
-            groups.watch_creation(options, self.start_flight_recorder, self._edits)
+            _watch_group_creation(options, self.start_flight_recorder, self._edits)
 
     def start_flight_recorder(self) -> None:
         """It starts before the others, because it has to see hangs before the first step too."""
@@ -168,3 +183,74 @@ class Diagnostics:
     def close(self) -> None:
         self._edits.undo()
         self._joined = None
+
+
+# What must be in place before a process group is made
+
+
+def _torch_version() -> tuple[int, ...]:
+    try:
+        return tuple(map(int, re.findall(r"\d+", importlib.metadata.version("torch"))[:2]))
+    except importlib.metadata.PackageNotFoundError:
+        return ()
+
+
+def _recorder_variables(entries: str, prefix: str) -> dict[str, str]:
+    wanted = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "1", "TORCH_NCCL_ENABLE_MONITORING": "1", _ERROR_HANDLING: "3"}
+    for (name, former), value in zip(_FORMER_NAMES.items(), (entries, prefix), strict=True):
+        # Either spelling of the user's wins. A torch that knows both warns when both are set.
+        if not (os.environ.get(name) or os.environ.get(former)):
+            wanted[name] = value
+            if _torch_version() < (2, 9):
+                wanted[former] = value
+    if hccl.is_present():
+        handling = os.environ.get("HCCL_ASYNC_ERROR_HANDLING") or "1"
+        wanted |= {
+            "TORCH_HCCL_TRACE_BUFFER_SIZE": entries,
+            "TORCH_HCCL_DEBUG_INFO_TEMP_FILE": prefix,
+            "TORCH_HCCL_DUMP_ON_TIMEOUT": "1",
+            "TORCH_HCCL_ENABLE_MONITORING": "1",
+            "HCCL_ASYNC_ERROR_HANDLING": handling,
+            "TORCH_HCCL_ASYNC_ERROR_HANDLING": handling,
+        }
+    return wanted
+
+
+def _set_recorder_variables(options: Options, folder: Path, edits: Edits) -> None:
+    # torchrun sets 1 where the user has set nothing, and with 1 NCCL aborts before it has dumped.
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get(_ERROR_HANDLING) == "1":
+        edits.set_variable(_ERROR_HANDLING, "3")
+    prefix = str(folder / options["comm.save_traces_file_prefix"])
+    late = collectives.set_before_group(
+        _recorder_variables(str(recorder_entries(options.values)), prefix), edits
+    )
+    if late and ranks.current().rank == 0:
+        logger.warning(
+            "[flight recorder] Too late for the library's own dumps and for trace_buf_size, because the "
+            "process group exists. hyperacc still dumps what torch records by default. Create its callback "
+            "or plugin before the group, or start the job with `hyperacc run`."
+        )
+
+
+def _watch_group_creation(options: Options, created: Callable[[], None], edits: Edits) -> None:
+    """Give the default group its timeout, and call `created` once it exists."""
+    seconds = options["comm.init_timeout_seconds"]
+
+    def init_process_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if seconds and len(args) > 2:
+            args = (*args[:2], timedelta(seconds=seconds), *args[3:])
+        elif seconds:
+            kwargs["timeout"] = timedelta(seconds=seconds)
+        result = original(*args, **kwargs)
+        _timed.add(seconds)
+        created()
+        return result
+
+    def hook(torch: ModuleType) -> None:
+        if torch.distributed.is_available():
+            edits.wrap(torch.distributed, "init_process_group", init_process_group)
+
+    if not ranks.has_group():
+        edits.on_undo(when_imported("torch", hook))
+    elif seconds and seconds not in _timed and ranks.current().rank == 0:
+        logger.warning("Too late for comm.init_timeout_seconds, because the process group exists.")

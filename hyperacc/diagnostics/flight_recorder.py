@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
 import pickle
 import re
 import shlex
@@ -23,7 +24,7 @@ from hyperacc.compat.torch.distributed import (
     recorded_collectives,
     set_collective_timeouts,
 )
-from hyperacc.diagnostics import folders, groups, signals
+from hyperacc.diagnostics import folders, signals
 from hyperacc.diagnostics.training_loop import Instrument
 from hyperacc.errors import summary
 from hyperacc.hardware import hccl
@@ -57,6 +58,19 @@ def _stacks(error: BaseException | None, raised_in: str) -> dict[str, traceback.
     return stacks
 
 
+def _explain_hccl_timeout() -> None:
+    given = os.environ.get(hccl.EXEC, "")
+    default = 1091 if os.environ.get(hccl.MODE) == "AIV" else 1836
+    seconds = int(given) if given.isdecimal() else default
+    logger.info(
+        "[flight recorder] HCCL dumps by itself %s: 60 s before %s (%s), and at least after 60 s. Lower "
+        "that variable to dump sooner. Its monitor may then end the process.",
+        f"when a collective has waited for {max(60, seconds - 60)} s" if seconds else "late or never",
+        hccl.EXEC,
+        seconds if given else f"{default} by default",
+    )
+
+
 class CollectiveTimeout(Instrument):
     """As in torchtitan, the shorter timeout waits for the first step, which compiles and warms up."""
 
@@ -88,7 +102,7 @@ class FlightRecorder(Instrument):
         if self.options["comm.train_timeout_seconds"]:
             threading.Thread(target=self._watch_steps, name="hyperacc-watchdog", daemon=True).start()
         if hccl.is_present() and ranks.current().rank == 0:
-            groups.explain_hccl_timeout()
+            _explain_hccl_timeout()
 
     def step_ended(self) -> None:
         self._stepped = True

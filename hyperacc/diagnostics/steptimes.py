@@ -7,8 +7,7 @@ import itertools
 from time import perf_counter
 from typing import Any
 
-from hyperacc.diagnostics import stragglers
-from hyperacc.diagnostics.breakdown import Breakdown, Step
+from hyperacc.diagnostics.breakdown import Breakdown, Exchange, Step
 from hyperacc.diagnostics.training_loop import GC, PAUSE, Instrument, Loop
 from hyperacc.options import Options
 from hyperacc.outcomes import STEP_PARTS, Report
@@ -38,7 +37,7 @@ class StepTimes(Instrument):
 
     def start(self) -> None:
         self._breakdown = Breakdown(self.options, self._report, self._add_finished)
-        self._exchange = stragglers.Exchange(self._breakdown)
+        self._exchange = Exchange(self._breakdown)
         self._marks: list[Mark] = []
         #: Steps whose last event the device has not reached yet, each with its number of batches.
         self._queued: collections.deque[tuple[list[Mark], int]] = collections.deque(maxlen=64)

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
 from hyperacc.runtime.edits import Edits
 
@@ -89,14 +90,14 @@ def definition(cls: type, name: str) -> tuple[type, Any]:
     return owner, vars(owner)[name]
 
 
-def can_intercept(module: torch.nn.Module, name: str = "forward") -> bool:
+def can_intercept(module: nn.Module, name: str = "forward") -> bool:
     """False where the method is set on the instance, or is no Python function."""
     cls, found = definition(type(module), name)
     is_function = inspect.isfunction(found.fget if isinstance(found, property) else found)
-    return is_function and cls is not torch.nn.Module and name not in vars(module)
+    return is_function and cls is not nn.Module and name not in vars(module)
 
 
-def is_intercepted(module: torch.nn.Module, feature: str, name: str = "forward") -> bool:
+def is_intercepted(module: nn.Module, feature: str, name: str = "forward") -> bool:
     if not hasattr(type(module), name):
         return False
     method = _methods.get(id(definition(type(module), name)[1]))
@@ -104,12 +105,7 @@ def is_intercepted(module: torch.nn.Module, feature: str, name: str = "forward")
 
 
 def intercept(
-    module: torch.nn.Module,
-    name: str,
-    feature: str,
-    around: Around,
-    edits: Edits,
-    traced: Traced | None = None,
+    module: nn.Module, name: str, feature: str, around: Around, edits: Edits, traced: Traced | None = None
 ) -> None:
     """Route this module's calls of the method through `around`, which must not refer to the module."""
     cls, found = definition(type(module), name)

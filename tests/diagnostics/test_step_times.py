@@ -13,7 +13,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import hyperacc
-from hyperacc.diagnostics import steptimes, stragglers
+from hyperacc.diagnostics import steptimes
+from hyperacc.diagnostics.breakdown import find_straggler
 from hyperacc.hardware import devices
 from hyperacc.outcomes import STEP_PARTS
 from hyperacc.runtime import gc_timer
@@ -277,7 +278,7 @@ def test_a_device_is_timed_by_events_that_are_never_waited_for():
 )
 def test_the_straggler_is_not_a_rank_that_waits(slow, waiting, verdict):
     even = dict.fromkeys(STEP_PARTS, 1.0)
-    assert stragglers.find([even | {slow if rank == 2 else waiting: 4.0} for rank in range(4)]) == verdict
+    assert find_straggler([even | {slow if rank == 2 else waiting: 4.0} for rank in range(4)]) == verdict
 
 
 def test_short_steps_are_sampled_and_give_the_same_figures():

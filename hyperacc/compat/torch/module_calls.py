@@ -17,36 +17,30 @@ from torch import nn
 
 from hyperacc.compat.torch.profiler import wrap_profiler_start
 from hyperacc.runtime.edits import Edits, Shared
-
-#: Innermost first. They share one patch, so that they may be undone in any order.
-_arounds: list[Callable[..., Any]] = []
+from hyperacc.runtime.interception import Around
 
 
-def intercept(edits: Edits, around: Callable[..., Any]) -> None:
+def intercept(edits: Edits, around: Around) -> None:
     """Route every module's eager calls through `around(original, module, *args, **kwargs)`."""
-    _patch.acquire(edits)
-    edits.append(_arounds, around)
+    edits.append(_patch.acquire(edits), around)
 
 
-def _install(edits: Edits) -> None:
-    original, installed = nn.Module.__call__, True
+def _install(edits: Edits) -> list[Around]:
+    original = nn.Module.__call__
+    # Innermost first. They share one patch, so that they may be undone in any order.
+    arounds: list[Around] = []
 
     @functools.wraps(original)
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         proceed = original
-        if not torch.compiler.is_compiling() and installed:
-            for around in _arounds:
+        if not torch.compiler.is_compiling():
+            for around in arounds:
                 proceed = functools.partial(around, proceed)
         return proceed(self, *args, **kwargs)
 
-    def only_forward() -> None:
-        """In case other code has wrapped ours, which then stays."""
-        nonlocal installed
-        installed = False
-
     edits.set_attribute(nn.Module, "__call__", call)
-    edits.on_undo(only_forward)
     wrap_profiler_start(edits.wrap, _start_on_stock_call)
+    return arounds
 
 
 _patch = Shared(_install)
