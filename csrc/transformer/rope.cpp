@@ -6,7 +6,7 @@
 namespace ha {
 namespace {
 
-// Filled from `geometry` in hyperacc/ops/transformer/rope/reference.py. y is contiguous, and the tables are
+// Filled from `geometry` in hyperacc/ops/transformer/rope/__init__.py. y is contiguous, and the tables are
 // float32.
 struct Geometry {
   i64 size[3], x_stride[3], table_stride[3], width, rotated;

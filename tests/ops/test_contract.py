@@ -50,13 +50,13 @@ def changed(arguments, change):
 def exact(operator, arguments, grads):
     """Outputs and gradients of the reference in float64."""
     wide = changed(arguments, lambda t: t.double() if t.is_floating_point() else t)
-    return probe.evaluate(operator.module("reference").forward, wide, lambda _: [g.double() for g in grads])
+    return probe.evaluate(operator.reference, wide, lambda _: [g.double() for g in grads])
 
 
 def check(operator, arguments, backend, tolerance, layout=lambda t: t):
     arguments = changed(arguments, layout)
-    expected_types = probe.evaluate(operator.module("reference").forward, arguments)
-    outputs = probe.as_tuple(operator.module("reference").forward(*arguments))
+    expected_types = probe.evaluate(operator.reference, arguments)
+    outputs = probe.as_tuple(operator.reference(*arguments))
     grads = [layout(g) for g in probe.random_grads([y for y in outputs if y.requires_grad])]
     watched = [t for t in (*arguments, *grads) if isinstance(t, Tensor)]
     before = [t.detach().clone() for t in watched]
@@ -125,7 +125,7 @@ def test_double_backward(operator):
 
         return probe.evaluate(run, first_sample(operator))
 
-    for got, want in zip(penalty(operator), penalty(operator.module("reference").forward), strict=True):
+    for got, want in zip(penalty(operator), penalty(operator.reference), strict=True):
         close(got, want, 1e-4)
 
 
@@ -145,7 +145,7 @@ def test_function_transforms_and_batched_gradients(operator):
 @every_operator
 def test_float64_and_meta_take_the_reference(operator):
     wide = changed(first_sample(operator), lambda t: t.double() if t.is_floating_point() else t)
-    expected = probe.as_tuple(operator.module("reference").forward(*wide))[0]
+    expected = probe.as_tuple(operator.reference(*wide))[0]
     assert torch.equal(probe.as_tuple(operator(*wide))[0], expected)
     assert probe.as_tuple(operator(*changed(wide, lambda t: t.to("meta"))))[0].shape == expected.shape
 

@@ -13,7 +13,7 @@ import hyperacc
 from hyperacc import ops
 from hyperacc.guard import probe
 from hyperacc.hardware.backends import use_backend
-from hyperacc.ops.perception.rasterizer.polygon import MODES, reference
+from hyperacc.ops.perception.rasterizer.polygon import MODES, distance_to, draw, reference
 from tests.helpers import agree, close, feature, on_threads, only, ran, upstream_vectors
 
 NAME = "native_rasterizer"
@@ -121,7 +121,7 @@ def test_the_supplied_extension_keeps_upstreams_rule(mode, dtype):
     assert ran("rasterizer", "cpu" if dtype == torch.float32 else "reference")
     leaf = vertices.double().requires_grad_()
     slope = grad * torch.where(image >= 0.5, 1, -1) * image * (1 - image) / 2.0
-    (expected,) = torch.autograd.grad(reference.distance_to(leaf, edges), leaf, slope.double())
+    (expected,) = torch.autograd.grad(distance_to(leaf, edges), leaf, slope.double())
     close(result.double(), expected)
     public = ops.soft_polygon(leaf, 22, 40, 2.0, MODES[mode], upstream_gradient=True)
     close(image.double(), public.detach())
@@ -140,16 +140,12 @@ def test_the_guard_accepts_lanes_whose_edges_nearly_tie():
 @pytest.mark.parametrize("factor", [1, 2])
 def test_an_installed_extension_is_replaced_only_where_it_agrees(factor):
     def forward(vertices, image, edges, *settings):
-        return [
-            t.copy_(new) for t, new in zip((image, edges), reference.draw(vertices, *settings), strict=False)
-        ]
+        return [t.copy_(new) for t, new in zip((image, edges), draw(vertices, *settings), strict=False)]
 
     def backward(vertices, image, edges, grad, result, *settings):
         with torch.enable_grad():
             leaf = vertices.clone().requires_grad_()
-            return result.add_(
-                factor * torch.autograd.grad(reference.forward(leaf, *settings, True), leaf, grad)[0]
-            )
+            return result.add_(factor * torch.autograd.grad(reference(leaf, *settings, True), leaf, grad)[0])
 
     module = sys.modules[NAME] = types.ModuleType(NAME)
     module.forward_rasterize, module.backward_rasterize = forward, backward

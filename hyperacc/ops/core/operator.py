@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +16,12 @@ from hyperacc.compat.torch.modes import is_batched
 from hyperacc.hardware import native
 from hyperacc.hardware.backends import backend_for, device_backend
 from hyperacc.hardware.devices import REFERENCE, TRITON, dispatch_keys
+
+Tensors = Sequence[Tensor]
+#: For each tensor argument: whether it needs a gradient, and then that gradient.
+Needs = Sequence[bool]
+Grads = Sequence[Tensor | None]
+
 
 #: Every declared operator, by name.
 OPERATORS: dict[str, Operator] = {}
@@ -27,15 +34,24 @@ def is_ruled_out(operator: Operator) -> bool:
     return operator.atomic and torch.are_deterministic_algorithms_enabled()
 
 
-class Operator:
-    """A differentiable operator whose folder `package` holds its three implementations.
+@dataclass
+class Kernels:
+    """One backend of an operator."""
 
-    - `reference.forward(*arguments)` is the specification in plain PyTorch, and
-      `reference.allocate(*arguments)` returns the empty result followed by anything to stash for backward.
-    - `cpu` and `gpu` each have `forward(outputs, *arguments)`, which fills those tensors, and
-      `backward(grad, stash, needs, *arguments)`, which returns a new contiguous gradient (or None where
-      none is needed) for each tensor argument.
-    - `samples.SAMPLES` feeds the contract suite and the self-test, and `samples.BENCHMARKS` the benchmark.
+    #: `forward(outputs, *arguments)` fills the tensors that `allocate` has made.
+    forward: Callable[..., None]
+    #: `backward(grad, stash, needs, *arguments)` gives a new contiguous gradient for each tensor argument, or
+    #: None where none is needed. An operator with an integer result has no backward.
+    backward: Callable[..., Grads] = lambda *_: ()
+
+
+class Operator:
+    """A differentiable operator, registered as `torch.ops.hyperacc.<name>`.
+
+    `reference(*arguments)` is its specification in plain PyTorch. `allocate(*arguments)` returns the empty
+    result, followed by anything to stash for backward. Two modules of `package` are loaded only when needed:
+    `gpu` has the `forward` and `backward` of its Triton kernels, and `samples` has the `SAMPLES` of the
+    contract suite and the self-test, and the `BENCHMARKS`.
 
     Tensor arguments come first in `schema`, and there is one result. The keywords are:
 
@@ -53,6 +69,9 @@ class Operator:
         name: str,
         package: str,
         schema: str,
+        reference: Callable[..., Tensor],
+        allocate: Callable[..., tuple[Tensor, ...]],
+        cpu: Kernels,
         *,
         stash: int = 0,
         linear: bool = False,
@@ -67,7 +86,7 @@ class Operator:
         self._tensors, self._stash = schema.count("Tensor"), stash
         #: How many of the first arguments backward does without.
         self._unsaved = 2 if residual else 1 if linear else 0
-        self._reference = self.module("reference")
+        self.reference, self._allocate, self.cpu = reference, allocate, cpu
         returns = f"({', '.join(['Tensor'] * (1 + stash))})" if stash else "Tensor"
         self.registered = self._define(name, f"({schema}) -> {returns}", self._forward, self._fake_forward)
         self._registered_backward = self._define(
@@ -83,7 +102,7 @@ class Operator:
 
     def __call__(self, *arguments: Any) -> Tensor:
         if not self._takes_kernel(arguments[: self._tensors]):
-            return self._reference.forward(*arguments)
+            return self.reference(*arguments)
         outputs = self.registered(*arguments)
         return outputs[0] if self._stash else outputs
 
@@ -123,15 +142,15 @@ class Operator:
         torch.library.register_fake(f"hyperacc::{name}", fake, lib=_library)
         return getattr(torch.ops.hyperacc, name).default
 
-    def _kernels(self, device: torch.device) -> ModuleType:
-        return self.module("gpu" if device_backend(device) == TRITON else "cpu")
+    def _kernels(self, device: torch.device) -> ModuleType | Kernels:
+        return self.module("gpu") if device_backend(device) == TRITON else self.cpu
 
     def _fake_forward(self, *arguments: Any) -> Tensor | tuple[Tensor, ...]:
-        outputs = self._reference.allocate(*arguments)
+        outputs = self._allocate(*arguments)
         return outputs if self._stash else outputs[0]
 
     def _forward(self, *arguments: Any) -> Tensor | tuple[Tensor, ...]:
-        outputs = self._reference.allocate(*arguments)
+        outputs = self._allocate(*arguments)
         self._kernels(arguments[0].device).forward(outputs, *arguments)
         return outputs if self._stash else outputs[0]
 
@@ -144,7 +163,7 @@ class Operator:
         self, grad: Tensor, stash: list[Tensor], needs: list[bool], *arguments: Any
     ) -> list[Tensor]:
         found = self._kernels(grad.device).backward(grad, stash, needs, *arguments)
-        return [found[index] for index, needed in enumerate(needs) if needed]
+        return [cast(Tensor, found[index]) for index, needed in enumerate(needs) if needed]
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         stash = output[1:] if self._stash else ()
@@ -185,7 +204,7 @@ class Operator:
                 tensors[0] = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device).requires_grad_()
             # An alias each, so that a tensor passed twice gets each of its two gradients once.
             tensors = [t.view_as(t) if needed else t for t, needed in zip(tensors, needs, strict=True)]
-            result = self._reference.forward(*tensors, *constants)
+            result = self.reference(*tensors, *constants)
         wanted = [t for t, needed in zip(tensors, needs, strict=True) if needed]
         return torch.autograd.grad(result, wanted, grad, create_graph=create_graph)
 

@@ -17,7 +17,7 @@ def run_samples(name: str, device: str) -> str | None:
     for sample in operator.module("samples").SAMPLES:
         for dtype in (d for d in (torch.float32, torch.float16) if d in operator.dtypes):
             arguments = sample.arguments(Maker(dtype, device))
-            expected = probe.evaluate(operator.module("reference").forward, arguments)
+            expected = probe.evaluate(operator.reference, arguments)
             with use_backend(TRITON):
                 actual = probe.evaluate(operator, arguments)
             if found := probe.disagreement(expected, actual, probe.TOLERANCE[dtype]):

@@ -1,6 +1,5 @@
 """Bilinear sampling for the Triton kernels of the deformable operators. Importing this needs Triton."""
 
-# mypy: disable-error-code="no-untyped-def"
 import triton
 import triton.language as tl
 

@@ -2,11 +2,95 @@
 
 from __future__ import annotations
 
-from hyperacc.ops.core.operator import Operator
-from hyperacc.ops.layers.syncbn.layer import SyncBatchNorm
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from hyperacc.compat.torch.modules import BatchNormBase
+from hyperacc.hardware.backends import backend_for
+from hyperacc.ops.core.operator import Kernels, Operator
+from hyperacc.ops.layers.syncbn import cpu, reference, training
 
 __all__ = ["SyncBatchNorm"]
 
+
+def sharing_group(layer: Any) -> training.Group:
+    """The process group with which this call shares its statistics, or None if it stands alone."""
+    if not (layer.training and dist.is_available() and dist.is_initialized()):
+        return None
+    group = dist.group.WORLD if layer.process_group is None else layer.process_group
+    return group if dist.get_world_size(group) > 1 else None
+
+
+def check_input(layer: Any, x: Tensor) -> None:
+    if x.dim() < 2:
+        raise ValueError(f"expected at least 2D input (got {x.dim()}D input)")
+    if x.shape[1] == 0:
+        raise ValueError("SyncBatchNorm number of input channels should be non-zero")
+    if not x.is_floating_point():
+        raise ValueError(f"expected floating-point input, got {x.dtype}")
+    for name in ("weight", "bias", "running_mean", "running_var"):
+        t = getattr(layer, name)
+        if t is not None and (t.shape != x.shape[1:2] or t.device != x.device):
+            got = f"{list(x.shape)} on {x.device}"
+            raise ValueError(f"{name} is {list(t.shape)} on {t.device}, which does not fit the input, {got}")
+
+
+class SyncBatchNorm(BatchNormBase):
+    """`torch.nn.SyncBatchNorm` on any device, with one collective each way and no wait for the device.
+
+    It has the same arguments and `state_dict`. Ranks count by their number of values, and may be empty.
+    In evaluation, and without other ranks, it is plain BatchNorm. It is no subclass of torch's layer,
+    because DDP refuses those on CPU.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: training.Group = None,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        self.process_group = process_group
+        if not bias:
+            self.register_parameter("bias", None)
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        check_input(self, input)
+
+    def forward(self, input: Tensor) -> Tensor:
+        group = sharing_group(self)
+        if group is None:
+            return super().forward(input)
+        check_input(self, input)
+        return training.step(self, input, backend_for(input, self.weight, self.bias), group)
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: training.Group = None) -> nn.Module:
+        """As torch's: the module with each BatchNorm layer replaced, on the same parameters and buffers."""
+        converted = nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
+        for layer in converted.modules():
+            if type(layer) is nn.SyncBatchNorm:
+                layer.__class__ = cls  # type: ignore[assignment]
+        return converted
+
+
 #: One rank's arithmetic, as the self-test runs it: `(x - mean) / sqrt(variance + eps) * weight + bias`,
 #: with the mean and the biased variance of each channel (axis 1). Layers put collectives between its steps.
-_operator = Operator("batch_norm", __name__, "Tensor x, Tensor? weight, Tensor? bias, float eps", stash=1)
+_operator = Operator(
+    "batch_norm",
+    __name__,
+    "Tensor x, Tensor? weight, Tensor? bias, float eps",
+    reference.forward,
+    reference.allocate,
+    Kernels(cpu.STEPS.forward, cpu.STEPS.backward),
+    stash=1,
+)

@@ -61,4 +61,3 @@ class _Kernels(Steps):
 
 
 STEPS = _Kernels()
-forward, backward = STEPS.forward, STEPS.backward

@@ -1,6 +1,5 @@
 """BatchNorm in Triton. A program takes blocks of [values, channels], and no sum needs atomics."""
 
-# mypy: disable-error-code="no-untyped-def"
 import torch
 import triton
 import triton.language as tl

@@ -19,8 +19,7 @@ from hyperacc.guard.sites import Args, Fusion, Interceptor, Kwargs, Site
 from hyperacc.hardware.backends import backend_for
 from hyperacc.hardware.devices import REFERENCE
 from hyperacc.ops.core.samples import Maker
-from hyperacc.ops.layers.syncbn import reference, training
-from hyperacc.ops.layers.syncbn.layer import SyncBatchNorm, check_input, sharing_group
+from hyperacc.ops.layers.syncbn import SyncBatchNorm, check_input, reference, sharing_group, training
 from hyperacc.outcomes import Outcome
 from hyperacc.runtime.edits import Shared
 from hyperacc.runtime.interception import is_intercepted

@@ -5,15 +5,67 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from hyperacc.ops.core.operator import Operator
+from hyperacc.hardware.native import Argument, Kernel, struct
+from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 from hyperacc.ops.perception import bilinear
 
 __all__ = ["deformable_aggregation"]
+
+
+def reference(features: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+    batch, anchors, channels, groups = *weights.shape[:2], features.shape[2], weights.shape[-1]
+    if not (weights.numel() and channels):
+        return features.new_zeros(batch, anchors, channels) + sum(
+            t[:0].sum() for t in (features, locations, weights)
+        )
+    seen = ((locations > 0) & (locations < 1)).all(-1)
+    weights = weights.masked_fill(~seen[..., None, None], 0)
+    total = features.new_zeros(batch, groups, channels // groups, anchors)
+    each_level = weights.permute(3, 4, 0, 5, 1, 2).flatten(0, 1).unbind()
+    for index, maps in enumerate(bilinear.levels(features, shapes, starts)):
+        samples = bilinear.sample(maps, locations[:, :, :, index // weights.shape[4]])
+        total = total + (samples.unflatten(1, (groups, -1)) * each_level[index][:, :, None]).sum(-1)
+    return total.flatten(1, 2).transpose(1, 2).contiguous()
+
+
+def allocate(
+    features: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
+) -> tuple[Tensor]:
+    return (features.new_empty((*weights.shape[:2], features.shape[2])),)
+
+
+_BAD_INDEX = "a level's shape and start do not fit in the rows of features"
+_forward_kernel = Kernel("ha_deform_agg_forward", _BAD_INDEX)
+_backward_kernel = Kernel("ha_deform_agg_backward", _BAD_INDEX)
+
+
+def _operands(inputs: Tensors) -> list[Argument]:
+    features, *_, weights = inputs
+    return [struct(*features.shape, *weights.shape[1:]), *(t.contiguous() for t in inputs)]
+
+
+def _cpu_forward(outputs: Tensors, *inputs: Tensor) -> None:
+    _forward_kernel(*_operands(inputs), outputs[0])
+
+
+def _cpu_backward(grad: Tensor, stash: Tensors, needs: Needs, *inputs: Tensor) -> Grads:
+    features, _, _, locations, weights = inputs
+    d_features, d_locations, d_weights = (t.new_empty(t.shape) for t in (features, locations, weights))
+    _backward_kernel(*_operands(inputs), grad.contiguous(), d_features, d_locations, d_weights)
+    return d_features, None, None, d_locations, d_weights
+
+
+#: Binds csrc/perception/deform_agg.cpp.
+cpu = Kernels(_cpu_forward, _cpu_backward)
+
 
 operator = Operator(
     "deformable_aggregation",
     __name__,
     "Tensor features, Tensor shapes, Tensor starts, Tensor locations, Tensor weights",
+    reference,
+    allocate,
+    cpu,
     dtypes=(torch.float32,),
     gathers=True,
     atomic=True,

@@ -1,13 +1,11 @@
 """Deformable aggregation in Triton. A program takes one anchor, with its channels as [groups, width]."""
 
-# mypy: disable-error-code="no-untyped-def"
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
-from hyperacc.ops.core.types import Grads, Needs, Tensors
+from hyperacc.ops.core.operator import Grads, Needs, Tensors
 from hyperacc.ops.perception.bilinear_gpu import cell, corner, load_level
 
 

@@ -46,7 +46,7 @@ def deform_agg(make: Maker, scale: int = 1) -> Case:
     inputs = features, shapes, starts, locations, weights
     return Case(
         inputs,
-        reference.forward,
+        reference,
         ops.deformable_aggregation,
         features.nbytes + 2 * weights.nbytes,
         compiles=False,

@@ -23,7 +23,7 @@ class _Aggregation(Binding[Unpack[tuple[Tensor, ...]]]):
     has_backward = True
 
     def reference(self, *tensors: Tensor) -> Output:
-        return reference.forward(*prepare(*tensors))
+        return reference(*prepare(*tensors))
 
     def fused(self, _: object, *tensors: Tensor) -> Output:
         return deformable_aggregation(*tensors)

@@ -5,15 +5,68 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from hyperacc.ops.core.operator import Operator
+from hyperacc.hardware.native import Argument, Kernel, struct
+from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 from hyperacc.ops.perception import bilinear
 
 __all__ = ["ms_deform_attn"]
+
+
+def reference(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+    batch, _, heads, width = value.shape
+    dtype = torch.promote_types(value.dtype, torch.float32)
+    rows, where, shares = (t.to(dtype).transpose(1, 2).flatten(0, 1) for t in (value, locations, weights))
+    total = rows.new_zeros(batch * heads, width, weights.shape[1])
+    if not (weights.numel() and width):
+        total = total + rows[:, :0].sum() + where[:, :0].sum() + shares[:, :0].sum()
+    else:
+        for index, maps in enumerate(bilinear.levels(rows, shapes, starts)):
+            samples = bilinear.sample(maps, where[:, :, index])
+            total = total + (samples * shares[:, None, :, index]).sum(-1)
+    return total.view(batch, heads * width, weights.shape[1]).transpose(1, 2).contiguous().to(value.dtype)
+
+
+def allocate(
+    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
+) -> tuple[Tensor]:
+    return (value.new_empty((*weights.shape[:2], value.shape[2] * value.shape[3])),)
+
+
+_BAD_INDEX = "a level's shape and start do not fit in the rows of value"
+_forward_kernel = Kernel("ha_deform_attn_forward", _BAD_INDEX)
+_backward_kernel = Kernel("ha_deform_attn_backward", _BAD_INDEX)
+
+
+def _operands(inputs: Tensors) -> list[Argument]:
+    value, shapes, starts, locations, weights = inputs
+    tensors = [t.contiguous() for t in (value, shapes, starts, locations.float(), weights.float())]
+    _, queries, _, levels, points = weights.shape
+    return [struct(*value.shape, queries, levels, points), *tensors]
+
+
+def _cpu_forward(outputs: Tensors, *inputs: Tensor) -> None:
+    _forward_kernel(*_operands(inputs), outputs[0], inputs[0].dtype)
+
+
+def _cpu_backward(grad: Tensor, stash: Tensors, needs: Needs, *inputs: Tensor) -> Grads:
+    value, _, _, locations, weights = inputs
+    d_value = value.new_empty(value.shape)
+    d_locations, d_weights = (t.new_empty(t.shape, dtype=torch.float32) for t in (locations, weights))
+    _backward_kernel(*_operands(inputs), grad.contiguous(), d_value, d_locations, d_weights, value.dtype)
+    return d_value, None, None, d_locations.to(locations.dtype), d_weights.to(weights.dtype)
+
+
+#: Binds csrc/perception/deform_attn.cpp.
+cpu = Kernels(_cpu_forward, _cpu_backward)
+
 
 operator = Operator(
     "ms_deform_attn",
     __name__,
     "Tensor value, Tensor shapes, Tensor starts, Tensor locations, Tensor weights",
+    reference,
+    allocate,
+    cpu,
     gathers=True,
     atomic=True,
     opaque=True,

@@ -1,14 +1,12 @@
 """Deformable attention in Triton. A program takes a block of queries of one head."""
 
-# mypy: disable-error-code="no-untyped-def"
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
-from hyperacc.ops.core.types import Grads, Needs, Tensors
+from hyperacc.ops.core.operator import Grads, Needs, Tensors
 from hyperacc.ops.perception.bilinear_gpu import cell, corner, load_level
 
 

@@ -32,7 +32,7 @@ class _Attention(Binding[Unpack[tuple[Tensor, ...]]]):
     operators = ("ms_deform_attn",)
 
     def reference(self, *tensors: Tensor) -> Output:
-        return reference.forward(*prepare(*tensors))
+        return reference(*prepare(*tensors))
 
     def fused(self, _: object, *tensors: Tensor) -> Output:
         return ms_deform_attn(*tensors)

@@ -2,13 +2,92 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from hyperacc.ops.core.operator import Operator
+from hyperacc.hardware.native import Kernel
+from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 from hyperacc.ops.transformer.cross_entropy import REDUCTIONS
 
 __all__ = ["sigmoid_focal_loss", "softmax_focal_loss"]
+
+
+def _power(base: Tensor, gamma: float) -> Tensor:
+    """With a finite gradient at zero, which `pow` lacks for gamma below 1."""
+    return base.clamp(min=torch.finfo(base.dtype).tiny) ** gamma
+
+
+def reference(
+    logits: Tensor, target: Tensor, weight: Tensor | None, gamma: float, alpha: float, softmax: bool
+) -> Tensor:
+    x, classes = logits.to(torch.promote_types(logits.dtype, torch.float32)), logits.shape[1]
+    if target.is_floating_point():
+        return _binary(x, target.to(x.dtype), gamma, alpha)
+    is_class, beyond = (target >= 0) & (target < classes), target >= classes + (not softmax)
+    if target.is_cpu and not torch.compiler.is_compiling() and beyond.any():
+        raise IndexError(f"focal_loss: class {int(target.max())} is out of range for {classes} classes")
+    chosen = target.clamp(0, classes - 1)
+    scale = (
+        torch.ones_like(x[:, 0]) if weight is None else torch.where(is_class, weight.to(x.dtype)[chosen], 1)
+    )
+    scale = scale.masked_fill(beyond, torch.nan)
+    if not softmax:
+        wanted = (target[:, None] == torch.arange(classes, device=x.device)) & is_class[:, None]
+        return _binary(x, wanted.to(x.dtype), gamma, alpha) * scale[:, None]
+    log_p = x.masked_fill(target[:, None] < 0, 0).log_softmax(1).gather(1, chosen[:, None])[:, 0]
+    return (-alpha * scale * _power(-log_p.expm1(), gamma) * log_p).masked_fill(target < 0, 0)
+
+
+def _binary(x: Tensor, y: Tensor, gamma: float, alpha: float) -> Tensor:
+    entropy = -y * F.logsigmoid(x) - (1 - y) * F.logsigmoid(-x)
+    losses = entropy * _power((1 - y) * x.sigmoid() + y * (-x).sigmoid(), gamma)
+    return losses if alpha < 0 else losses * (alpha * y + (1 - alpha) * (1 - y))
+
+
+def allocate(
+    logits: Tensor, target: Tensor, weight: Tensor | None, gamma: float, alpha: float, softmax: bool
+) -> tuple[Tensor]:
+    return (logits.new_empty(logits.shape[: 1 if softmax else 2], dtype=torch.float32),)
+
+
+_BAD_INDEX = "a class in target is out of range"
+_softmax = Kernel("ha_softmax_focal_loss", _BAD_INDEX)
+_sigmoid = Kernel("ha_sigmoid_focal_loss", _BAD_INDEX)
+
+
+def _run_on_cpu(
+    grad: Tensor | None,
+    result: Tensor,
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    gamma: float,
+    alpha: float,
+    softmax: bool,
+) -> None:
+    labels = (None, target.float()) if target.is_floating_point() else (target, None)
+    inputs = (logits, *labels, None if weight is None else weight.float(), grad)
+    tensors = (None if t is None else t.contiguous() for t in inputs)
+    kernel = _softmax if softmax else _sigmoid
+    kernel(*tensors, result, *logits.shape, gamma, alpha, logits.dtype)
+
+
+def _cpu_forward(outputs: Tensors, *arguments: Any) -> None:
+    _run_on_cpu(None, outputs[0], *arguments)
+
+
+def _cpu_backward(grad: Tensor, stash: Tensors, needs: Needs, logits: Tensor, *rest: Any) -> Grads:
+    result = logits.new_empty(logits.shape)
+    _run_on_cpu(grad, result, logits, *rest)
+    return result, None, None
+
+
+#: Binds csrc/perception/focal_loss.cpp.
+cpu = Kernels(_cpu_forward, _cpu_backward)
+
 
 #: The losses, at least float32: [N] with `softmax`, and otherwise [N, C]. For the sigmoid form the target may
 #: also be probabilities [N, C], and a negative alpha means no balancing.
@@ -16,6 +95,9 @@ operator = Operator(
     "focal_loss",
     __name__,
     "Tensor logits, Tensor target, Tensor? weight, float gamma, float alpha, bool softmax",
+    reference,
+    allocate,
+    cpu,
 )
 
 

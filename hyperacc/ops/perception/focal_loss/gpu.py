@@ -1,6 +1,5 @@
 """The focal losses in Triton. The formulas are those of csrc/perception/focal_loss.cpp."""
 
-# mypy: disable-error-code="no-untyped-def"
 from typing import Any
 
 import triton
@@ -8,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
-from hyperacc.ops.core.types import Grads, Needs, Tensors
+from hyperacc.ops.core.operator import Grads, Needs, Tensors
 
 
 @triton.jit

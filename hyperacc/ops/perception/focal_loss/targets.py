@@ -40,7 +40,7 @@ class _Focal(Binding[Tensor, Tensor, Tensor | None]):
     softmax: bool
 
     def reference(self, logits: Tensor, target: Tensor, weight: Tensor | None) -> Output:
-        return reference.forward(logits, target, weight, self.gamma, self.alpha, self.softmax)
+        return reference(logits, target, weight, self.gamma, self.alpha, self.softmax)
 
     def fused(self, _: object, logits: Tensor, target: Tensor, weight: Tensor | None) -> Output:
         return focal_loss.operator(logits, target, weight, self.gamma, self.alpha, self.softmax)

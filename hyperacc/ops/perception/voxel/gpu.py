@@ -1,13 +1,11 @@
 """The cells of points, in Triton."""
 
-# mypy: disable-error-code="no-untyped-def"
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
-from hyperacc.ops.core.types import Tensors
+from hyperacc.ops.core.operator import Tensors
 
 _POINTS = 256
 

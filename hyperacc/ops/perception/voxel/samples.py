@@ -11,7 +11,7 @@ from hyperacc import ops
 from hyperacc.hardware.backends import use_backend
 from hyperacc.hardware.devices import REFERENCE
 from hyperacc.ops.core.samples import Case, Maker, Sample, mmcv
-from hyperacc.ops.perception.voxel.grid import Grid
+from hyperacc.ops.perception.voxel import Grid
 
 _GRID = Grid.of([0.25, 0.125, 2], [-2, -1, -1, 2, 1.5, 1]).arguments
 

@@ -5,14 +5,71 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from hyperacc.ops.core.operator import Operator
+from hyperacc.compat.torch.tensors import read_address
+from hyperacc.hardware.native import Kernel
+from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 __all__ = ["cross_entropy"]
+
+
+def reference(logits: Tensor, target: Tensor, ignore_index: int, smoothing: float) -> Tensor:
+    logs = logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
+    losses = torch.nn.functional.nll_loss(logs, target, ignore_index=ignore_index, reduction="none")
+    if not smoothing:
+        return losses
+    return (1 - smoothing) * losses - smoothing * logs.mean(-1).masked_fill(target == ignore_index, 0)
+
+
+def allocate(logits: Tensor, target: Tensor, ignore_index: int, smoothing: float) -> tuple[Tensor, Tensor]:
+    rows = logits.shape[0]
+    return logits.new_empty(rows, dtype=torch.float32), logits.new_empty((rows, 2), dtype=torch.float32)
+
+
+_forward_kernel = Kernel("ha_cross_entropy_forward")
+_backward_kernel = Kernel("ha_cross_entropy_backward")
+
+
+def _cpu_forward(
+    outputs: Tensors, logits: Tensor, target: Tensor, ignore_index: int, smoothing: float
+) -> None:
+    logits, target = logits.contiguous(), target.contiguous()
+    _forward_kernel(
+        read_address(logits), target, *outputs, *logits.shape, ignore_index, smoothing, logits.dtype
+    )
+
+
+def _cpu_backward(
+    grad: Tensor,
+    stash: Tensors,
+    needs: Needs,
+    logits: Tensor,
+    target: Tensor,
+    *settings: float,
+    reuse: bool = False,
+) -> Grads:
+    """With `reuse`, the logits are the caller's own contiguous scratch, and become their gradient."""
+    result = logits if reuse else logits.new_empty(logits.shape)
+    grad, logits, target, stats = (t.contiguous() for t in (grad, logits, target, stash[0]))
+    _backward_kernel(
+        grad, read_address(logits), target, stats, result, *logits.shape, *settings, logits.dtype
+    )
+    return (result,)
+
+
+#: Binds csrc/transformer/cross_entropy.cpp.
+cpu = Kernels(_cpu_forward, _cpu_backward)
+
 
 REDUCTIONS = ("mean", "sum", "none")
 
 _operator = Operator(
-    "cross_entropy", __name__, "Tensor logits, Tensor target, int ignore_index, float smoothing", stash=1
+    "cross_entropy",
+    __name__,
+    "Tensor logits, Tensor target, int ignore_index, float smoothing",
+    reference,
+    allocate,
+    cpu,
+    stash=1,
 )
 
 

@@ -1,13 +1,11 @@
 """Cross-entropy in Triton. The formulas are those of csrc/transformer/cross_entropy.cpp."""
 
-# mypy: disable-error-code="no-untyped-def"
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
-from hyperacc.ops.core.types import Grads, Needs, Tensors
+from hyperacc.ops.core.operator import Grads, Needs, Tensors
 
 
 @triton.jit

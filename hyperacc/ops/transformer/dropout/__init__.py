@@ -6,13 +6,67 @@ import torch
 from torch import Tensor
 
 from hyperacc.hardware.backends import is_plain
+from hyperacc.hardware.native import Kernel
 from hyperacc.ops.core import layout
-from hyperacc.ops.core.operator import Operator
+from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 __all__ = ["dropout", "dropout_add"]
 
+_LOW = 0xFFFFFFFF
+
+
+def threshold(p: float) -> int:
+    return min(round(p * 2**31), 2**31 - 1)
+
+
+def reference(x: Tensor, residual: Tensor | None, seed: Tensor, p: float) -> Tensor:
+    """A value's hash multiplies its index three times, with the constants of Chris Wellons' `triple32`.
+
+    Half of the 64-bit seed enters at the start and half in the middle: with the first alone, the masks of two
+    seeds would be the same sequence in another order.
+    """
+    index = torch.arange(x.numel(), device=x.device).view(x.shape)
+    h = (((index ^ seed) & _LOW) * 0xED5AD4BB) & _LOW
+    h = (((h ^ (h >> 16)) + (seed >> 32) + (index >> 32)) * 0xAC4C1B51) & _LOW
+    hashed = ((h ^ (h >> 15)) * 0x31848BAB) & _LOW
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    dropped = wide * (hashed >> 1 >= threshold(p)) * (1 / (1 - p))
+    return (dropped if residual is None else dropped + residual).to(x.dtype)
+
+
+def allocate(x: Tensor, residual: Tensor | None, seed: Tensor, p: float) -> tuple[Tensor]:
+    return (x.new_empty(x.shape),)
+
+
+_kernel = Kernel("ha_dropout")
+
+
+def _cpu_forward(outputs: Tensors, x: Tensor, residual: Tensor | None, seed: Tensor, p: float) -> None:
+    added = None if residual is None else residual.contiguous()
+    _kernel(x.contiguous(), added, outputs[0], seed, x.numel(), threshold(p), 1 / (1 - p), x.dtype)
+
+
+def _cpu_backward(
+    grad: Tensor, stash: Tensors, needs: Needs, x: Tensor, residual: None, seed: Tensor, p: float
+) -> Grads:
+    results = [grad.new_empty(grad.shape)]
+    _cpu_forward(results, grad, None, seed, p)
+    return results
+
+
+#: Binds csrc/transformer/dropout.cpp.
+cpu = Kernels(_cpu_forward, _cpu_backward)
+
+
 _operator = Operator(
-    "dropout", __name__, "Tensor x, Tensor? residual, Tensor seed, float p", linear=True, residual=True
+    "dropout",
+    __name__,
+    "Tensor x, Tensor? residual, Tensor seed, float p",
+    reference,
+    allocate,
+    cpu,
+    linear=True,
+    residual=True,
 )
 
 

@@ -1,14 +1,12 @@
 """Dropout in Triton, with the hash of the reference."""
 
-# mypy: disable-error-code="no-untyped-def"
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
-from hyperacc.ops.core.types import Grads, Needs, Tensors
-from hyperacc.ops.transformer.dropout.reference import threshold
+from hyperacc.ops.core.operator import Grads, Needs, Tensors
+from hyperacc.ops.transformer.dropout import threshold
 
 
 @triton.jit

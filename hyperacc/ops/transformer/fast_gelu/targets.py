@@ -37,7 +37,7 @@ class _Gelu(Replacement[nn.Module | None, Tensor]):
         return guard.run(self, module, args[0]) if len(args) == 1 and not kwargs else None
 
     def original(self, module: nn.Module | None, x: Tensor) -> Tensor:
-        return reference.forward(x) if module is None else shallow_copy(module).forward(x)
+        return reference(x) if module is None else shallow_copy(module).forward(x)
 
     def fused(self, module: nn.Module | None, x: Tensor) -> Tensor:
         widens = self.uses_pow and autocast_dtype(x) and adapter(x.device).autocast_widens_pow
@@ -86,7 +86,7 @@ def _is_tanh_form(module: nn.Module) -> bool:
             if (
                 not traced
                 or not torch.equal(given, x)
-                or probe.disagreement([reference.forward(x)], [traced.result], 1e-6)
+                or probe.disagreement([reference(x)], [traced.result], 1e-6)
             ):
                 return False
     return True

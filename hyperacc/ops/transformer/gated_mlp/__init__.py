@@ -5,12 +5,57 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from hyperacc.hardware.native import Kernel
 from hyperacc.ops.core import layout
-from hyperacc.ops.core.operator import Operator
+from hyperacc.ops.core.layout import as_rows
+from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 __all__ = ["geglu", "swiglu"]
 
-_operator = Operator("gated", __name__, "Tensor gate, Tensor up, bool gelu")
+
+def reference(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
+    wide = gate.to(torch.promote_types(gate.dtype, torch.float32))
+    # Not F.gelu, which may be patched to lead to our own kernel.
+    activated = torch.ops.aten.gelu(wide, approximate="tanh") if gelu else torch.nn.functional.silu(wide)
+    return (activated * up).to(gate.dtype)
+
+
+def allocate(gate: Tensor, up: Tensor, gelu: bool) -> tuple[Tensor]:
+    return (gate.new_empty(gate.shape),)
+
+
+_forward_kernel = Kernel("ha_activation_forward")
+_backward_kernel = Kernel("ha_activation_backward")
+
+
+def operands(gate: Tensor, up: Tensor | None) -> tuple[tuple[Tensor, Tensor | None], tuple[int, ...]]:
+    """The two inputs as rows, and their rows, width and row strides."""
+    if up is None:
+        (x,) = as_rows(gate)
+        return (x, None), (*x.shape, x.stride(0), 0)
+    x, other = as_rows(gate, up)
+    return (x, other), (*x.shape, x.stride(0), other.stride(0))
+
+
+def _cpu_forward(outputs: Tensors, gate: Tensor, up: Tensor | None, gelu: bool) -> None:
+    inputs, sizes = operands(gate, up)
+    _forward_kernel(*inputs, outputs[0], *sizes, gelu, gate.dtype)
+
+
+def _cpu_backward(
+    grad: Tensor, stash: Tensors, needs: Needs, gate: Tensor, up: Tensor | None, gelu: bool
+) -> Grads:
+    inputs, sizes = operands(gate, up)
+    results = gate.new_empty(gate.shape), None if up is None else up.new_empty(up.shape)
+    _backward_kernel(grad.contiguous(), *inputs, *results, *sizes, gelu, gate.dtype)
+    return results
+
+
+#: Binds csrc/transformer/gated_mlp.cpp. Without `up` it computes the activation alone.
+cpu = Kernels(_cpu_forward, _cpu_backward)
+
+
+_operator = Operator("gated", __name__, "Tensor gate, Tensor up, bool gelu", reference, allocate, cpu)
 
 
 def gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:

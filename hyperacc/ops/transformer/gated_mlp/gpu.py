@@ -1,14 +1,12 @@
 """Activations in Triton, alone or gated. The formulas are those of csrc/transformer/gated_mlp.cpp."""
 
-# mypy: disable-error-code="no-untyped-def"
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
-from hyperacc.ops.core.types import Grads, Needs, Tensors
-from hyperacc.ops.transformer.gated_mlp.cpu import operands
+from hyperacc.ops.core.operator import Grads, Needs, Tensors
+from hyperacc.ops.transformer.gated_mlp import operands
 
 _LINEAR = tl.constexpr(1.5957691216)
 _CUBIC = tl.constexpr(1.5957691216 * 0.044715)

@@ -142,7 +142,7 @@ def _identify(module: nn.Module, layers: dict[str, Widths]) -> Variant | None:
             expected = probe.evaluate(functools.partial(variant.original, module), leaves)
         except RuntimeError:  # an in-place activation
             return None
-        actual = probe.evaluate(lambda *t: reference.forward(*variant.split(*t), variant.gelu), leaves)
+        actual = probe.evaluate(lambda *t: reference(*variant.split(*t), variant.gelu), leaves)
         return None if probe.disagreement(expected, actual, 1e-4) else variant
 
 
@@ -150,7 +150,7 @@ def _agrees(product: object, variant: Variant, tensors: list[Tensor]) -> bool:
     gate, up = variant.split(*tensors)
     if not isinstance(product, Tensor) or not product.shape == gate.shape == up.shape:
         return False
-    expected = reference.forward(gate, up, variant.gelu)
+    expected = reference(gate, up, variant.gelu)
     return not probe.disagreement(expected.unbind(1), product.unbind(1), 1e-5)
 
 

@@ -2,22 +2,145 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from hyperacc.compat.torch.onednn import cpu_multiplies
 from hyperacc.hardware.backends import autocast_dtype
-from hyperacc.ops.core.operator import Operator
+from hyperacc.ops.core.operator import Kernels, Operator
+from hyperacc.ops.layers.matmul import gemm
+from hyperacc.ops.transformer.cross_entropy import allocate as allocate_row_losses
 from hyperacc.ops.transformer.cross_entropy import check, cross_entropy, normalize
-from hyperacc.ops.transformer.linear_cross_entropy.chunks import rows_at_a_time
+from hyperacc.ops.transformer.cross_entropy import cpu as cross_entropy_cpu
+from hyperacc.ops.transformer.cross_entropy import reference as row_losses
 
 __all__ = ["linear_cross_entropy"]
+
+
+def reference(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    ignore_index: int,
+    smoothing: float,
+    own_gemm: bool,
+    wanted: Sequence[bool],
+) -> Tensor:
+    return row_losses(torch.nn.functional.linear(x, weight, bias), target, ignore_index, smoothing).sum()
+
+
+def allocate(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    ignore_index: int,
+    smoothing: float,
+    own_gemm: bool,
+    wanted: Sequence[bool],
+) -> tuple[Tensor, ...]:
+    """The loss, and its gradients in float32 where they are wanted."""
+    shapes = (x.shape, weight.shape, weight.shape[:1])
+    grads = (
+        x.new_empty(shape if want else 0, dtype=torch.float32)
+        for shape, want in zip(shapes, wanted, strict=True)
+    )
+    return x.new_empty((), dtype=torch.float32), *grads
+
+
+def _rows_at_a_time(x: Tensor, weight: Tensor) -> int:
+    """An eighth of the logits or less, but enough rows to repay each pass over the weight."""
+    return max(256, min(len(x) // 8, (1 << 28) // len(weight)))
+
+
+def _chunked_forward(
+    kernels: Kernels,
+    outputs: Sequence[Tensor],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    ignore_index: int,
+    smoothing: float,
+    own_gemm: bool,
+    wanted: Sequence[bool],
+) -> None:
+    """`wanted` says which of the gradients of x, weight and bias to compute on the way."""
+    (total, dx, dweight, dbias), settings = outputs, (ignore_index, smoothing)
+    if x.is_cpu and not cpu_multiplies(x.dtype):
+        x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
+    own = own_gemm and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and gemm.is_ahead_of_torch()
+    step = _rows_at_a_time(x, weight) // (1 if any(wanted) else 2)
+    for accumulator in (total, dweight, dbias):
+        accumulator.zero_()
+    with torch.autocast(x.device.type, enabled=False):
+        for start in range(0, len(x), step):
+            rows, labels = x[start : start + step].contiguous(), target[start : start + step]
+            logits = (
+                gemm.multiply(rows, weight.t(), bias)
+                if own
+                else torch.nn.functional.linear(rows, weight, bias)
+            )
+            losses, stats = allocate_row_losses(logits, labels, *settings)
+            kernels.forward((losses, stats), logits, labels, *settings)
+            total += losses.sum()
+            if not any(wanted):
+                continue
+            # The gradient of the sum, not of the mean, which would underflow in float16.
+            (grad,) = kernels.backward(losses.fill_(1), (stats,), None, logits, labels, *settings, reuse=True)
+            assert grad is not None
+            if wanted[0]:
+                part = gemm.multiply(grad, weight) if own else grad @ weight
+                dx[start : start + step] = part
+            if wanted[1] and own:
+                gemm.multiply(grad.t(), rows, add_to=dweight)
+            elif wanted[1] and grad.dtype == dweight.dtype:
+                dweight.addmm_(grad.t(), rows)
+            elif wanted[1]:
+                dweight += grad.t() @ rows
+            if wanted[2]:
+                dbias += grad.sum(0, dtype=torch.float32)
+            del logits, grad  # before the next chunk's are made
+
+
+def _chunked_backward(
+    kernels: Kernels, grad: Tensor, stash: Sequence[Tensor], needs: Sequence[bool], *arguments: Any
+) -> list[Tensor | None]:
+    *given, wanted = arguments
+    dtype, needs = given[0].dtype, needs[:3]
+    if any(wanted):
+        return [
+            (part * grad).to(dtype) if needed else None for part, needed in zip(stash, needs, strict=True)
+        ]
+    again: list[Any] = [*given, needs]
+    _chunked_forward(kernels, outputs := allocate(*again), *again)
+    return [part.mul_(grad).to(dtype) for part in outputs[1:]]
+
+
+def around(kernels: Kernels) -> Kernels:
+    """The loop over chunks of rows: matrix products around one backend's cross-entropy kernels."""
+    return Kernels(
+        functools.partial(_chunked_forward, kernels), functools.partial(_chunked_backward, kernels)
+    )
+
+
+cpu = around(cross_entropy_cpu)
+
 
 _operator = Operator(
     "linear_cross_entropy",
     __name__,
     "Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, float smoothing, bool own_gemm, "
     "bool[] wanted",
+    reference,
+    allocate,
+    cpu,
     stash=3,
 )
 
@@ -69,6 +192,6 @@ def linear_cross_entropy(
             logits, wanted, ignore_index=ignore_index, reduction="none", label_smoothing=label_smoothing
         )
 
-    step = rows_at_a_time(rows, weight)
+    step = _rows_at_a_time(rows, weight)
     parts = zip(rows.split(step), labels.split(step), strict=True)
     return torch.cat([checkpoint(losses, *part, use_reentrant=False) for part in parts]).view(target.shape)

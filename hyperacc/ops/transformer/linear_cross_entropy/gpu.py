@@ -1,9 +1,8 @@
-"""The chunked loop with this backend's cross-entropy kernels."""
+"""The chunked loop around the Triton kernels of cross-entropy."""
 
-import functools
+from hyperacc.ops.core.operator import Kernels
+from hyperacc.ops.transformer.cross_entropy import gpu
+from hyperacc.ops.transformer.linear_cross_entropy import around
 
-from hyperacc.ops.transformer.cross_entropy import gpu as kernels
-from hyperacc.ops.transformer.linear_cross_entropy import chunks
-
-forward = functools.partial(chunks.forward, kernels)
-backward = functools.partial(chunks.backward, kernels)
+_kernels = around(Kernels(gpu.forward, gpu.backward))
+forward, backward = _kernels.forward, _kernels.backward

@@ -2,16 +2,100 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
+from hyperacc.hardware.native import Kernel
 from hyperacc.ops.core import layout
-from hyperacc.ops.core.operator import Operator
-from hyperacc.ops.transformer.rmsnorm.reference import CASTS
+from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 __all__ = ["rms_norm"]
 
+CASTS = ("input", "output", "weight")
+
+
+def dtypes(x: Tensor, weight: Tensor | None, cast: str) -> tuple[torch.dtype, torch.dtype]:
+    """The dtype that the normalised value is rounded to before it meets the weight, and the result's."""
+    exact = torch.promote_types(x.dtype, torch.float32)
+    if weight is None or cast == "output":
+        return exact, x.dtype
+    if cast == "input":
+        return x.dtype, torch.promote_types(x.dtype, weight.dtype)
+    if weight.element_size() == 2:
+        return weight.dtype, weight.dtype
+    return exact, torch.promote_types(exact, weight.dtype)
+
+
+def scale(x: Tensor, weight: Tensor | None, offset: float) -> Tensor:
+    """What the kernels multiply by: `offset + weight` in float32."""
+    if weight is None:
+        return x.new_ones(x.shape[-1], dtype=torch.float32)
+    return (weight.float() + offset if offset else weight.float()).contiguous()
+
+
+def reference(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast: str) -> Tensor:
+    exact = torch.promote_types(x.dtype, torch.float32)
+    rounded, result = dtypes(x, weight, cast)
+    wide = x.to(exact)
+    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    if weight is None:
+        return normed.to(result)
+    factor = weight.to(torch.promote_types(weight.dtype, exact))
+    return (normed.to(rounded) * (factor + offset if offset else factor)).to(result)
+
+
+def allocate(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast: str) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=dtypes(x, weight, cast)[1]), x.new_empty(
+        x.shape[:-1], dtype=torch.float32
+    )
+
+
+_forward_kernel = Kernel("ha_rms_norm_forward")
+_backward_kernel = Kernel("ha_rms_norm_backward")
+
+
+def _cpu_forward(
+    outputs: Tensors, x: Tensor, weight: Tensor | None, eps: float, offset: float, cast: str
+) -> None:
+    y, rstd = outputs
+    types = x.dtype, y.dtype, dtypes(x, weight, cast)[0]
+    _forward_kernel(x.contiguous(), scale(x, weight, offset), y, rstd, rstd.numel(), x.shape[-1], eps, *types)
+
+
+def _cpu_backward(
+    grad: Tensor,
+    stash: Tensors,
+    needs: Needs,
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    offset: float,
+    cast: str,
+) -> Grads:
+    (rstd,) = stash
+    rows, width = rstd.numel(), x.shape[-1]
+    blocks = max(1, min(rows // 16, x.numel() // 32768, 128))
+    dx = x.new_empty(x.shape)
+    partial = x.new_empty((blocks, width), dtype=torch.float32) if needs[1] else None
+    inputs = grad.contiguous(), x.contiguous(), scale(x, weight, offset), rstd.contiguous()
+    _backward_kernel(
+        *inputs, dx, partial, rows, width, blocks, x.dtype, grad.dtype, dtypes(x, weight, cast)[0]
+    )
+    return dx, None if partial is None or weight is None else partial.sum(0).to(weight.dtype)
+
+
+#: Binds csrc/transformer/rmsnorm.cpp.
+cpu = Kernels(_cpu_forward, _cpu_backward)
+
+
 _operator = Operator(
-    "rms_norm", __name__, "Tensor x, Tensor? weight, float eps, float offset, str cast", stash=1
+    "rms_norm",
+    __name__,
+    "Tensor x, Tensor? weight, float eps, float offset, str cast",
+    reference,
+    allocate,
+    cpu,
+    stash=1,
 )
 
 

@@ -1,15 +1,13 @@
 """RMSNorm in Triton. The formulas are those of csrc/transformer/rmsnorm.cpp."""
 
-# mypy: disable-error-code="no-untyped-def"
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
-from hyperacc.ops.core.types import Grads, Needs, Tensors
-from hyperacc.ops.transformer.rmsnorm.reference import dtypes
+from hyperacc.ops.core.operator import Grads, Needs, Tensors
+from hyperacc.ops.transformer.rmsnorm import dtypes
 
 #: A row up to this width stays in registers. A wider one is read twice, in pieces.
 _WIDEST = 8192

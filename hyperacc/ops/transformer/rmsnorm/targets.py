@@ -126,7 +126,7 @@ def _identify(module: nn.Module) -> Variant | None:
 
 
 def _reference(module: nn.Module, variant: Variant, x: Tensor, weight: Tensor | None) -> Tensor:
-    return reference.forward(x, weight, variant.eps(module, x.dtype), variant.offset, variant.cast)
+    return reference(x, weight, variant.eps(module, x.dtype), variant.offset, variant.cast)
 
 
 def _matches(module: nn.Module, variant: Variant, x: Tensor, weight: Tensor | None) -> bool:

@@ -5,13 +5,66 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from hyperacc.hardware import native
 from hyperacc.ops.core import layout
-from hyperacc.ops.core.operator import Operator
-from hyperacc.ops.transformer.rope import reference
+from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 __all__ = ["rope"]
 
-_operator = Operator("rope", __name__, "Tensor x, Tensor cos, Tensor sin, bool interleaved", linear=True)
+
+def reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    width = cos.shape[-1]
+    head = x[..., :width].to(torch.promote_types(x.dtype, torch.float32))
+    if interleaved:
+        turned = torch.stack((-head[..., 1::2], head[..., 0::2]), -1).flatten(-2)
+    else:
+        turned = torch.cat((-head[..., width // 2 :], head[..., : width // 2]), -1)
+    result = (head * cos + turned * sin).to(x.dtype)
+    return result if width == x.shape[-1] else torch.cat((result, x[..., width:]), -1)
+
+
+def allocate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> tuple[Tensor]:
+    return (x.new_empty(x.shape),)
+
+
+def geometry(x: Tensor, cos: Tensor, sin: Tensor) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+    """The kernels' inputs, then three sizes, the three strides of x and of the tables, and both widths."""
+    x = (x if x.stride(-1) == 1 else x.contiguous())[(None,) * (4 - x.dim())]
+    cos, sin = (table.contiguous().expand(*x.shape[:3], -1) for table in (cos, sin))
+    return (x, cos, sin), (*x.shape[:3], *x.stride()[:3], *cos.stride()[:3], x.shape[3], cos.shape[3])
+
+
+_kernel = native.Kernel("ha_rope")
+
+
+def _cpu_forward(
+    outputs: Tensors, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool = False
+) -> None:
+    inputs, sizes = geometry(x, cos.float(), sin.float())
+    _kernel(*inputs, outputs[0], native.struct(*sizes), interleaved, transposed, x.dtype)
+
+
+def _cpu_backward(
+    grad: Tensor, stash: Tensors, needs: Needs, _: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
+) -> Grads:
+    results = [grad.new_empty(grad.shape)]
+    _cpu_forward(results, grad, cos, sin, interleaved, transposed=True)
+    return results
+
+
+#: Binds csrc/transformer/rope.cpp.
+cpu = Kernels(_cpu_forward, _cpu_backward)
+
+
+_operator = Operator(
+    "rope",
+    __name__,
+    "Tensor x, Tensor cos, Tensor sin, bool interleaved",
+    reference,
+    allocate,
+    cpu,
+    linear=True,
+)
 
 
 def fits(x: Tensor, table: Tensor) -> bool:
@@ -31,7 +84,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, *, keep_layou
         or not cos.shape[-1]
         or (torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad))
     ):
-        return reference.forward(x, cos, sin, interleaved)
+        return reference(x, cos, sin, interleaved)
     missing = (None,) * (x.dim() - cos.dim())
     order = layout.memory_order(x, fixed=1) if keep_layout else None
     return layout.in_order(lambda *t: _operator(*t, interleaved), order, x, cos[missing], sin[missing])

@@ -1,14 +1,12 @@
 """Rotary embeddings in Triton. The formulas are those of csrc/transformer/rope.cpp."""
 
-# mypy: disable-error-code="no-untyped-def"
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
-from hyperacc.ops.core.types import Grads, Needs, Tensors
-from hyperacc.ops.transformer.rope.reference import geometry
+from hyperacc.ops.core.operator import Grads, Needs, Tensors
+from hyperacc.ops.transformer.rope import geometry
 
 
 @triton.jit

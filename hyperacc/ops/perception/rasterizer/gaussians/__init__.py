@@ -1,15 +1,94 @@
-"""Tile-based 3D Gaussian splatting."""
+"""Tile-based 3D Gaussian splatting, in four stages: project, colour, list by tile, blend."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyperacc.ops.perception.rasterizer.gaussians.rendering import Rendering, render
+from hyperacc.ops.perception.rasterizer.gaussians import blend, harmonics, project, tiles
+from hyperacc.ops.perception.rasterizer.gaussians.blend import reference as plain_blend
+from hyperacc.ops.perception.rasterizer.gaussians.harmonics import reference as plain_harmonics
+from hyperacc.ops.perception.rasterizer.gaussians.project import reference as plain_project
 from hyperacc.ops.perception.rasterizer.gaussians.scene import Camera, Scene
+from hyperacc.ops.perception.rasterizer.gaussians.splats import RADIUS
+
+
+class Stages(NamedTuple):
+    project: Callable[..., Tensor]
+    shade: Callable[..., Tensor]
+    lists: Callable[..., tuple[Tensor, Tensor]]
+    blend: Callable[..., Tensor]
+
+
+KERNELS = Stages(project.project, harmonics.shade, tiles.lists, blend.blend)
+REFERENCES = Stages(plain_project, plain_harmonics, tiles.by_sorting, plain_blend)
+
+
+class Rendering(NamedTuple):
+    #: [3, H, W]
+    image: Tensor
+    #: int32 [N], in pixels. Zero for a Gaussian that is not drawn.
+    radii: Tensor
+    #: [1, H, W]: 1 / depth, blended like a colour over a background of zero.
+    inverse_depth: Tensor
+    #: [1, H, W]: how much of the background shows.
+    transmittance: Tensor
+
+
+class _CenterGradients(torch.autograd.Function):
+    """Passes the splats on, and gives `means2d` the gradient of their centres in clip space."""
+
+    @staticmethod
+    def forward(splats: Tensor, means2d: Tensor, width: int, height: int) -> Tensor:
+        return splats.view_as(splats)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, means2d, ctx.width, ctx.height = inputs
+        ctx.spare = means2d.shape[1] - 2
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        centers = torch.stack([grad[:, 0] * (ctx.width / 2), grad[:, 1] * (ctx.height / 2)], 1)
+        return grad, F.pad(centers, (0, ctx.spare)), None, None
+
+
+def to_splats(scene: Scene, camera: Camera, antialiasing: bool, stages: Stages = KERNELS) -> Tensor:
+    shapes = scene.scales, scene.rotations, scene.covariances
+    matrices = camera.view.to(scene.means), camera.projection.to(scene.means)
+    lens = int(camera.width), int(camera.height), float(camera.tan_x), float(camera.tan_y)
+    return stages.project(scene.means, scene.opacities, *shapes, *matrices, *lens, bool(antialiasing))
+
+
+def render(
+    scene: Scene, camera: Camera, degree: int, antialiasing: bool, stages: Stages = KERNELS
+) -> Rendering:
+    """`rasterize_gaussians` for a checked scene, with the quaternions taken as they are."""
+    if torch.compiler.is_compiling():
+        # The lists' lengths depend on the data, so no graph can hold them.
+        return torch.compiler.disable(render)(scene, camera, degree, antialiasing, stages)
+    means, colors, size = scene.means, scene.colors, (int(camera.width), int(camera.height))
+    with torch.autocast(means.device.type, enabled=False):
+        splats = to_splats(scene, camera, antialiasing, stages)
+        radii = splats.detach()[:, RADIUS].int()
+        if colors is None:
+            colors = stages.shade(scene.harmonics, means, camera.position.to(means), radii > 0, int(degree))
+        if scene.means2d is not None and scene.means2d.requires_grad:
+            splats = _CenterGradients.apply(splats, scene.means2d, *size)
+        planes = stages.blend(splats, colors, *stages.lists(splats.detach(), *size), *size)
+        image, inverse_depth, light = planes.split([3, 1, 1])
+        # Copies, because the results of a split cannot be changed in place.
+        image = (
+            image.clone()
+            if scene.background is None
+            else image.addcmul(light, scene.background[:, None, None])
+        )
+        return Rendering(image, radii, inverse_depth.clone(), light.clone())
 
 
 def rasterize_gaussians(

@@ -13,7 +13,7 @@ from typing_extensions import Unpack
 
 from hyperacc.guard.replacement import Output, Tensors
 from hyperacc.ops.perception.extension import Binding, Dispatch, Extension, UseOriginal
-from hyperacc.ops.perception.rasterizer.gaussians.rendering import (
+from hyperacc.ops.perception.rasterizer.gaussians import (
     KERNELS,
     REFERENCES,
     Stages,

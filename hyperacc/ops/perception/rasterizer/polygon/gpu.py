@@ -1,13 +1,12 @@
 """Soft polygons in Triton, without atomics. The formulas are those of csrc/perception/polygon.cpp."""
 
-# mypy: disable-error-code="no-untyped-def"
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
-from hyperacc.ops.core.types import Grads, Needs, Tensors
-from hyperacc.ops.perception.rasterizer.polygon.reference import HARD_MASK, MASK
+from hyperacc.ops.core.operator import Grads, Needs, Tensors
+from hyperacc.ops.perception.rasterizer.polygon import HARD_MASK, MASK
 
 _BLOCK = 512
 

@@ -16,7 +16,7 @@ from hyperacc.guard.replacement import Output, Pair, Tensors
 from hyperacc.hardware.devices import REFERENCE
 from hyperacc.ops.perception.extension import Binding, Dispatch, Extension
 from hyperacc.ops.perception.rasterizer import polygon
-from hyperacc.ops.perception.rasterizer.polygon import reference
+from hyperacc.ops.perception.rasterizer.polygon import distance_to, draw, upstream_slope
 
 _SAMPLE_POLYGONS = 4
 
@@ -47,7 +47,7 @@ class _Forward(_Raster):
     """vertices -> image, edges"""
 
     def reference(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        return reference.draw(tensors[0], *self.settings)[:2]
+        return draw(tensors[0], *self.settings)[:2]
 
     def fused(self, _: object, *tensors: Tensor) -> Output:
         if self.backend(*tensors) == REFERENCE:
@@ -70,7 +70,7 @@ class _Forward(_Raster):
         def measured(function: Callable[..., Any]) -> Callable[[Tensor], Output]:
             def run(vertices: Tensor) -> Output:
                 image, edges = function(module, vertices)
-                return image, 1 / (self.tau + reference.distance_to(vertices, edges))
+                return image, 1 / (self.tau + distance_to(vertices, edges))
 
             return run
 
@@ -83,10 +83,10 @@ class _Backward(_Raster):
 
     def reference(self, *tensors: Tensor) -> Output:
         vertices, image, edges, grad = tensors
-        slope = grad * reference.upstream_slope(image, self.tau)
+        slope = grad * upstream_slope(image, self.tau)
         with torch.enable_grad():
             leaf = vertices.detach().requires_grad_()
-            return torch.autograd.grad(reference.distance_to(leaf, edges), leaf, slope)[0]
+            return torch.autograd.grad(distance_to(leaf, edges), leaf, slope)[0]
 
     def fused(self, _: object, *tensors: Tensor) -> Output:
         if self.backend(*tensors) == REFERENCE:

@@ -8,7 +8,65 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hyperacc.ops.core.operator import Operator
+from hyperacc.hardware.native import Kernel
+from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
+
+SUM, MEAN, MAX = range(3)
+
+
+def reference(feats: Tensor, voxel: Tensor, counts: Tensor, mode: int) -> Tensor:
+    """`voxel` is each point's row in the result, or -1."""
+    points, voxels = feats.shape[0], counts.shape[0]
+    if not (points and voxels):
+        return feats[:0]
+    # Dropped points go to one more row.
+    rows = torch.where(voxel < 0, voxels, voxel).long()[:, None].expand_as(feats)
+    zeros = feats.new_zeros((voxels + 1, feats.shape[1]))
+    if mode != MAX:
+        total = zeros.scatter_add(0, rows, feats)[:-1]
+        return total / counts[:, None] if mode == MEAN else total
+    top = zeros.scatter_reduce(0, rows, feats.detach(), "amax", include_self=False)
+    holds = (feats == top.gather(0, rows)) | feats.isnan()
+    candidates = torch.where(holds, torch.arange(points, device=feats.device)[:, None], points - 1)
+    first = torch.full_like(top, points - 1, dtype=torch.int64).scatter_reduce(0, rows, candidates, "amin")
+    return feats.gather(0, first[:-1])
+
+
+def allocate(feats: Tensor, voxel: Tensor, counts: Tensor, mode: int) -> tuple[Tensor]:
+    return (feats.new_empty((counts.shape[0], feats.shape[1])),)
+
+
+_BAD_INDEX = "a point is mapped to a voxel that does not exist"
+_forward_kernel = Kernel("ha_scatter_forward", _BAD_INDEX)
+_backward_kernel = Kernel("ha_scatter_backward", _BAD_INDEX)
+
+
+def _sizes(feats: Tensor, counts: Tensor, mode: int) -> tuple[int, ...]:
+    return *feats.shape, len(counts), mode, torch.get_num_threads()
+
+
+def _cpu_forward(outputs: Tensors, feats: Tensor, voxel: Tensor, counts: Tensor, mode: int) -> None:
+    _forward_kernel(
+        *(t.contiguous() for t in (feats, voxel, counts)), outputs[0], *_sizes(feats, counts, mode)
+    )
+
+
+def _cpu_backward(
+    grad: Tensor, stash: Tensors, needs: Needs, feats: Tensor, voxel: Tensor, counts: Tensor, mode: int
+) -> Grads:
+    inputs, sizes = [t.contiguous() for t in (feats, voxel, counts)], _sizes(feats, counts, mode)
+    result, maxima, grad = feats.new_empty(feats.shape), None, grad.contiguous()
+    if mode == MAX:
+        maxima = torch.empty_like(grad)
+        _forward_kernel(*inputs, maxima, *sizes)
+        grad = grad.clone()  # the kernel zeroes each gradient once a point has taken it
+    _backward_kernel(*inputs, maxima, grad, result, *sizes)
+    return result, None, None
+
+
+#: Binds csrc/perception/scatter.cpp.
+cpu = Kernels(_cpu_forward, _cpu_backward)
+
 
 #: Their positions are the `mode` of the operator.
 REDUCTIONS = ("sum", "mean", "max")
@@ -17,6 +75,9 @@ operator = Operator(
     "dynamic_scatter",
     __name__,
     "Tensor feats, Tensor voxel, Tensor counts, int mode",
+    reference,
+    allocate,
+    cpu,
     dtypes=(torch.float32,),
     atomic=True,
 )

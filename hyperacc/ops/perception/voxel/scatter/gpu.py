@@ -1,15 +1,13 @@
 """The reductions of dynamic scatter in Triton. A program takes a block of points."""
 
-# mypy: disable-error-code="no-untyped-def"
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
-from hyperacc.ops.core.types import Grads, Needs, Tensors
-from hyperacc.ops.perception.voxel.scatter.reference import MAX, MEAN
+from hyperacc.ops.core.operator import Grads, Needs, Tensors
+from hyperacc.ops.perception.voxel.scatter import MAX, MEAN
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from hyperacc.ops.core.samples import Maker, Sample
-from hyperacc.ops.perception.voxel.scatter.reference import MAX, MEAN, SUM
+from hyperacc.ops.perception.voxel.scatter import MAX, MEAN, SUM
 
 
 def _arguments(make: Maker, points: int, channels: int, voxels: int, mode: int) -> tuple[object, ...]:

@@ -4,7 +4,6 @@ Backward writes a gradient for each entry of the lists, and `index_add_` sums th
 fixed order under deterministic algorithms.
 """
 
-# mypy: disable-error-code="no-untyped-def"
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
-from hyperacc.ops.core.types import Grads, Needs, Tensors
+from hyperacc.ops.core.operator import Grads, Needs, Tensors
 from hyperacc.ops.perception.rasterizer.gaussians.splats import RADIUS
 
 

@@ -1,6 +1,5 @@
 """Spherical harmonics in Triton, one per column. Formulas are in csrc/perception/gaussian_harmonics.cpp."""
 
-# mypy: disable-error-code="no-untyped-def"
 from typing import Any
 
 import triton
@@ -8,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
-from hyperacc.ops.core.types import Grads, Needs, Tensors
-from hyperacc.ops.perception.rasterizer.gaussians.harmonics.cpu import operands
+from hyperacc.ops.core.operator import Grads, Needs, Tensors
+from hyperacc.ops.perception.rasterizer.gaussians.harmonics import operands
 
 _BLOCK = 32
 

@@ -3,7 +3,6 @@
 A point or direction is a tile [BLOCK, 4] whose last column is zero, and a number is [BLOCK, 1].
 """
 
-# mypy: disable-error-code="no-untyped-def"
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
-from hyperacc.ops.core.types import Grads, Needs, Tensors
+from hyperacc.ops.core.operator import Grads, Needs, Tensors
 
 _BLOCK = 64
 
