@@ -26,6 +26,7 @@ slow: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror csrc/*/*
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -9,7 +9,7 @@ import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from hyperacc import outcomes
+from hyperacc import compat, outcomes
 from hyperacc.diagnostics import control
 from hyperacc.errors import ConfigError, StrictError, summary
 from hyperacc.options import Options
@@ -147,7 +147,9 @@ class Engine:
 
     def _apply(self, work: Pass, target: object) -> bool:
         try:
-            if reason := work.job.vetoes.get(work.name) or work.declines(target):
+            reason = work.job.vetoes.get(work.name) or compat.missing(work.phase.value)
+            # The feature's own names come last, because looking up those of `compile` imports the compiler.
+            if reason := reason or work.declines(target) or compat.missing(work.name):
                 raise Declined(reason)
             work.apply(target)
         except Declined as declined:

@@ -154,11 +154,7 @@ class Report:
             if rank:
                 target = target.with_name(f"{target.stem}.{rank}{target.suffix}")
             target.parent.mkdir(parents=True, exist_ok=True)
-            text = json.dumps(self.to_dict(), indent=2) + "\n"
-            if target.is_symlink():  # /dev/stdout may lead to the job's log, which must not be replaced
-                target.write_text(text)
-            else:
-                write_atomically(target, text.encode())
+            write_atomically(target, (json.dumps(self.to_dict(), indent=2) + "\n").encode())
         except (OSError, ValueError) as error:
             logger.warning("Could not write the report to %s (%s). Here it is:\n%s", target, error, self)
 

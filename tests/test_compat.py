@@ -165,9 +165,12 @@ def test_without_any_name_a_job_trains_as_stock():
                 optimizer.step()
             return list(model.state_dict().values())
 
-        stock, ours = train(lambda target: target), train(hyperacc.optimize)
+        stock = train(lambda target: target)
+        ours = train(lambda target: hyperacc.optimize(target, strict=True))
         calls = sum(found["calls"] for found in hyperacc.report().to_dict()["features"].values())
         print(all(map(torch.equal, stock, ours)), calls)
+        for name in ("rmsnorm", "matmul", "channels_last", "optimizer"):
+            assert hyperacc.report().to_dict()["features"][name]["reason"].startswith("it needs torch."), name
     """)
     assert done.stdout == "True 0\n" and "which the installed release lacks" in done.stderr
 
@@ -178,16 +181,6 @@ def test_without_any_name_a_job_trains_as_stock():
 #: supplies, and parts of file names.
 NOT_DECLARED = {"_abc", "_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_replace", "_make"}
 NOT_DECLARED |= {"_ZSt13set_terminatePFvvE", "_ext", "_native"}
-#: Still used outside compat/.
-TO_MOVE = {
-    "_modules",
-    "_parameters",
-    "_buffers",
-    "_scaled_dot_product_flash_attention_for_cpu",
-    "kineto_results",
-}
-TO_MOVE |= {"_is_accelerate_prepared", "_layer_sync", "_sigterm_notifier_fn", "_save_checkpoint"}
-
 PRIVATE = re.compile(r"_[A-Za-z]\w*|kineto_results")
 
 
@@ -248,7 +241,7 @@ def test_private_names_are_declared_and_used_only_in_compat():
     declared = {part for name in compat.DECLARED for part in private_parts(repr(name))}
     package = ROOT / "hyperacc"
     sources = {str(path.relative_to(package)): path.read_text() for path in package.rglob("*.py")}
-    allowed = {file: declared | TO_MOVE if file.startswith("compat/") else TO_MOVE for file in sources}
+    allowed = {file: declared if file.startswith("compat/") else set() for file in sources}
     found = {file: names - allowed[file] for file, names in foreign_names(sources, declared).items()}
     assert {file: names for file, names in found.items() if names} == {}
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from hyperacc import compat
 from hyperacc.diagnostics import folders
 from hyperacc.errors import ConfigError
 from hyperacc.hardware import hccl
@@ -175,17 +176,18 @@ class Diagnostics:
 
     def _start(self, instrument: Instrument) -> None:
         kind, loop = type(instrument), instrument.loop
-        if kind not in self._started and kind not in map(type, loop.instruments):
-            self._edits.append(self._started, kind)
+        if kind in self._started or kind in map(type, loop.instruments):
+            return
+        self._edits.append(self._started, kind)
+        if reason := compat.missing(kind.name):
+            logger.warning("[%s] Not started, because %s", kind.name, reason)
+        else:
             self._edits.on_undo(instrument.edits.undo)
             loop.add(instrument)
 
     def close(self) -> None:
         self._edits.undo()
         self._joined = None
-
-
-# What must be in place before a process group is made
 
 
 def _torch_version() -> tuple[int, ...]:
@@ -218,6 +220,7 @@ def _recorder_variables(entries: str, prefix: str) -> dict[str, str]:
 
 def _set_recorder_variables(options: Options, folder: Path, edits: Edits) -> None:
     # torchrun sets 1 where the user has set nothing, and with 1 NCCL aborts before it has dumped.
+    # https://github.com/pytorch/pytorch/issues/121055
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get(_ERROR_HANDLING) == "1":
         edits.set_variable(_ERROR_HANDLING, "3")
     prefix = str(folder / options["comm.save_traces_file_prefix"])

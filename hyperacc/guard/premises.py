@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyperacc.compat.torch.modules import forward_hooks, has_hooks
+from hyperacc.compat.torch.modules import buffers_of, children_of, forward_hooks, has_hooks, parameters_of
 from hyperacc.compat.torch.tensors import version_counter
 
 _CONSTANTS = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device, range, slice)
@@ -80,7 +80,7 @@ class Reach:
     def values(self, root: Any) -> list[Any]:
         """The root and all that is within its reach, in an order that depends only on their structure."""
         found: list[Any] = [root, *forward_hooks(root)] if self._hooks else [root]
-        seen = {id(child) for name in self._weighted if (child := root._modules.get(name)) is not None}
+        seen = {id(child) for name in self._weighted if (child := children_of(root).get(name)) is not None}
         for value in found:
             if not isinstance(value, _CONSTANTS) and id(value) not in seen and len(found) < _MOST_VALUES:
                 seen.add(id(value))
@@ -115,11 +115,11 @@ class Reach:
 
     def _module_parts(self, module: nn.Module, is_root: bool) -> list[Any]:
         parts = [*self._attributes(module), type(module), type(module).forward]
-        for name, child in module._modules.items():
+        for name, child in children_of(module).items():
             parts += name, child
             if is_root and name in self._weighted and child is not None:
                 parts += self._named(vars(child))
-        for name, tensor in itertools.chain(module._parameters.items(), module._buffers.items()):
+        for name, tensor in itertools.chain(parameters_of(module).items(), buffers_of(module).items()):
             # A replacement is given the weight at each call.
             parts += name, tensor.dim() if is_root and name == "weight" and tensor is not None else tensor
         return parts

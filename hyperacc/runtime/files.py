@@ -23,8 +23,9 @@ def write_atomically(
     `exclusive` raises FileExistsError in place of replacing a file.
     """
     fill = content if callable(content) else lambda file: file.write_bytes(content)
-    if os.path.exists(path) and not os.path.isfile(path):
-        fill(Path(path))  # /dev/stdout and the like must not be replaced
+    is_descriptor = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
+    if is_descriptor or (os.path.exists(path) and not os.path.isfile(path)):
+        fill(Path(path))  # neither a pipe nor the log behind a redirected /dev/stdout may be replaced
         return
     target = Path(os.path.realpath(path))
     # Nothing of the target's name is in it, because torchfrtrace reads every file with the dumps' prefix.

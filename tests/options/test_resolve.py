@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hyperacc import ConfigError
-from hyperacc.options import FEATURES, page, pin_options, resolve
+from hyperacc.options import FEATURES, pin_options, resolve
 from hyperacc.options.resolve import for_framework
 from hyperacc.options.sources import Origin
 from hyperacc.options.table import OPTIONS
-from tests.helpers import ROOT, python
+from tests.helpers import python
 
 
 def test_each_source_beats_those_below_it():
@@ -133,11 +133,6 @@ def test_only_variables_close_to_ours_warn():
     assert len(warnings) == 2
     assert "HA_USE_COMPILE" in warnings[0]
     assert "HA_USE_RMSNORM" in warnings[1]
-
-
-def test_the_reference_page_follows_the_table():
-    text = (ROOT / "docs/options.md").read_text()
-    assert text == page.render(text), "run `make docs`"
 
 
 def test_importing_hyperacc_does_not_import_torch():

@@ -19,7 +19,17 @@ import hyperacc
 from hyperacc.ops.layers.bernoulli import masks
 from hyperacc.passes import Phase, passes_of
 from hyperacc.passes.host.extensions import Extensions
-from tests.helpers import Mixed, as_stock, assert_matches, close, feature, images, only, tiny_llama
+from tests.helpers import (
+    Mixed,
+    as_stock,
+    assert_matches,
+    close,
+    feature,
+    images,
+    only,
+    process_state,
+    tiny_llama,
+)
 from tests.perception.models import Detector
 
 #: For each model pass: a model that it changes, and a function from the model to its output.
@@ -86,7 +96,7 @@ def snapshot(target):
     objects = [(id(type(part)), {name: id(value) for name, value in vars(part).items()}) for part in parts]
     process = gc.get_threshold(), gc.isenabled(), gc.get_freeze_count() > 1000, dict(os.environ)
     functions = {name: value for name, value in vars(nn.functional).items() if callable(value)}
-    return objects, process, os.sched_getaffinity(0), dict(vars(torch.Tensor)), functions
+    return objects, process, os.sched_getaffinity(0), dict(vars(torch.Tensor)), functions, process_state()
 
 
 def target_of(cls):

@@ -183,7 +183,7 @@ def test_which_device_each_rank_uses(build, monkeypatch):
         Job(adapter("cpu"), ranks=Ranks(1, 4, 1, None)),
     ):
         with pytest.raises(Unsure, match="not known"):
-            device_indices(job, job.device)
+            device_indices(job, job.device.kind)
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     assert device_indices(job, "cpu") == [0, 1, 2, 3]
 

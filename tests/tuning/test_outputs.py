@@ -235,7 +235,7 @@ def test_the_page_is_self_contained_and_shows_the_command_as_text(findings, monk
     assert not any(tag in ("script", "img", "link") or {"src", "href"} & found.keys() for tag, found in tags)
     assert "python '</pre><script>alert(1)</script>' 'a&lt;b' '\\udcff'" in texts
     assert {summary.headline(findings), "slower", "Step time, ms", "Loss"} <= set(texts)
-    stock, plan = findings.confirmation.match.before, findings.confirmation.match.after
+    stock, plan = findings.confirmation.comparison.before, findings.confirmation.comparison.after
     points = [len(found["points"].split()) for tag, found in tags if tag == "polyline"]
     assert points == [len(stock.turns), len(plan.turns), len(stock.losses), len(plan.losses)]
 

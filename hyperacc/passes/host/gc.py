@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import gc
-from time import perf_counter
 
 from hyperacc.passes.base import Pass
+from hyperacc.runtime.gc_timer import time_collections
 
 #: Python 3.12 starts with a few hundred frozen objects of its own.
 _FROZEN_BY_PYTHON = 1000
@@ -50,20 +50,13 @@ class Collector(Pass):
         self.outcome.note(f"thresholds {', '.join(map(str, wanted))}")
 
     def _monitor(self) -> None:
-        outcome, started = self.outcome, 0.0
+        def collected(seconds: float) -> None:
+            self.outcome.count("collections")
+            self.outcome.count("pause_seconds", seconds)
 
-        def watch(phase: str, info: dict[str, int]) -> None:
-            nonlocal started
-            if phase == "start":
-                started = perf_counter()
-            else:
-                outcome.count("collections")
-                outcome.count("pause_seconds", perf_counter() - started)
-
-        outcome.count("collections", 0)
-        outcome.count("pause_seconds", 0.0)
-        gc.callbacks.append(watch)
-        self.edits.on_undo(lambda: gc.callbacks.remove(watch))
+        self.outcome.count("collections", 0)
+        self.outcome.count("pause_seconds", 0.0)
+        time_collections(self.edits, collected)
 
 
 PASS = Collector

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import hyperacc
+from hyperacc.compat.torch.profiler import raw_events
 from hyperacc.hardware import devices
 from hyperacc.tools.bench.workloads import WORKLOADS
 
@@ -35,7 +36,7 @@ def peak(device: str, work: Callable[[], object], prepare: Callable[[], object] 
         prepare()
         with torch.profiler.record_function(_MEASURED):
             work()
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    events = sorted(raw_events(profile), key=lambda event: event.start_ns())
     start = next(event.start_ns() for event in events if event.name() == _MEASURED)
     changes = [event for event in events if event.name() == "[memory]"]
     totals = zip(changes, itertools.accumulate(event.nbytes() for event in changes), strict=True)

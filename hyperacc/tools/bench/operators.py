@@ -17,7 +17,7 @@ from hyperacc.guard import probe
 from hyperacc.hardware import devices, heap
 from hyperacc.ops.core.samples import Case, Maker
 from hyperacc.options import FEATURES
-from hyperacc.runtime.timing import timed_rounds
+from hyperacc.runtime.timing import paired_ratios, timed_rounds
 from hyperacc.tools.bench import memory
 
 
@@ -82,9 +82,7 @@ def measure(name: str, arguments: argparse.Namespace) -> Iterator[dict[str, Any]
                 break
         times = dict(zip(runs, rounds, strict=True))
         ours = times.pop("hyperacc")
-        ratios = {
-            who: statistics.median(a / b for a, b in zip(t, ours, strict=True)) for who, t in times.items()
-        }
+        ratios = {who: statistics.median(paired_ratios(t, ours)) for who, t in times.items()}
         peaks = {
             who: memory.peak(arguments.device, runs[who]) for who in ("hyperacc", "eager") if who in runs
         }

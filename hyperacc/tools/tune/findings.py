@@ -24,10 +24,6 @@ class Row:
     check: Check = field(default_factory=Check)
 
     @property
-    def match(self) -> Comparison | None:
-        return self.comparison
-
-    @property
     def speedup(self) -> Speedup | None:
         return self.comparison.speedup if self.comparison else None
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hyperacc.compat.torch.dispatcher import FLASH_ATTENTION, FLASH_ATTENTION_BACKWARD
 from hyperacc.guard.route import Result, Route, bucket, randn
 from hyperacc.guard.sites import Fusion
 from hyperacc.hardware import native
 from hyperacc.ops.layers.attention import dropout, flash
 
-_FORWARD = "_scaled_dot_product_flash_attention_for_cpu"
 #: The most heads, queries or keys, and scores in a timed sample. A smaller one would time our Python.
 _MAX_HEADS, _MAX_LENGTH, _MAX_SCORES = 64, 384, 8 * 384 * 384
 _HEADS_PER_ITEM = 8
@@ -76,7 +76,7 @@ class _Route(Route[Attention]):
 
 
 class Forward(_Route):
-    operator = _FORWARD
+    operator = FLASH_ATTENTION
 
     def describe(
         self, q: Tensor, k: Tensor, v: Tensor, p: float = 0.0, causal: bool = False, **rest: Any
@@ -99,7 +99,7 @@ class Forward(_Route):
 
 
 class Backward(_Route):
-    operator = f"{_FORWARD}_backward"
+    operator = FLASH_ATTENTION_BACKWARD
 
     def describe(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *saved: Any, **rest: Any
@@ -120,7 +120,7 @@ class Backward(_Route):
 
     def sample(self, problem: Attention) -> tuple[object, ...]:
         inputs = self._inputs(problem)
-        attend = getattr(torch.ops.aten, _FORWARD)
+        attend = getattr(torch.ops.aten, FLASH_ATTENTION)
         out, logsumexp = attend(*inputs, 0.0, problem.causal, **self.sample_keywords(problem))
         return inputs[0].flip(2), *inputs, out, logsumexp, 0.0, problem.causal
 

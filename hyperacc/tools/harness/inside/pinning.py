@@ -9,7 +9,6 @@ from hyperacc.options import FEATURES, Options, pin_options, resolve
 from hyperacc.options.resolve import ConfigPath
 from hyperacc.options.sources import KEYWORD, Origin, Source
 from hyperacc.tools.harness.protocol import Spec
-from hyperacc.tools.tune.plans import ENABLING
 
 #: The job's own choices that would beat a config file: for each option, its value and its source.
 overrides: dict[str, tuple[Any, str]] = {}
@@ -39,7 +38,7 @@ def pin(spec: Spec) -> None:
             for name in filter(_shapes_a_feature, values.keys() - spec.options.keys()):
                 if layer.was_set(name):
                     values[name], sources[name] = layer[name], layer.sources[name]
-            for name in filter(layer.is_on, ENABLING):
+            for name in (f.name for f in FEATURES if f.enables and layer.is_on(f.name)):
                 values[name], sources[name] = layer[name], layer.sources[name]
                 overrides.pop(name, None)
         return Options(values, sources, skips_timing=spec.untimed)
