@@ -10,7 +10,7 @@ from torch import nn
 import hyperacc
 from hyperacc import outcomes
 from hyperacc.guard import cache, timing
-from hyperacc.hardware import native, processor
+from hyperacc.hardware import native, topology
 from tests.helpers import feature, on_threads, ran
 
 CPU = torch.device("cpu")
@@ -89,7 +89,7 @@ def test_ranks_that_decide_at_once_agree(tmp_path):
 @pytest.mark.parametrize(
     ("owner", "name", "other"),
     [
-        (processor, "identity", lambda: "another host"),
+        (topology, "cpu_identity", lambda: "another host"),
         (native, "build", lambda: "another build"),
         (torch, "__version__", "0.1"),
         (cache, "__version__", "9.9"),

@@ -82,7 +82,7 @@ def _limits() -> dict[str, object]:
 
 def _cpu_plan(ranks: int | None) -> dict[str, str]:
     from hyperacc.hardware import affinity, locate, topology
-    from hyperacc.hardware.plan import plan
+    from hyperacc.hardware.affinity import plan
     from hyperacc.runtime.ranks import current
 
     kind, launched = locate.present(), current()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from hyperacc.compat.torch.modules import has_hooks
-from hyperacc.guard.premises import Premises, Reach, is_generator
+from hyperacc.guard.proof import Premises, Reach, is_generator
 
 
 def can_probe(module: nn.Module) -> bool:

@@ -1,16 +1,190 @@
-"""Keeps a replacement only while its original is what it was proved to be."""
+"""Keeps a replacement only while its original is what it was proved to be.
+
+A proof rests on premises, all that the code can read: its attributes, children, globals and closures.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import inspect
+import itertools
+import random
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from hyperacc.compat.torch.modules import buffers_of, children_of, forward_hooks, has_hooks, parameters_of
+from hyperacc.compat.torch.tensors import version_counter
 from hyperacc.guard import probe
 from hyperacc.guard.policy import Policy
-from hyperacc.guard.premises import Premises
 from hyperacc.runtime.interception import Around
+
+_CONSTANTS = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device, range, slice)
+#: Their code and state are taken as fixed.
+_LIBRARIES = ("torch", "math", "builtins", "typing", "abc", "collections", "functools", "logging", "warnings")
+#: Through these, code can read an attribute without naming it.
+_REFLECTION = {"getattr", "vars", "__dict__"}
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_MOST_ITEMS, _MOST_VALUES = 64, 4000
+
+
+def _is_library(name: str | None) -> bool:
+    return (name or "").partition(".")[0] in _LIBRARIES
+
+
+def _code_names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _code_names(constant)
+        elif isinstance(constant, str) and constant.isidentifier():
+            yield constant
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> frozenset[str]:
+    return frozenset(_code_names(code))
+
+
+def _function_parts(function: types.FunctionType) -> Iterator[Any]:
+    if wrapped := vars(function).get("__wrapped__"):
+        yield wrapped
+        return
+    if _is_library(function.__module__):
+        return
+    scope = function.__globals__
+    yield from [scope[name] for name in _names_in(function.__code__) if name in scope]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if name != "__class__":
+            try:
+                yield cell.cell_contents
+            except ValueError:  # not yet assigned
+                continue
+
+
+class Reach:
+    """What a module or function can read. Children that have parameters count only by what it names."""
+
+    def __init__(self, root: Any, *, hooks: bool = False) -> None:
+        self._hooks = hooks
+        self._names, self._reflects = {"forward"}, False
+        children = root.named_children() if isinstance(root, nn.Module) else ()
+        self._weighted = {name for name, child in children if any(True for _ in child.parameters())}
+        known = 0
+        while known < len(self._names):
+            known = len(self._names)
+            functions = [value for value in self.values(root) if inspect.isfunction(value)]
+            self._names.update(*(_names_in(inspect.unwrap(f).__code__) for f in functions if _has_code(f)))
+            self._names -= _MODULE_INTERNALS
+            self._reflects = not _REFLECTION.isdisjoint(self._names)
+
+    def values(self, root: Any) -> list[Any]:
+        """The root and all that is within its reach, in an order that depends only on their structure."""
+        found: list[Any] = [root, *forward_hooks(root)] if self._hooks else [root]
+        seen = {id(child) for name in self._weighted if (child := children_of(root).get(name)) is not None}
+        for value in found:
+            if not isinstance(value, _CONSTANTS) and id(value) not in seen and len(found) < _MOST_VALUES:
+                seen.add(id(value))
+                found += self._parts(value, value is root)
+        return found
+
+    def _parts(self, value: Any, is_root: bool) -> Iterable[Any]:
+        if isinstance(value, nn.Module):
+            return self._module_parts(value, is_root)
+        if isinstance(value, types.FunctionType):
+            return _function_parts(value)
+        if isinstance(value, types.ModuleType):
+            return () if _is_library(value.__name__) else self._named(vars(value))
+        if isinstance(value, type):
+            own = [cls for cls in value.__mro__ if not _is_library(cls.__module__)]
+            return [part for cls in own for part in self._named(vars(cls))]
+        if isinstance(value, dict):
+            return [part for item in itertools.islice(dict.items(value), _MOST_ITEMS) for part in item]
+        if isinstance(value, list | tuple | set | frozenset):
+            return [len(value), *itertools.islice(value, _MOST_ITEMS)]
+        if isinstance(value, types.MethodType):
+            return value.__func__, value.__self__
+        if isinstance(value, functools.partial):
+            return value.func, value.args, value.keywords
+        if isinstance(value, property):
+            return (value.fget,)
+        if isinstance(value, staticmethod | classmethod):
+            return (value.__func__,)
+        if isinstance(value, Tensor | types.BuiltinFunctionType):
+            return ()
+        return *self._attributes(value), type(value)
+
+    def _module_parts(self, module: nn.Module, is_root: bool) -> list[Any]:
+        parts = [*self._attributes(module), type(module), type(module).forward]
+        for name, child in children_of(module).items():
+            parts += name, child
+            if is_root and name in self._weighted and child is not None:
+                parts += self._named(vars(child))
+        for name, tensor in itertools.chain(parameters_of(module).items(), buffers_of(module).items()):
+            # A replacement is given the weight at each call.
+            parts += name, tensor.dim() if is_root and name == "weight" and tensor is not None else tensor
+        return parts
+
+    def _attributes(self, value: Any) -> list[Any]:
+        state = vars(value) if type(value).__dictoffset__ else {}
+        if not self._reflects:
+            return self._named(state)
+        return [part for name in state if name not in _MODULE_INTERNALS for part in (name, state[name])]
+
+    def _named(self, state: Any) -> list[Any]:
+        return [part for name in sorted(state.keys() & self._names) for part in (name, state[name])]
+
+
+def _has_code(function: Any) -> bool:
+    return inspect.isfunction(inspect.unwrap(function))
+
+
+def is_generator(value: Any) -> bool:
+    """True for a source of random numbers that no mode of torch's would stop."""
+    owner = getattr(value, "__self__", value) if inspect.isroutine(value) else value
+    return isinstance(owner, random.Random | torch.Generator) or type(owner).__module__.startswith(
+        "numpy.random"
+    )
+
+
+_SMALL = 64
+_KEPT_WHOLE = (*_CONSTANTS, type, types.ModuleType, types.BuiltinFunctionType)
+
+
+def _fingerprint(value: Any, root: object) -> object:
+    """Stands for the value without its parts. It refers to no instance, so it keeps no model alive."""
+    if isinstance(value, _KEPT_WHOLE):
+        return value
+    if isinstance(value, nn.Module):
+        # The module's own hooks run around a replacement. Those of a child that it skips would not.
+        is_hooked = value is not root and has_hooks(value)
+        return type(value), is_hooked, value.training == getattr(root, "training", value.training)
+    if isinstance(value, types.FunctionType):
+        return () if "__wrapped__" in vars(value) else value.__code__
+    if isinstance(value, Tensor):
+        readable = type(value) in (Tensor, nn.Parameter) and value.is_cpu and value.numel() <= _SMALL
+        return value.tolist() if readable else (id(value), version_counter(value))
+    if type(value).__module__ == "numpy" and hasattr(type(value), "flat"):
+        return value.flat[:_SMALL].tobytes()
+    return type(value)
+
+
+class Premises:
+    """Everything that the code of a module or function could read when this was made."""
+
+    def __init__(self, root: object) -> None:
+        self._reach = Reach(root)
+        self.fingerprints = self._fingerprints(root)
+
+    def hold(self, root: object) -> bool:
+        return self._fingerprints(root) == self.fingerprints
+
+    def _fingerprints(self, root: Any) -> list[Any]:
+        return [_fingerprint(value, root) for value in self._reach.values(root)]
+
 
 #: A module whose settings follow a schedule is examined in this many states, and is stock in the others.
 _MOST_STATES = 8

@@ -1,14 +1,20 @@
-"""A faster CPU kernel for one of torch's operators. It runs below autograd, in place of torch's."""
+"""A faster CPU kernel for one of torch's operators, below autograd, and the router that chooses it."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable
-from typing import ClassVar, Generic, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
+
+from hyperacc.compat.torch import dispatcher
+from hyperacc.errors import summary
+from hyperacc.guard import probe, timing
+from hyperacc.guard.policy import Policy
+from hyperacc.hardware.devices import CPU
 
 #: Everything about a call but its values: a tuple of sizes, layouts and settings.
 Problem = TypeVar("Problem", bound=Hashable)
@@ -86,3 +92,130 @@ def randn(*shape: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> Ten
     """Values for samples, much faster than `torch.randn`. It leaves the global generator alone."""
     count, pool = math.prod(shape), _pool().roll(seed * 7919).to(dtype)
     return pool.repeat(-(-count // len(pool)))[:count].view(shape)
+
+
+_CPU = torch.device("cpu")
+#: A route must take no more than this share of torch's time.
+_MAX_TIME_RATIO = 0.95
+#: Bounds the table of signatures, which would grow without end when sequence lengths vary.
+_MAX_SIGNATURES = 1024
+#: Stands for a signature that is not in the table. None is taken: it means that torch serves the call.
+_UNSEEN: Any = object()
+
+
+def _signature(args: Sequence[object], kwargs: dict[str, object]) -> Hashable:
+    """All that a decision may depend on. It is much quicker to make than a problem."""
+    parts: list[object] = [torch.are_deterministic_algorithms_enabled(), *kwargs]
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            is_dense = value.is_cpu and value.layout is torch.strided and not value.is_nested
+            value = (value.shape, value.stride(), value.dtype) if is_dense else Tensor
+        elif type(value) is list:
+            value = tuple(value)
+        elif type(value) is torch.Generator:
+            value = value.device
+        parts.append(value)
+    return tuple(parts)
+
+
+class _Disagrees(Exception):
+    pass
+
+
+class Router(Generic[Problem]):
+    """A verdict rests on a bounded sample, comes before the first result, and never changes."""
+
+    def __init__(self, route: Route[Problem], policy: Policy) -> None:
+        self.route, self._policy = route, policy
+        self.has_served = False
+        #: For each signature, its problem if the route serves it.
+        self._by_signature: dict[Hashable, Problem | None] = {}
+        #: The verdict for each representative problem, and whether it had to win a timing.
+        self._by_representative: dict[tuple[Problem, bool], bool] = {}
+
+    def __call__(self, stock: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        if probe.is_running():
+            return stock(*args, **kwargs)
+        signature = _signature(args, kwargs)
+        if (problem := self._by_signature.get(signature, _UNSEEN)) is _UNSEEN:
+            problem = self.route.describe(*args, **kwargs)
+            if problem is not None and not self._admits(problem):
+                problem = None
+            if len(self._by_signature) >= _MAX_SIGNATURES:
+                self._by_signature.clear()
+            self._by_signature[signature] = problem
+        if problem is None:
+            return stock(*args, **kwargs)
+        compares = self._policy.shift_compare and not self.route.is_exact
+        expected = stock(*self._clone_mutated(args), **kwargs) if compares else None
+        result = self.route.run(problem, *args, **kwargs)
+        if result is None:
+            return stock(*args, **kwargs)
+        self.has_served = True
+        self._policy.outcome.calls += 1
+        if compares:
+            pairs = zip(probe.as_tuple(expected), probe.as_tuple(result), strict=True)
+            self._policy.compared([probe.difference(want, got) for want, got in pairs if got is not None])
+        return result
+
+    def _admits(self, problem: Problem) -> bool:
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        route, outcome = self.route, self._policy.outcome
+        must_win = not route.is_exact and (self._policy.auto or route.may_lose_badly(problem))
+        if self._policy.auto and (reason := route.not_worth_trying(problem)):
+            if outcome.backend is None:
+                outcome.default_reason = reason
+            return False
+        if must_win and deterministic:
+            outcome.note("chosen without timing, because deterministic algorithms are on")
+            if not route.usually_wins(problem):
+                return False
+        key = route.representative(problem), must_win and not deterministic
+        with probe.exclusively():
+            if key not in self._by_representative:
+                self._by_representative[key] = route.is_exact or self._passes_trial(*key)
+        if self._by_representative[key]:
+            outcome.backend = CPU
+            outcome.default_reason = "in torch's dispatcher"
+        return self._by_representative[key]
+
+    def _passes_trial(self, problem: Problem, timed: bool) -> bool:
+        name = self.route.operator
+        try:
+            if not timed:
+                return self._trial(problem, timed)
+            measure = functools.partial(self._trial, problem, timed)
+            if not (is_faster := timing.is_faster(self._policy, (name, problem), _CPU, measure)):
+                self._policy.too_slow()
+            return is_faster
+        except _Disagrees as disagreement:
+            self._policy.fault(f"kept torch's {name}: {disagreement}")
+        except Exception as error:
+            self._policy.fault(f"kept torch's {name}: trying the route raised {summary(error)}")
+        return False
+
+    def _trial(self, problem: Problem, timed: bool) -> bool:
+        """Raises if the two disagree on a sample. Returns False if the route is timed and is too slow."""
+        with probe.running():
+            args, stock = self.route.sample(problem), dispatcher.operator(self.route.operator)
+            theirs, ours = self._clone_mutated(args), self._clone_mutated(args)
+            keywords = self.route.sample_keywords(problem)
+            sampled = self.route.describe(*args, **keywords)
+            original = functools.partial(stock, *theirs, **keywords)
+            replacement = functools.partial(self.route.run, sampled, *ours, **keywords)
+            self._compare(self._outputs(original(), theirs), self._outputs(replacement(), ours))
+            return not timed or timing.time_share(original, replacement, _CPU) <= _MAX_TIME_RATIO
+
+    def _compare(self, expected: list[object], actual: list[object]) -> None:
+        # torch's kernels may also return gradients that nobody asked for.
+        expected = [None if got is None else want for want, got in zip(expected, actual, strict=True)]
+        if found := probe.disagreement(expected, actual, probe.tolerance(*actual)):
+            raise _Disagrees(found)
+
+    def _clone_mutated(self, args: Sequence[object]) -> list[object]:
+        return [
+            a.clone() if i in self.route.mutates and isinstance(a, Tensor) else a for i, a in enumerate(args)
+        ]
+
+    def _outputs(self, result: Result | None, args: Sequence[object]) -> list[object]:
+        return [*probe.as_tuple(result), *(args[i] for i in self.route.mutates)]

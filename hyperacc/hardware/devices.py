@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from hyperacc.hardware import limits, native, processor
+from hyperacc.hardware import limits, native, topology
 
 #: The backends of an operator: C++ kernels, Triton kernels, and plain PyTorch.
 CPU, TRITON, REFERENCE = "cpu", "triton", "reference"
@@ -85,7 +85,7 @@ class Device:
 
     def fingerprint(self) -> tuple[object, ...]:
         """All that a kernel's speed may depend on here."""
-        return processor.identity(), self.name, triton_version()
+        return topology.cpu_identity(), self.name, triton_version()
 
     def against_compile(self) -> str | None:
         """Why auto should not compile here."""
@@ -135,7 +135,7 @@ class Cpu(Device):
         return CPU if native.available() else REFERENCE
 
     def fingerprint(self) -> tuple[object, ...]:
-        return processor.identity(), native.build(), torch.get_num_threads()
+        return topology.cpu_identity(), native.build(), torch.get_num_threads()
 
     def against_compile(self) -> str | None:
         return "auto leaves CPU models eager; set compile=True"

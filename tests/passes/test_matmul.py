@@ -8,7 +8,7 @@ from torch import nn
 import hyperacc
 from hyperacc.compat.torch.onednn import onednn_linear
 from hyperacc.guard import timing
-from hyperacc.hardware import native, processor
+from hyperacc.hardware import native, topology
 from hyperacc.ops.layers.matmul import gemm
 from tests.helpers import (
     agree,
@@ -26,7 +26,7 @@ from tests.helpers import (
 
 @pytest.fixture
 def on_amd(monkeypatch):
-    monkeypatch.setattr(processor, "identity", lambda: "vendor_id : AuthenticAMD")
+    monkeypatch.setattr(topology, "cpu_identity", lambda: "vendor_id : AuthenticAMD")
 
 
 def net():
@@ -108,7 +108,7 @@ def test_auto_uses_it_only_where_it_measures_faster(share, status, on_amd, monke
 @pytest.mark.parametrize(("dtype", "tried"), [(torch.float32, False), (torch.bfloat16, True)], ids=str)
 def test_on_intel_auto_spends_no_timing_on_float32(dtype, tried, monkeypatch):
     timed = []
-    monkeypatch.setattr(processor, "identity", lambda: "vendor_id : GenuineIntel")
+    monkeypatch.setattr(topology, "cpu_identity", lambda: "vendor_id : GenuineIntel")
     monkeypatch.setattr(timing, "time_share", lambda *_: timed.append(1) or 0.5)
     only(nn.Linear(256, 256, dtype=dtype), matmul="auto")(torch.randn(256, 256, dtype=dtype))
     assert (bool(timed), bool(feature("matmul")["calls"])) == (tried, tried)

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hyperacc.hardware import topology
+from hyperacc.hardware.affinity import plan
 from hyperacc.hardware.devices import adapter
-from hyperacc.hardware.plan import plan
 from hyperacc.hardware.topology import Unsure, format_cpus, parse_cpus
 from hyperacc.passes import Job
 from hyperacc.passes.host.numabind import device_indices

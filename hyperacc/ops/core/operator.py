@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, cast
+from typing import Any, cast, get_type_hints
 
 import torch
 from torch import Tensor
@@ -22,6 +22,10 @@ Tensors = Sequence[Tensor]
 Needs = Sequence[bool]
 Grads = Sequence[Tensor | None]
 
+#: The annotations that a reference's arguments may have, and their names in a schema.
+_SCHEMA_TYPES: dict[object, str] = {Tensor: "Tensor", Tensor | None: "Tensor?"}
+_SCHEMA_TYPES |= {int: "int", float: "float", bool: "bool", str: "str"}
+_SCHEMA_TYPES |= {list[int]: "int[]", list[float]: "float[]", list[bool]: "bool[]"}
 
 #: Every declared operator, by name.
 OPERATORS: dict[str, Operator] = {}
@@ -32,6 +36,11 @@ _library = torch.library.Library("hyperacc", "FRAGMENT")
 def is_ruled_out(operator: Operator) -> bool:
     """True where the Triton kernel would make a run depend on the order of its atomic additions."""
     return operator.atomic and torch.are_deterministic_algorithms_enabled()
+
+
+def like_input(x: Tensor, *_: object) -> tuple[Tensor]:
+    """The `allocate` of an operator whose result has its first argument's shape and dtype."""
+    return (x.new_empty(x.shape),)
 
 
 @dataclass
@@ -48,12 +57,11 @@ class Kernels:
 class Operator:
     """A differentiable operator, registered as `torch.ops.hyperacc.<name>`.
 
-    `reference(*arguments)` is its specification in plain PyTorch. `allocate(*arguments)` returns the empty
-    result, followed by anything to stash for backward. Two modules of `package` are loaded only when needed:
-    `gpu` has the `forward` and `backward` of its Triton kernels, and `samples` has the `SAMPLES` of the
-    contract suite and the self-test, and the `BENCHMARKS`.
-
-    Tensor arguments come first in `schema`, and there is one result. The keywords are:
+    `reference(*arguments)` is its specification in plain PyTorch, and its annotations give the schema:
+    tensors come first, and there is one result. `allocate(*arguments)` returns the empty result, followed by
+    anything to stash for backward. Two modules of the reference's package are loaded only when needed: `gpu`
+    has the `forward` and `backward` of its Triton kernels, and `samples` has the `SAMPLES` of the contract
+    suite and the self-test, and the `BENCHMARKS`. The keywords are:
 
     - `stash`: how many more tensors `allocate` returns.
     - `linear`: it is linear in its first argument. That is not saved, and backward gets the gradient instead.
@@ -67,10 +75,8 @@ class Operator:
     def __init__(
         self,
         name: str,
-        package: str,
-        schema: str,
         reference: Callable[..., Tensor],
-        allocate: Callable[..., tuple[Tensor, ...]],
+        allocate: Callable[..., Tensors],
         cpu: Kernels,
         *,
         stash: int = 0,
@@ -82,7 +88,9 @@ class Operator:
         opaque: bool = False,
     ) -> None:
         self.dtypes, self.gathers, self.atomic, self._opaque = dtypes, gathers, atomic, opaque
-        self.name, self.package, self._linear, self._residual = name, package, linear, residual
+        self.name, self.package, self._linear, self._residual = name, reference.__module__, linear, residual
+        hints = get_type_hints(reference).items()
+        schema = ", ".join(f"{_SCHEMA_TYPES[hint]} {key}" for key, hint in hints if key != "return")
         self._tensors, self._stash = schema.count("Tensor"), stash
         #: How many of the first arguments backward does without.
         self._unsaved = 2 if residual else 1 if linear else 0
@@ -145,11 +153,11 @@ class Operator:
     def _kernels(self, device: torch.device) -> ModuleType | Kernels:
         return self.module("gpu") if device_backend(device) == TRITON else self.cpu
 
-    def _fake_forward(self, *arguments: Any) -> Tensor | tuple[Tensor, ...]:
+    def _fake_forward(self, *arguments: Any) -> Tensor | Tensors:
         outputs = self._allocate(*arguments)
         return outputs if self._stash else outputs[0]
 
-    def _forward(self, *arguments: Any) -> Tensor | tuple[Tensor, ...]:
+    def _forward(self, *arguments: Any) -> Tensor | Tensors:
         outputs = self._allocate(*arguments)
         self._kernels(arguments[0].device).forward(outputs, *arguments)
         return outputs if self._stash else outputs[0]

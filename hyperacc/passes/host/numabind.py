@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from hyperacc.hardware import affinity, limits, locate, plan, topology
+from hyperacc.hardware import affinity, limits, locate, topology
 from hyperacc.hardware.topology import Cpus, Unsure
 from hyperacc.options.resolve import THREADS_UNSET
 from hyperacc.passes.base import Declined, Job, Pass, counted
@@ -25,7 +25,7 @@ _LAUNCHERS = ("TORCHELASTIC_RUN_ID", "SLURM_LOCALID", "OMPI_COMM_WORLD_RANK", "P
 
 
 def device_indices(job: Job, kind: str) -> list[int]:
-    return plan.device_indices(kind, job.ranks, job.device.index if job.device else None, job.indices)
+    return affinity.device_indices(kind, job.ranks, job.device.index if job.device else None, job.indices)
 
 
 def _ask_parent(method: str, default: Any) -> Any:
@@ -67,7 +67,7 @@ class NumaBind(Pass):
             indices = device_indices(self.job, kind)
             if locate.is_host(kind) and len(indices) == 1 and not _one_thread_by_launcher():
                 raise Unsure("a lone CPU process keeps all its cores")
-            cpus = plan.plan(kind, indices, affinity.job_cpus())[self.job.ranks.local_rank]
+            cpus = affinity.plan(kind, indices, affinity.job_cpus())[self.job.ranks.local_rank]
         except Unsure as reason:
             if affinity.is_bound():  # by the rank that started us, whose share is not ours
                 affinity.bind(affinity.job_cpus(), self.edits)

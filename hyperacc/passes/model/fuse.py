@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from hyperacc.compat.torch import dispatcher, modes
 from hyperacc.guard import Guard, Policy, probe
 from hyperacc.guard.proof import FunctionProof, Proof
-from hyperacc.guard.router import Router
+from hyperacc.guard.route import Router
 from hyperacc.guard.sites import Found, FunctionSite, Fusion, OperatorSite, Site, Unknown
 from hyperacc.hardware import native
 from hyperacc.options.table import Feature

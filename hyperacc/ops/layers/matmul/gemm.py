@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from hyperacc.hardware import native, processor
+from hyperacc.hardware import native, topology
 
 _kernel = native.Kernel("ha_gemm")
 #: The side of the blocks of a 16-bit GEMM that are held in float32.
@@ -14,12 +14,12 @@ _BLOCK = 1536
 
 def torch_is_at_its_best() -> bool:
     """torch multiplies through MKL, which is tuned only for Intel's CPUs."""
-    return torch.backends.mkl.is_available() and processor.is_intel()
+    return torch.backends.mkl.is_available() and topology.is_intel()
 
 
 def is_ahead_of_torch() -> bool:
     """Judged without timing."""
-    return native.is_tuned() and torch.backends.mkl.is_available() and not processor.is_intel()
+    return native.is_tuned() and torch.backends.mkl.is_available() and not topology.is_intel()
 
 
 def _strides(matrix: Tensor) -> tuple[int, ...]:

@@ -83,14 +83,11 @@ class SyncBatchNorm(BatchNormBase):
         return converted
 
 
-#: One rank's arithmetic, as the self-test runs it: `(x - mean) / sqrt(variance + eps) * weight + bias`,
-#: with the mean and the biased variance of each channel (axis 1). Layers put collectives between its steps.
-_operator = Operator(
-    "batch_norm",
-    __name__,
-    "Tensor x, Tensor? weight, Tensor? bias, float eps",
-    reference.forward,
-    reference.allocate,
-    Kernels(cpu.STEPS.forward, cpu.STEPS.backward),
-    stash=1,
-)
+def _one_rank(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, by each channel's mean and biased variance."""
+    return reference.forward(x, weight, bias, eps)
+
+
+#: What the self-test runs. Layers put collectives between its steps.
+_cpu = Kernels(cpu.STEPS.forward, cpu.STEPS.backward)
+_operator = Operator("batch_norm", _one_rank, reference.allocate, _cpu, stash=1)

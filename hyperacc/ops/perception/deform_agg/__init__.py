@@ -28,9 +28,7 @@ def reference(features: Tensor, shapes: Tensor, starts: Tensor, locations: Tenso
     return total.flatten(1, 2).transpose(1, 2).contiguous()
 
 
-def allocate(
-    features: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
-) -> tuple[Tensor]:
+def allocate(features: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensors:
     return (features.new_empty((*weights.shape[:2], features.shape[2])),)
 
 
@@ -57,12 +55,8 @@ def _cpu_backward(grad: Tensor, stash: Tensors, needs: Needs, *inputs: Tensor) -
 
 #: Binds csrc/perception/deform_agg.cpp.
 cpu = Kernels(_cpu_forward, _cpu_backward)
-
-
 operator = Operator(
     "deformable_aggregation",
-    __name__,
-    "Tensor features, Tensor shapes, Tensor starts, Tensor locations, Tensor weights",
     reference,
     allocate,
     cpu,

@@ -26,9 +26,7 @@ def reference(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, 
     return total.view(batch, heads * width, weights.shape[1]).transpose(1, 2).contiguous().to(value.dtype)
 
 
-def allocate(
-    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
-) -> tuple[Tensor]:
+def allocate(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensors:
     return (value.new_empty((*weights.shape[:2], value.shape[2] * value.shape[3])),)
 
 
@@ -58,19 +56,7 @@ def _cpu_backward(grad: Tensor, stash: Tensors, needs: Needs, *inputs: Tensor) -
 
 #: Binds csrc/perception/deform_attn.cpp.
 cpu = Kernels(_cpu_forward, _cpu_backward)
-
-
-operator = Operator(
-    "ms_deform_attn",
-    __name__,
-    "Tensor value, Tensor shapes, Tensor starts, Tensor locations, Tensor weights",
-    reference,
-    allocate,
-    cpu,
-    gathers=True,
-    atomic=True,
-    opaque=True,
-)
+operator = Operator("ms_deform_attn", reference, allocate, cpu, gathers=True, atomic=True, opaque=True)
 
 
 def prepare(

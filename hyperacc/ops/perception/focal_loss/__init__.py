@@ -91,14 +91,7 @@ cpu = Kernels(_cpu_forward, _cpu_backward)
 
 #: The losses, at least float32: [N] with `softmax`, and otherwise [N, C]. For the sigmoid form the target may
 #: also be probabilities [N, C], and a negative alpha means no balancing.
-operator = Operator(
-    "focal_loss",
-    __name__,
-    "Tensor logits, Tensor target, Tensor? weight, float gamma, float alpha, bool softmax",
-    reference,
-    allocate,
-    cpu,
-)
+operator = Operator("focal_loss", reference, allocate, cpu)
 
 
 def check(logits: Tensor, target: Tensor, gamma: float, weight: Tensor | None, reduction: str) -> None:

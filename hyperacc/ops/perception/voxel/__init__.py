@@ -121,18 +121,7 @@ def _gather_on_cpu(
 
 #: Binds csrc/perception/voxel.cpp.
 cpu = Kernels(_cpu_forward)
-
-
-operator = Operator(
-    "voxel_cells",
-    __name__,
-    "Tensor points, float[] low, float[] size, int[] counts",
-    reference,
-    allocate,
-    cpu,
-    gathers=True,
-    opaque=True,
-)
+operator = Operator("voxel_cells", reference, allocate, cpu, gathers=True, opaque=True)
 
 
 def check(points: Tensor) -> None:

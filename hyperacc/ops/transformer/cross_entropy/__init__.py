@@ -62,15 +62,7 @@ cpu = Kernels(_cpu_forward, _cpu_backward)
 
 REDUCTIONS = ("mean", "sum", "none")
 
-_operator = Operator(
-    "cross_entropy",
-    __name__,
-    "Tensor logits, Tensor target, int ignore_index, float smoothing",
-    reference,
-    allocate,
-    cpu,
-    stash=1,
-)
+_operator = Operator("cross_entropy", reference, allocate, cpu, stash=1)
 
 
 def check(rows: torch.Size, target: Tensor, reduction: str, label_smoothing: float) -> None:

@@ -12,13 +12,7 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from hyperacc.guard import Guard, Policy, inspection
-from hyperacc.guard.replacement import (
-    Context,
-    Replacement,
-    Tensors,
-    leading_index,
-    shapes_and_dtypes,
-)
+from hyperacc.guard.replacement import Context, Replacement, Tensors, leading_index, shapes_and_dtypes
 from hyperacc.guard.sites import (
     Answer,
     Args,

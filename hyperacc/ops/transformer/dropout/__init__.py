@@ -8,7 +8,7 @@ from torch import Tensor
 from hyperacc.hardware.backends import is_plain
 from hyperacc.hardware.native import Kernel
 from hyperacc.ops.core import layout
-from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
+from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors, like_input
 
 __all__ = ["dropout", "dropout_add"]
 
@@ -34,10 +34,6 @@ def reference(x: Tensor, residual: Tensor | None, seed: Tensor, p: float) -> Ten
     return (dropped if residual is None else dropped + residual).to(x.dtype)
 
 
-def allocate(x: Tensor, residual: Tensor | None, seed: Tensor, p: float) -> tuple[Tensor]:
-    return (x.new_empty(x.shape),)
-
-
 _kernel = Kernel("ha_dropout")
 
 
@@ -56,18 +52,7 @@ def _cpu_backward(
 
 #: Binds csrc/transformer/dropout.cpp.
 cpu = Kernels(_cpu_forward, _cpu_backward)
-
-
-_operator = Operator(
-    "dropout",
-    __name__,
-    "Tensor x, Tensor? residual, Tensor seed, float p",
-    reference,
-    allocate,
-    cpu,
-    linear=True,
-    residual=True,
-)
+_operator = Operator("dropout", reference, like_input, cpu, linear=True, residual=True)
 
 
 def draw_seed(device: torch.device) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.ops.core import layout
-from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
+from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors, like_input
 from hyperacc.ops.transformer.gated_mlp import cpu as gated_cpu
 
 __all__ = ["fast_gelu"]
@@ -14,10 +14,6 @@ __all__ = ["fast_gelu"]
 
 def reference(x: Tensor) -> Tensor:
     return torch.ops.aten.gelu(x, approximate="tanh")  # F.gelu may be patched to lead here
-
-
-def allocate(x: Tensor) -> tuple[Tensor]:
-    return (x.new_empty(x.shape),)
 
 
 def _cpu_forward(outputs: Tensors, x: Tensor) -> None:
@@ -30,9 +26,7 @@ def _cpu_backward(grad: Tensor, stash: Tensors, needs: Needs, x: Tensor) -> Grad
 
 #: The gated kernel without its second input.
 cpu = Kernels(_cpu_forward, _cpu_backward)
-
-
-_operator = Operator("fast_gelu", __name__, "Tensor x", reference, allocate, cpu)
+_operator = Operator("fast_gelu", reference, like_input, cpu)
 
 
 def fast_gelu(x: Tensor) -> Tensor:

@@ -12,12 +12,7 @@ from torch import Tensor, nn
 
 from hyperacc.guard import Guard, Policy, inspection, probe
 from hyperacc.guard.inspection import shallow_copy
-from hyperacc.guard.replacement import (
-    SAMPLE_ELEMENTS,
-    Replacement,
-    Tensors,
-    leading_rows,
-)
+from hyperacc.guard.replacement import SAMPLE_ELEMENTS, Replacement, Tensors, leading_rows
 from hyperacc.guard.sites import Args, FunctionSite, Fusion, Kwargs, Site, interceptor
 from hyperacc.hardware.backends import autocast_dtype
 from hyperacc.hardware.devices import adapter

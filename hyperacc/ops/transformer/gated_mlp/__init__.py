@@ -8,7 +8,7 @@ from torch import Tensor
 from hyperacc.hardware.native import Kernel
 from hyperacc.ops.core import layout
 from hyperacc.ops.core.layout import as_rows
-from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
+from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors, like_input
 
 __all__ = ["geglu", "swiglu"]
 
@@ -18,10 +18,6 @@ def reference(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
     # Not F.gelu, which may be patched to lead to our own kernel.
     activated = torch.ops.aten.gelu(wide, approximate="tanh") if gelu else torch.nn.functional.silu(wide)
     return (activated * up).to(gate.dtype)
-
-
-def allocate(gate: Tensor, up: Tensor, gelu: bool) -> tuple[Tensor]:
-    return (gate.new_empty(gate.shape),)
 
 
 _forward_kernel = Kernel("ha_activation_forward")
@@ -53,9 +49,7 @@ def _cpu_backward(
 
 #: Binds csrc/transformer/gated_mlp.cpp. Without `up` it computes the activation alone.
 cpu = Kernels(_cpu_forward, _cpu_backward)
-
-
-_operator = Operator("gated", __name__, "Tensor gate, Tensor up, bool gelu", reference, allocate, cpu)
+_operator = Operator("gated", reference, like_input, cpu)
 
 
 def gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:

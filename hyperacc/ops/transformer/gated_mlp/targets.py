@@ -16,12 +16,7 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from hyperacc.guard import Guard, Policy, inspection, probe
-from hyperacc.guard.replacement import (
-    SAMPLE_ELEMENTS,
-    Replacement,
-    Tensors,
-    leading_rows,
-)
+from hyperacc.guard.replacement import SAMPLE_ELEMENTS, Replacement, Tensors, leading_rows
 from hyperacc.guard.sites import Args, Fusion, Kwargs, Site, Unknown, interceptor
 from hyperacc.ops.core.samples import Maker
 from hyperacc.ops.transformer.gated_mlp import gated, reference

@@ -30,23 +30,14 @@ def reference(
     ignore_index: int,
     smoothing: float,
     own_gemm: bool,
-    wanted: Sequence[bool],
+    wanted: list[bool],
 ) -> Tensor:
     return row_losses(torch.nn.functional.linear(x, weight, bias), target, ignore_index, smoothing).sum()
 
 
-def allocate(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    ignore_index: int,
-    smoothing: float,
-    own_gemm: bool,
-    wanted: Sequence[bool],
-) -> tuple[Tensor, ...]:
+def allocate(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ...]:
     """The loss, and its gradients in float32 where they are wanted."""
-    shapes = (x.shape, weight.shape, weight.shape[:1])
+    shapes, wanted = (x.shape, weight.shape, weight.shape[:1]), others[-1]
     grads = (
         x.new_empty(shape if want else 0, dtype=torch.float32)
         for shape, want in zip(shapes, wanted, strict=True)
@@ -131,18 +122,7 @@ def around(kernels: Kernels) -> Kernels:
 
 
 cpu = around(cross_entropy_cpu)
-
-
-_operator = Operator(
-    "linear_cross_entropy",
-    __name__,
-    "Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, float smoothing, bool own_gemm, "
-    "bool[] wanted",
-    reference,
-    allocate,
-    cpu,
-    stash=3,
-)
+_operator = Operator("linear_cross_entropy", reference, allocate, cpu, stash=3)
 
 
 def linear_cross_entropy(

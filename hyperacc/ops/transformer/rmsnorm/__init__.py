@@ -45,9 +45,8 @@ def reference(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast:
 
 
 def allocate(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast: str) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape, dtype=dtypes(x, weight, cast)[1]), x.new_empty(
-        x.shape[:-1], dtype=torch.float32
-    )
+    y = x.new_empty(x.shape, dtype=dtypes(x, weight, cast)[1])
+    return y, x.new_empty(x.shape[:-1], dtype=torch.float32)
 
 
 _forward_kernel = Kernel("ha_rms_norm_forward")
@@ -86,17 +85,7 @@ def _cpu_backward(
 
 #: Binds csrc/transformer/rmsnorm.cpp.
 cpu = Kernels(_cpu_forward, _cpu_backward)
-
-
-_operator = Operator(
-    "rms_norm",
-    __name__,
-    "Tensor x, Tensor? weight, float eps, float offset, str cast",
-    reference,
-    allocate,
-    cpu,
-    stash=1,
-)
+_operator = Operator("rms_norm", reference, allocate, cpu, stash=1)
 
 
 def rms_norm(

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from hyperacc.guard import Guard, Policy, inspection, probe
 from hyperacc.guard.inspection import shallow_copy
-from hyperacc.guard.premises import Premises
+from hyperacc.guard.proof import Premises
 from hyperacc.guard.replacement import Output, Replacement, Tensors, leading_rows
 from hyperacc.guard.sites import Args, Fusion, Kwargs, Site, Unknown, interceptor
 from hyperacc.ops.core.samples import Maker

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hyperacc.hardware import native
 from hyperacc.ops.core import layout
-from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
+from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors, like_input
 
 __all__ = ["rope"]
 
@@ -21,10 +21,6 @@ def reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         turned = torch.cat((-head[..., width // 2 :], head[..., : width // 2]), -1)
     result = (head * cos + turned * sin).to(x.dtype)
     return result if width == x.shape[-1] else torch.cat((result, x[..., width:]), -1)
-
-
-def allocate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> tuple[Tensor]:
-    return (x.new_empty(x.shape),)
 
 
 def geometry(x: Tensor, cos: Tensor, sin: Tensor) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
@@ -54,17 +50,7 @@ def _cpu_backward(
 
 #: Binds csrc/transformer/rope.cpp.
 cpu = Kernels(_cpu_forward, _cpu_backward)
-
-
-_operator = Operator(
-    "rope",
-    __name__,
-    "Tensor x, Tensor cos, Tensor sin, bool interleaved",
-    reference,
-    allocate,
-    cpu,
-    linear=True,
-)
+_operator = Operator("rope", reference, like_input, cpu, linear=True)
 
 
 def fits(x: Tensor, table: Tensor) -> bool:

@@ -20,7 +20,7 @@ from hyperacc.compat.torch import modes, tensors
 from hyperacc.compat.torch.compiler import COMPILER, is_compiled
 from hyperacc.compat.torch.modules import forward_hooks, has_hooks, is_scripted
 from hyperacc.guard import probe
-from hyperacc.guard.premises import Reach
+from hyperacc.guard.proof import Reach
 from hyperacc.passes.base import Declined, Pass
 from hyperacc.passes.model.channels_last.region import Region
 from hyperacc.runtime import interception

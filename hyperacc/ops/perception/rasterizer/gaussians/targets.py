@@ -13,13 +13,7 @@ from typing_extensions import Unpack
 
 from hyperacc.guard.replacement import Output, Tensors
 from hyperacc.ops.perception.extension import Binding, Dispatch, Extension, UseOriginal
-from hyperacc.ops.perception.rasterizer.gaussians import (
-    KERNELS,
-    REFERENCES,
-    Stages,
-    render,
-    to_splats,
-)
+from hyperacc.ops.perception.rasterizer.gaussians import KERNELS, REFERENCES, Stages, render, to_splats
 from hyperacc.ops.perception.rasterizer.gaussians.scene import Camera, Scene
 from hyperacc.ops.perception.rasterizer.gaussians.splats import NEAR, RADIUS
 from hyperacc.runtime.supplying import StubModule

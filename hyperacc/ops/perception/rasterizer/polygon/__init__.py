@@ -129,16 +129,7 @@ cpu = Kernels(_cpu_forward, _cpu_backward)
 MODES = ("boundary", "mask", "hard_mask")
 
 operator = Operator(
-    "soft_polygon",
-    __name__,
-    "Tensor vertices, int width, int height, float tau, int mode, bool upstream",
-    reference,
-    allocate,
-    cpu,
-    stash=2,
-    dtypes=(torch.float32,),
-    gathers=True,
-    opaque=True,
+    "soft_polygon", reference, allocate, cpu, stash=2, dtypes=(torch.float32,), gathers=True, opaque=True
 )
 
 

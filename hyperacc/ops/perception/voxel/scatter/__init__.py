@@ -71,16 +71,7 @@ cpu = Kernels(_cpu_forward, _cpu_backward)
 #: Their positions are the `mode` of the operator.
 REDUCTIONS = ("sum", "mean", "max")
 
-operator = Operator(
-    "dynamic_scatter",
-    __name__,
-    "Tensor feats, Tensor voxel, Tensor counts, int mode",
-    reference,
-    allocate,
-    cpu,
-    dtypes=(torch.float32,),
-    atomic=True,
-)
+operator = Operator("dynamic_scatter", reference, allocate, cpu, dtypes=(torch.float32,), atomic=True)
 
 
 def group(coors: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -99,17 +99,6 @@ def _cpu_backward(grad: Tensor, stash: Tensors, needs: Needs, *arguments: Any) -
 
 #: Binds csrc/perception/gaussian_blend.cpp, which has the formulas at its top.
 cpu = Kernels(_cpu_forward, _cpu_backward)
-
-
 blend = Operator(
-    "gaussian_blend",
-    __name__,
-    "Tensor splats, Tensor colors, Tensor offsets, Tensor ids, int width, int height",
-    reference,
-    allocate,
-    cpu,
-    stash=2,
-    dtypes=(torch.float32,),
-    gathers=True,
-    opaque=True,
+    "gaussian_blend", reference, allocate, cpu, stash=2, dtypes=(torch.float32,), gathers=True, opaque=True
 )

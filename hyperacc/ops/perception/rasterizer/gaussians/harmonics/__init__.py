@@ -78,16 +78,6 @@ def _cpu_backward(grad: Tensor, stash: Tensors, needs: Needs, *arguments: Any) -
 
 #: Binds csrc/perception/gaussian_harmonics.cpp.
 cpu = Kernels(_cpu_forward, _cpu_backward)
-
-
 shade = Operator(
-    "gaussian_harmonics",
-    __name__,
-    "Tensor coefficients, Tensor means, Tensor eye, Tensor visible, int degree",
-    reference,
-    allocate,
-    cpu,
-    stash=1,
-    dtypes=(torch.float32,),
-    gathers=True,
+    "gaussian_harmonics", reference, allocate, cpu, stash=1, dtypes=(torch.float32,), gathers=True
 )

@@ -54,13 +54,27 @@ def _splats(
     return splats, det.isfinite() & (det > 0) & (middle > 0)
 
 
-def reference(*arguments: Any) -> Tensor:
-    tensors, settings = list(arguments[:7]), arguments[7:]
+def reference(
+    means: Tensor,
+    opacities: Tensor,
+    scales: Tensor | None,
+    rotations: Tensor | None,
+    covariances: Tensor | None,
+    view: Tensor,
+    projection: Tensor,
+    width: int,
+    height: int,
+    tan_x: float,
+    tan_y: float,
+    antialias: bool,
+) -> Tensor:
+    tensors = [means, opacities, scales, rotations, covariances, view, projection]
+    settings = width, height, tan_x, tan_y, antialias
     # A first pass finds what is drawn, so that no NaN of the others reaches a gradient.
-    everything = torch.ones_like(tensors[1], dtype=torch.bool)
+    everything = torch.ones_like(opacities, dtype=torch.bool)
     splats, drawn = _splats([t if t is None else t.detach() for t in tensors], everything, *settings)
     drawn = drawn & splats.isfinite().all(1) & (splats[:, DEPTH] > NEAR)
-    for axis, size in enumerate(settings[:2]):
+    for axis, size in enumerate((width, height)):
         center, radius = splats[:, axis], splats[:, RADIUS]
         drawn = drawn & (center + radius >= 1) & (center - radius < tiles_in(size) * TILE)
     for index, t in enumerate(tensors[:5]):
@@ -100,19 +114,8 @@ def _cpu_backward(grad: Tensor, stash: Tensors, needs: Needs, *arguments: Any) -
 
 #: Binds csrc/perception/gaussian_project.cpp, which has the formulas at its top.
 cpu = Kernels(_cpu_forward, _cpu_backward)
-
-
 _operator = Operator(
-    "gaussian_project",
-    __name__,
-    "Tensor means, Tensor opacities, Tensor? scales, Tensor? rotations, Tensor? covariances, Tensor view, "
-    "Tensor projection, int width, int height, float tan_x, float tan_y, bool antialias",
-    reference,
-    allocate,
-    cpu,
-    stash=1,
-    dtypes=(torch.float32,),
-    gathers=True,
+    "gaussian_project", reference, allocate, cpu, stash=1, dtypes=(torch.float32,), gathers=True
 )
 
 
