@@ -24,9 +24,8 @@ def optimize(target: Target, *, config: str | os.PathLike[str] | None = None, **
     until `undo()`. `config` is a YAML or TOML file, and every option can be given as a keyword.
     """
     if not isinstance(target, nn.Module | Optimizer | DataLoader):
-        raise TypeError(
-            f"optimize takes a torch Module, Optimizer or DataLoader, got {type(target).__name__}"
-        )
+        got = type(target).__name__
+        raise TypeError(f"optimize takes a torch Module, Optimizer or DataLoader, got {got}")
     runner = engine.reused(resolve(options, config))
     if runner.options.active:
         runner.follow_loop()

@@ -183,9 +183,8 @@ class Exchange:
     def _judge(self) -> None:
         keys = [f"{_STORE_KEY}{rank}" for rank in range(self._place.world_size)]
         if self._place.rank == 0 and self._store.check(keys):
-            self._breakdown.straggler = find_straggler(
-                [json.loads(text) for text in self._store.multi_get(keys)]
-            )
+            shared = [json.loads(text) for text in self._store.multi_get(keys)]
+            self._breakdown.straggler = find_straggler(shared)
             self._store.set(f"{_STORE_KEY}verdict", json.dumps(self._breakdown.straggler))
 
     def _read(self) -> None:

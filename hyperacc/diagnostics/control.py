@@ -224,9 +224,8 @@ def _set_recorder_variables(options: Options, folder: Path, edits: Edits) -> Non
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get(_ERROR_HANDLING) == "1":
         edits.set_variable(_ERROR_HANDLING, "3")
     prefix = str(folder / options["comm.save_traces_file_prefix"])
-    late = collectives.set_before_group(
-        _recorder_variables(str(recorder_entries(options.values)), prefix), edits
-    )
+    variables = _recorder_variables(str(recorder_entries(options.values)), prefix)
+    late = collectives.set_before_group(variables, edits)
     if late and ranks.current().rank == 0:
         logger.warning(
             "[flight recorder] Too late for the library's own dumps and for trace_buf_size, because the "

@@ -105,9 +105,8 @@ class _Stub:
 
 def with_stubs(module: nn.Module, answers: dict[str, Callable[..., Any]]) -> nn.Module:
     """A twin whose named children give these answers, which shows what the module computes between them."""
-    return shallow_copy(
-        module, **{name: _Stub(getattr(module, name), answer) for name, answer in answers.items()}
-    )
+    stubs = {name: _Stub(getattr(module, name), answer) for name, answer in answers.items()}
+    return shallow_copy(module, **stubs)
 
 
 class Trace(NamedTuple):

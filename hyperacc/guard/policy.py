@@ -31,9 +31,8 @@ class Policy:
     ) -> Policy:
         cache = Cache(Path(options["cache_dir"] or default_folder()).absolute())
         outcome, auto = report.features[feature], not options.is_on(feature)
-        return cls(
-            report, outcome, device, auto, options["shift_compare"], options.skips_timing, fault, cache
-        )
+        compares = options["shift_compare"]
+        return cls(report, outcome, device, auto, compares, options.skips_timing, fault, cache)
 
     def too_slow(self) -> None:
         self.outcome.count("sizes_left_to_original")

@@ -145,9 +145,8 @@ def _has_code(function: Any) -> bool:
 def is_generator(value: Any) -> bool:
     """True for a source of random numbers that no mode of torch's would stop."""
     owner = getattr(value, "__self__", value) if inspect.isroutine(value) else value
-    return isinstance(owner, random.Random | torch.Generator) or type(owner).__module__.startswith(
-        "numpy.random"
-    )
+    is_numpys = type(owner).__module__.startswith("numpy.random")
+    return is_numpys or isinstance(owner, random.Random | torch.Generator)
 
 
 _SMALL = 64

@@ -54,9 +54,8 @@ def nodes() -> dict[int, Cpus]:
 def cores(cpus: Cpus) -> list[Cpus]:
     """The CPUs grouped by physical core, node by node."""
     folder = limits.ROOT / "sys/devices/system/cpu"
-    siblings = (
-        parse_cpus(limits.read(folder / f"cpu{cpu}/topology/thread_siblings_list")) | {cpu} for cpu in cpus
-    )
+    lists = {cpu: limits.read(folder / f"cpu{cpu}/topology/thread_siblings_list") for cpu in cpus}
+    siblings = (parse_cpus(text) | {cpu} for cpu, text in lists.items())
     node_of = {cpu: node for node, members in nodes().items() for cpu in members}
     return sorted({core & cpus for core in siblings}, key=lambda core: (node_of.get(min(core), 0), min(core)))
 

@@ -67,9 +67,8 @@ def read_entries(path: str) -> dict[str, Entry]:
 def _is_torchtitan_job(top: dict[str, Entry]) -> bool:
     # `job` is a section of ours too. A job file has nothing but sections at its top level.
     ours = any(key in OPTIONS and not isinstance(entry.value, dict) for key, entry in top.items())
-    only_our_key = (
-        "job" in top and isinstance(top["job"].value, dict) and [*top["job"].value] == ["dump_folder"]
-    )
+    job = top["job"].value if "job" in top else None
+    only_our_key = isinstance(job, dict) and [*job] == ["dump_folder"]
     return "training" in top or ("job" in top and not (ours and only_our_key))
 
 

@@ -12,6 +12,11 @@ import torch
 from torch import Tensor
 
 
+def described(x: Tensor) -> str:
+    """For error messages, as in "torch.float32[2, 3]"."""
+    return f"{x.dtype}{list(x.shape)}"
+
+
 def memory_order(x: Tensor, fixed: int = 0) -> list[int] | None:
     """The axes from outermost to innermost, with the last `fixed` in place. None if that is their order."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or x.layout is not torch.strided or x.is_nested:

@@ -87,6 +87,10 @@ class Binding(Replacement[Any, Unpack[Inputs]]):
         return probe.in_float32(lambda *t: self.original(module, *t), ours), ours
 
 
+#: One that takes its tensors as `*tensors`.
+TensorBinding = Binding[Unpack[tuple[Tensor, ...]]]
+
+
 def _is_float(tensor: Tensor | None) -> TypeGuard[Tensor]:
     return tensor is not None and tensor.is_floating_point()
 

@@ -63,9 +63,8 @@ class Loader(Pass):
         else:
             self._set(target, changes)
         shown = [name for name in ("num_workers", "prefetch_factor", "pin_memory") if name in changes]
-        self.outcome.note(
-            ", ".join(f"{name} {before[name]} -> {changes[name]}" for name in shown) + f" ({why})"
-        )
+        changed = ", ".join(f"{name} {before[name]} -> {changes[name]}" for name in shown)
+        self.outcome.note(f"{changed} ({why})")
         # Added workers report a later draw themselves. torch's own cannot, so their draws are assumed.
         if before.get("num_workers") or (measured and measured.draws_random):
             self.outcome.note(prefetch.DRAWS_DIFFER)

@@ -63,9 +63,8 @@ class Extensions(Pass):
         from hyperacc.hardware import devices
         from hyperacc.ops.perception.extension import guarded
 
-        policy = Policy.of(
-            self.name, self.report, self.job.device or devices.host(), self.options, self.fault
-        )
+        device = self.job.device or devices.host()
+        policy = Policy.of(self.name, self.report, device, self.options, self.fault)
         guard, patched = Guard(policy, module.__name__), False
         # A package's own modules may have imported the functions by name.
         package = f"{module.__name__.rpartition('.')[0]}."

@@ -104,12 +104,10 @@ class Fuse(Pass):
             self.edits.on_undo(override.remove)
             override.install()
         notes = [f"left alone: {', '.join(sorted(left_alone))}"] if left_alone else []
-        found = ", ".join(
-            [counted(len(modules), "module"), *sorted(functions)] if modules else sorted(functions)
-        )
-        has_others = self._overrides or (
-            self.feature.supplies and self.outcome.status in ("pending", "applied")
-        )
+        counts = [counted(len(modules), "module")] if modules else []
+        found = ", ".join([*counts, *sorted(functions)])
+        supplies = self.feature.supplies and self.outcome.status in ("pending", "applied")
+        has_others = self._overrides or supplies
         if not (found or has_others):
             raise Declined(notes[0] if notes else f"the model has no {fusion.sought}")
         for note in filter(None, (found, *notes, fusion.changes_draws)):
@@ -144,9 +142,8 @@ class Fuse(Pass):
     def _may_trace(self, guard: Guard, site: Site | FunctionSite) -> bool:
         if site.rehearsal is None:
             return True
-        compiles = self.options.is_on("compile") or (
-            self.options.enabled("compile") and not self.device.is_host
-        )
+        on_gpu_by_auto = self.options.enabled("compile") and not self.device.is_host
+        compiles = self.options.is_on("compile") or on_gpu_by_auto
         return compiles and guard.rehearse(site.rehearsal)
 
     def _patch(self, site: FunctionSite) -> None:

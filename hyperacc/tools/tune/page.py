@@ -13,9 +13,8 @@ from hyperacc.tools.tune import plans, summary
 from hyperacc.tools.tune.checking import WRONG
 from hyperacc.tools.tune.findings import KEPT, SLOWER, SUGGESTED, Findings, Row
 
-_TONES = {KEPT: "good", SUGGESTED: "hint"} | dict.fromkeys(
-    (WRONG, SLOWER, CRASHED, HUNG, OUT_OF_MEMORY), "bad"
-)
+_BAD = (WRONG, SLOWER, CRASHED, HUNG, OUT_OF_MEMORY)
+_TONES = {KEPT: "good", SUGGESTED: "hint"} | dict.fromkeys(_BAD, "bad")
 #: A chart's size and margins, in pixels.
 _WIDTH, _HEIGHT = 520, 270
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 12, 30, 42
@@ -84,9 +83,8 @@ def _line_chart(
         parts.append(f'<text x="{_LEFT - 6}" y="{y(tick)}" dy="4" text-anchor="end">{tick:.6g}</text>')
     parts += [f'<text x="{x(t)}" y="{_HEIGHT - _BOTTOM + 17}" text-anchor="middle">{t:g}</text>' for t in xs]
     for index, (name, points) in enumerate(series.items()):
-        path = " ".join(
-            f"{x(at)},{y(value)}" for at, value in enumerate(points, start=1) if math.isfinite(value)
-        )
+        numbered = enumerate(points, start=1)
+        path = " ".join(f"{x(at)},{y(value)}" for at, value in numbered if math.isfinite(value))
         left = _LEFT + 130 * index
         parts.append(
             f'<polyline class="s{index}" points="{path}"/><path class="s{index}" d="M{left} 10h26"/>'

@@ -94,9 +94,8 @@ def advice(findings: Findings) -> list[str]:
         if wanted.get(name, value) != value
     )
     if sources:
-        lines.append(
-            f"Trials ignored {', '.join(sources)}, which a real run puts above the file. Remove them."
-        )
+        ignored = ", ".join(sources)
+        lines.append(f"Trials ignored {ignored}, which a real run puts above the file. Remove them.")
     return lines + findings.notes
 
 

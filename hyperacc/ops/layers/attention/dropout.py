@@ -65,9 +65,8 @@ class _Fused(torch.autograd.Function):
 
 def _settings(call: Arguments, q: Tensor, k: Tensor, mask: Tensor | None) -> flash.Settings:
     generator = torch.Generator().manual_seed(0) if probe.is_running() else torch.default_generator
-    noise = masks.dropout_factors(
-        q.new_empty((*q.shape[:3], k.shape[2]), dtype=torch.float32), call.p, generator
-    )
+    empty = q.new_empty((*q.shape[:3], k.shape[2]), dtype=torch.float32)
+    noise = masks.dropout_factors(empty, call.p, generator)
     return dataclasses.replace(flash.settings_for(q, k, mask, call.causal, call.scale), noise=noise)
 
 

@@ -57,9 +57,7 @@ class _Route(Route[Norm]):
     def representative(self, problem: Norm) -> Norm:
         # With fewer values in a channel, the input's gradient is mostly rounding error.
         channels, inner = bucket(problem.channels), min(bucket(problem.inner), 3072)
-        (outer,) = halved_until(
-            [bucket(problem.outer)], lambda outer: outer * channels * inner <= _MAX_VALUES
-        )
+        (outer,) = halved_until([bucket(problem.outer)], lambda n: n * channels * inner <= _MAX_VALUES)
         channels = min(channels, 1536, max(1, _MAX_VALUES // inner))
         return problem._replace(outer=max(outer, -(-8 // inner)), channels=channels, inner=inner)
 

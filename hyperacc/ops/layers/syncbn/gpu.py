@@ -164,9 +164,8 @@ class _Kernels(Steps):
 
     def normalize(self, x: Tensor, stats: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         y, parameters = torch.empty_like(x), [stats if p is None else p.contiguous() for p in (weight, bias)]
-        _run(
-            _normalize, x, x, stats, *parameters, y, HAS_WEIGHT=weight is not None, HAS_BIAS=bias is not None
-        )
+        constants = {"HAS_WEIGHT": weight is not None, "HAS_BIAS": bias is not None}
+        _run(_normalize, x, x, stats, *parameters, y, **constants)
         return y
 
     def sums(self, grad: Tensor, x: Tensor, stats: Tensor) -> Tensor:

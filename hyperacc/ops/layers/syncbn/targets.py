@@ -57,9 +57,8 @@ class _Local(Replacement[nn.SyncBatchNorm, Tensor, Tensor | None, Tensor | None]
 
     def backend(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> str | None:
         parameters = weight, bias
-        fits = all(
-            p is None or (p.shape == x.shape[1:2] and p.dtype in (x.dtype, torch.float32)) for p in parameters
-        )
+        given = [p for p in parameters if p is not None]
+        fits = all(p.shape == x.shape[1:2] and p.dtype in (x.dtype, torch.float32) for p in given)
         backend = backend_for(x, weight, bias)
         return backend if fits and x.is_floating_point() and self.serves(x) and backend != REFERENCE else None
 

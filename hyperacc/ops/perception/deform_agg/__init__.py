@@ -15,9 +15,8 @@ __all__ = ["deformable_aggregation"]
 def reference(features: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
     batch, anchors, channels, groups = *weights.shape[:2], features.shape[2], weights.shape[-1]
     if not (weights.numel() and channels):
-        return features.new_zeros(batch, anchors, channels) + sum(
-            t[:0].sum() for t in (features, locations, weights)
-        )
+        zero = sum(t[:0].sum() for t in (features, locations, weights))  # gives each a gradient
+        return features.new_zeros(batch, anchors, channels) + zero
     seen = ((locations > 0) & (locations < 1)).all(-1)
     weights = weights.masked_fill(~seen[..., None, None], 0)
     total = features.new_zeros(batch, groups, channels // groups, anchors)

@@ -7,18 +7,17 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
 from hyperacc.guard.replacement import Output, Tensors
 from hyperacc.ops.perception import bilinear
 from hyperacc.ops.perception.deform_agg import deformable_aggregation, operator, prepare, reference
-from hyperacc.ops.perception.extension import Binding, Dispatch, Extension
+from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding
 
 _DIFFERENTIABLE = (0, 3, 4)
 
 
 @dataclass(frozen=True)
-class _Aggregation(Binding[Unpack[tuple[Tensor, ...]]]):
+class _Aggregation(TensorBinding):
     operators = ("deformable_aggregation",)
     has_backward = True
 

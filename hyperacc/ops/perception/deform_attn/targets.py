@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from typing_extensions import Unpack
 
 from hyperacc.guard import Call, Guard, Policy, inspection
 from hyperacc.guard.inspection import shallow_copy
@@ -21,14 +20,14 @@ from hyperacc.hardware.backends import autocast_dtype
 from hyperacc.ops.core.samples import Maker
 from hyperacc.ops.perception import bilinear
 from hyperacc.ops.perception.deform_attn import ms_deform_attn, operator, prepare, reference, samples
-from hyperacc.ops.perception.extension import Binding, Dispatch, Extension
+from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding
 
 #: Each level's height and width.
 Levels = Tensor | Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
-class _Attention(Binding[Unpack[tuple[Tensor, ...]]]):
+class _Attention(TensorBinding):
     operators = ("ms_deform_attn",)
 
     def reference(self, *tensors: Tensor) -> Output:
@@ -114,9 +113,8 @@ class _Sampled(_Attention):
         value, shapes, starts, locations, weights = tensors
         if not isinstance(owner, nn.Module):
             return owner(value, shapes, locations, weights)
-        return shallow_copy(owner).forward(
-            value, shapes, shapes.tolist(), starts, locations, weights, len(value)
-        )
+        forward = shallow_copy(owner).forward
+        return forward(value, shapes, shapes.tolist(), starts, locations, weights, len(value))
 
     def fused(self, _: object, *tensors: Tensor) -> Output:
         return _as_grid_sample(*tensors)
@@ -127,9 +125,8 @@ def _as_grid_sample(
 ) -> Tensor:
     """With the dtype that the original has: autocast runs grid_sample in float32."""
     least = torch.float32 if autocast_dtype(value) else weights.dtype
-    return ms_deform_attn(
-        value.to(torch.promote_types(value.dtype, least)), shapes, starts, locations, weights
-    )
+    dtype = torch.promote_types(value.dtype, least)
+    return ms_deform_attn(value.to(dtype), shapes, starts, locations, weights)
 
 
 def _tables(levels: Levels, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -150,9 +147,8 @@ def _attend(
     guard: Guard, owner: object, value: Tensor, shapes: Levels, locations: Tensor, weights: Tensor
 ) -> Tensor | None:
     try:
-        levels = tuple(
-            (int(h), int(w)) for h, w in (shapes.tolist() if isinstance(shapes, Tensor) else shapes)
-        )
+        sides = shapes.tolist() if isinstance(shapes, Tensor) else shapes
+        levels = tuple((int(h), int(w)) for h, w in sides)
         tensors = prepare(value, *_cached_tables(levels, value.device), locations, weights)
     except (AttributeError, TypeError, ValueError):
         guard.leave_alone("calls with other shapes take the original path")

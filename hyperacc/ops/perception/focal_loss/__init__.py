@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyperacc.hardware.native import Kernel
+from hyperacc.ops.core.layout import described
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 from hyperacc.ops.transformer.cross_entropy import REDUCTIONS
 
@@ -30,9 +31,8 @@ def reference(
     if target.is_cpu and not torch.compiler.is_compiling() and beyond.any():
         raise IndexError(f"focal_loss: class {int(target.max())} is out of range for {classes} classes")
     chosen = target.clamp(0, classes - 1)
-    scale = (
-        torch.ones_like(x[:, 0]) if weight is None else torch.where(is_class, weight.to(x.dtype)[chosen], 1)
-    )
+    ones = torch.ones_like(x[:, 0])
+    scale = ones if weight is None else torch.where(is_class, weight.to(x.dtype)[chosen], 1)
     scale = scale.masked_fill(beyond, torch.nan)
     if not softmax:
         wanted = (target[:, None] == torch.arange(classes, device=x.device)) & is_class[:, None]
@@ -96,11 +96,9 @@ operator = Operator("focal_loss", reference, allocate, cpu)
 
 def check(logits: Tensor, target: Tensor, gamma: float, weight: Tensor | None, reduction: str) -> None:
     if logits.dim() != 2 or not logits.shape[1] or not logits.is_floating_point():
-        raise ValueError(f"input must be floating-point [N, C], got {logits.dtype}{list(logits.shape)}")
+        raise ValueError(f"input must be floating-point [N, C], got {described(logits)}")
     if target.dtype != torch.int64 or target.shape != logits.shape[:1]:
-        raise ValueError(
-            f"target must be int64 of shape [{len(logits)}], got {target.dtype}{list(target.shape)}"
-        )
+        raise ValueError(f"target must be int64 of shape [{len(logits)}], got {described(target)}")
     if weight is not None and weight.shape != logits.shape[1:]:
         raise ValueError(f"weight must have shape [{logits.shape[1]}], got {list(weight.shape)}")
     if reduction not in REDUCTIONS:
@@ -111,9 +109,8 @@ def check(logits: Tensor, target: Tensor, gamma: float, weight: Tensor | None, r
 
 def reduced(losses: Tensor, reduction: str) -> Tensor:
     """The mean is over rows, and is zero where there are none."""
-    return (
-        losses if reduction == "none" else losses.sum() / (max(1, len(losses)) if reduction == "mean" else 1)
-    )
+    divisor = max(1, len(losses)) if reduction == "mean" else 1
+    return losses if reduction == "none" else losses.sum() / divisor
 
 
 def _loss(

@@ -52,13 +52,10 @@ class _Focal(Binding[Tensor, Tensor, Tensor | None]):
     def _call(
         self, direction: str, logits: Tensor, target: Tensor, weight: Tensor | None, *buffers: Tensor
     ) -> Tensor:
-        function = getattr(
-            sys.modules[_MMCV], f"{'softmax' if self.softmax else 'sigmoid'}_focal_loss_{direction}"
-        )
+        form, given = ("softmax", logits.softmax(1)) if self.softmax else ("sigmoid", logits)
+        function = getattr(sys.modules[_MMCV], f"{form}_focal_loss_{direction}")
         weight = logits.new_empty(0) if weight is None else weight.to(logits.dtype)
-        function(
-            logits.softmax(1) if self.softmax else logits, target, weight, *buffers, self.gamma, self.alpha
-        )
+        function(given, target, weight, *buffers, self.gamma, self.alpha)
         return buffers[-1]
 
     def upstream(self, module: ModuleType, logits: Tensor, target: Tensor, weight: Tensor | None) -> Output:
@@ -106,9 +103,8 @@ def _extension_forward(
     gamma: float,
     alpha: float,
 ) -> None:
-    output.copy_(
-        dispatch(_Focal(gamma, alpha, softmax), *_extension_tensors(softmax, input, target, weight, gamma))
-    )
+    tensors = _extension_tensors(softmax, input, target, weight, gamma)
+    output.copy_(dispatch(_Focal(gamma, alpha, softmax), *tensors))
 
 
 def _sigmoid_backward(

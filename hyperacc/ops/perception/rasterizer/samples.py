@@ -26,9 +26,8 @@ def _against_reference(draw: Callable[..., Tensor], *inputs: Tensor) -> Case:
 def soft_lanes(make: Maker, scale: int = 1) -> Case:
     """MapVR's matching: 100 lanes of 20 points, each closed by its own reverse, on 128 x 64 pixels."""
     count = 100 * scale
-    start, end = (
-        make.uniform(0, 64, count, 1, 2) * torch.tensor([1, 2], device=make.device) for _ in range(2)
-    )
+    stretch = torch.tensor([1, 2], device=make.device)
+    start, end = (make.uniform(0, 64, count, 1, 2) * stretch for _ in range(2))
     lanes = start + (end - start) * torch.linspace(0, 1, 20, device=make.device)[:, None] + make(count, 20, 2)
     vertices = torch.cat([lanes, lanes.flip(1) + 0.01], 1)
     return _against_reference(lambda v: ops.soft_polygon(v, 64, 128, 2.0, upstream_gradient=True), vertices)

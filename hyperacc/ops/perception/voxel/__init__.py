@@ -14,6 +14,7 @@ from torch import Tensor
 from hyperacc.hardware.backends import backend_for
 from hyperacc.hardware.devices import CPU
 from hyperacc.hardware.native import Kernel, struct
+from hyperacc.ops.core.layout import described
 from hyperacc.ops.core.operator import Kernels, Operator, Tensors
 from hyperacc.ops.perception.voxel.scatter import dynamic_scatter
 
@@ -126,9 +127,7 @@ operator = Operator("voxel_cells", reference, allocate, cpu, gathers=True, opaqu
 
 def check(points: Tensor) -> None:
     if points.dim() != 2 or points.shape[1] < 3 or not points.is_floating_point():
-        raise ValueError(
-            f"points must be floating-point [N, 3 or more], got {points.dtype}{list(points.shape)}"
-        )
+        raise ValueError(f"points must be floating-point [N, 3 or more], got {described(points)}")
 
 
 def dynamic(

@@ -15,18 +15,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
 from hyperacc.guard.replacement import Output, Tensors
 from hyperacc.ops.perception import voxel
-from hyperacc.ops.perception.extension import Binding, Dispatch, Extension, UseOriginal
+from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding, UseOriginal
 from hyperacc.ops.perception.voxel import Floats, Grid, scatter
 from hyperacc.ops.perception.voxel.scatter import reference
 from hyperacc.runtime.supplying import StubModule
 
 
 @dataclass(frozen=True)
-class _Reduce(Binding[Unpack[tuple[Tensor, ...]]]):
+class _Reduce(TensorBinding):
     operators = ("dynamic_scatter",)
     constant = (0,)
 
@@ -46,7 +45,7 @@ class _Reduce(Binding[Unpack[tuple[Tensor, ...]]]):
 
 
 @dataclass(frozen=True)
-class _Spread(Binding[Unpack[tuple[Tensor, ...]]]):
+class _Spread(TensorBinding):
     """Backward, which is given the map and not the coordinates, and so is guarded by itself."""
 
     operators = ("dynamic_scatter",)
@@ -77,9 +76,8 @@ class _Spread(Binding[Unpack[tuple[Tensor, ...]]]):
         return scatter.operator.gradients(*self._arguments(*tensors))[0].to(tensors[1].dtype)
 
     def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
-        module.dynamic_point_to_voxel_backward(
-            result := torch.zeros_like(tensors[1]), *tensors, self.reduce_type
-        )
+        result = torch.zeros_like(tensors[1])
+        module.dynamic_point_to_voxel_backward(result, *tensors, self.reduce_type)
         return result
 
     def sample(self, *tensors: Tensor) -> Tensors:
@@ -133,7 +131,7 @@ def _order(module: ModuleType) -> str:
 
 
 @dataclass(frozen=True)
-class _Dynamic(Binding[Unpack[tuple[Tensor, ...]]]):
+class _Dynamic(TensorBinding):
     operators = ("voxel_cells",)
     constant = (0,)
 
@@ -141,9 +139,8 @@ class _Dynamic(Binding[Unpack[tuple[Tensor, ...]]]):
     order: str
 
     def reference(self, *tensors: Tensor) -> Output:
-        return voxel.dynamic(
-            tensors[0], self.grid, self.order, by_reference=True, staged=not tensors[0].is_cpu
-        )
+        (points,) = tensors
+        return voxel.dynamic(points, self.grid, self.order, by_reference=True, staged=not points.is_cpu)
 
     def fused(self, _: object, *tensors: Tensor) -> Output:
         return voxel.dynamic(tensors[0], self.grid, self.order, staged=not tensors[0].is_cpu)
@@ -161,7 +158,7 @@ class _Dynamic(Binding[Unpack[tuple[Tensor, ...]]]):
 
 
 @dataclass(frozen=True)
-class _Hard(Binding[Unpack[tuple[Tensor, ...]]]):
+class _Hard(TensorBinding):
     """Its second tensor is the caller's zeroed buffer for the voxels, if there is one."""
 
     operators = ("voxel_cells",)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hyperacc.compat.torch.tensors import read_address
 from hyperacc.hardware.native import Kernel
+from hyperacc.ops.core.layout import described
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 __all__ = ["cross_entropy"]
@@ -33,9 +34,8 @@ def _cpu_forward(
     outputs: Tensors, logits: Tensor, target: Tensor, ignore_index: int, smoothing: float
 ) -> None:
     logits, target = logits.contiguous(), target.contiguous()
-    _forward_kernel(
-        read_address(logits), target, *outputs, *logits.shape, ignore_index, smoothing, logits.dtype
-    )
+    settings = ignore_index, smoothing, logits.dtype
+    _forward_kernel(read_address(logits), target, *outputs, *logits.shape, *settings)
 
 
 def _cpu_backward(
@@ -50,9 +50,8 @@ def _cpu_backward(
     """With `reuse`, the logits are the caller's own contiguous scratch, and become their gradient."""
     result = logits if reuse else logits.new_empty(logits.shape)
     grad, logits, target, stats = (t.contiguous() for t in (grad, logits, target, stash[0]))
-    _backward_kernel(
-        grad, read_address(logits), target, stats, result, *logits.shape, *settings, logits.dtype
-    )
+    inputs = grad, read_address(logits), target, stats
+    _backward_kernel(*inputs, result, *logits.shape, *settings, logits.dtype)
     return (result,)
 
 
@@ -67,9 +66,7 @@ _operator = Operator("cross_entropy", reference, allocate, cpu, stash=1)
 
 def check(rows: torch.Size, target: Tensor, reduction: str, label_smoothing: float) -> None:
     if target.dtype != torch.int64 or target.shape != rows:
-        raise ValueError(
-            f"target must be int64 of shape {list(rows)}, got {target.dtype}{list(target.shape)}"
-        )
+        raise ValueError(f"target must be int64 of shape {list(rows)}, got {described(target)}")
     if reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be one of {REDUCTIONS}, got {reduction!r}")
     if not 0 <= label_smoothing <= 1:
@@ -103,9 +100,7 @@ def cross_entropy(
     A target out of range raises IndexError on CPU, and gives NaN on a GPU.
     """
     if not logits.is_floating_point() or logits.dim() == 0:
-        raise ValueError(
-            f"logits must be floating-point with a class axis, got {logits.dtype}{list(logits.shape)}"
-        )
+        raise ValueError(f"logits must be floating-point with a class axis, got {described(logits)}")
     check(logits.shape[:-1], target, reduction, label_smoothing)
     rows = logits.reshape(target.numel(), logits.shape[-1])
     losses = _operator(rows, target.flatten(), ignore_index, float(label_smoothing))

@@ -41,9 +41,8 @@ class Loss(Replacement[Context, Unpack[tuple[Tensor, ...]]]):
     def backend(self, *tensors: Tensor) -> str | None:
         first, target = tensors[0], tensors[-1]
         fits = first.is_floating_point() and target.dtype == torch.int64 and target.shape == first.shape[:-1]
-        return (
-            super().backend(*tensors) if fits and first.dim() > 1 and first.dtype != torch.float64 else None
-        )
+        has_kernel = first.dim() > 1 and first.dtype != torch.float64
+        return super().backend(*tensors) if fits and has_kernel else None
 
     def sample(self, *tensors: Tensor) -> Tensors:
         first, *middle, target = tensors

@@ -29,9 +29,8 @@ def _dropout(X, Residual, Y, Seed, count, least, scale, ADD: tl.constexpr, SPAN:
 def forward(outputs: Tensors, x: Tensor, residual: Tensor | None, seed: Tensor, p: float) -> None:
     tensors = x.contiguous(), x if residual is None else residual.contiguous(), outputs[0], seed
     scalars = x.numel(), threshold(p), 1 / (1 - p)
-    launch.run(
-        _dropout, launch.spans(1, x.numel()), *tensors, *scalars, ADD=residual is not None, SPAN=launch.SPAN
-    )
+    grid = launch.spans(1, x.numel())
+    launch.run(_dropout, grid, *tensors, *scalars, ADD=residual is not None, SPAN=launch.SPAN)
 
 
 def backward(

@@ -133,9 +133,8 @@ def _is_sum(total: object, a: Tensor, b: Tensor) -> bool:
 def _behaves_as_bert(
     result: object, inputs: Kwargs, outputs: Kwargs, hidden: Tensor, residual: Tensor
 ) -> bool:
-    chained = (
-        inputs["dense"] is hidden and inputs["dropout"] is outputs["dense"] and result is outputs["LayerNorm"]
-    )
+    begins_so = inputs["dense"] is hidden and inputs["dropout"] is outputs["dense"]
+    chained = begins_so and result is outputs["LayerNorm"]
     return chained and _is_sum(inputs["LayerNorm"], outputs["dropout"], residual)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hyperacc.hardware.native import Kernel
 from hyperacc.ops.core import layout
-from hyperacc.ops.core.layout import as_rows
+from hyperacc.ops.core.layout import as_rows, described
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors, like_input
 
 __all__ = ["geglu", "swiglu"]
@@ -54,7 +54,7 @@ _operator = Operator("gated", reference, like_input, cpu)
 
 def gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
     if gate.shape != up.shape or not (gate.is_floating_point() and up.is_floating_point()):
-        got = f"{gate.dtype}{list(gate.shape)} and {up.dtype}{list(up.shape)}"
+        got = f"{described(gate)} and {described(up)}"
         raise ValueError(f"gate and up must be floating-point tensors of one shape, got {got}")
     dtype = torch.promote_types(gate.dtype, up.dtype)
     return layout.elementwise(lambda *pair: _operator(*pair, gelu), gate.to(dtype), up.to(dtype))

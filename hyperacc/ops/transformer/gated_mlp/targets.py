@@ -46,9 +46,8 @@ class Variant(Replacement[nn.Module, Unpack[tuple[Tensor, ...]]]):
 
     def original(self, module: nn.Module, *tensors: Tensor) -> Tensor:
         answers = {name: lambda _, t=t: t for name, t in zip(self.projections, tensors, strict=True)}
-        return inspection.with_stubs(module, {**answers, self.down: lambda product: product}).forward(
-            tensors[0]
-        )
+        stubbed = inspection.with_stubs(module, {**answers, self.down: lambda product: product})
+        return stubbed.forward(tensors[0])
 
     def fused(self, module: nn.Module, *tensors: Tensor) -> Tensor:
         return gated(*self.split(*tensors), self.gelu)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -116,9 +116,7 @@ def _chunked_backward(
 
 def around(kernels: Kernels) -> Kernels:
     """The loop over chunks of rows: matrix products around one backend's cross-entropy kernels."""
-    return Kernels(
-        functools.partial(_chunked_forward, kernels), functools.partial(_chunked_backward, kernels)
-    )
+    return Kernels(partial(_chunked_forward, kernels), partial(_chunked_backward, kernels))
 
 
 cpu = around(cross_entropy_cpu)

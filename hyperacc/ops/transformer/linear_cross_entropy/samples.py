@@ -53,9 +53,8 @@ def linear_cross_entropy(make: Maker, scale: int = 1) -> Case:
 def torch_linear_cross_entropy(make: Maker, scale: int = 1) -> Case:
     """The eager side is torch's own chunked version."""
     options = torch.nn.LinearCrossEntropyOptions()
-    return replace(
-        linear_cross_entropy(make, scale), eager=lambda *t: F.linear_cross_entropy(*t, options=options)
-    )
+    case = linear_cross_entropy(make, scale)
+    return replace(case, eager=lambda *t: F.linear_cross_entropy(*t, options=options))
 
 
 BENCHMARKS = {"linear_cross_entropy": linear_cross_entropy}

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hyperacc.hardware.native import Kernel
 from hyperacc.ops.core import layout
+from hyperacc.ops.core.layout import described
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 __all__ = ["rms_norm"]
@@ -77,9 +78,8 @@ def _cpu_backward(
     dx = x.new_empty(x.shape)
     partial = x.new_empty((blocks, width), dtype=torch.float32) if needs[1] else None
     inputs = grad.contiguous(), x.contiguous(), scale(x, weight, offset), rstd.contiguous()
-    _backward_kernel(
-        *inputs, dx, partial, rows, width, blocks, x.dtype, grad.dtype, dtypes(x, weight, cast)[0]
-    )
+    types = x.dtype, grad.dtype, dtypes(x, weight, cast)[0]
+    _backward_kernel(*inputs, dx, partial, rows, width, blocks, *types)
     return dx, None if partial is None or weight is None else partial.sum(0).to(weight.dtype)
 
 
@@ -100,10 +100,9 @@ def rms_norm(
     - "weight": `n` is rounded to the weight's dtype, which the result has (T5).
     """
     if not x.is_floating_point() or x.dim() == 0:
-        raise ValueError(f"x must be floating-point with at least one axis, got {x.dtype}{list(x.shape)}")
+        raise ValueError(f"x must be floating-point with at least one axis, got {described(x)}")
     if weight is not None and (weight.shape != x.shape[-1:] or not weight.is_floating_point()):
-        got = f"{weight.dtype}{list(weight.shape)}"
-        raise ValueError(f"weight must be floating-point of shape [{x.shape[-1]}], got {got}")
+        raise ValueError(f"weight must be floating-point of shape [{x.shape[-1]}], got {described(weight)}")
     if cast not in CASTS:
         raise ValueError(f"cast must be one of {CASTS}, got {cast!r}")
     return layout.rowwise(lambda rows: _operator(rows, weight, float(eps), float(offset), cast), x)

@@ -47,9 +47,8 @@ class Adaptive(Replacement[Conditioned, Tensor, Tensor]):
         return guard.run(self, norm, args[0], modulation) or self.original(norm, args[0], modulation)
 
     def original(self, norm: Conditioned, x: Tensor, modulation: Tensor) -> Output:
-        return inspection.with_stubs(norm.module, {self.layer: lambda _: modulation}).forward(
-            x, norm.condition
-        )
+        stubbed = inspection.with_stubs(norm.module, {self.layer: lambda _: modulation})
+        return stubbed.forward(x, norm.condition)
 
     def fused(self, norm: Conditioned, x: Tensor, modulation: Tensor) -> Output:
         scale, shift, gate = modulation[:, None].chunk(3, -1)

@@ -65,9 +65,8 @@ class Variant(Replacement[nn.Module, Tensor, Tensor | None]):
 
     def backend(self, x: Tensor, weight: Tensor | None) -> str | None:
         fits = x.dim() > 0 and x.dtype in (_F32, _BF16, torch.float16)
-        return (
-            super().backend(x, weight) if fits and (weight is None or weight.shape == x.shape[-1:]) else None
-        )
+        weight_fits = weight is None or weight.shape == x.shape[-1:]
+        return super().backend(x, weight) if fits and weight_fits else None
 
     def timing_sample(self, elements: int, x: Tensor, weight: Tensor | None) -> Tensors:
         return *leading_rows([x], elements), weight

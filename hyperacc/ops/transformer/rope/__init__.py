@@ -58,9 +58,8 @@ def fits(x: Tensor, table: Tensor) -> bool:
     if not (x.is_floating_point() and table.is_floating_point() and 0 < table.dim() <= x.dim()):
         return False
     leading = zip(reversed(table.shape[:-1]), reversed(x.shape[:-1]), strict=False)
-    return (
-        table.shape[-1] % 2 == 0 and table.shape[-1] <= x.shape[-1] and all(a in (1, b) for a, b in leading)
-    )
+    width = table.shape[-1]
+    return width % 2 == 0 and width <= x.shape[-1] and all(a in (1, b) for a, b in leading)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, *, keep_layout: bool = True) -> Tensor:
@@ -95,9 +94,8 @@ def rope(
     if unsqueeze_dim is not None:
         cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
     if cos.shape != sin.shape or not (fits(q, cos) and fits(k, sin)):
-        shapes = ", ".join(
-            f"{name} {list(t.shape)}" for name, t in (("q", q), ("k", k), ("cos", cos), ("sin", sin))
-        )
+        named = {"q": q, "k": k, "cos": cos, "sin": sin}
+        shapes = ", ".join(f"{name} {list(t.shape)}" for name, t in named.items())
         raise ValueError(
             "cos and sin must be floating-point, broadcast against q and k, and cover an even number of "
             f"their channels; after unsqueezing got {shapes}"

@@ -24,9 +24,8 @@ SAMPLES = (
 def rope(make: Maker, scale: int = 1) -> Case:
     from transformers.models.llama import modeling_llama
 
-    q, k = (
-        make(4 * scale, 1024, heads, 128, grad=False).transpose(1, 2).requires_grad_() for heads in (16, 4)
-    )
+    projected = (make(4 * scale, 1024, heads, 128, grad=False) for heads in (16, 4))
+    q, k = (t.transpose(1, 2).requires_grad_() for t in projected)
     tables = make(1, 1024, 128, grad=False), make(1, 1024, 128, grad=False)
     eager = modeling_llama.apply_rotary_pos_emb
     return Case(

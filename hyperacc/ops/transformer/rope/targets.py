@@ -47,9 +47,8 @@ class Bound:
     settings: tuple[tuple[str, Any], ...]
 
     def __call__(self, *tensors: Tensor) -> Output:
-        return self.function(
-            **dict(zip(self.rotated + self.tables, tensors, strict=True)), **dict(self.settings)
-        )
+        named = dict(zip(self.rotated + self.tables, tensors, strict=True))
+        return self.function(**named, **dict(self.settings))
 
 
 @dataclass(frozen=True)
@@ -83,9 +82,8 @@ class Variant(Replacement[None, Unpack[tuple[Tensor, ...]]]):
         for x, dtype in zip(rotated, self.dtypes or [x.dtype for x in rotated], strict=True):
             if self.pairing == "neighbours into halves":
                 x = torch.cat((x[..., 0::2], x[..., 1::2]), -1)
-            results.append(
-                rotate(x.to(dtype), cos, sin, self.pairing == "neighbours", keep_layout=self.keep_layout)
-            )
+            interleaved = self.pairing == "neighbours"
+            results.append(rotate(x.to(dtype), cos, sin, interleaved, keep_layout=self.keep_layout))
         return tuple(results) if len(results) > 1 else results[0]
 
     def cache_key(self, *tensors: Tensor) -> Hashable:
@@ -154,9 +152,8 @@ def _identify(call: Bound, real: list[Tensor]) -> Variant | None:
             tensors = rotated + [make(*shape, t.shape[-1], grad=False) for t in real[count:]]
             try:
                 expected = probe.as_tuple(call(*(t.clone() for t in tensors)))
-                typed = probe.as_tuple(
-                    call(*(t.to(like.dtype) for t, like in zip(tensors, real, strict=True)))
-                )
+                as_real = [t.to(like.dtype) for t, like in zip(tensors, real, strict=True)]
+                typed = probe.as_tuple(call(*as_real))
             except Exception:
                 continue
             for choice in itertools.product(_PAIRINGS, _SPREADS, (False, True)):

@@ -24,9 +24,8 @@ _PLAIN = (Tensor, nn.Parameter)
 
 
 def _functions(owners: tuple[object, ...], names: str) -> frozenset[Function]:
-    return frozenset(
-        getattr(owner, name) for owner in owners for name in names.split() if hasattr(owner, name)
-    )
+    pairs = ((owner, name) for owner in owners for name in names.split())
+    return frozenset(getattr(owner, name) for owner, name in pairs if hasattr(owner, name))
 
 
 # The layout-agnostic functions. Each gives the same values in either layout and draws no random numbers.

@@ -118,9 +118,8 @@ class Compile(Pass):
         # Equal blocks share their graphs. Unequal ones of one class must not share its recompile limit.
         shapes = hash(tuple(p.shape for p in module.parameters() if not nn.parameter.is_lazy(p)))
         for name in names:
-            interception.intercept(
-                module, name, self.name, functools.partial(self._call, shapes, name), self.edits
-            )
+            around = functools.partial(self._call, shapes, name)
+            interception.intercept(module, name, self.name, around, self.edits)
         if regions.is_lightning(module):
             for name in ("log", "log_dict"):
                 _hide_from_compiler(type(module), name, self.edits)

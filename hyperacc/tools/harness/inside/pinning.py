@@ -27,9 +27,8 @@ def _beats_a_file(source: Source) -> bool:
 
 def pin(spec: Spec) -> None:
     def trial_options(theirs: Options, config: ConfigPath | None) -> Options:
-        overrides.update(
-            {n: (theirs[n], source) for n, source in theirs.sources.items() if _beats_a_file(source)}
-        )
+        above = {name: source for name, source in theirs.sources.items() if _beats_a_file(source)}
+        overrides.update({name: (theirs[name], source) for name, source in above.items()})
         if config:
             overrides["config"] = os.path.abspath(config), KEYWORD
         ours = resolve(spec.options, environ={}, pinned=False)

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hyperacc.ops.core.layout import described
+
 
 @dataclass(frozen=True, eq=False)
 class Camera:
@@ -48,9 +50,7 @@ class Camera:
         """From focal lengths and a principal point in pixels. The first pixel's middle is at (0.5, 0.5)."""
         fx, fy = focal if isinstance(focal, tuple | list) else (focal, focal)
         if view.shape != (4, 4) or not view.is_floating_point():
-            raise ValueError(
-                f"view must be floating-point of shape [4, 4], got {view.dtype}{list(view.shape)}"
-            )
+            raise ValueError(f"view must be floating-point of shape [4, 4], got {described(view)}")
         if not (fx > 0 and fy > 0):
             raise ValueError(f"focal must be positive, got {focal}")
         cx, cy = center or (width / 2, height / 2)
@@ -70,10 +70,8 @@ def _expect(name: str, tensor: Tensor | None, *shape: int | str) -> None:
         or tensor.dim() != len(shape)
         or any(got != want for got, want in sizes if not isinstance(want, str))
     ):
-        raise ValueError(
-            f"{name} must be floating-point of shape [{', '.join(map(str, shape))}], "
-            f"got {tensor.dtype}{list(tensor.shape)}"
-        )
+        wanted = ", ".join(map(str, shape))
+        raise ValueError(f"{name} must be floating-point of shape [{wanted}], got {described(tensor)}")
 
 
 def _expect_degree(degree: int, stored: int) -> None:

@@ -164,9 +164,8 @@ def _members() -> dict[str, type]:
 
 def _camera(settings: GaussianRasterizationSettings) -> Camera:
     """Callers often leave a batch axis of one on these tensors."""
-    view, projection = (
-        m.detach().squeeze().transpose(0, -1) for m in (settings.viewmatrix, settings.projmatrix)
-    )
+    matrices = settings.viewmatrix, settings.projmatrix
+    view, projection = (m.detach().squeeze().transpose(0, -1) for m in matrices)
     lens = (
         int(settings.image_width),
         int(settings.image_height),

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyperacc.hardware.native import Kernel
+from hyperacc.ops.core.layout import described
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 BOUNDARY, MASK, HARD_MASK = range(3)
@@ -116,9 +117,8 @@ def _cpu_backward(grad: Tensor, stash: Tensors, needs: Needs, vertices: Tensor, 
     bands = -(-height // _BAND_ROWS)
     sums = vertices.new_zeros((polygons, bands, count, 2), dtype=torch.float64)
     result = vertices.new_empty(vertices.shape)
-    _backward_kernel(
-        *inputs, sums, result, polygons, bands, count, width, height, tau, upstream or mode == MASK
-    )
+    as_mask = upstream or mode == MASK
+    _backward_kernel(*inputs, sums, result, polygons, bands, count, width, height, tau, as_mask)
     return (result,)
 
 
@@ -136,8 +136,7 @@ operator = Operator(
 def check(vertices: Tensor, width: int, height: int, inv_smoothness: float) -> None:
     if not vertices.is_floating_point() or vertices.dim() != 3 or vertices.shape[2] != 2:
         raise ValueError(
-            "vertices must be floating-point of shape [polygons, vertices, 2], "
-            f"got {vertices.dtype}{list(vertices.shape)}"
+            f"vertices must be floating-point of shape [polygons, vertices, 2], got {described(vertices)}"
         )
     if any(size < 0 or size != int(size) for size in (width, height)):
         raise ValueError(f"width and height must be whole numbers of pixels, got {width} and {height}")
@@ -168,6 +167,5 @@ def soft_polygon(
         raise ValueError(f"mode must be one of {MODES}, got {mode!r}")
     vertices = vertices.to(torch.promote_types(vertices.dtype, torch.float32))
     draw = operator if width and height else reference
-    return draw(
-        vertices, int(width), int(height), float(inv_smoothness), MODES.index(mode), upstream_gradient
-    )
+    settings = int(width), int(height), float(inv_smoothness), MODES.index(mode), upstream_gradient
+    return draw(vertices, *settings)

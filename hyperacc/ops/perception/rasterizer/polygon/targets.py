@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
 from hyperacc.guard import probe
 from hyperacc.guard.replacement import Output, Pair, Tensors
 from hyperacc.hardware.devices import REFERENCE
-from hyperacc.ops.perception.extension import Binding, Dispatch, Extension
+from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding
 from hyperacc.ops.perception.rasterizer import polygon
 from hyperacc.ops.perception.rasterizer.polygon import distance_to, draw, upstream_slope
 
@@ -22,7 +21,7 @@ _SAMPLE_POLYGONS = 4
 
 
 @dataclass(frozen=True)
-class _Raster(Binding[Unpack[tuple[Tensor, ...]]]):
+class _Raster(TensorBinding):
     width: int
     height: int
     tau: float
@@ -157,6 +156,8 @@ def _backward(
     return grad_vertices.add_(dispatch(_Backward(*settings), vertices, image, contribution_map.int(), grad))
 
 
-EXTENSIONS = (
-    Extension("native_rasterizer", {"forward_rasterize": _forward, "backward_rasterize": _backward}),
-)
+_FUNCTIONS: dict[str, Callable[..., object]] = {
+    "forward_rasterize": _forward,
+    "backward_rasterize": _backward,
+}
+EXTENSIONS = (Extension("native_rasterizer", _FUNCTIONS),)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.hardware.native import Kernel
+from hyperacc.ops.core.layout import described
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 SUM, MEAN, MAX = range(3)
@@ -46,9 +47,8 @@ def _sizes(feats: Tensor, counts: Tensor, mode: int) -> tuple[int, ...]:
 
 
 def _cpu_forward(outputs: Tensors, feats: Tensor, voxel: Tensor, counts: Tensor, mode: int) -> None:
-    _forward_kernel(
-        *(t.contiguous() for t in (feats, voxel, counts)), outputs[0], *_sizes(feats, counts, mode)
-    )
+    inputs = [t.contiguous() for t in (feats, voxel, counts)]
+    _forward_kernel(*inputs, outputs[0], *_sizes(feats, counts, mode))
 
 
 def _cpu_backward(
@@ -110,9 +110,9 @@ def scatter(
 ) -> tuple[Tensor, ...]:
     """The reduced features, and then what `group` returns."""
     if feats.dim() != 2 or not feats.is_floating_point():
-        raise ValueError(f"feats must be floating-point [N, C], got {feats.dtype}{list(feats.shape)}")
+        raise ValueError(f"feats must be floating-point [N, C], got {described(feats)}")
     if coors.dim() != 2 or len(coors) != len(feats) or not coors.shape[1] or coors.is_floating_point():
-        raise ValueError(f"coors must be integers [{len(feats)}, 3], got {coors.dtype}{list(coors.shape)}")
+        raise ValueError(f"coors must be integers [{len(feats)}, 3], got {described(coors)}")
     mode, (distinct, voxel, counts) = mode_of(reduce_type), group(coors)
     return reduce(widened(feats), voxel, counts, mode).to(feats.dtype), distinct, voxel, counts
 

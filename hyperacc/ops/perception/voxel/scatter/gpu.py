@@ -67,9 +67,8 @@ def _run(
     wide = min(128, triton.next_power_of_2(feats.shape[1]))
     grid = triton.cdiv(len(feats), 1024 // wide), triton.cdiv(feats.shape[1], wide)
     tensors = tuple(t.contiguous() for t in tensors)
-    launch.run(
-        kernel, grid, *tensors, *feats.shape, len(counts), **constants, POINTS=1024 // wide, CHANNELS=wide
-    )
+    blocks = {"POINTS": 1024 // wide, "CHANNELS": wide}
+    launch.run(kernel, grid, *tensors, *feats.shape, len(counts), **constants, **blocks)
 
 
 def forward(outputs: Tensors, feats: Tensor, voxel: Tensor, counts: Tensor, mode: int) -> None:

@@ -49,9 +49,8 @@ def reference(
 ) -> Tensor:
     across, down, depth = tiles_in(width), tiles_in(height), splats[:, DEPTH, None]
     # Lists are padded with a last entry that names a last, transparent splat.
-    table = F.pad(
-        torch.cat([splats[:, :DEPTH], colors, 1 / torch.where(depth == 0, 1, depth)], 1), (0, 0, 0, 1)
-    )
+    inverse_depth = 1 / torch.where(depth == 0, 1, depth)
+    table = F.pad(torch.cat([splats[:, :DEPTH], colors, inverse_depth], 1), (0, 0, 0, 1))
     padded = F.pad(ids.long(), (0, 1), value=len(splats))
     counts, order = offsets.diff().sort(descending=True, stable=True)
     batches = _batches(counts)

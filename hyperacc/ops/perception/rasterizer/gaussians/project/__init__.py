@@ -48,9 +48,8 @@ def _splats(
         opacities = opacities * ((a * c - b * b) / det).clamp(min=2.5e-5).sqrt()
     largest = middle + (((a - c) / 2) ** 2 + b * b).clamp(min=0.1).sqrt()
     radius = (3 * largest.detach().sqrt()).clamp(max=2.0**30).ceil()
-    splats = torch.stack(
-        [*centers, (c + BLUR) / det, -b / det, (a + BLUR) / det, opacities, depth, radius], 1
-    )
+    inverse = (c + BLUR) / det, -b / det, (a + BLUR) / det
+    splats = torch.stack([*centers, *inverse, opacities, depth, radius], 1)
     return splats, det.isfinite() & (det > 0) & (middle > 0)
 
 
