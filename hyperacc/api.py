@@ -1,7 +1,5 @@
 """`optimize`, for plain loops."""
 
-from __future__ import annotations
-
 import os
 from typing import Any, TypeVar
 

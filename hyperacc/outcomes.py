@@ -1,7 +1,5 @@
 """What each feature did, and the report that shows it."""
 
-from __future__ import annotations
-
 import json
 import textwrap
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """What Lightning calls for every Trainer, through an entry point. Without a flag it imports nothing more."""
 
-from __future__ import annotations
-
 import os
 import sys
 from typing import Any

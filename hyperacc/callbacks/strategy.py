@@ -1,7 +1,5 @@
 """A DDP strategy that brings the callback."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import os

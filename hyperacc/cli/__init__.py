@@ -1,7 +1,5 @@
 """The `hyperacc` command. Each public module here is a subcommand, and imports torch only when it runs."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import os

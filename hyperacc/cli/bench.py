@@ -1,7 +1,5 @@
 """Time training steps and operators beside stock PyTorch, torch.compile, hand tuning and installed peers."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from collections.abc import Callable

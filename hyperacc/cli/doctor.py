@@ -1,7 +1,5 @@
 """Show versions, hardware, limits, the CPU plan and each effective option with its source."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.metadata
 import json

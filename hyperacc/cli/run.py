@@ -1,7 +1,5 @@
 """Run a command, torchrun included, with the default set applied to every training process in it."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import signal

@@ -1,7 +1,5 @@
 """Read flight recorder dumps, and say which rank did not join which collective, or where sizes differ."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

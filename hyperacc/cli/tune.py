@@ -1,7 +1,5 @@
 """Find the options that are right and fastest for a training command, in short trials of it."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import math

@@ -1,7 +1,5 @@
 """torch_npu's private names."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from hyperacc.compat import Private

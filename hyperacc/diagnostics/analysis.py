@@ -3,8 +3,6 @@
 It goes by sequence numbers, because Gloo marks every call `scheduled`, and one that timed out as completed.
 """
 
-from __future__ import annotations
-
 import collections
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """Reads flight recorder dumps, ours and those of NCCL, RCCL and HCCL, as plain data."""
 
-from __future__ import annotations
-
 import collections
 import math
 import pickle

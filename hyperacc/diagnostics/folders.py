@@ -1,7 +1,5 @@
 """Where diagnostics are written, and writing that cannot end a run."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Callable
 from pathlib import Path

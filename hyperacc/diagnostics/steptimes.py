@@ -1,7 +1,5 @@
 """`step_times`: splits each step's time into its parts, without waiting for the device."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 from time import perf_counter

@@ -3,8 +3,6 @@
 A cache that is missing, damaged or read-only costs only the time to decide again.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

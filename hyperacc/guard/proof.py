@@ -3,8 +3,6 @@
 A proof rests on premises, all that the code can read: its attributes, children, globals and closures.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import itertools

@@ -1,7 +1,5 @@
 """How an operator stands in for a piece of someone's model."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, ClassVar, Generic, TypeVar, cast

@@ -1,7 +1,5 @@
 """A faster CPU kernel for one of torch's operators, below autograd, and the router that chooses it."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence

@@ -1,7 +1,5 @@
 """Tries a Triton kernel in a subprocess first: a bad memory access on a GPU cannot be caught."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import os

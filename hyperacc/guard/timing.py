@@ -1,7 +1,5 @@
 """Times a replacement against its original, once for each host."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

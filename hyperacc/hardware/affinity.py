@@ -1,7 +1,5 @@
 """Divides the job's CPUs among the ranks of a host, and binds this process to its share."""
 
-from __future__ import annotations
-
 import contextlib
 import multiprocessing
 import os

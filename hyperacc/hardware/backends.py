@@ -1,7 +1,5 @@
 """Kernel dispatch: whether the C++ kernels, Triton or the PyTorch reference serves a call."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 

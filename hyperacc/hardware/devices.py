@@ -1,7 +1,5 @@
 """One adapter for each kind of device. Other code asks the adapter, and never tests a device's name."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib.util

@@ -1,7 +1,5 @@
 """Huawei's recommended HCCL settings for Atlas A2 and A3. Nothing here imports torch by itself."""
 
-from __future__ import annotations
-
 import importlib
 import re
 import sys

@@ -1,7 +1,5 @@
 """The CPUs, memory and shared memory that this job may use, a container's limits included."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

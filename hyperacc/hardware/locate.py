@@ -1,7 +1,5 @@
 """Finds the CPUs near each visible device, without initialising the device's runtime."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

@@ -1,7 +1,5 @@
 """The host's kind of CPU, its NUMA nodes and its cores."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import platform

@@ -1,7 +1,5 @@
 """Reads a YAML or TOML config file into entries that remember their line."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

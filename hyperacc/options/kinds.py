@@ -1,7 +1,5 @@
 """The kinds of value that options take, and how each is read from text or a Python object."""
 
-from __future__ import annotations
-
 import difflib
 import numbers
 import os

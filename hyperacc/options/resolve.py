@@ -1,7 +1,5 @@
 """Merges keywords, variables and a file into the effective options."""
 
-from __future__ import annotations
-
 import os
 import reprlib
 import sys

@@ -1,7 +1,5 @@
 """The sections `comm`, `profiling` and `job`, whose keys are torchtitan's and torchtitan-npu's."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The one table of options. Keywords, variables, files, validation and the reference page follow it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from hyperacc.options.kinds import BOOLEAN, PATH, SWITCH, TEXT, Kind, Setting, choice, integer

@@ -1,7 +1,5 @@
 """Parses YAML by the rules of version 1.1, as Accelerate's PyYAML does. Import it only to read a file."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import Any

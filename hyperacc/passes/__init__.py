@@ -1,7 +1,5 @@
 """The passes that apply the features, found through the table of options and applied in its order."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 

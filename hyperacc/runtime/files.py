@@ -1,7 +1,5 @@
 """The one way to write a file, so that it appears whole or not at all."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

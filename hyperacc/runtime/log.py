@@ -1,7 +1,5 @@
 """The `hyperacc` logger and its line format."""
 
-from __future__ import annotations
-
 import logging
 import sys
 

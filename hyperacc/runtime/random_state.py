@@ -3,8 +3,6 @@
 Only the libraries that are already imported take part, so nothing here imports torch or NumPy.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import pickle

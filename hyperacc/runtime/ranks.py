@@ -1,7 +1,5 @@
 """This process's place in the job."""
 
-from __future__ import annotations
-
 import os
 import sys
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What hyperacc_startup.pth imports, in the processes where it imports anything."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

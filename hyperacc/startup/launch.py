@@ -1,7 +1,5 @@
 """Teaches `accelerate launch` the flag `--config` and the `hyperacc:` section of its config file."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import importlib

@@ -1,7 +1,5 @@
 """The private names of torch's DataLoader that added workers need. Where one is missing, none is added."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """What torch keeps for each thread: modes, saved-tensor hooks, and whether backward is running."""
 
-from __future__ import annotations
-
 from contextlib import nullcontext
 from typing import Any
 

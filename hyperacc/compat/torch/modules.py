@@ -1,7 +1,5 @@
 """What a module keeps to itself: its hooks, its tables of members, and BatchNorm's base class."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """oneDNN's operators, which torch registers under private names."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

@@ -1,7 +1,5 @@
 """Who refers to a tensor, copies that cost nothing, and the calls through which one leaves Python unseen."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import sys

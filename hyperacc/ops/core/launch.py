@@ -1,7 +1,5 @@
 """What the Triton kernels share. Importing this needs Triton."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -4,8 +4,6 @@ Code after an operator may rely on that (`y.transpose(1, 2).view(...)`), so an i
 order, which also saves its copy, and the result is permuted back.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

@@ -1,7 +1,5 @@
 """Sample calls, through which every operator joins the contract suite, the self-test and the benchmark."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Binds csrc/layers/transpose.cpp. torch's own copy between an image's two layouts is much slower."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """What the two deformable operators share: sampling from the levels of a flattened pyramid."""
 
-from __future__ import annotations
-
 import itertools
 
 import torch

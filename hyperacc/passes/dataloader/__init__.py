@@ -1,7 +1,5 @@
 """`dataloader`: workers, prefetch and pinned memory, where they leave the samples as they are."""
 
-from __future__ import annotations
-
 import copy
 import multiprocessing
 from typing import Any

@@ -1,7 +1,5 @@
 """Loads a few batches in a throw-away worker, so that the job's own dataset and seeds stay untouched."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Finds the objects that a dataset can reach, and those among them that a worker cannot have."""
 
-from __future__ import annotations
-
 import collections
 import dis
 import functools

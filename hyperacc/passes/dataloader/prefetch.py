@@ -5,8 +5,6 @@ fetcher is ours. A worker's batch is used if it has the indices that the iterato
 has changed neither here nor there. Every other batch is loaded here, as in stock.
 """
 
-from __future__ import annotations
-
 import functools
 import gc
 import os

@@ -1,7 +1,5 @@
 """Learns which indices a sampler will yield, without advancing it: a forked copy runs ahead instead."""
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 import multiprocessing

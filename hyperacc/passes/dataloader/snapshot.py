@@ -1,7 +1,5 @@
 """Notices that a dataset has changed, cheaply enough to ask at every batch."""
 
-from __future__ import annotations
-
 import array
 import ctypes
 import itertools

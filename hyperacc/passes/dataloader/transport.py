@@ -4,8 +4,6 @@ torch's workers hand over shared memory, which holds a file descriptor and a par
 as the loop keeps a tensor: https://github.com/pytorch/pytorch/issues/11201
 """
 
-from __future__ import annotations
-
 import ctypes
 import io
 import os

@@ -1,7 +1,5 @@
 """`collectives`: the collective library's recommended settings. Only HCCL's maker publishes any."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Mapping

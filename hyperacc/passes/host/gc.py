@@ -1,7 +1,5 @@
 """`gc`: fewer pauses of Python's cycle collector."""
 
-from __future__ import annotations
-
 import gc
 
 from hyperacc.passes.base import Pass

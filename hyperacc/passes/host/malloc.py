@@ -3,8 +3,6 @@
 glibc unmaps every large tensor when it is freed, so the next step faults each page in again.
 """
 
-from __future__ import annotations
-
 from time import monotonic
 
 import psutil

@@ -1,7 +1,5 @@
 """`numabind`: gives each rank its own cores, on the NUMA node of its device."""
 
-from __future__ import annotations
-
 import os
 import sys
 from typing import Any

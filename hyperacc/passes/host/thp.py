@@ -1,7 +1,5 @@
 """`thp`: transparent huge pages for this process."""
 
-from __future__ import annotations
-
 import os
 
 from hyperacc.hardware import heap

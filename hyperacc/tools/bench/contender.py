@@ -4,8 +4,6 @@ Each turn is one step to the harness. The first is the set-up, from a finished m
 the first training step.
 """
 
-from __future__ import annotations
-
 import ctypes
 import importlib.util
 import json

@@ -1,7 +1,5 @@
 """Peak tensor memory, from torch's allocator."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any

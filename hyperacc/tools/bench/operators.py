@@ -1,7 +1,5 @@
 """Times operators, forward plus backward."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import functools

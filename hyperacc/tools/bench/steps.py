@@ -5,8 +5,6 @@ The speed-up over all steps is a ratio of sums. It counts the warm-up, and the t
 set-up exceeds stock's. What a launcher or `import hyperacc.auto` does at start-up is not in it.
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import importlib.util

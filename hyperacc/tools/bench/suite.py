@@ -1,7 +1,5 @@
 """Runs the benchmarks that were asked for, and prints each row in Markdown and saves it as it comes."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import functools

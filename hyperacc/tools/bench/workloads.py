@@ -1,7 +1,5 @@
 """The models and batches of the training-step benchmark."""
 
-from __future__ import annotations
-
 import functools
 import json
 from collections.abc import Callable

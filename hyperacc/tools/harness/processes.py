@@ -1,7 +1,5 @@
 """Ends every process of a trial, also when the harness itself is killed."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

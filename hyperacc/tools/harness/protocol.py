@@ -5,8 +5,6 @@ sleeps on a named pipe, the doorbell, into which a trial writes after each recor
 another, its gate, which the harness closes to wake all ranks at once.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """Checks by its first losses and gradient norms that a plan trains as stock does, or finds the culprit."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import math

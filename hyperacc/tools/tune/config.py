@@ -1,7 +1,5 @@
 """Writes the plan into a YAML file's `hyperacc:` section, and leaves every other line as it is."""
 
-from __future__ import annotations
-
 import io
 import json
 import os

@@ -1,7 +1,5 @@
 """What the search has found so far. It is whole at any moment, because the search may be cut short."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from hyperacc.runtime.timing import LEAST_NOISE, Speedup

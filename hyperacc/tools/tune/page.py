@@ -1,7 +1,5 @@
 """The findings as one HTML page, without scripts and without anything to fetch."""
 
-from __future__ import annotations
-
 import math
 import re
 import shlex

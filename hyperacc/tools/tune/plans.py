@@ -1,7 +1,5 @@
 """Plans: the options that a trial runs with. The empty plan is stock."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from hyperacc.options import FEATURES

@@ -1,7 +1,5 @@
 """Runs the trials that the search asks for, until the budget ends or a signal arrives."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

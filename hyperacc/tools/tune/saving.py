@@ -1,7 +1,5 @@
 """Checks before any trial that a file can be written, and writes it whole or not at all."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from pathlib import Path

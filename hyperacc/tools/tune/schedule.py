@@ -1,7 +1,5 @@
 """How many trials run at once, how their steps are divided into turns, and how long that takes."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """What is tried, and in which order."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Decides which changes stay in the plan: those that are right, and faster than the best plan so far."""
 
-from __future__ import annotations
-
 import itertools
 import statistics
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """One run of the tuner, from its arguments to the files that it writes, however it ends."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import os

@@ -1,7 +1,5 @@
 """What the user reads: the search's progress, and then its findings in words and as a table."""
 
-from __future__ import annotations
-
 import contextlib
 import shlex
 import statistics

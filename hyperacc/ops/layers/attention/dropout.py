@@ -4,8 +4,6 @@ torch has no CPU kernel for it, and builds every score several times over from p
 nothing to replace below autograd, and this is a fusion of `scaled_dot_product_attention` itself.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Hashable
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Binds csrc/layers/attention.cpp, which never holds more than a tile of the scores."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass
 

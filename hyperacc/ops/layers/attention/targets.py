@@ -1,7 +1,5 @@
 """`attention`: routes for torch's CPU flash attention, which multiplies through MKL."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """`batchnorm`: routes for `native_batch_norm` and its backward, in training."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

@@ -1,7 +1,5 @@
 """Binds csrc/layers/bernoulli.cpp, which draws torch's own masks and leaves the generator as torch would."""
 
-from __future__ import annotations
-
 import functools
 import math
 

@@ -1,7 +1,5 @@
 """`bernoulli`: a route for `Tensor.bernoulli_`, which draws the masks of every dropout on CPU."""
 
-from __future__ import annotations
-
 import torch
 from torch import Generator, Tensor, dtype, nn
 

@@ -1,7 +1,5 @@
 """Convolution kernels for float32 images in channels_last: csrc/layers/conv.cpp and depthwise.cpp."""
 
-from __future__ import annotations
-
 import functools
 import math
 from abc import ABC, abstractmethod

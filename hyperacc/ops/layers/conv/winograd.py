@@ -4,8 +4,6 @@ The transform mixes the pixels of a tile. It would blur a result that is exactly
 spread NaN to neighbours, so values that could give such a result take the direct sum.
 """
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

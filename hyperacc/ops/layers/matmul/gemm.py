@@ -1,7 +1,5 @@
 """Binds csrc/layers/gemm.cpp. Matrices are 2-D, or 3-D with the batch first."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

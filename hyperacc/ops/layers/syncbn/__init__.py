@@ -1,7 +1,5 @@
 """Batch normalisation in training, within one process or across ranks."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch.distributed as dist

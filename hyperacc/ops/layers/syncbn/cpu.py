@@ -1,7 +1,5 @@
 """Binds csrc/layers/batchnorm.cpp."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

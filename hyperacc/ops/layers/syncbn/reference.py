@@ -1,7 +1,5 @@
 """BatchNorm in plain PyTorch: as one formula, and as the steps between which ranks talk."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

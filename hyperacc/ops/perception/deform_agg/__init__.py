@@ -1,7 +1,5 @@
 """Sparse4D's aggregation of features from several cameras and levels."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

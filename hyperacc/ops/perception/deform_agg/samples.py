@@ -1,7 +1,5 @@
 """Sample calls of deformable aggregation."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Sparse4D's and SparseDrive's `deformable_aggregation_ext`, of both generations."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from types import ModuleType
 

@@ -1,7 +1,5 @@
 """Multi-scale deformable attention."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

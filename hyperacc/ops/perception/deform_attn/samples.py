@@ -1,7 +1,5 @@
 """Sample calls of deformable attention."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

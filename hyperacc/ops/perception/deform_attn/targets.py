@@ -1,7 +1,5 @@
 """Finds deformable attention: in mmcv's and Deformable-DETR's extensions, and written with grid_sample."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """The softmax and sigmoid focal losses."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The focal losses of mmcv and of torchvision."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import sys

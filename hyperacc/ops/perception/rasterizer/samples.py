@@ -1,7 +1,5 @@
 """The rasterizers at production sizes. The eager side is their vectorised PyTorch reference."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Voxelization and dynamic scatter in `mmcv._ext`, and in the `voxel_layer` of mmdet3d and of BEVFusion."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

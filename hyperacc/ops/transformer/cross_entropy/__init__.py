@@ -1,7 +1,5 @@
 """Cross-entropy that keeps only two numbers a row for backward, beside the logits."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """Dropout without a stored mask."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """GELU of the tanh form."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

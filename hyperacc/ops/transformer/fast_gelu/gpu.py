@@ -1,7 +1,5 @@
 """The gated kernel without its second input."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from hyperacc.ops.core.operator import Grads, Needs, Tensors

@@ -1,7 +1,5 @@
 """Finds the tanh form of GELU. The erf and quick forms are other functions, and keep their maths."""
 
-from __future__ import annotations
-
 import inspect
 import itertools
 from collections.abc import Hashable, Iterator

@@ -1,7 +1,5 @@
 """The activation and product of gated MLPs. Backward recomputes the activation instead of keeping it."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -3,8 +3,6 @@
 The projections are called as usual, so LoRA wrappers, quantisation and hooks on them still run.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Hashable, Iterator

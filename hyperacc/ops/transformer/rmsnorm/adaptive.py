@@ -1,7 +1,5 @@
 """The adaptive RMSNorm of π0.5: a Linear layer turns a condition into a scale, a shift and a gate."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Finds RMSNorm modules by what they compute. Names and source text do not tell the variants apart."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Iterator

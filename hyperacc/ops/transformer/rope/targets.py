@@ -3,8 +3,6 @@
 Which variant a function computes can depend on its arguments, so that is settled at its first real call.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import itertools

@@ -1,7 +1,5 @@
 """`channels_last`: chains of 2-D convolutions run in that layout, and nothing else ever sees it."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import queue

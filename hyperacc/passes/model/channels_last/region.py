@@ -4,8 +4,6 @@ A function mode sees each use of a converted tensor. One that is not known to be
 tensor restored, and so does whoever holds one when the call ends.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What runs in a trial's own processes. hyperacc_startup.pth calls `start` before anything else."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import os

@@ -1,7 +1,5 @@
 """Tile-based 3D Gaussian splatting, in four stages: project, colour, list by tile, blend."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """A splat is a Gaussian on the screen: one row of [N, FIELDS], all zeros if the Gaussian is not drawn."""
 
-from __future__ import annotations
-
 #: The centre in pixels, the inverse covariance, opacity, depth, and the radius, which has no gradient.
 X, Y, XX, XY, YY, OPACITY, DEPTH, RADIUS = range(8)
 FIELDS = 8

@@ -1,7 +1,5 @@
 """Lists the splats of each tile, nearest first. Equal depths keep their order."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor

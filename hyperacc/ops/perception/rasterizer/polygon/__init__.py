@@ -1,7 +1,5 @@
 """Soft rasterization of polygons, as in BoundaryFormer and MapVR."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """Dynamic scatter: reduces the features of the points that share a cell."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Sample calls of the reductions of dynamic scatter."""
 
-from __future__ import annotations
-
 import torch
 
 from hyperacc.ops.core.samples import Maker, Sample

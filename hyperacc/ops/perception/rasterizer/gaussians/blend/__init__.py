@@ -1,7 +1,5 @@
 """Blends the splats that each tile lists into [5, H, W]: colour, inverse depth and the light left."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

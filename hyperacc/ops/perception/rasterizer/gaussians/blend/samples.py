@@ -1,7 +1,5 @@
 """Sample calls of the blending."""
 
-from __future__ import annotations
-
 import torch
 
 from hyperacc.ops.core.samples import Maker, Sample

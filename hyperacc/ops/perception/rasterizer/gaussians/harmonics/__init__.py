@@ -1,7 +1,5 @@
 """Each Gaussian's colour: its spherical harmonics plus a half, at least zero, and zero if not visible."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any

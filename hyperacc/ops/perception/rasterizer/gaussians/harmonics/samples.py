@@ -1,7 +1,5 @@
 """Sample calls of the spherical harmonics."""
 
-from __future__ import annotations
-
 from hyperacc.ops.core.samples import Maker, Sample
 
 

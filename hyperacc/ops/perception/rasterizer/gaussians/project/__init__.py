@@ -1,7 +1,5 @@
 """Projects 3D Gaussians into splats."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
