@@ -7,7 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from hyperacc import ops
-from hyperacc.ops.transformer.dropout import cpu, targets
+from hyperacc.ops.transformer import dropout
+from hyperacc.ops.transformer.dropout import targets
 from tests.helpers import assert_same, feature, observe, only, ran
 
 
@@ -62,7 +63,8 @@ def test_edges():
 
 
 def test_a_kernel_that_keeps_too_much_is_not_used(monkeypatch):
-    monkeypatch.setattr(cpu, "threshold", lambda p: 1)
+    kernel = dropout._kernel
+    monkeypatch.setattr(dropout, "_kernel", lambda *given: kernel(*given[:5], 1, *given[6:]))  # the threshold
     assert (only(nn.Dropout(0.5), dropout=True, strict=False)(torch.ones(4000)) == 0).float().mean() > 0.4
     assert feature("dropout")["status"] == "reverted"
 
