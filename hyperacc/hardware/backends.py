@@ -48,8 +48,9 @@ def is_plain(tensors: Sequence[Tensor | None]) -> bool:
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype that autocast computes in on this tensor's device, if it is on."""
     kind = x.device.type
-    enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if enabled else None
+    # The compiler of older releases breaks its graph at `is_autocast_available`.
+    has_autocast = kind in ("cpu", "cuda", "npu", "xpu") or torch.amp.is_autocast_available(kind)
+    return torch.get_autocast_dtype(kind) if has_autocast and torch.is_autocast_enabled(kind) else None
 
 
 def device_backend(device: torch.device) -> str:

@@ -147,9 +147,12 @@ def after_backward(callback: Callable[[], None]) -> None:
             return
 
         def node_finished(*_: Any) -> None:
-            handle.remove()
+            for handle in handles:
+                handle.remove()
             after_backward(callback)
 
-        handle = node.register_hook(node_finished)
+        # torch 2.4 does not call a hook that a running node gets, but the next nodes tell the same.
+        handles = [later.register_prehook(node_finished) for later, _ in node.next_functions if later]
+        handles.append(node.register_hook(node_finished))
 
     _queue(finished)
