@@ -21,7 +21,7 @@ if not torch.cuda.is_available():
 
 if sanitized := os.environ.get("SANITIZED_KERNELS"):  # set by `make sanitize`
     hyperacc.__path__.insert(0, sanitized)
-    assert importlib.import_module("hyperacc.ops.native")._load()[0]._name.startswith(sanitized)
+    assert importlib.import_module("hyperacc.hardware.native")._load()[0]._name.startswith(sanitized)
 
 hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
