@@ -253,3 +253,17 @@ def test_private_names_are_declared_and_used_only_in_compat():
 def test_the_check_sees_each_kind_of_use(use):
     own = "class Own:\n    def _mine(self): self._kept = other._mine()\n"
     assert foreign_names({"file": own + use}, set()) == {"file": {"_x"}}
+
+
+def test_a_hook_that_is_never_compiled_drops_no_reference():
+    code = """
+        import sys
+        from hyperacc.compat.torch.compiler import never_compiled
+        hook = never_compiled(lambda: 1)
+        hook()
+        before = sys.getrefcount(None)
+        for _ in range(1000):
+            hook()
+        assert sys.getrefcount(None) > before - 100
+    """
+    python(code)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import CodeType
@@ -48,7 +49,9 @@ def skip_frames(*functions: Any) -> None:
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable` for hooks, which is cheap while no compiled function is running."""
     disabled = _DISABLE.get(torch.compiler.disable)(function)
-    compiler = _FRAME_CALLBACK.get(lambda: True)
+    # Before 2.8, each call of torch's getter drops a reference to its result, until the interpreter crashes.
+    getter = _FRAME_CALLBACK.get() if torch.__version__ >= "2.8" else None
+    compiler = getter or (lambda: True if COMPILER in sys.modules else None)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs) if compiler() is None else disabled(*args, **kwargs)

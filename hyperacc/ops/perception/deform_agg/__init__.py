@@ -52,16 +52,8 @@ def _cpu_backward(grad: Tensor, stash: Tensors, needs: Needs, *inputs: Tensor) -
 
 #: Binds csrc/perception/deform_agg.cpp.
 cpu = Kernels(_cpu_forward, _cpu_backward)
-operator = Operator(
-    "deformable_aggregation",
-    reference,
-    allocate,
-    cpu,
-    dtypes=(torch.float32,),
-    gathers=True,
-    atomic=True,
-    opaque=True,
-)
+_NAME, _DTYPES = "deformable_aggregation", (torch.float32,)
+operator = Operator(_NAME, reference, allocate, cpu, dtypes=_DTYPES, gathers=True, atomic=True, opaque=True)
 
 
 def prepare(
