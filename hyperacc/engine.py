@@ -227,7 +227,8 @@ class Engine:
         compiled = self.report.features["compile"].details.get("graphs")
         for applied in self._applied.values():
             outcome = applied.work.outcome
-            if compiled and applied.work.phase is Phase.MODEL and outcome.status == "pending":
+            is_idle = outcome.status == "pending" and not outcome.watching
+            if compiled and applied.work.phase is Phase.MODEL and is_idle:
                 outcome.waiting, outcome.delegated = False, True
                 outcome.note("left to the compiler")
         if not self.report.logged and ranks.current().rank == 0 and self.options.any_enabled:

@@ -30,8 +30,10 @@ class Outcome:
     faulted: bool = False
     #: The whole feature was taken back, even though it may have run before.
     withdrawn: bool = False
-    #: Never called because the compiler traces the plain maths instead.
+    #: Never called because another feature does its work: the compiler, or a step that skips rows eagerly.
     delegated: bool = False
+    #: It has found something to act on, and must watch a step before it may.
+    watching: bool = False
     calls: int = 0
     backend: str | None = None
     reasons: list[str] = field(default_factory=list)
@@ -67,6 +69,11 @@ class Outcome:
 
     def count(self, key: str, amount: float = 1) -> None:
         self.details[key] = self.details.get(key, 0) + amount
+
+    def count_rows(self, offered: int, skipped: int) -> None:
+        self.count("rows", offered)
+        self.count("rows_skipped", skipped)
+        self.details["share_skipped"] = self.details["rows_skipped"] / max(1, self.details["rows"])
 
     def to_dict(self) -> dict[str, Any]:
         record = {"status": self.status, "reason": self.reason, "backend": self.backend, "calls": self.calls}
@@ -120,7 +127,7 @@ class Report:
     def demand_effect(self, feature: str, options: Options) -> None:
         """Under `strict`, raise if the feature is on and has done nothing."""
         outcome = self.features[feature]
-        idle = outcome.status != "applied" and not outcome.delegated
+        idle = outcome.status != "applied" and not (outcome.delegated or outcome.watching)
         if options["strict"] and options.is_on(feature) and idle:
             raise StrictError(f"{feature} is on but did nothing: {outcome.reason}")
 
@@ -137,7 +144,9 @@ class Report:
         lines = [head("feature", "status", "backend", "calls") + "reason"]
         for outcome in self.features.values():
             figures = [
-                f"{key}={value:.4g}" for key, value in outcome.details.items() if not isinstance(value, list)
+                f"{key}={value}" if isinstance(value, int) else f"{key}={value:.4g}"
+                for key, value in outcome.details.items()
+                if not isinstance(value, list)
             ]
             start = head(outcome.name, outcome.status, outcome.backend or "", outcome.calls or "")
             text = "; ".join([outcome.reason, *figures])

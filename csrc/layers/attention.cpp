@@ -3,7 +3,8 @@
 //   P = softmax(scale Q K' + bias)     O = (P * N) V
 //   dS = scale P * (dO V' * N - rowsum(dO * O))     dQ = dS K     dK = dS' Q     dV = (P * N)' dO
 // `stats` is [batch, heads, queries, 2]: each row's maximum and sum exp(s - maximum). A task is one query
-// head.
+// head. `spans` is null, or [batch, 4]: the first query, the end of the queries, and the same for the keys.
+// Queries outside their span give zeros, and keys outside theirs are hidden.
 #include "core/softmax.h"
 #include "layers/gemm.h"
 
@@ -21,7 +22,7 @@ struct Matrix {
   i64 stride;
 
   float* operator[](i64 row) const { return data + row * stride; }
-  Matrix from(i64 row) const { return {(*this)[row], stride}; }
+  Matrix from(i64 row, i64 column = 0) const { return {data ? (*this)[row] + column : nullptr, stride}; }
 };
 
 // A tensor [batch, heads, rows, values] by its first three strides. The last is 1.
@@ -38,13 +39,39 @@ struct Array {
 // `group` query heads share a key head. The gradients of keys and values have a head for each query head.
 struct Problem {
   i64 batch, heads, group, queries, keys, head_dim, causal;
+  const i64* spans;
   Array q, k, v, bias, noise, out, stats, grad, dq, dk, dv;
+};
+
+// The part of one head that is computed: `queries` rows from `top` on, by `keys` columns from `left` on.
+// Its methods count queries and keys from that corner.
+struct Window {
+  i64 top, queries, left, keys, head_dim, causal;
 
   // How many of the `count` keys from `first` on a query attends to.
   i64 visible(i64 query, i64 first, i64 count) const {
-    return causal ? std::min(count, query + 1 - first) : count;
+    return causal ? std::min(count, top + query + 1 - left - first) : count;
   }
 };
+
+Window window_of(const Problem& p, i64 b) {
+  if (!p.spans) return {0, p.queries, 0, p.keys, p.head_dim, p.causal};
+  const i64* span = p.spans + 4 * b;
+  const i64 left = std::clamp<i64>(span[2], 0, p.keys), keys = std::clamp(span[3], left, p.keys) - left;
+  // A causal query before the first key sees nothing.
+  const i64 top = std::clamp<i64>(p.causal ? std::max(span[0], left) : span[0], 0, p.queries);
+  return {top, keys ? std::clamp(span[1], top, p.queries) - top : 0, left, keys, p.head_dim, p.causal};
+}
+
+// Zeroes the rows before `first`, and those from `first + count` up to `all`.
+void clear_outside(Matrix m, i64 first, i64 count, i64 all, i64 width) {
+  for (i64 row = 0; row < first; ++row) std::fill_n(m[row], width, 0.0f);
+  for (i64 row = first + count; row < all; ++row) std::fill_n(m[row], width, 0.0f);
+}
+
+bool is_zero(const float* row, i64 width) {
+  return std::all_of(row, row + width, [](float value) { return value == 0; });
+}
 
 struct alignas(64) Tiles {
   // Packed right-hand sides of the GEMMs: K' and V', then V (forward) or K (backward), then Q or dO.
@@ -90,8 +117,9 @@ __attribute__((noinline)) void make_logits(float* scores, const float* bias, i64
 
 // Calls body(first query, queries, keys) for each tile that meets the `count` keys from `first` on.
 template <class Body>
-HA_INLINE void each_tile(const Problem& p, i64 first, i64 count, Body body) {
-  for (i64 top = p.causal ? first : 0; top < p.queries; top += kQueries) {
+HA_INLINE void each_tile(const Window& p, i64 first, i64 count, Body body) {
+  const i64 start = p.causal ? std::max<i64>(0, p.left + first - p.top) : 0;
+  for (i64 top = start; top < p.queries; top += kQueries) {
     const i64 height = std::min(kQueries, p.queries - top);
     body(top, height, p.visible(top + height - 1, first, count));
   }
@@ -101,9 +129,28 @@ HA_INLINE void each_tile(const Problem& p, i64 first, i64 count, Body body) {
 HA_INLINE float shift_for(float row_max) { return row_max == -INFINITY ? 0 : row_max; }
 HA_INLINE float inverse_of(float total) { return total == 0 ? 0 : 1 / total; }
 
-void forward(Tiles& tiles, const Problem& p, i64 b, i64 h, float scale) {
-  const Matrix q = p.q.at(b, h), k = p.k.at(b, h / p.group), v = p.v.at(b, h / p.group), out = p.out.at(b, h);
-  const Matrix bias = p.bias.at(b, h), noise = p.noise.at(b, h), stats = p.stats.at(b, h);
+// One head's inputs and results, from a window's corner on.
+struct Head {
+  Matrix q, k, v, bias, noise, out, stats;
+};
+
+Head head_of(const Problem& all, const Window& p, i64 b, i64 h) {
+  return {all.q.at(b, h).from(p.top),
+          all.k.at(b, h / all.group).from(p.left),
+          all.v.at(b, h / all.group).from(p.left),
+          all.bias.at(b, h).from(p.top, p.left),
+          all.noise.at(b, h).from(p.top, p.left),
+          all.out.at(b, h).from(p.top),
+          all.stats.at(b, h).from(p.top)};
+}
+
+void forward(Tiles& tiles, const Problem& all, i64 b, i64 h, float scale) {
+  const Window p = window_of(all, b);
+  clear_outside(all.out.at(b, h), p.top, p.queries, all.queries, p.head_dim);
+  clear_outside(all.stats.at(b, h), p.top, p.queries, all.queries, 2);
+  const Head head = head_of(all, p, b, h);
+  const Matrix q = head.q, k = head.k, v = head.v, out = head.out;
+  const Matrix bias = head.bias, noise = head.noise, stats = head.stats;
   const Matrix scores{tiles.scores, kScoreStride};
   for (i64 row = 0; row < p.queries; ++row) {
     stats[row][0] = -INFINITY;
@@ -143,10 +190,20 @@ void forward(Tiles& tiles, const Problem& p, i64 b, i64 h, float scale) {
   for (i64 row = 0; row < p.queries; ++row) scale_row(out[row], p.head_dim, inverse_of(stats[row][1]));
 }
 
-void backward(Tiles& tiles, const Problem& p, i64 b, i64 h, float scale) {
-  const Matrix q = p.q.at(b, h), k = p.k.at(b, h / p.group), v = p.v.at(b, h / p.group), out = p.out.at(b, h);
-  const Matrix grad = p.grad.at(b, h), dq = p.dq.at(b, h), dk = p.dk.at(b, h), dv = p.dv.at(b, h);
-  const Matrix bias = p.bias.at(b, h), noise = p.noise.at(b, h), stats = p.stats.at(b, h);
+void backward(Tiles& tiles, const Problem& all, i64 b, i64 h, float scale) {
+  Window p = window_of(all, b);
+  // Queries without a gradient add nothing to any other.
+  const Matrix incoming = all.grad.at(b, h);
+  while (p.queries && is_zero(incoming[p.top + p.queries - 1], p.head_dim)) --p.queries;
+  for (; p.queries && is_zero(incoming[p.top], p.head_dim); --p.queries) ++p.top;
+  clear_outside(all.dq.at(b, h), p.top, p.queries, all.queries, p.head_dim);
+  clear_outside(all.dk.at(b, h), p.left, p.keys, all.keys, p.head_dim);
+  clear_outside(all.dv.at(b, h), p.left, p.keys, all.keys, p.head_dim);
+  const Head head = head_of(all, p, b, h);
+  const Matrix q = head.q, k = head.k, v = head.v, out = head.out;
+  const Matrix bias = head.bias, noise = head.noise, stats = head.stats;
+  const Matrix grad = incoming.from(p.top), dq = all.dq.at(b, h).from(p.top);
+  const Matrix dk = all.dk.at(b, h).from(p.left), dv = all.dv.at(b, h).from(p.left);
   const Matrix scores{tiles.scores, kScoreStride}, grads{tiles.grads, kScoreStride};
   for (i64 first = 0; first < p.keys; first += kKeys) {
     const i64 count = std::min(kKeys, p.keys - first);

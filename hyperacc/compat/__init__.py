@@ -70,7 +70,8 @@ class Private:
 
 def _is_used_by(cls: type, attribute: str) -> bool:
     """A class does not list its instances' attributes, but the code of its methods names them."""
-    methods = [member for base in cls.__mro__ for member in vars(base).values() if inspect.isfunction(member)]
+    members = [member for base in cls.__mro__ for member in vars(base).values()]
+    methods = filter(inspect.isfunction, (m.__func__ if isinstance(m, staticmethod) else m for m in members))
     codes = [getattr(inspect.unwrap(method), "__code__", method.__code__) for method in methods]
     return any(attribute in code.co_names + code.co_varnames + code.co_consts for code in codes)
 

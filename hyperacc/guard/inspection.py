@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from hyperacc.compat.torch.modules import has_hooks
+from hyperacc.compat.torch.modules import TABLES, children_of, has_hooks
 from hyperacc.guard.proof import Premises, Reach, is_generator
 
 
@@ -27,6 +27,14 @@ def shallow_copy(module: nn.Module, /, **parameters: object) -> nn.Module:
         vars(twin)[name] = value.copy() if is_own_container else value
     vars(twin).pop("forward", None)  # it is bound to the module
     vars(twin).update(parameters)  # found before nn.Module looks among its registered parameters
+    return twin
+
+
+def copy_with_children(module: nn.Module) -> nn.Module:
+    """A twin of the module and of all within it, on the same tensors."""
+    twin = shallow_copy(module, **{table: vars(module)[table].copy() for table in TABLES})
+    for name, child in children_of(module).items():
+        children_of(twin)[name] = None if child is None else copy_with_children(child)
     return twin
 
 

@@ -117,6 +117,29 @@ class Device:
         self.synchronize()
         return perf_counter() - start
 
+    def start_timer(self) -> Callable[[], Callable[[], float]]:
+        """Call the result to stop it. That gives a function for the seconds, and only that one waits."""
+        if not self.has_events:
+            start = perf_counter()
+            return lambda: functools.partial(float, perf_counter() - start)
+        first, last = (self.runtime.Event(enable_timing=True) for _ in range(2))
+        first.record()
+
+        def seconds() -> float:
+            last.synchronize()
+            return first.elapsed_time(last) / 1000
+
+        def stop() -> Callable[[], float]:
+            last.record()
+            return seconds
+
+        return stop
+
+    def random_state(self) -> torch.Tensor:
+        """That of its default generator, which the host keeps."""
+        has_own = hasattr(self.runtime, "get_rng_state")
+        return self.runtime.get_rng_state(self.device) if has_own else torch.get_rng_state()
+
     def peak_bytes(self) -> int:
         """The most memory in use so far: an accelerator's tensors, or else the resident set."""
         if hasattr(self.runtime, "max_memory_allocated"):

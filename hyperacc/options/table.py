@@ -124,6 +124,13 @@ FEATURES = (
         "Runs chains of 2-D convolutions in channels_last, inside the model only.",
     ),
     Feature("compile", "passes.model", "`torch.compile` in place. Auto: on GPUs, not on CPU."),
+    Feature("padding", "passes.model", "Leaves out positions that cannot reach the loss."),
+    Feature("shared_prefix", "passes.model", "Computes once what several rows of a causal batch begin with."),
+    Feature(
+        "ignored_labels",
+        "passes.model",
+        "Computes the output layer only where the loss has a label. Logits are computed when they are read.",
+    ),
     Feature("optimizer", "passes", "torch's fused step for Adam, AdamW and SGD."),
     Feature("dataloader", "passes", "Workers, prefetch and pinned memory."),
 )

@@ -177,7 +177,7 @@ def test_an_override_that_serves_nothing_is_taken_out_and_looks_again(monkeypatc
     for _ in range(8):
         model(torch.ones(2, 4).double()).sum().backward()
         optimizer.step()
-        installed.append("addmm" in overrides._removers)
+        installed.append(("addmm", None) in overrides._chains)
     assert installed == [False, True, False, True, False, False, False, True]
     model.float()(torch.ones(2, 4))
     assert ran("matmul")

@@ -46,12 +46,19 @@ def skip_frames(*functions: Any) -> None:
             skip(function.__code__)
 
 
+# Before 2.8, each call of torch's getter drops a reference to its result, until the interpreter crashes.
+_frame_callback = _FRAME_CALLBACK.get() if torch.__version__ >= "2.8" else None
+
+
+def is_running() -> bool:
+    """True while a function is traced, and in the eager stretches of a compiled one, where torch tells."""
+    return torch.compiler.is_compiling() or (_frame_callback is not None and _frame_callback() is not None)
+
+
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable` for hooks, which is cheap while no compiled function is running."""
     disabled = _DISABLE.get(torch.compiler.disable)(function)
-    # Before 2.8, each call of torch's getter drops a reference to its result, until the interpreter crashes.
-    getter = _FRAME_CALLBACK.get() if torch.__version__ >= "2.8" else None
-    compiler = getter or (lambda: True if COMPILER in sys.modules else None)
+    compiler = _frame_callback or (lambda: True if COMPILER in sys.modules else None)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs) if compiler() is None else disabled(*args, **kwargs)

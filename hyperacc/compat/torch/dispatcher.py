@@ -30,8 +30,8 @@ FLASH_ATTENTION_BACKWARD = Private("torch", f"ops.aten.{FLASH_ATTENTION}_backwar
 HANDS_OUT_KERNELS = hasattr(torch.library, "get_kernel")
 #: Another thread may be waiting for the GIL inside a kernel that is taken out, so none is ever freed.
 _kept_alive: list[Any] = []
-#: For each operator, the override and the kernel that it displaced.
-_newest: dict[str, tuple[Kernel, Kernel]] = {}
+#: For each operator and dispatch key, the override and the kernel that it displaced.
+_newest: dict[tuple[str, str], tuple[Kernel, Kernel]] = {}
 
 
 def operator(name: str) -> Any:
@@ -56,9 +56,9 @@ def _redispatch(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     return op.redispatch(keys.remove(_Key.BackendSelect), *args, **kwargs)
 
 
-def override_composite(name: str, around: Kernel) -> Callable[[], None]:
+def override_composite(name: str, around: Kernel, backend: str = "CPU") -> Callable[[], None]:
     """The same for an operator that torch decomposes above autograd. `around` must record its own graph."""
-    return _register(name, "AutogradCPU", around, functools.partial(_decompose, operator(name)))
+    return _register(name, f"Autograd{backend}", around, functools.partial(_decompose, operator(name)))
 
 
 def _decompose(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -66,11 +66,11 @@ def _decompose(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @functools.cache
-def _entry(name: str) -> Kernel:
+def _entry(name: str, key: str) -> Kernel:
     """One function serves all of an operator's registrations, because none of them is ever freed."""
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        around, stock = _newest[name]
+        around, stock = _newest[name, key]
         with _NoTorchFunction():
             return around(functools.partial(stock, keys), *args, **kwargs)
 
@@ -80,7 +80,7 @@ def _entry(name: str) -> Kernel:
 def _register(name: str, key: str, around: Kernel, stock: Kernel) -> Callable[[], None]:
     for needed in (_KEYS, _NO_TORCH_FUNCTION, _DESTROY, _CALL_AT_KEY):
         needed.require()
-    _newest[name], entry = (around, stock), _entry(name)
+    _newest[name, key], entry = (around, stock), _entry(name, key)
     stop_waiting = when_imported(COMPILER, lambda _: skip_frames(entry))
     library = Library("aten", "IMPL")
     library.impl(name, entry, key, with_keyset=True)

@@ -93,16 +93,32 @@ def has_saved_tensor_hooks() -> bool:
         return True
 
 
-class DrawsRandomNumbers(RuntimeError):
-    pass
+def in_checkpoint() -> bool:
+    """True in the forward pass of a non-reentrant checkpoint. An older torch cannot tell it from offloading."""
+    if not _top_hooks:
+        return has_saved_tensor_hooks()
+    hooks = _top_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
-class NoRandomDraws(_DISPATCH_MODE.get(object)):  # type: ignore[misc]
-    """Stops this thread's code before it draws from a global generator. Without its base, entering raises."""
+def has_dispatch_mode() -> bool:
+    return _dispatch_mode_count() > 0
+
+
+class OwnDispatchMode(_DISPATCH_MODE.get(object)):  # type: ignore[misc]
+    """A dispatch mode of ours. Without its base, entering raises."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first call would import the compiler
+
+
+class DrawsRandomNumbers(RuntimeError):
+    pass
+
+
+class NoRandomDraws(OwnDispatchMode):
+    """Stops this thread's code before it draws from a global generator."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

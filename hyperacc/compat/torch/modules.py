@@ -14,9 +14,8 @@ def _attribute(name: str) -> str:
 
 
 #: A module's own tables, by name. Unlike `named_children` and its kin, they keep repeats and None.
-children_of = operator.attrgetter(_attribute("_modules"))
-parameters_of = operator.attrgetter(_attribute("_parameters"))
-buffers_of = operator.attrgetter(_attribute("_buffers"))
+TABLES = [_attribute(name) for name in ("_modules", "_parameters", "_buffers")]
+children_of, parameters_of, buffers_of = map(operator.attrgetter, TABLES)
 
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 #: Each kind's table on a module, and the one for all modules.

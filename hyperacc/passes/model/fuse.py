@@ -82,8 +82,7 @@ class Fuse(Pass):
         fusion = self._fusion
         self._guards: dict[type, Guard] = {}
         self._overrides = [
-            Override(route.operator, Router(route, self._policy), below_autograd=True)
-            for route in fusion.routes
+            Override(self.name, route.operator, Router(route, self._policy)) for route in fusion.routes
         ]
         modules, functions, left_alone = set(), set(), set()
         for site in self._sites(target):
@@ -91,7 +90,7 @@ class Fuse(Pass):
                 left_alone.add(f"{site.name} (unknown variant)")
             elif isinstance(site, OperatorSite):
                 server = _Composite(site, Guard(self._policy, site.name))
-                self._overrides.append(Override(site.name, server, below_autograd=False))
+                self._overrides.append(Override(self.name, site.name, server, composite_on="CPU"))
             elif isinstance(site, FunctionSite):
                 self._patch(site)
                 functions.add(site.label or site.name)

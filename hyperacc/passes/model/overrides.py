@@ -6,12 +6,14 @@ when a step ends, and looks again at ever longer intervals, in case the job's si
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 
 from hyperacc.compat.torch import dispatcher
+from hyperacc.options import FEATURES
 
 
 class Server(Protocol):
@@ -20,42 +22,59 @@ class Server(Protocol):
     def __call__(self, stock: Callable[..., object], /, *args: Any, **kwargs: Any) -> object: ...
 
 
-#: For each operator, the servers that want it, and how to take it out. The newest server gets the calls.
-_servers: dict[str, list[Server]] = {}
-_removers: dict[str, Callable[[], None]] = {}
+#: An operator, and for a composite one the backend on which it is overridden.
+_Slot = tuple[str, str | None]
+_RANKS = {feature.name: rank for rank, feature in enumerate(FEATURES)}
+
+
+class _Chain:
+    """The servers that want one operator. Each feature's newest gets the calls, the latest feature first."""
+
+    def __init__(self, operator: str, composite_on: str | None) -> None:
+        self.overrides: list[Override] = []
+        #: Innermost first. It is replaced whole, because another thread may be reading it.
+        self._servers: list[Server] = []
+        if composite_on:
+            self.remove = dispatcher.override_composite(operator, self._serve, composite_on)
+        else:
+            self.remove = dispatcher.override_below_autograd(operator, self._serve)
+
+    def link(self) -> None:
+        newest = {_RANKS[override.feature]: override.server for override in self.overrides}
+        self._servers = [newest[rank] for rank in sorted(newest)]
+
+    def _serve(self, stock: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+        for server in self._servers:
+            stock = functools.partial(server, stock)
+        return stock(*args, **kwargs)
+
+
+_chains: dict[_Slot, _Chain] = {}
 
 
 class Override:
-    def __init__(self, operator: str, server: Server, *, below_autograd: bool) -> None:
-        self._operator, self._server, self._below_autograd = operator, server, below_autograd
+    """Below autograd on CPU, or with `composite_on` above it, for the backend with that dispatch key."""
+
+    def __init__(self, feature: str, operator: str, server: Server, composite_on: str | None = None) -> None:
+        self.feature, self.server, self._slot = feature, server, (operator, composite_on)
         self._steps = 0
 
     def install(self) -> None:
-        servers = _servers.setdefault(self._operator, [])
-        if self._server in servers:
-            return
-        servers.append(self._server)
-        if self._operator not in _removers:
-            override = (
-                dispatcher.override_below_autograd if self._below_autograd else dispatcher.override_composite
-            )
-
-            def serve(stock: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-                newest = servers[-1:]  # another thread may be taking the last one out
-                return newest[0](stock, *args, **kwargs) if newest else stock(*args, **kwargs)
-
-            _removers[self._operator] = override(self._operator, serve)
+        chain = _chains.get(self._slot) or _chains.setdefault(self._slot, _Chain(*self._slot))
+        if self not in chain.overrides:
+            chain.overrides.append(self)
+            chain.link()
 
     def remove(self) -> None:
-        servers = _servers.get(self._operator, [])
-        if self._server in servers:
-            servers.remove(self._server)
-        if not servers and (remove := _removers.pop(self._operator, None)):
-            remove()
+        if (chain := _chains.get(self._slot)) and self in chain.overrides:
+            chain.overrides.remove(self)
+            chain.link()
+            if not chain.overrides:
+                _chains.pop(self._slot).remove()
 
     def after_step(self) -> None:
         # Under deterministic algorithms, a step must compute alike whether or not the job was resumed.
-        if self._server.has_served or torch.are_deterministic_algorithms_enabled():
+        if self.server.has_served or torch.are_deterministic_algorithms_enabled():
             return self.install()
         if not dispatcher.HANDS_OUT_KERNELS:  # then taking one out is unsafe while other threads compute
             return None

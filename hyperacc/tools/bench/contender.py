@@ -5,6 +5,7 @@ the first training step.
 """
 
 import ctypes
+import importlib.machinery
 import importlib.util
 import json
 import os
@@ -19,7 +20,7 @@ from torch.utils.data import DataLoader
 
 import hyperacc
 from hyperacc.hardware import devices
-from hyperacc.tools.bench.workloads import WORKLOADS
+from hyperacc.tools.bench.workloads import WORKLOADS, lengths
 from hyperacc.tools.harness.protocol import FOLDER_VARIABLE, Channel
 
 
@@ -86,6 +87,25 @@ class Contender:
         self._channel.wait(self._turn)
 
 
+class _OtherRelease:
+    """Makes `import hyperacc` find the package in a folder, ahead of an editable installation's finder."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def install(self) -> None:
+        lengths()  # while it is still this release's file
+        for name in [name for name in sys.modules if name.partition(".")[0] == "hyperacc"]:
+            del sys.modules[name]
+        sys.meta_path.insert(0, self)
+        importlib.import_module("hyperacc")
+
+    def find_spec(self, name: str, path: Any, target: object = None) -> Any:
+        if name.partition(".")[0] != "hyperacc":
+            return None
+        return importlib.machinery.PathFinder.find_spec(name, path or [self._folder])
+
+
 def has_lightning() -> bool:
     return importlib.util.find_spec("lightning") is not None
 
@@ -109,6 +129,8 @@ def with_lightning(contender: Contender) -> None:
     settings: dict[str, Any] = {}
     if contender.name == "callback":
         settings["callbacks"] = hyperacc.HyperAccCallback(**contender.options)
+    elif contender.name == "baseline":
+        settings["callbacks"] = importlib.import_module("hyperacc").HyperAccCallback()
     elif contender.name == "strategy":
         settings["strategy"] = hyperacc.HyperAccStrategy(**contender.options)
     trainer = lightning.Trainer(
@@ -157,7 +179,11 @@ def with_loop(contender: Contender) -> None:
 
 
 if __name__ == "__main__":
-    given = Contender(**json.loads(sys.argv[1]))
+    settings = json.loads(sys.argv[1])
+    baseline = settings.pop("baseline")
+    given = Contender(**settings)
+    if given.name == "baseline":
+        _OtherRelease(baseline).install()
     if given.name == "auto":
         importlib.import_module("hyperacc.auto")
     if given.name in ("optimize", "plugin", "launch", "auto", "run") or not has_lightning():

@@ -110,19 +110,24 @@ def _names(workload: str, arguments: argparse.Namespace) -> list[str]:
     renamed = {"peers": "liger" if has_liger else "stock"}
     if not contender.has_lightning():
         renamed |= dict.fromkeys(("callback", "strategy", "flag"), "optimize")
-    return list(dict.fromkeys(renamed.get(name, name) for name in ["stock", *arguments.contenders]))
+    names = ["stock", *(["baseline"] if arguments.baseline else []), *arguments.contenders]
+    return list(dict.fromkeys(renamed.get(name, name) for name in names))
 
 
 def measure(workload: str, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     floor, names = _floor(workload, arguments), _names(workload, arguments)
     settings = {"workload": workload, "precision": arguments.precision, "device": arguments.device}
     settings |= {"turns": WARM_UP + arguments.turns, "options": dict(arguments.set)}
+    settings["baseline"] = arguments.baseline and os.path.abspath(arguments.baseline)
     results = _take_turns(names, settings, arguments.verbose)
     steps_per_turn = WORKLOADS[workload].steps_per_turn
     rows: list[dict[str, Any]] = [
         {"workload": workload, "contender": name} | _compared(result, results[0], steps_per_turn)
         for name, result in zip(names, results, strict=True)
     ]
+    for row, result in zip(rows, results, strict=True):
+        ratios = timing.paired_ratios(results[1].turns, result.turns) if arguments.baseline else None
+        row["against_baseline"] = ratios and statistics.median(ratios)
     yield from rows
     yield dict.fromkeys(rows[0]) | {
         "workload": workload,

@@ -7,6 +7,7 @@ import importlib.metadata
 import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from hyperacc.hardware import devices, native
 from hyperacc.options import resolve
 from hyperacc.options.kinds import suggestion
 from hyperacc.runtime.files import write_atomically
-from hyperacc.tools.bench import memory, operators, steps
+from hyperacc.tools.bench import contender, memory, operators, steps
 from hyperacc.tools.bench.workloads import WORKLOADS
 from hyperacc.tools.harness.protocol import TrialError
 
@@ -70,6 +71,7 @@ _COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
         "Peak, MB": _megabytes("peak_bytes"),
         "First turn, s": _cell("first_turn_seconds", "{:.1f}"),
         "Loss gap": _cell("loss_gap", "{:.0e}"),
+        "Against baseline": _times("against_baseline"),
     },
     "memory": {
         "Contender": _cell("contender"),
@@ -130,6 +132,10 @@ def run(arguments: argparse.Namespace, device_choices: Sequence[str]) -> int:
     chosen = _chosen(arguments.names)
     arguments.device = _device(arguments.device, device_choices)
     resolve(dict(arguments.set))
+    if arguments.baseline and not Path(arguments.baseline, "hyperacc", "__init__.py").is_file():
+        raise ConfigError(f"--baseline {arguments.baseline}: no hyperacc is installed in that folder.")
+    if arguments.baseline and not contender.has_lightning():
+        raise ConfigError("--baseline runs the other release's callback, and so needs Lightning.")
     results: dict[str, Any] = {"version": FORMAT_VERSION, "machine": _machine(arguments.device)}
     results |= {kind: [] for kind in _NAMES} | {"skipped": {}, "failed": {}}
     _save(arguments.json, results)

@@ -12,7 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _SFT_VOCABULARY, _SFT_ROWS, _LONGEST_PROMPT, _LONGEST_ROW = 8192, 8, 128, 256
-_PADDING, _UNLABELLED = 0, -100
+_SYSTEM_PROMPT, _LONGEST_ANSWER = 128, 160
+_BERT_VOCABULARY, _MASK_TOKEN = 30522, 103
+_PADDING, _FIRST_WORD, _UNLABELLED = 0, 1, -100
 
 
 @dataclass(frozen=True)
@@ -44,18 +46,22 @@ def _llama(vocabulary: int = 32000) -> nn.Module:
     return LlamaForCausalLM(config)
 
 
+def _small_llama() -> nn.Module:
+    return _llama(_SFT_VOCABULARY)
+
+
 def _llama_with_lora() -> nn.Module:
     from peft import LoraConfig, get_peft_model
 
-    model: Any = _llama(_SFT_VOCABULARY)
+    model: Any = _small_llama()
     return get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
 
 
-def _bert() -> nn.Module:
-    from transformers import BertConfig, BertForSequenceClassification
+def _bert(layers: int = 6, head: str = "BertForSequenceClassification") -> nn.Module:
+    import transformers
 
-    config = BertConfig(hidden_size=384, intermediate_size=1536, num_hidden_layers=6, num_attention_heads=6)
-    return BertForSequenceClassification(config)
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 6}
+    return getattr(transformers, head)(transformers.BertConfig(num_hidden_layers=layers, **sizes))
 
 
 def _deformable_detr() -> nn.Module:
@@ -100,20 +106,59 @@ def _tokens() -> tuple[Tensor, Tensor]:
 
 
 @functools.cache
-def _instruction_lengths() -> list[list[int]]:
-    return json.loads((resources.files("hyperacc.tools.bench") / "lengths.json").read_text())["instructions"]
+def lengths() -> dict[str, Any]:
+    return json.loads((resources.files("hyperacc.tools.bench") / "lengths.json").read_text())
 
 
-def _instructions(step: int = 0) -> tuple[Tensor, Tensor]:
+def _next_lengths(data: str, step: int, count: int) -> Tensor:
+    known = lengths()[data]
+    return torch.tensor([known[(step * count + row) % len(known)] for row in range(count)])
+
+
+def _random_tokens(*shape: int, vocabulary: int = _SFT_VOCABULARY) -> Tensor:
+    return torch.randint(_FIRST_WORD, vocabulary, shape)
+
+
+def _answers(data: str, step: int = 0) -> tuple[Tensor, Tensor]:
     """Random tokens in the lengths of real prompts and answers, padded on the right. Answers are labelled."""
-    lengths = _instruction_lengths()
-    rows = torch.tensor([lengths[(step * _SFT_ROWS + row) % len(lengths)] for row in range(_SFT_ROWS)])
+    rows = _next_lengths(data, step, _SFT_ROWS)
     prompts = rows[:, :1].clamp(max=_LONGEST_PROMPT)
     ends = (prompts + rows[:, 1:]).clamp(max=_LONGEST_ROW)
     positions = torch.arange(int(ends.max()))
-    tokens = torch.randint(_PADDING + 1, _SFT_VOCABULARY, (_SFT_ROWS, len(positions)))
-    tokens[positions >= ends] = _PADDING
+    tokens = _random_tokens(_SFT_ROWS, len(positions)).masked_fill(positions >= ends, _PADDING)
     return tokens, tokens.masked_fill((positions < prompts) | (positions >= ends), _UNLABELLED)
+
+
+def _groups(step: int = 0) -> tuple[Tensor, Tensor]:
+    """Two prompts behind one system prompt, padded on the left, with four answers each, padded on the right.
+
+    The second tensor has each answer's advantage at its tokens, and zero at the padding.
+    """
+    rows = _next_lengths("gsm8k_samples", step, 2)
+    system, longest = _random_tokens(_SYSTEM_PROMPT), int(rows[:, 0].max())
+    prompts = [F.pad(torch.cat([system, _random_tokens(n)]), (longest - n, 0)) for n in rows[:, 0].tolist()]
+    ends = rows[:, 1:].reshape(-1, 1).clamp(max=_LONGEST_ANSWER)
+    is_real = torch.arange(int(ends.max())) < ends
+    answers = _random_tokens(*is_real.shape) * is_real
+    tokens = torch.cat([torch.stack(prompts).repeat_interleave(4, 0), answers], 1)
+    return tokens, is_real * torch.randn(len(tokens), 1)
+
+
+def _policy_loss(model: Any, tokens: Tensor, advantages: Tensor) -> Tensor:
+    count, mask = advantages.shape[1], (tokens != _PADDING).long()
+    logits = model(input_ids=tokens, attention_mask=mask, logits_to_keep=count + 1).logits[:, :-1]
+    log_probabilities = logits.log_softmax(-1).gather(-1, tokens[:, -count:, None]).squeeze(-1)
+    return -(log_probabilities * advantages).sum() / mask[:, -count:].sum()
+
+
+def _pairs(step: int = 0) -> tuple[Tensor, Tensor]:
+    is_real = torch.arange(128) < _next_lengths("mrpc", step, 16)[:, None]
+    return _random_tokens(16, 128, vocabulary=_BERT_VOCABULARY) * is_real, torch.randint(2, (16,))
+
+
+def _masked_words() -> tuple[Tensor, Tensor]:
+    tokens, is_hidden = _random_tokens(8, 128, vocabulary=_BERT_VOCABULARY), torch.rand(8, 128) < 0.15
+    return tokens.masked_fill(is_hidden, _MASK_TOKEN), tokens.masked_fill(~is_hidden, _UNLABELLED)
 
 
 def _padded_loss(model: Any, inputs: Tensor, labels: Tensor) -> Tensor:
@@ -129,10 +174,18 @@ def _classify(model: Any, inputs: Tensor, labels: Tensor) -> Tensor:
 
 
 WORKLOADS = {
+    "sft": Workload(_small_llama, functools.partial(_answers, "instructions"), _padded_loss, varies=True),
+    "sft_lora": Workload(
+        _llama_with_lora, functools.partial(_answers, "instructions"), _padded_loss, varies=True
+    ),
+    "sft_gsm8k": Workload(_small_llama, functools.partial(_answers, "gsm8k"), _padded_loss, varies=True),
+    "grpo": Workload(_small_llama, _groups, _policy_loss, varies=True),
+    "glue": Workload(lambda: _bert(4), _pairs, _padded_loss, varies=True),
+    "mlm": Workload(lambda: _bert(4, "BertForMaskedLM"), _masked_words, _own_loss),
     "llama": Workload(_llama, _tokens, _own_loss),
-    "bert": Workload(_bert, lambda: (torch.randint(30522, (8, 128)), torch.randint(2, (8,))), _own_loss),
-    "sft": Workload(lambda: _llama(_SFT_VOCABULARY), _instructions, _padded_loss, varies=True),
-    "sft_lora": Workload(_llama_with_lora, _instructions, _padded_loss, varies=True),
+    "bert": Workload(
+        _bert, lambda: (torch.randint(_BERT_VOCABULARY, (8, 128)), torch.randint(2, (8,))), _own_loss
+    ),
     "resnet50": _vision("resnet50"),
     "mobilenet_v3_large": _vision("mobilenet_v3_large"),
     "deformable_detr": Workload(_deformable_detr, _scenes, _detect),

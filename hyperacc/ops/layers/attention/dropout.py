@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from hyperacc.compat.torch import dispatcher
-from hyperacc.compat.torch.modes import is_batched
 from hyperacc.guard import Guard, probe
 from hyperacc.guard.replacement import Replacement, Tensors
 from hyperacc.guard.sites import OperatorSite
@@ -26,39 +25,6 @@ class Arguments(NamedTuple):
     p: float
     causal: bool
     scale: float | None
-
-
-def _plain(settings: flash.Settings, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """As torch computes it."""
-    assert settings.noise is not None
-    k, v = (t.float().repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
-    scores, bias = q.float() @ k.mT * settings.scale, settings.bias
-    if settings.causal:
-        bias = scores.new_full(scores.shape[2:], -torch.inf).triu(1)
-    scores = scores if bias is None else scores + bias
-    blind = scores.isneginf().all(-1, keepdim=True)
-    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-    return ((weights * settings.noise) @ v).to(q.dtype)
-
-
-class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, settings: flash.Settings, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out, stats = flash.forward(settings, q, k, v)
-        ctx.causal, ctx.scale = settings.causal, settings.scale
-        ctx.save_for_backward(q, k, v, settings.bias, settings.noise, out, stats)
-        return out.clone()  # torch's result may be changed in place
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, bias, noise, out, stats = ctx.saved_tensors
-        settings, again = flash.Settings(ctx.causal, ctx.scale, bias, noise), torch.is_grad_enabled()
-        if not (again or is_batched(grad)):
-            return None, *flash.backward(settings, grad, q, k, v, out, stats)
-        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            # Views, because one tensor may serve in several places.
-            q, k, v = (t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in (q, k, v))
-            return None, *torch.autograd.grad(_plain(settings, q, k, v), (q, k, v), grad, create_graph=again)
 
 
 def _settings(call: Arguments, q: Tensor, k: Tensor, mask: Tensor | None) -> flash.Settings:
@@ -76,10 +42,10 @@ class WithDropout(Replacement[Arguments, Tensor, Tensor, Tensor, Tensor | None])
     causal: bool
 
     def original(self, call: Arguments, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        return _plain(_settings(call, q, k, mask), q, k, v)
+        return flash.reference(_settings(call, q, k, mask), q, k, v)
 
     def fused(self, call: Arguments, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        return _Fused.apply(_settings(call, q, k, mask), q, k, v)
+        return flash.attend(_settings(call, q, k, mask), q, k, v)
 
     def cache_key(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Hashable:
         return q.dtype, q.shape[3], q.shape[1] // k.shape[1], None if mask is None else mask.dtype

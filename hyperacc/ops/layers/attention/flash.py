@@ -1,11 +1,13 @@
 """Binds csrc/layers/attention.cpp, which never holds more than a tile of the scores."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hyperacc.compat.torch.modes import is_batched
 from hyperacc.compat.torch.tensors import read_address
 from hyperacc.hardware import native
 
@@ -22,6 +24,9 @@ class Settings:
     #: Added to the scores, and dropout's factors. Both are float32, with the shape of the scores.
     bias: Tensor | None = None
     noise: Tensor | None = None
+    #: Contiguous int64 [batch, 4]: the first query, the end of the queries, and the same for the keys.
+    #: Queries outside their span give zeros, and keys outside theirs are hidden.
+    spans: Tensor | None = None
 
 
 def fits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
@@ -62,7 +67,8 @@ def _run(settings: Settings, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor | No
     batch, heads, queries, head_dim = q.shape
     sizes = batch, heads, heads // k.shape[1], queries, k.shape[2], head_dim, settings.causal
     tensors = q, k, v, settings.bias, settings.noise, *rest
-    problem = native.struct(*sizes, *(field for t in tensors for field in _array(t)))
+    spans = 0 if settings.spans is None else settings.spans.data_ptr()
+    problem = native.struct(*sizes, spans, *(field for t in tensors for field in _array(t)))
     _kernel(problem, settings.scale, backward)
 
 
@@ -98,3 +104,48 @@ def backward(
     if k.shape[1] != q.shape[1]:
         dk, dv = (t.transpose(1, 2).unflatten(2, (k.shape[1], -1)).sum(3).transpose(1, 2) for t in (dk, dv))
     return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype)
+
+
+def reference(settings: Settings, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """As torch computes it from plain operators."""
+    k, v = (t.float().repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+    scores = q.float() @ k.mT * settings.scale
+    if settings.bias is not None:
+        scores = scores + settings.bias
+    if settings.causal:
+        scores = scores + scores.new_full(scores.shape[2:], -torch.inf).triu(1)
+    if settings.spans is not None:
+        top, bottom, left, right = settings.spans.t()[:, :, None, None, None]
+        rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[2:])
+        inside = (top <= rows[:, None]) & (rows[:, None] < bottom) & (left <= columns) & (columns < right)
+        scores = scores.masked_fill(~inside, -torch.inf)
+    blind = scores.isneginf().all(-1, keepdim=True)
+    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    return ((weights if settings.noise is None else weights * settings.noise) @ v).to(q.dtype)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, settings: Settings, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out, stats = forward(settings, q, k, v)
+        ctx.settings = replace(settings, bias=None, noise=None)
+        ctx.save_for_backward(q, k, v, settings.bias, settings.noise, out, stats)
+        # With dropout, torch does not keep its result, which may then be changed in place.
+        return out if settings.noise is None else out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, bias, noise, out, stats = ctx.saved_tensors
+        settings, again = replace(ctx.settings, bias=bias, noise=noise), torch.is_grad_enabled()
+        if not (again or is_batched(grad)):
+            return None, *backward(settings, grad, q, k, v, out, stats)
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            # Views, because one tensor may serve in several places.
+            q, k, v = (t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in (q, k, v))
+            result = reference(settings, q, k, v)
+            return None, *torch.autograd.grad(result, (q, k, v), grad, create_graph=again)
+
+
+def attend(settings: Settings, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """`forward`, with a gradient."""
+    return _Attention.apply(settings, q, k, v)

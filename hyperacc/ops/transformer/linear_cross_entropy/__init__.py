@@ -8,16 +8,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from hyperacc.compat.torch.onednn import cpu_multiplies
-from hyperacc.hardware.backends import autocast_dtype
+from hyperacc.compat.torch.modes import is_transformed
+from hyperacc.hardware.backends import autocast_dtype, backend_for
+from hyperacc.hardware.devices import REFERENCE
 from hyperacc.ops.core.operator import Kernels, Operator
-from hyperacc.ops.layers.matmul import gemm
 from hyperacc.ops.transformer.cross_entropy import allocate as allocate_row_losses
 from hyperacc.ops.transformer.cross_entropy import check, cross_entropy, normalize
 from hyperacc.ops.transformer.cross_entropy import cpu as cross_entropy_cpu
 from hyperacc.ops.transformer.cross_entropy import reference as row_losses
+from hyperacc.ops.transformer.linear_cross_entropy.chunks import (
+    Projection,
+    Scoring,
+    Term,
+    in_chunks,
+    rows_at_a_time,
+    scaled,
+)
 
 __all__ = ["linear_cross_entropy"]
 
@@ -45,11 +52,6 @@ def allocate(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ...]:
     return x.new_empty((), dtype=torch.float32), *grads
 
 
-def _rows_at_a_time(x: Tensor, weight: Tensor) -> int:
-    """An eighth of the logits or less, but enough rows to repay each pass over the weight."""
-    return max(256, min(len(x) // 8, (1 << 28) // len(weight)))
-
-
 def _chunked_forward(
     kernels: Kernels,
     outputs: Sequence[Tensor],
@@ -63,41 +65,23 @@ def _chunked_forward(
     wanted: Sequence[bool],
 ) -> None:
     """`wanted` says which of the gradients of x, weight and bias to compute on the way."""
-    (total, dx, dweight, dbias), settings = outputs, (ignore_index, smoothing)
-    if x.is_cpu and not cpu_multiplies(x.dtype):
-        x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
-    own = own_gemm and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and gemm.is_ahead_of_torch()
-    step = _rows_at_a_time(x, weight) // (1 if any(wanted) else 2)
-    for accumulator in (total, dweight, dbias):
-        accumulator.zero_()
+    (total, *grads), settings = outputs, (ignore_index, smoothing)
+    totals = [grad if want else None for grad, want in zip(grads, wanted, strict=True)]
+    projection, step = Projection(Term(x, weight, bias), totals, own_gemm), rows_at_a_time(x, weight)
+    total.zero_()
     with torch.autocast(x.device.type, enabled=False):
         for start in range(0, len(x), step):
-            rows, labels = x[start : start + step].contiguous(), target[start : start + step]
-            logits = (
-                gemm.multiply(rows, weight.t(), bias)
-                if own
-                else torch.nn.functional.linear(rows, weight, bias)
-            )
+            part = slice(start, start + step)
+            logits, labels = projection.logits(part), target[part]
             losses, stats = allocate_row_losses(logits, labels, *settings)
             kernels.forward((losses, stats), logits, labels, *settings)
             total += losses.sum()
-            if not any(wanted):
-                continue
-            # The gradient of the sum, not of the mean, which would underflow in float16.
-            (grad,) = kernels.backward(losses.fill_(1), (stats,), None, logits, labels, *settings, reuse=True)
-            assert grad is not None
-            if wanted[0]:
-                part = gemm.multiply(grad, weight) if own else grad @ weight
-                dx[start : start + step] = part
-            if wanted[1] and own:
-                gemm.multiply(grad.t(), rows, add_to=dweight)
-            elif wanted[1] and grad.dtype == dweight.dtype:
-                dweight.addmm_(grad.t(), rows)
-            elif wanted[1]:
-                dweight += grad.t() @ rows
-            if wanted[2]:
-                dbias += grad.sum(0, dtype=torch.float32)
-            del logits, grad  # before the next chunk's are made
+            if any(wanted):
+                # The gradient of the sum, not of the mean, which would underflow in float16.
+                kernels.backward(losses.fill_(1), (stats,), None, logits, labels, *settings, reuse=True)
+                projection.add_gradient(part, logits)
+            del logits  # before the next chunk's are made
+    projection.finish()
 
 
 def _chunked_backward(
@@ -107,11 +91,11 @@ def _chunked_backward(
     dtype, needs = given[0].dtype, needs[:3]
     if any(wanted):
         return [
-            (part * grad).to(dtype) if needed else None for part, needed in zip(stash, needs, strict=True)
+            scaled(part, grad, dtype) if needed else None for part, needed in zip(stash, needs, strict=True)
         ]
     again: list[Any] = [*given, needs]
     _chunked_forward(kernels, outputs := allocate(*again), *again)
-    return [part.mul_(grad).to(dtype) for part in outputs[1:]]
+    return [part.mul_(grad) if part.dtype == dtype else scaled(part, grad, dtype) for part in outputs[1:]]
 
 
 def around(kernels: Kernels) -> Kernels:
@@ -158,18 +142,24 @@ def linear_cross_entropy(
             f"x, weight and bias must have one floating-point dtype, got {x.dtype} and {weight.dtype}"
         )
     rows, labels = x.reshape(target.numel(), x.shape[-1]), target.flatten()
-    if reduction != "none":
-        now = torch.is_grad_enabled() and not recompute
+    is_summed, now = reduction != "none", torch.is_grad_enabled() and not recompute
+    # Without a kernel the operator would hold all the logits. The compiler and torch.func need it so.
+    has_kernel = backend_for(rows, weight, bias) != REFERENCE
+    can_chunk = not (torch.compiler.is_compiling() or is_transformed()) and type(rows) is Tensor
+    if is_summed and (has_kernel or not can_chunk):
         wanted = [now and t is not None and t.requires_grad for t in (x, weight, bias)]
         total = _operator(rows, weight, bias, labels, ignore_index, float(label_smoothing), own_gemm, wanted)
         return normalize(total, target, ignore_index, reduction, num_items_in_batch)
 
-    def losses(part: Tensor, wanted: Tensor) -> Tensor:
-        logits = torch.nn.functional.linear(part, weight, bias)
+    def losses(logits: Sequence[Tensor], wanted: Tensor) -> Tensor:
         return cross_entropy(
-            logits, wanted, ignore_index=ignore_index, reduction="none", label_smoothing=label_smoothing
+            logits[0], wanted, ignore_index=ignore_index, reduction="none", label_smoothing=label_smoothing
         )
 
-    step = _rows_at_a_time(rows, weight)
-    parts = zip(rows.split(step), labels.split(step), strict=True)
-    return torch.cat([checkpoint(losses, *part, use_reentrant=False) for part in parts]).view(target.shape)
+    if not can_chunk:
+        return losses([torch.nn.functional.linear(x, weight, bias)], target)
+    scoring = Scoring(losses, is_summed, is_summed and now, own_gemm=own_gemm, is_wasteful=not has_kernel)
+    result = in_chunks(scoring, [Term(rows, weight, bias)], labels)
+    if is_summed:
+        return normalize(result, target, ignore_index, reduction, num_items_in_batch)
+    return result.view(target.shape)

@@ -20,6 +20,7 @@ from hyperacc.guard import probe
 from hyperacc.options.kinds import suggestion
 from hyperacc.passes.base import DETERMINISTIC, Declined, Pass
 from hyperacc.passes.model.compile import regions
+from hyperacc.passes.model.skipping import batch
 from hyperacc.runtime import interception
 from hyperacc.runtime.edits import Edits, Shared
 from hyperacc.runtime.log import logger
@@ -69,6 +70,11 @@ def _holds_tensor(value: object, depth: int = 3) -> bool:
     return isinstance(value, Tensor)
 
 
+def _defers_logits(module: nn.Module) -> bool:
+    """A graph around the output layer would compute all the logits."""
+    return torch.is_grad_enabled() and interception.is_intercepted(module, "ignored_labels")
+
+
 class Compile(Pass):
     def declines(self, target: nn.Module) -> str | None:
         if any(map(compiler.is_compiled, target.modules())):
@@ -93,7 +99,7 @@ class Compile(Pass):
         self._compiled: dict[object, Call | None] = {}
         self._recompiles: collections.Counter[CodeType] = collections.Counter()
         self._graphs = 0
-        self._entered = self._warned = False
+        self._entered = self._warned = self._stood_back = False
         self._strict_error: StrictError | None = None
         self._limit_compile_threads()
         modules = regions.modules(target, self.options["compile_drilldown_threshold"])
@@ -130,7 +136,11 @@ class Compile(Pass):
     ) -> Any:
         if _thread.inside or probe.is_running():
             return proceed(module, *args, **kwargs)
-        key = (type(module), name, shapes)
+        if batch.must_run_eagerly() or _defers_logits(module):
+            self._stood_back = True
+            return proceed(module, *args, **kwargs)
+        in_layer = batch.is_in_layer()
+        key = (type(module), name, shapes, in_layer)
         if key not in self._compiled:
             # Other methods count once they are trained through, which leaves `generate` and the like eager.
             trained = torch.is_grad_enabled() and module.training and _holds_tensor((args, kwargs))
@@ -140,7 +150,7 @@ class Compile(Pass):
                 _entry(type(module), name),
                 backend=self._backend,
                 fullgraph=self.options["compile_fullgraph"],
-                dynamic=self.options["compile_dynamic"],
+                dynamic=in_layer or self.options["compile_dynamic"],
             )
         compiled = self._compiled[key]
         if compiled is None or is_transformed():
@@ -216,6 +226,11 @@ class Compile(Pass):
         self.outcome.waiting = False
         if self._entered and not self._graphs and not self.outcome.faulted:
             self.fault("torch captured no graph in the first step")
+        elif not self._entered and self._stood_back:
+            self.outcome.delegated = True
+            self.outcome.note(
+                "steps that skip rows compile only their row-wise blocks, and the model has none"
+            )
         elif not self._entered:
             self.outcome.note("the first step reached no compiled module")
             logger.warning("[compile] The first step reached no compiled module.")

@@ -1,0 +1,272 @@
+"""The functions that give a number for each row of lazy logits, computed in chunks without their values."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperacc.compat.torch import modes
+from hyperacc.guard import Guard, probe
+from hyperacc.hardware.backends import autocast_dtype
+from hyperacc.ops.transformer.cross_entropy import REDUCTIONS, cross_entropy, normalize
+from hyperacc.ops.transformer.cross_entropy.targets import Loss, unless_out_of_range
+from hyperacc.ops.transformer.linear_cross_entropy.chunks import Scoring, as_terms, in_chunks
+from hyperacc.outcomes import Outcome
+from hyperacc.passes.model.ignored_labels.lazy import Formula, LazyLogits, Recipe, Uses, as_plain
+
+#: Gives the numbers of the labelled rows, and perhaps of some others, or None for all the rows.
+Labelled = Callable[[Tensor], Tensor | None]
+#: `score(values, target)` in plain PyTorch, for rows of the lazy tensor.
+_Plain = Callable[[Tensor, Tensor], Tensor]
+_IGNORED = -100
+
+
+@dataclass(frozen=True)
+class _RowLosses(Loss[float]):
+    """Its context is the label smoothing."""
+
+    ignore_index: int
+    smoothed: bool
+
+    def original(self, smoothing: float, *tensors: Tensor) -> Tensor:
+        logits, target = tensors
+        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        settings: dict[str, Any] = {"ignore_index": self.ignore_index, "label_smoothing": smoothing}
+        return nn.functional.cross_entropy(wide, target, reduction="none", **settings)
+
+    def fused(self, smoothing: float, *tensors: Tensor) -> Tensor | None:
+        settings: dict[str, Any] = {"ignore_index": self.ignore_index, "label_smoothing": smoothing}
+        return unless_out_of_range(lambda: cross_entropy(*tensors, reduction="none", **settings))
+
+    def writable(self, *tensors: Tensor) -> tuple[int, ...]:
+        return ()
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Answers torch's functions for the lazy logits of one call."""
+
+    outcome: Outcome
+    #: That of `cross_entropy`, whose kernel scores the chunks. None where that feature is off.
+    guard: Guard | None
+    labelled: Labelled
+    own_gemm: bool
+    #: In training mode, where a backward pass is likely to follow.
+    is_training: bool
+
+    def __call__(self, name: str, /, *args: Any, **kwargs: Any) -> Tensor | None:
+        if name not in ("cross_entropy", "nll_loss", "gather", "take_along_dim", "logsumexp"):
+            return None
+        lazy, recipe = args[0], args[0].recipe
+        if recipe is not None and _can_bypass(lazy, recipe):
+            try:
+                result = getattr(self, f"_{name}")(recipe, *args, **kwargs)
+            except IndexError:  # a label out of range, for which torch raises its own error
+                result = None
+            if result is not None:
+                return result
+        if name == "cross_entropy" and lazy.grad_fn is not None:  # so that `cross_entropy` can fuse it
+            return nn.functional.cross_entropy(as_plain(lazy), *args[1:], **kwargs)
+        return None
+
+    def _cross_entropy(self, recipe: Recipe, lazy: LazyLogits, target: object, **rest: Any) -> Tensor | None:
+        return self._loss(recipe, lazy, target, of_log_probabilities=False, **rest)
+
+    def _nll_loss(self, recipe: Recipe, lazy: LazyLogits, target: object, **rest: Any) -> Tensor | None:
+        return self._loss(recipe, lazy, target, of_log_probabilities=True, **rest)
+
+    def _loss(
+        self,
+        recipe: Recipe,
+        lazy: LazyLogits,
+        target: object,
+        of_log_probabilities: bool,
+        ignore_index: int = _IGNORED,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        **others: object,
+    ) -> Tensor | None:
+        is_valid = isinstance(ignore_index, int) and reduction in REDUCTIONS and 0 <= label_smoothing <= 1
+        if not is_valid or recipe.axis != 1 or any(value is not None for value in others.values()):
+            return None
+        formula = _before_log_softmax(recipe.formula) if of_log_probabilities else recipe.formula
+        if formula is None or not _is_index(target, lazy, recipe.rows.squeeze(1).shape):
+            return None
+        assert isinstance(target, Tensor)
+        labels = target.flatten()
+        chosen = self.labelled(labels != ignore_index)
+        scoring = self._scoring(self._row_losses(formula, ignore_index, float(label_smoothing)))
+        if reduction != "none":
+            scoring = replace(scoring, is_summed=True, is_eager=self.is_training and torch.is_grad_enabled())
+        plain = functools.partial(_RowLosses(ignore_index, True).original, label_smoothing)
+        if of_log_probabilities:
+            plain = functools.partial(nn.functional.nll_loss, ignore_index=ignore_index, reduction="none")
+        result = self._score(lazy, recipe, scoring, plain, labels, chosen)
+        if reduction != "none":
+            result = normalize(result, labels, ignore_index, reduction, None)
+        elif chosen is not None:
+            result = result.new_zeros(len(labels)).index_copy(0, chosen, result)
+        is_widened = autocast_dtype(lazy) and lazy.dtype != torch.float64
+        return result.view(target.shape if reduction == "none" else ()).to(
+            torch.float32 if is_widened else lazy.dtype
+        )
+
+    def _gather(
+        self, recipe: Recipe, lazy: LazyLogits, dim: object = None, index: object = None, **rest: object
+    ) -> Tensor | None:
+        if rest or not _is_class_axis(dim, lazy, recipe) or not _is_index(index, lazy, recipe.rows.shape):
+            return None
+        assert isinstance(index, Tensor)
+        formula, columns = recipe.formula, index.flatten()
+        if columns.is_cpu and not 0 <= int(columns.min()) <= int(columns.max()) < lazy.shape[recipe.axis]:
+            return None
+        if before := _before_log_softmax(formula):
+            losses = self._row_losses(before, _IGNORED, 0.0)
+            scoring = self._scoring(lambda logits, target: -losses(logits, target))
+        elif formula.is_elementwise:
+            scoring = Scoring(lambda logits, _: formula.apply(logits)[:, 0], picks=True)
+        else:
+            scoring = self._scoring(lambda logits, at: _at_columns(formula.apply(logits), at))
+        return self._score(lazy, recipe, scoring, _at_columns, columns).view(index.shape).to(lazy.dtype)
+
+    def _take_along_dim(
+        self, recipe: Recipe, lazy: LazyLogits, indices: object = None, dim: object = None, **rest: object
+    ) -> Tensor | None:
+        return self._gather(recipe, lazy, dim, indices, **rest)
+
+    def _logsumexp(
+        self, recipe: Recipe, lazy: LazyLogits, dim: object = None, keepdim: bool = False, **rest: object
+    ) -> Tensor | None:
+        # What autocast does to it depends on the device.
+        if rest or not _is_class_axis(dim, lazy, recipe) or (autocast_dtype(lazy) and lazy.itemsize < 4):
+            return None
+        formula = recipe.formula
+        scoring = replace(
+            self._scoring(lambda logits, _: formula.apply(logits).logsumexp(1)), is_wasteful=True
+        )
+        result = self._score(lazy, recipe, scoring, lambda z, _: z.logsumexp(1), recipe.rows.flatten()).view(
+            recipe.rows.shape
+        )
+        return (result if keepdim else result.squeeze(recipe.axis)).to(lazy.dtype)
+
+    def _row_losses(
+        self, formula: Formula, ignore_index: int, smoothing: float
+    ) -> Callable[[Sequence[Tensor], Tensor], Tensor]:
+        apply, guard = (formula.before_cast or formula).apply, self.guard  # the kernel widens as it reads
+        replacement = _RowLosses(ignore_index, smoothing > 0)
+
+        def losses(logits: Sequence[Tensor], target: Tensor) -> Tensor:
+            tensors = apply(logits), target
+            fused = guard.run(replacement, smoothing, *tensors) if guard and not target.is_meta else None
+            return replacement.original(smoothing, *tensors) if fused is None else fused
+
+        return losses
+
+    def _scoring(self, score: Callable[[Sequence[Tensor], Tensor], Tensor]) -> Scoring:
+        skipped = functools.partial(self.outcome.count_rows, 0)
+        return Scoring(score, own_gemm=self.own_gemm, is_wasteful=self.guard is None, skipped=skipped)
+
+    def _score(
+        self,
+        lazy: LazyLogits,
+        recipe: Recipe,
+        scoring: Scoring,
+        plain: _Plain,
+        target: Tensor,
+        chosen: Tensor | None = None,
+    ) -> Tensor:
+        """`target` has an entry for each of the tensor's rows, of which those in `chosen` are scored."""
+        rows, terms = recipe.rows.flatten(), [source.term for source in recipe.sources]
+        offered = len(terms[0].x)
+        if chosen is not None:
+            rows, target = rows[chosen], target[chosen]
+        if chosen is not None or not recipe.is_whole:
+            terms = [term._replace(x=term.x.index_select(0, rows)) for term in terms]
+        target = target.clone()  # the caller may write to its own
+        with torch.set_grad_enabled(torch.is_grad_enabled() and lazy.requires_grad):
+            result = in_chunks(scoring, terms, target)
+            if result.requires_grad:
+                detour = _Detour(lazy.family.uses, recipe.formula, plain, lazy.shape, recipe.axis)
+                result = _Switch.apply(
+                    detour, result, lazy, target, chosen, *(t for term in terms for t in term)
+                )
+        if not lazy.family.uses.was_scored:
+            lazy.family.uses.was_scored = True
+            self.outcome.calls += 1
+            self.outcome.count_rows(offered, offered)
+            self.outcome.default_reason = "the output layer and the loss, in chunks"
+        if not scoring.picks:
+            self.outcome.count_rows(0, -min(len(rows), self.outcome.details["rows_skipped"]))
+        return result
+
+
+def _before_log_softmax(formula: Formula) -> Formula | None:
+    return (formula.before_cast or formula).before_log_softmax
+
+
+def _at_columns(values: Tensor, columns: Tensor) -> Tensor:
+    return values.gather(1, columns[:, None])[:, 0]
+
+
+def _can_bypass(lazy: LazyLogits, recipe: Recipe) -> bool:
+    needs_grad = torch.is_grad_enabled() and lazy.requires_grad
+    if not lazy.numel() or (needs_grad and (not recipe.is_recorded or lazy.family.uses.is_watched)):
+        return False
+    # A recomputation might find the logits computed, and take another path.
+    return not (modes.in_checkpoint() or modes.in_backward() or (probe.must_be_stock() and not lazy.is_meta))
+
+
+def _is_index(index: object, lazy: LazyLogits, shape: torch.Size) -> bool:
+    return type(index) is Tensor and (index.dtype, index.device, index.shape) == (
+        torch.int64,
+        lazy.device,
+        shape,
+    )
+
+
+def _is_class_axis(dim: object, lazy: LazyLogits, recipe: Recipe) -> bool:
+    return isinstance(dim, int) and dim in (recipe.axis, recipe.axis - lazy.dim())
+
+
+@dataclass(frozen=True)
+class _Detour:
+    """What it takes to find the gradient of the lazy tensor itself. It holds no tensor."""
+
+    uses: Uses
+    formula: Formula
+    score: _Plain
+    shape: torch.Size
+    axis: int
+
+
+class _Switch(torch.autograd.Function):
+    """Sends a score's gradient past the logits, or through them if someone has since asked for theirs."""
+
+    @staticmethod
+    def forward(ctx: Any, detour: _Detour, result: Tensor, lazy: Tensor, *saved: Any) -> Tensor:
+        ctx.detour = detour
+        ctx.save_for_backward(*saved)
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        detour, rest = ctx.detour, [None] * (len(ctx.needs_input_grad) - 3)
+        if not detour.uses.is_watched:
+            return None, grad, None, *rest
+        (target, chosen, *tensors), again = ctx.saved_tensors, torch.is_grad_enabled()
+        with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
+            values = detour.formula.apply([nn.functional.linear(*term) for term in as_terms(tensors)])
+            scores = detour.score(values, target)
+            weights = grad.to(scores.dtype).expand(scores.shape)
+            (found,) = torch.autograd.grad(scores, values, weights, create_graph=again)
+        leading = [size for axis, size in enumerate(detour.shape) if axis != detour.axis]
+        if chosen is not None:
+            found = found.new_zeros((torch.Size(leading).numel(), found.shape[1])).index_copy(
+                0, chosen, found
+            )
+        return None, None, found.view(*leading, -1).movedim(-1, detour.axis).contiguous(), *rest

@@ -1,0 +1,82 @@
+"""Leaves the rows whose gradient is zero out of backward's matrix products. That needs no mask or evidence.
+
+A Linear layer's backward multiplies its gradient G [rows, outputs] twice: G W for the input, in which a zero
+row gives a zero row, and G' X or X' G for the weight, in which it adds nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hyperacc.compat.torch import modes
+from hyperacc.guard import probe
+from hyperacc.passes.base import Pass
+from hyperacc.passes.model.skipping.masks import Masks
+
+#: With a smaller share of zero rows, or on auto fewer multiplications, copying the others costs too much.
+_LEAST_SHARE, _LEAST_MULTIPLIES = 1 / 4, 1 << 22
+
+
+def _live_rows(grad: Tensor) -> Tensor | None:
+    """The rows that are not zero, or None if too few are. One column tells that for most gradients."""
+    most = (1 - _LEAST_SHARE) * len(grad)
+    if grad.stride(1) != 1 or int(grad[:, 0].count_nonzero()) > most:
+        return None
+    rows = ((grad.amax(1) != 0) | (grad.amin(1) != 0)).nonzero().flatten()
+    return rows if len(rows) <= most else None
+
+
+def _is_finite(x: Tensor) -> bool:
+    """Zero times infinity is NaN, which loss scaling and anomaly detection must still see."""
+    return math.isfinite(x.sum())
+
+
+class ZeroRows:
+    """Serves `mm` on CPU."""
+
+    def __init__(self, work: Pass, masks: Masks | None) -> None:
+        self.has_served = False
+        self._outcome, self._masks = work.outcome, masks
+        self._least_multiplies = _LEAST_MULTIPLIES if work.auto else 1
+        #: The backward pass that was counted last, and the rows that it was counted with.
+        self._pass, self._skipped = -1, 0
+
+    def __call__(self, stock: Callable[..., Tensor], /, a: Tensor, b: Tensor) -> Tensor:
+        if not modes.in_backward() or torch.is_grad_enabled() or not self._fits(a, b):
+            return stock(a, b)
+        if (rows := _live_rows(a)) is not None:
+            if not _is_finite(b):
+                return stock(a, b)
+            self._count(len(a), len(rows))
+            return a.new_zeros((len(a), b.shape[1])).index_copy_(0, rows, stock(a.index_select(0, rows), b))
+        for grad, other in ((a.t(), b), (b, a.t())) if a.stride(0) == 1 else ():
+            if (rows := _live_rows(grad)) is not None and _is_finite(other):
+                self._count(len(b), len(rows))
+                return stock(a.t().index_select(0, rows).t(), b.index_select(0, rows))
+        return stock(a, b)
+
+    def _fits(self, a: Tensor, b: Tensor) -> bool:
+        if not (a.dim() == b.dim() == 2 and a.layout is b.layout is torch.strided and a.is_cpu and b.is_cpu):
+            return False
+        is_valid = a.shape[1] == len(b) and a.dtype == b.dtype and a.is_floating_point()
+        is_large = a.numel() * b.shape[1] >= self._least_multiplies
+        return is_valid and is_large and not (self._outcome.withdrawn or probe.is_running())
+
+    def _count(self, rows: int, live: int) -> None:
+        """A batch counts once: by forward if that skipped rows, or else by the product that skipped least."""
+        self.has_served, outcome = True, self._outcome
+        offered, masked = self._masks.latest_rows if self._masks else (0, 0)
+        if masked or not live:
+            return
+        if self._pass != modes.graph_task_id():
+            self._pass, self._skipped = modes.graph_task_id(), rows - live
+            outcome.calls += 1
+            outcome.count_rows(max(0, rows - offered), self._skipped)
+            outcome.default_reason = "rows whose gradient is zero"
+        elif rows - live < self._skipped:
+            outcome.count_rows(0, rows - live - self._skipped)
+            self._skipped = rows - live
