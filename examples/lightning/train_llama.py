@@ -1,10 +1,13 @@
-"""Trains a language model on real text, stock and then with HyperAccCallback.
+"""Fine-tunes a language model on prompts and answers, stock and then with HyperAccCallback.
 
-By default the model is a small Llama and the text is Python's own reference manual, so nothing is downloaded.
+Each paragraph of a text is a prompt, and the next one its answer. A batch is padded to its longest row, and only
+the answers have labels. By default the model is a small, untrained Llama and the text is Python's own reference
+manual, so nothing is downloaded.
 """
 
 import argparse
 import collections
+import itertools
 import re
 import sys
 from pathlib import Path
@@ -14,8 +17,11 @@ import lightning
 import torch
 import transformers
 from comparison import compare
+from torch.nn.utils.rnn import pad_sequence
 
-VOCABULARY = 32000
+VOCABULARY, UNLABELLED = 32000, -100
+#: Shorter paragraphs are headings and the like.
+LEAST_WORDS = 8
 
 
 class LanguageModel(lightning.LightningModule):
@@ -23,16 +29,16 @@ class LanguageModel(lightning.LightningModule):
         super().__init__()
         self.model, self.learning_rate = model, learning_rate
 
-    def training_step(self, tokens):
-        return self.model(input_ids=tokens, labels=tokens, use_cache=False).loss
+    def training_step(self, batch):
+        return self.model(**batch).loss
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=self.learning_rate)
 
 
-def small_llama(text):
-    words = re.findall(r"\w+|[^\w\s]", text)
-    common = collections.Counter(words).most_common(VOCABULARY - 1)
+def small_llama(paragraphs):
+    split = [re.findall(r"\w+|[^\w\s]", paragraph) for paragraph in paragraphs]
+    common = collections.Counter(itertools.chain(*split)).most_common(VOCABULARY - 1)
     numbers = {word: number for number, (word, _) in enumerate(common, start=1)}
     config = transformers.LlamaConfig(
         vocab_size=VOCABULARY,
@@ -42,27 +48,47 @@ def small_llama(text):
         num_attention_heads=6,
         num_key_value_heads=2,
     )
-    return LanguageModel(transformers.LlamaForCausalLM(config), 3e-4), [
-        numbers.get(word, 0) for word in words
-    ]
+    tokens = [[numbers.get(word, 0) for word in words] for words in split]
+    return LanguageModel(transformers.LlamaForCausalLM(config), 3e-4), tokens
 
 
-def pretrained(name, text):
+def pretrained(name, paragraphs):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    return LanguageModel(model, 2e-5), transformers.AutoTokenizer.from_pretrained(name)(
-        text, verbose=False
-    ).input_ids
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    return LanguageModel(model, 2e-5), tokenizer(paragraphs, verbose=False).input_ids
+
+
+def example(prompt, answer, length):
+    prompt = prompt[: length // 2]
+    tokens, labels = torch.tensor(prompt + answer), torch.tensor([UNLABELLED] * len(prompt) + answer)
+    return tokens[:length], labels[:length]
+
+
+def collate(examples):
+    tokens, labels = zip(*examples, strict=True)
+    return {
+        "input_ids": pad_sequence(tokens, batch_first=True),
+        "attention_mask": pad_sequence([torch.ones_like(row) for row in tokens], batch_first=True),
+        "labels": pad_sequence(labels, batch_first=True, padding_value=UNLABELLED),
+    }
 
 
 def build(arguments):
-    text = "\n".join(topics.values())
+    text = "\n\n".join(topics.values())
     if arguments.data:
         text = arguments.data.read_text(encoding="utf-8-sig", errors="replace")
-    module, tokens = pretrained(arguments.model, text) if arguments.model else small_llama(text)
-    if len(tokens) < arguments.length:
-        sys.exit(f"{arguments.data} has {len(tokens)} tokens, fewer than --length {arguments.length}.")
-    rows = torch.tensor(tokens).unfold(0, arguments.length, arguments.length)
-    return module, torch.utils.data.DataLoader(rows, batch_size=arguments.batch_size, shuffle=True)
+    paragraphs = [
+        " ".join(words) for part in re.split(r"\n\s*\n", text) if len(words := part.split()) >= LEAST_WORDS
+    ]
+    if len(paragraphs) < 2:
+        sys.exit(
+            f"{arguments.data} needs two paragraphs of {LEAST_WORDS} words or more, with a blank line between."
+        )
+    module, tokens = pretrained(arguments.model, paragraphs) if arguments.model else small_llama(paragraphs)
+    examples = [example(*pair, arguments.length) for pair in itertools.pairwise(tokens)]
+    return module, torch.utils.data.DataLoader(
+        examples, arguments.batch_size, shuffle=True, collate_fn=collate
+    )
 
 
 if __name__ == "__main__":
@@ -70,11 +96,13 @@ if __name__ == "__main__":
     parser.add_argument(
         "--model", help="a Hugging Face name or folder, such as HuggingFaceTB/SmolLM2-135M-Instruct"
     )
-    parser.add_argument("--data", type=Path, help="a UTF-8 text file")
-    parser.add_argument("--steps", type=int, default=12)
-    parser.add_argument("--batch-size", type=int, default=4)
-    parser.add_argument("--length", type=int, default=256, help="tokens in a row")
+    parser.add_argument("--data", type=Path, help="a UTF-8 text file, with blank lines between paragraphs")
+    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--length", type=int, default=256, help="the most tokens in a row")
     parsed = parser.parse_args()
     if parsed.data and not parsed.data.is_file():
         parser.error(f"--data: {parsed.data} is not a file")
+    if parsed.length < 2:
+        parser.error("--length must be at least 2, for a prompt and an answer")
     compare(build, parsed)

@@ -12,9 +12,13 @@ import transformers
 
 import hyperacc
 from hyperacc.guard import timing
+from hyperacc.ops.layers.attention import flash
 from tests.helpers import assert_same, observe
+from tests.skipping.jobs import follows, own_loss, skipped
 
 OPERATORS = ("rmsnorm", "rope", "gated_mlp", "fast_gelu", "cross_entropy")
+SKIPPING = ("ignored_labels", "padding", "shared_prefix")
+COLUMNS = *OPERATORS, *SKIPPING
 SIZES = {
     "vocab_size": 99,
     "hidden_size": 32,
@@ -115,14 +119,25 @@ def check(model, call, tolerance=2e-4):
     return [name for name in OPERATORS if features[name].calls and features[name].backend == "cpu"]
 
 
+def check_padded(model):
+    """Trains on padded batches with a system prompt beside stock, and returns the features that left rows out."""
+    with mock.patch.object(timing, "time_share", return_value=0.5), mock.patch.object(flash, "MIN_SCORES", 1):
+        pair = follows(model, own_loss(shared=8), steps=2, tolerance=3e-4, all=True, log_level="ERROR")
+        pair.follow(own_loss(side="left"), steps=2, tolerance=3e-4)
+    return [name for name in SKIPPING if skipped(name)]
+
+
 def row(name):
     ran = check(*build(name))
     hyperacc.undo()
-    return f"| {name} | {' | '.join('yes' if operator in ran else '' for operator in OPERATORS)} |"
+    if name in TEXT_MODELS:
+        ran += check_padded(build(name)[0])
+        hyperacc.undo()
+    return f"| {name} | {' | '.join('yes' if feature in ran else '' for feature in COLUMNS)} |"
 
 
 if __name__ == "__main__":
-    print(f"| Architecture | {' | '.join(f'`{name}`' for name in OPERATORS)} |")
-    print("|---" * (len(OPERATORS) + 1) + "|")
+    print(f"| Architecture | {' | '.join(f'`{name}`' for name in COLUMNS)} |")
+    print("|---" * (len(COLUMNS) + 1) + "|")
     for name in NAMES:
         print(row(name), flush=True)

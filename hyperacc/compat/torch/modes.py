@@ -94,7 +94,7 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def in_checkpoint() -> bool:
-    """True in the forward pass of a non-reentrant checkpoint. An older torch cannot tell it from offloading."""
+    """True in the forward pass of a non-reentrant checkpoint. With an older torch, also in offloading."""
     if not _top_hooks:
         return has_saved_tensor_hooks()
     hooks = _top_hooks(False)

@@ -28,7 +28,7 @@ FORMAT_VERSION = 1
 _NAMES: dict[str, list[str]] = {
     "steps": list(WORKLOADS),
     "operators": list(operators.CASES),
-    "memory": ["memory"],
+    "memory": list(memory.CASES),
 }
 
 
@@ -74,8 +74,9 @@ _COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
         "Against baseline": _times("against_baseline"),
     },
     "memory": {
+        "Case": _cell("case"),
         "Contender": _cell("contender"),
-        "Peak tensor memory, MB": _megabytes("peak_bytes"),
+        "Peak memory, MB": _megabytes("peak_bytes"),
         "Against stock": _times("against_stock"),
     },
 }
@@ -90,7 +91,7 @@ def table_line(kind: str, row: Row) -> str:
 
 
 def _chosen(names: list[str]) -> list[tuple[str, str]]:
-    known = [*_NAMES["steps"], *_NAMES["operators"], *_NAMES]
+    known = list(dict.fromkeys([*_NAMES["steps"], *_NAMES["operators"], *_NAMES["memory"], *_NAMES]))
     for name in names:
         if name not in known:
             raise ConfigError(
@@ -143,7 +144,7 @@ def run(arguments: argparse.Namespace, device_choices: Sequence[str]) -> int:
     runners: dict[str, Callable[[str], Iterable[Row]]] = {
         "steps": functools.partial(steps.measure, arguments=arguments),
         "operators": functools.partial(operators.measure, arguments=arguments),
-        "memory": lambda _: memory.measure(arguments.device),
+        "memory": lambda name: memory.CASES[name](arguments.device),
     }
     for kind, name in chosen:
         try:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 _SFT_VOCABULARY, _SFT_ROWS, _LONGEST_PROMPT, _LONGEST_ROW = 8192, 8, 128, 256
 _SYSTEM_PROMPT, _LONGEST_ANSWER = 128, 160
 _BERT_VOCABULARY, _MASK_TOKEN = 30522, 103
+_LLAMA_3_VOCABULARY = 128256
 _PADDING, _FIRST_WORD, _UNLABELLED = 0, 1, -100
 
 
@@ -44,6 +45,13 @@ def _llama(vocabulary: int = 32000) -> nn.Module:
         use_cache=False,
     )
     return LlamaForCausalLM(config)
+
+
+def _llama_with_a_large_vocabulary() -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=_LLAMA_3_VOCABULARY, num_hidden_layers=1, **sizes))
 
 
 def _small_llama() -> nn.Module:
@@ -100,8 +108,8 @@ def _vision(name: str) -> Workload:
     return Workload(model, lambda: (torch.randn(16, 3, 128, 128), torch.randint(1000, (16,))), _classify)
 
 
-def _tokens() -> tuple[Tensor, Tensor]:
-    tokens = torch.randint(32000, (4, 256))
+def _tokens(vocabulary: int = 32000, rows: int = 4) -> tuple[Tensor, Tensor]:
+    tokens = torch.randint(vocabulary, (rows, 256))
     return tokens, tokens
 
 
@@ -196,3 +204,7 @@ WORKLOADS = {
         steps_per_turn=100,
     ),
 }
+#: Its memory is measured, not its time.
+LARGE_VOCABULARY = Workload(
+    _llama_with_a_large_vocabulary, functools.partial(_tokens, _LLAMA_3_VOCABULARY, 8), _own_loss
+)

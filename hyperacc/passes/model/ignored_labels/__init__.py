@@ -85,6 +85,8 @@ class IgnoredLabels(Pass):
         policy = Policy.of("cross_entropy", self.report, self.device, self.options, self.fault)
         self._guard = Guard(policy, "chunks of the output layer") if policy.outcome.enabled else None
         self._labelled = LabelledRows(self)
+        #: Then a frozen layer's logits may be added to trained ones.
+        self._has_adapter = len(heads) > 1
         ids = set(map(id, heads))
         for module in target.modules():
             if id(module) in ids:
@@ -126,7 +128,8 @@ class IgnoredLabels(Pass):
         is_valid = x.shape[-1] == weight.shape[1] and all(
             t is None or t.dtype == x.dtype for t in (weight, bias)
         )
-        if not (is_valid and x.is_floating_point() and (x.requires_grad or weight.requires_grad)):
+        is_trained = x.requires_grad or weight.requires_grad or self._has_adapter
+        if not (is_valid and x.is_floating_point() and is_trained):
             return proceed(head, *args)
         if _thread.family is None or _thread.family.uses.was_read:
             own_gemm = self.report.features["matmul"].enabled

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hyperacc.compat.torch import subclass
+from hyperacc.compat.torch import modes, subclass
 from hyperacc.ops.transformer.linear_cross_entropy.chunks import Term
 
 aten = torch.ops.aten
@@ -104,7 +104,7 @@ class Formula(NamedTuple):
 class Recipe:
     sources: tuple[Source, ...]
     formula: Formula
-    #: The sources' row at each position. It has the tensor's shape, but size 1 on `axis`, that of the classes.
+    #: The sources' row at each position. It has the tensor's shape, but size 1 on the classes' `axis`.
     rows: Tensor
     axis: int
     #: Every row of the sources, in order.
@@ -345,7 +345,8 @@ class _Deferred(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         rows = torch.arange(len(x), device=x.device).view(*leading, 1)
         recipe = Recipe((source,), Formula(lambda logits: logits[0]), rows, len(leading))
-        geometry = torch.empty((*leading, len(weight)), device="meta")
+        with modes.no_dispatch_modes():  # one that counts memory would take it for the logits
+            geometry = torch.empty((*leading, len(weight)), device="meta")
         return _make(
             family, recipe, geometry, x.dtype, lambda: nn.functional.linear(*source.term).view(geometry.shape)
         )

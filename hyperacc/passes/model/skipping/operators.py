@@ -121,6 +121,7 @@ def _decide(context: Context, site: Site, call: attention.Call) -> _Attention | 
             structure = _structure(context, call, plan)
         if structure:
             kernel.calls, kernel.backend = kernel.calls + 1, CPU
+            kernel.default_reason = "over the positions that are computed"
     elif keep is not None and not (sharing or call.p) and call.k.shape[2] == keep.shape[1]:
         plan = batch.plan(keep, None, False, rows.device)
         groups = _groups(context, site, call, plan)

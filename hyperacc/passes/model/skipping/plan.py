@@ -96,7 +96,7 @@ class Plan:
             check(grad.detach().index_select(0, self.masked))
 
     def gather(self, x: Tensor, axes: int) -> Tensor:
-        """The computed rows of x, whose first `axes` axes are the slots: [N, ...] for 1, [1, N, ...] for 2."""
+        """The computed rows of x, whose first `axes` axes are the slots, as [N, ...] or [1, N, ...]."""
         return _Gather.apply(x, self, axes)
 
     def spread(self, y: Tensor, leading: Size, check: Check) -> Tensor:
@@ -142,7 +142,7 @@ class _Spread(torch.autograd.Function):
 
 
 def slot_axes(shape: Size, batch: Size, time_major: bool) -> int:
-    """How many leading axes of a tensor with this shape hold the slots of a [B, T] batch: 2, 1, or 0 if none."""
+    """How many leading axes of this shape hold the slots of a [B, T] batch: 2, 1, or 0 if none do."""
     if len(shape) > 2 and shape[:2] == (batch[::-1] if time_major else batch):
         return 2
     return int(len(shape) == 2 and shape[0] == batch.numel())

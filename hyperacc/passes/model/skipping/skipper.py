@@ -216,8 +216,7 @@ class Skipper:
         others = [value for value in values if not isinstance(value, Tensor)]
         if not all(type(value) in _SETTINGS for value in others) or not (axes := slots_in(context, tensors)):
             return None
-        # Its logits would be spread over the padded shape, which is what `ignored_labels` avoids.
-        if interception.is_intercepted(module, "ignored_labels") and type(module) is not nn.Linear:
+        if _defers_logits(module):
             return None
 
         def call(twin: nn.Module, samples: Sequence[Tensor]) -> Any:
@@ -285,6 +284,13 @@ def _is_out_of_reach() -> bool:
 def _may_skip() -> bool:
     """A reentrant checkpoint runs its forward pass without gradients, inside a custom function."""
     return (torch.is_grad_enabled() or modes.in_custom_function()) and not probe.must_be_stock()
+
+
+def _defers_logits(module: nn.Module) -> bool:
+    """Spreading its result over the padded shape would compute them."""
+    # At the output layer itself, `ignored_labels` has already decided to let the call through.
+    is_around_head = type(module) is not nn.Linear and interception.is_intercepted(module, "ignored_labels")
+    return is_around_head or interception.is_intercepted(module, "linear_cross_entropy")
 
 
 def _is_off(work: Pass) -> bool:

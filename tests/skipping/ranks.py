@@ -1,0 +1,49 @@
+"""A fine-tuning job on two ranks, which compares each step with stock's. Its argument is ddp or fsdp2."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import hyperacc
+from tests import clean_exit  # noqa: F401
+from tests.helpers import as_stock, assert_same, close
+from tests.skipping.jobs import batch_of, model_of
+
+
+def wrapped(model):
+    if sys.argv[1] == "ddp":
+        return torch.nn.parallel.DistributedDataParallel(model)
+    from torch.distributed.fsdp import fully_shard
+
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def step_of(model, optimizer, step):
+    batch = batch_of(2 * step + dist.get_rank(), shared=10)
+    if (step, dist.get_rank()) == (2, 1):
+        batch["labels"].fill_(-100)
+    optimizer.zero_grad()
+    output = model(**batch, num_items_in_batch=20)
+    output.loss.backward()
+    grads = [p.grad.clone() if sys.argv[1] == "ddp" else p.grad.full_tensor() for p in model.parameters()]
+    optimizer.step()
+    return (output.loss, grads, []), output.logits[batch["attention_mask"] == 1]
+
+
+dist.init_process_group("gloo")
+mesh = dist.init_device_mesh("cpu", (2,))
+models = wrapped(hyperacc.optimize(model_of("llama"), strict=True)), wrapped(model_of("llama"))
+optimizers = [torch.optim.SGD(model.parameters(), 0.02) for model in models]
+for step in range(5):
+    result, logits = step_of(models[0], optimizers[0], step)
+    expected, expected_logits = as_stock(step_of, models[1], optimizers[1], step)
+    assert_same(result, expected, 2e-4)
+    if step == 4:
+        close(logits, expected_logits, 2e-4)
+Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(hyperacc.report().to_dict()))
+dist.destroy_process_group()
