@@ -65,6 +65,17 @@ def test_sft_batches_have_the_lengths_of_the_data_set():
     assert (batches[0][1][0] != -100).nonzero().flatten().tolist() == [128, 129, 130]
 
 
+@pytest.mark.parametrize(("name", "share"), [("sft_gsm8k", 73), ("grpo", 87), ("glue", 42)])
+def test_the_other_batches_have_their_share_of_real_tokens(name, share):
+    tokens = torch.cat([WORKLOADS[name].batch_at(step)[0].flatten() for step in range(4, 16)])
+    assert round(100 * float((tokens != 0).float().mean())) == share
+
+
+def test_a_baseline_that_is_not_there_is_named(capsys):
+    assert main(["bench", "tiny", "--baseline", "nowhere"]) == 2
+    assert "no hyperacc is installed in that folder" in capsys.readouterr().err
+
+
 def test_sft_lora_trains_only_adapters_and_is_skipped_without_peft(monkeypatch):
     workload = WORKLOADS["sft_lora"]
     model = workload.model()
@@ -99,7 +110,8 @@ def test_each_contender_has_an_empty_cache_unless_one_is_given(monkeypatch):
 def test_a_row_that_release_0_1_0_saved_still_shows():
     row = {"workload": "tiny", "contender": "stock", "seconds": 0.002, "speedup": 1.0, "quartiles": [1, 1]}
     row |= {"peak_bytes": 2**20, "first_turn_seconds": 0.5, "loss_gap": 0.0}
-    assert suite.table_line("steps", row) == "| tiny | stock | 2.0 | 1.00x | 1.00-1.00 |  | 1 | 0.5 | 0e+00 |"
+    line = "| tiny | stock | 2.0 | 1.00x | 1.00-1.00 |  | 1 | 0.5 | 0e+00 |  |"
+    assert suite.table_line("steps", row) == line
 
 
 def test_a_contender_that_fails_is_named_with_its_output(monkeypatch):

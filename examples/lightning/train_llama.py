@@ -1,8 +1,8 @@
 """Fine-tunes a language model on prompts and answers, stock and then with HyperAccCallback.
 
-Each paragraph of a text is a prompt, and the next one its answer. A batch is padded to its longest row, and only
-the answers have labels. By default the model is a small, untrained Llama and the text is Python's own reference
-manual, so nothing is downloaded.
+Each paragraph of a text is a prompt, and the next one its answer. A batch is padded to its longest row, and
+only the answers have labels. By default the model is a small, untrained Llama and the text is Python's own
+reference manual, so nothing is downloaded.
 """
 
 import argparse
@@ -82,7 +82,7 @@ def build(arguments):
     ]
     if len(paragraphs) < 2:
         sys.exit(
-            f"{arguments.data} needs two paragraphs of {LEAST_WORDS} words or more, with a blank line between."
+            f"{arguments.data} needs two paragraphs of {LEAST_WORDS} words or more, between blank lines."
         )
     module, tokens = pretrained(arguments.model, paragraphs) if arguments.model else small_llama(paragraphs)
     examples = [example(*pair, arguments.length) for pair in itertools.pairwise(tokens)]

@@ -127,6 +127,12 @@ class Guard:
     def admits(self, call: Call) -> bool:
         return self._signature_if_admitted(call) is not None
 
+    def lets_run(self, call: Call) -> bool:
+        """Whether the caller may run the replacement's kernels itself, which then counts as a call."""
+        allowed = not self._policy.shift_compare and self.admits(call)
+        self._policy.outcome.calls += allowed
+        return allowed
+
     def leave_alone(self, reason: str) -> None:
         """Report why calls take the original path."""
         if not probe.is_running():

@@ -15,6 +15,7 @@ from torch import nn
 import hyperacc
 from tests.helpers import Mixed
 from tests.lightning_job import Module, loader, trainer
+from tests.skipping.jobs import Encoder, classify
 
 PACKAGES = (
     "torch",
@@ -105,6 +106,14 @@ def with_accelerate(spaces):
     hyperacc.undo()
 
 
+def with_padding(spaces):
+    model = hyperacc.optimize(Encoder()) if spaces else Encoder()
+    classify()(model, 0).backward()
+    if spaces:
+        spaces.look()
+    hyperacc.undo()
+
+
 def with_lightning(spaces):
     if not spaces:
         module = Module(build)
@@ -119,7 +128,7 @@ def with_lightning(spaces):
 
 
 if __name__ == "__main__":
-    ways = with_lightning, with_accelerate, with_flags
+    ways = with_lightning, with_accelerate, with_flags, with_padding
     for way in ways:
         way(None)  # the libraries import lazily, and patch one another
     spaces, left = Namespaces(), set()

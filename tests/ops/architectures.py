@@ -120,7 +120,7 @@ def check(model, call, tolerance=2e-4):
 
 
 def check_padded(model):
-    """Trains on padded batches with a system prompt beside stock, and returns the features that left rows out."""
+    """Trains beside stock on padded batches with a system prompt. Returns the features that skipped rows."""
     with mock.patch.object(timing, "time_share", return_value=0.5), mock.patch.object(flash, "MIN_SCORES", 1):
         pair = follows(model, own_loss(shared=8), steps=2, tolerance=3e-4, all=True, log_level="ERROR")
         pair.follow(own_loss(side="left"), steps=2, tolerance=3e-4)

@@ -35,7 +35,7 @@ def with_lora(model, dropout=0.0, **settings):
 
 
 def batch_of(step, side="right", rows=4, shared=0, pad=0):
-    """Each step has other lengths. A sequence has labels on its second half, and `shared` tokens in common."""
+    """Each step has other lengths. Sequences begin with `shared` equal tokens, and end with labels."""
     generator = torch.Generator().manual_seed(step)
     length = 14 + step % 5 + shared
     tokens = torch.randint(3, 96, (rows, length), generator=generator)

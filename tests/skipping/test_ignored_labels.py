@@ -107,6 +107,22 @@ def test_losses_that_the_script_computes(name, half):
     assert feature("ignored_labels")["calls"] == 2
 
 
+@pytest.mark.parametrize("name", ["none", "gathered", "less logsumexp"])
+def test_several_chunks_of_which_backward_reuses_some(name):
+    def loss_of(model, step):
+        batch = batch_of(step, rows=40)
+        loss = LAZY[name](model(batch["input_ids"]), batch["labels"])
+        loss.backward(retain_graph=True)
+        return loss
+
+    follows(Small(), loss_of, tolerance=1e-5, ignored_labels=True)
+
+
+def test_an_inner_layer_as_wide_as_the_vocabulary_is_no_head():
+    follows(model_of("phi3", pad_token_id=0), own_loss(), **ALONE, gated_mlp=True)
+    assert feature("gated_mlp")["calls"] == 3 * 2
+
+
 def written_to(z, y):
     z[..., 0] = -30
     return flat(z.div_(2), y)

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from hyperacc.hardware import native
 from hyperacc.ops.layers.attention import flash
-from hyperacc.passes.model.skipping import rowwise
+from hyperacc.passes.model.skipping import rows, rowwise
 from hyperacc.passes.model.skipping.plan import Plan
 from hyperacc.passes.model.skipping.prefixes import first_rows
 from hyperacc.tools.bench import memory
@@ -62,6 +63,26 @@ def test_a_layer_on_compact_rows_gives_every_kept_slot_its_value(seed, batch, le
     agree(
         through(compactly), through(lambda x: x * 2), table, tolerance=1e-5 if dtype.itemsize == 4 else 1e-1
     )
+
+
+@given(seeds, sizes, sizes, st.sampled_from([1, 7, 16, 1100]), st.sampled_from(list(native.DTYPES)))
+def test_the_row_kernels(seed, outer, inner, width, dtype):
+    torch.manual_seed(seed)
+    x, count = torch.randn(outer, 3, inner, width).to(dtype).transpose(1, 2), outer * inner
+    sources, targets = torch.randint(count, (12,)), torch.randint(5, (12,)).sort().values
+    expected = torch.zeros(5, 3, width).double().index_add(0, targets, x.flatten(0, 1)[sources].double())
+    assert rows.has_kernel(x)
+    result = rows.sum_into(x.new_full((1, 5, 3, width), torch.nan), x, sources, targets)
+    close(result[0].double(), expected, 2 * torch.finfo(dtype).eps)
+
+    x.mul_(0)  # zeros of both signs
+    every = torch.arange(count)
+    assert rows.are_known_zero(x, every) and rows.are_equal(x, every, every)
+    x.abs_()[-1, -1, -1, -1] = torch.finfo(dtype).tiny
+    assert not rows.are_known_zero(x, every) and rows.are_known_zero(x, every[:-1])
+    assert rows.are_equal(x, every, every.flip(0)) == (count == 1)
+    with pytest.raises(IndexError):
+        rows.are_known_zero(x, every + 1)
 
 
 @pytest.mark.parametrize(("small", "large"), [((64, 32), (1024, 32)), ((2, 2000), (2, 32000))])

@@ -16,9 +16,18 @@ _GUARD_POINTER = Private("torch._C", "_set_throw_on_mutable_data_ptr").get(lambd
 as_base_class = Private("torch._C", "DisableTorchFunctionSubclass", "ignored_labels").get(nullcontext)
 #: The operators behind `log_softmax`, `to` and a copying `reshape`.
 LOG_SOFTMAX, TO_COPY, UNSAFE_VIEW = (
-    Private("torch", f"ops.aten.{name}", "model").get()
+    Private("torch", f"ops.aten.{name}.default", "ignored_labels").get()
     for name in ("_log_softmax", "_to_copy", "_unsafe_view")
 )
+_PRIVATE_OPERATORS = {"_softmax", "_log_softmax", "_to_copy", "_unsafe_view", "_fused_rms_norm"}
+for _name in _PRIVATE_OPERATORS:  # without one, a layer that uses its successor only counts as mixing rows
+    Private("torch", f"ops.aten.{_name}", since="2.9")
+
+
+def name_of(op: Any) -> str:
+    """An ATen operator's name, without the underscore of those private ones that we know."""
+    name = op.overloadpacket.__name__
+    return name[1:] if name in _PRIVATE_OPERATORS else name
 
 
 def without_storage(cls: type, like: Tensor, dtype: torch.dtype, device: torch.device) -> Any:

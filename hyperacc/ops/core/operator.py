@@ -150,7 +150,7 @@ class Operator:
         torch.library.register_fake(f"hyperacc::{name}", fake, lib=_library)
         return getattr(torch.ops.hyperacc, name).default
 
-    def _kernels(self, device: torch.device) -> ModuleType | Kernels:
+    def kernels(self, device: torch.device) -> ModuleType | Kernels:
         return self.module("gpu") if device_backend(device) == TRITON else self.cpu
 
     def _fake_forward(self, *arguments: Any) -> Tensor | Tensors:
@@ -159,7 +159,7 @@ class Operator:
 
     def _forward(self, *arguments: Any) -> Tensor | Tensors:
         outputs = self._allocate(*arguments)
-        self._kernels(arguments[0].device).forward(outputs, *arguments)
+        self.kernels(arguments[0].device).forward(outputs, *arguments)
         return outputs if self._stash else outputs[0]
 
     def _fake_backward(
@@ -170,7 +170,7 @@ class Operator:
     def _backward(
         self, grad: Tensor, stash: list[Tensor], needs: list[bool], *arguments: Any
     ) -> list[Tensor]:
-        found = self._kernels(grad.device).backward(grad, stash, needs, *arguments)
+        found = self.kernels(grad.device).backward(grad, stash, needs, *arguments)
         return [cast(Tensor, found[index]) for index, needed in enumerate(needs) if needed]
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -62,6 +62,17 @@ REDUCTIONS = ("mean", "sum", "none")
 _operator = Operator("cross_entropy", reference, allocate, cpu, stash=1)
 
 
+def into_gradient(
+    logits: Tensor, target: Tensor, grad: Tensor, ignore_index: int, smoothing: float
+) -> Tensor:
+    """The rows' losses. Contiguous logits, for which there is a kernel, become their own gradient."""
+    kernels, settings = _operator.kernels(logits.device), (ignore_index, smoothing)
+    losses, stats = allocate(logits, target, *settings)
+    kernels.forward((losses, stats), logits, target, *settings)
+    kernels.backward(grad, (stats,), None, logits, target, *settings, reuse=True)
+    return losses
+
+
 def check(rows: torch.Size, target: Tensor, reduction: str, label_smoothing: float) -> None:
     if target.dtype != torch.int64 or target.shape != rows:
         raise ValueError(f"target must be int64 of shape {list(rows)}, got {described(target)}")

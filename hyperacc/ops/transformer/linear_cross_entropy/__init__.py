@@ -158,7 +158,9 @@ def linear_cross_entropy(
 
     if not can_chunk:
         return losses([torch.nn.functional.linear(x, weight, bias)], target)
-    scoring = Scoring(losses, is_summed, is_summed and now, own_gemm=own_gemm, is_wasteful=not has_kernel)
+    scoring = Scoring(
+        losses, is_summed=is_summed, is_eager=is_summed and now, own_gemm=own_gemm, is_wasteful=not has_kernel
+    )
     result = in_chunks(scoring, [Term(rows, weight, bias)], labels)
     if is_summed:
         return normalize(result, target, ignore_index, reduction, num_items_in_batch)

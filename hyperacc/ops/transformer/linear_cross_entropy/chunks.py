@@ -17,6 +17,9 @@ from hyperacc.ops.layers.matmul import gemm
 Part = slice | Tensor
 #: The most values in a chunk of logits, and in a temporary block of the weight's gradient.
 _MOST_LOGITS, _MOST_IN_BLOCK = 1 << 27, 1 << 24
+#: Backward reuses chunks of forward's logits only up to this many values in all, and this many in a row for
+#: each feature of its input, which is about what two layers of a transformer keep.
+_MOST_KEPT, _MOST_KEPT_FOR_A_FEATURE = 1 << 24, 32
 
 
 class Term(NamedTuple):
@@ -140,10 +143,15 @@ def _picked(term: Term, columns: Tensor) -> Tensor:
 class Scoring:
     #: `score(logits, target)` gives a number for each row, from each term's logits for those rows.
     score: Callable[[Sequence[Tensor], Tensor], Tensor]
+    #: For one term, `in_place(logits, target, grad)` gives the same numbers, and turns the logits into their
+    #: gradient. Or it returns None.
+    in_place: Callable[[Tensor, Tensor, Tensor], Tensor | None] = lambda *_: None
     #: The result is the sum over the rows.
     is_summed: bool = False
     #: For a sum: compute its gradients on the way. Otherwise backward computes the logits again.
     is_eager: bool = False
+    #: Backward may reuse forward's logits, where those are small.
+    may_keep: bool = False
     #: `score` gets only the logit of each row's target, as [rows, 1].
     picks: bool = False
     own_gemm: bool = True
@@ -162,9 +170,17 @@ def as_terms(tensors: Sequence[Any]) -> list[Term]:
 
 
 def _sweep(
-    scoring: Scoring, target: Tensor, tensors: Sequence[Any], needs: Sequence[bool], grad: Tensor | None
+    scoring: Scoring,
+    target: Tensor,
+    tensors: Sequence[Any],
+    needs: Sequence[bool],
+    grad: Tensor | None,
+    kept: dict[int, list[Tensor]] | None = None,
 ) -> tuple[Tensor, list[Any]]:
-    """The rows' scores, and the gradients that `needs` asks for. Without `grad`, those of their sum."""
+    """The rows' scores, and the gradients that `needs` asks for. Without `grad`, those of their sum.
+
+    Forward leaves chunks of logits in `kept`, by their first row, and backward takes them out.
+    """
     totals = [
         t.new_empty(t.shape, dtype=_wide(t)) if need else None for t, need in zip(tensors, needs, strict=True)
     ]
@@ -176,38 +192,68 @@ def _sweep(
     # A chunk's graph is not the job's, so its hooks for saved tensors must not see it.
     unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
     with torch.autocast("cpu" if target.is_meta else target.device.type, enabled=False), unhooked:
-        for part in _parts(scoring, tensors, grad):
-            logits = [projection.logits(part).requires_grad_(any(needs)) for projection in projections]
-            with torch.enable_grad():
-                found = scoring.score(logits, target[part])
-            scores.append(found.detach())
-            if any(needs):
+        for start, part in _parts(scoring, tensors, grad, bool(kept)):
+            if kept and start in kept:
+                logits = [t if isinstance(part, slice) else t[part - start] for t in kept.pop(start)]
+            else:
+                logits = [projection.logits(part) for projection in projections]
+            wanted = target[part]
+            if not any(needs):
+                scores.append(scoring.score(logits, wanted))
+                if kept is not None and start:  # not the first, so that the logits never exist whole
+                    kept[start] = logits
+            else:
                 # For a sum, not a mean, whose gradient would underflow in float16.
-                weights = torch.ones_like(found) if grad is None else grad[part].to(found.dtype)
-                grads = list(torch.autograd.grad(found, logits, weights))
-                del logits, found  # before the products make their temporaries
+                weights = torch.ones_like(wanted, dtype=_wide(logits[0])) if grad is None else grad[part]
+                scores.append(_turn_into_gradients(scoring, logits, wanted, weights))
                 for projection in projections:
-                    projection.add_gradient(part, grads.pop(0))
+                    projection.add_gradient(part, logits.pop(0))
+            del logits  # before the next chunk's are made
     for projection in projections:
         projection.finish()
     return torch.cat(scores) if scores else tensors[0].new_empty(0, dtype=_wide(tensors[0])), totals
 
 
-def _parts(scoring: Scoring, tensors: Sequence[Any], grad: Tensor | None) -> list[Part]:
+def _turn_into_gradients(scoring: Scoring, logits: list[Tensor], target: Tensor, grad: Tensor) -> Tensor:
+    """A chunk's scores. Each term's logits in the list are replaced by their gradient."""
+    if (scores := scoring.in_place(logits[0], target, grad)) is not None:
+        return scores
+    with torch.enable_grad():
+        scores = scoring.score([t.requires_grad_() for t in logits], target)
+    logits[:] = torch.autograd.grad(scores, logits, grad.to(scores.dtype))
+    return scores.detach()
+
+
+def _parts(
+    scoring: Scoring, tensors: Sequence[Any], grad: Tensor | None, as_in_forward: bool
+) -> list[tuple[int, Part]]:
+    """Each chunk's rows, after the row at which it would begin if none were left out."""
     x, weight = tensors[:2]
     step = max(1, len(x) if scoring.picks else rows_at_a_time(x, weight) // (2 if scoring.is_wasteful else 1))
+    starts = range(0, len(x), step)
     # On an accelerator, counting the rows would make the host wait.
     if grad is not None and grad.is_cpu and len(live := grad.nonzero().flatten()) < len(x):
         scoring.skipped(len(x) - len(live))
-        return list(live.tensor_split(-(-len(live) // step))) if len(live) else []
-    return [slice(start, start + step) for start in range(0, len(x), step)]
+        parts = (
+            [live[(start <= live) & (live < start + step)] for start in starts]
+            if as_in_forward
+            else live.split(step)
+        )
+        return [(start, part) for start, part in zip(starts, parts, strict=False) if len(part)]
+    return [(start, slice(start, start + step)) for start in starts]
+
+
+def _are_small(x: Tensor, weight: Tensor) -> bool:
+    """Whether the logits weigh too little to be worth computing twice."""
+    return len(x) * len(weight) <= _MOST_KEPT and len(weight) <= _MOST_KEPT_FOR_A_FEATURE * x.shape[1]
 
 
 class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, scoring: Scoring, target: Tensor, *tensors: Any) -> Tensor:
         needs = ctx.needs_input_grad[2:] if scoring.is_eager else [False] * len(tensors)
-        scores, totals = _sweep(scoring, target, tensors, needs, None)
+        ctx.kept = {} if scoring.may_keep and any(ctx.needs_input_grad) and _are_small(*tensors[:2]) else None
+        scores, totals = _sweep(scoring, target, tensors, needs, None, ctx.kept)
         # bfloat16 has float32's range, so it can be rounded before it is scaled.
         narrow = tensors[0].dtype == torch.bfloat16
         ctx.totals = [t.bfloat16() if narrow and t is not None else t for t in totals] if any(needs) else None
@@ -218,14 +264,16 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        totals, ctx.totals = ctx.totals, None  # a second backward pass computes them again
+        # A second backward pass computes them again.
+        totals, kept, ctx.totals, ctx.kept = ctx.totals, ctx.kept, None, None
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         (target, *tensors), needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
         if torch.is_grad_enabled() or is_batched(grad):
             return None, None, *_through_autograd(ctx.scoring, target, tensors, needs, grad)
         if totals is None:
-            _, totals = _sweep(ctx.scoring, target, tensors, needs, None if ctx.scoring.is_summed else grad)
+            weights = None if ctx.scoring.is_summed else grad
+            _, totals = _sweep(ctx.scoring, target, tensors, needs, weights, kept)
         grads = []
         for t, total in zip(tensors, totals, strict=True):
             if total is not None and ctx.scoring.is_summed:

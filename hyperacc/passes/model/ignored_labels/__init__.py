@@ -28,15 +28,16 @@ _LONGEST_PAUSE = 256
 def _heads(model: nn.Module) -> list[nn.Linear]:
     """The Linear layers that give a score for each token of a vocabulary."""
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
     tied = {id(p) for table in tables for p in table.parameters()}
-    consumed = {layer.in_features for layer in layers}
+    consumed = {layer.in_features for layer in layers.values()}
     found = []
-    for layer in layers:
+    for position, (name, layer) in enumerate(layers.items(), start=1):
         matches = any(abs(layer.out_features - table.num_embeddings) <= _SLACK for table in tables)
-        # A table of positions may be as long as the model is wide.
         is_tied = any(id(p) in tied for p in layer.parameters())
-        is_final = layer is layers[-1] or layer.out_features not in consumed or is_tied
+        # A table may be as long as an inner layer is wide. Such a layer feeds another, or is in a block.
+        is_inner = layer.out_features in consumed or any(map(str.isdigit, name.split(".")))
+        is_final = position == len(layers) or is_tied or not is_inner
         if matches and is_final and type(layer).forward is nn.Linear.forward and layer.out_features > _SLACK:
             found.append(layer)
     return found

@@ -29,7 +29,7 @@ _RAW_ACCESS = {
 #: These ask for the gradient of a tensor.
 _WATCHERS = {"register_hook", "retain_grad", "grad", "backward"}
 _SAME_VALUES = {aten.alias.default, aten.detach.default, aten.clone.default}
-_RESHAPES = {aten.view.default, subclass.UNSAFE_VIEW.default, aten.unsqueeze.default, aten.squeeze.dim}
+_RESHAPES = {aten.view.default, subclass.UNSAFE_VIEW, aten.unsqueeze.default, aten.squeeze.dim}
 _SELECTIONS = {
     aten.slice.Tensor,
     aten.select.int,
@@ -100,6 +100,10 @@ class Formula(NamedTuple):
     before_log_softmax: Formula | None = None
 
 
+#: The logits of one source, as they are.
+UNCHANGED = Formula(lambda logits: logits[0])
+
+
 @dataclass(frozen=True)
 class Recipe:
     sources: tuple[Source, ...]
@@ -119,15 +123,15 @@ class LazyLogits(Tensor):
     recipe: Recipe | None
     #: On the meta device, with its shape and strides.
     _geometry: Tensor
-    _values: Tensor | Callable[[], Tensor]
+    _contents: Tensor | Callable[[], Tensor]
 
     def values_now(self) -> Tensor:
         """Its values, outside any graph."""
-        if not isinstance(self._values, Tensor):
+        if not isinstance(self._contents, Tensor):
             kind = "cpu" if self.is_meta else self.device.type
             with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, enabled=False):
-                self._values, self.recipe = self._values(), None
-        return self._values
+                self._contents, self.recipe = self._contents(), None
+        return self._contents
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -144,7 +148,7 @@ class LazyLogits(Tensor):
             return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         with subclass.as_base_class():
             lazies = _lazy_in([args, kwargs])
@@ -188,7 +192,7 @@ def _make(
     family: Family, recipe: Recipe, geometry: Tensor, dtype: torch.dtype, values: Callable[[], Tensor]
 ) -> LazyLogits:
     lazy = subclass.without_storage(LazyLogits, geometry, dtype, recipe.rows.device)
-    lazy.family, lazy.recipe, lazy._geometry, lazy._values = family, recipe, geometry, values
+    lazy.family, lazy.recipe, lazy._geometry, lazy._contents = family, recipe, geometry, values
     family.members[id(lazy)] = lazy
     return lazy
 
@@ -204,9 +208,9 @@ def _derive(op: Any, args: Any, kwargs: dict[str, Any], lazies: list[LazyLogits]
         return _rearranged(op, first, recipe, args, kwargs) if len(lazies) == 1 and args[0] is first else None
     if recipe.axis != first.dim() - 1:
         return None
-    if op is subclass.LOG_SOFTMAX.default and args[1] % first.dim() == recipe.axis:
+    if op is subclass.LOG_SOFTMAX and args[1] % first.dim() == recipe.axis:
         return _transformed(op, recipe, (first, -1, *args[2:]), kwargs)
-    stays = op is subclass.TO_COPY.default and kwargs.get("device") in (None, first.device)
+    stays = op is subclass.TO_COPY and kwargs.get("device") in (None, first.device)
     is_pointwise = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
     if (stays or is_pointwise) and not (
         _lazy_in(kwargs) or any(isinstance(v, Tensor) for v in kwargs.values())
@@ -278,7 +282,7 @@ def _transformed(op: Any, recipe: Recipe, args: Any, kwargs: dict[str, Any]) -> 
     sources: list[Source] = []
     # For each argument, how a chunk's operator gets it from the sources' logits.
     operands: list[Callable[[Sequence[Tensor]], Any]] = []
-    args, is_elementwise = list(args), op is not subclass.LOG_SOFTMAX.default
+    args, is_elementwise = list(args), op is not subclass.LOG_SOFTMAX
     for position, value in enumerate(args):
         if isinstance(value, LazyLogits):
             other = value.recipe
@@ -309,17 +313,11 @@ def _transformed(op: Any, recipe: Recipe, args: Any, kwargs: dict[str, Any]) -> 
     if not (isinstance(sample, Tensor) and sample.is_floating_point()):
         return None
     formula = Formula(apply, is_elementwise)
-    if op is subclass.LOG_SOFTMAX.default:
+    if op is subclass.LOG_SOFTMAX:
         formula = formula._replace(before_log_softmax=recipe.formula)
-    elif (
-        op is subclass.TO_COPY.default
-        and sample.dtype in (first.dtype, torch.float32)
-        and first.itemsize <= 4
-    ):
+    elif op is subclass.TO_COPY and sample.dtype in (first.dtype, torch.float32) and first.itemsize <= 4:
         formula = formula._replace(before_cast=recipe.formula.before_cast or recipe.formula)
-    is_contiguous = (
-        op is subclass.LOG_SOFTMAX.default or kwargs.get("memory_format") is torch.contiguous_format
-    )
+    is_contiguous = op is subclass.LOG_SOFTMAX or kwargs.get("memory_format") is torch.contiguous_format
     geometry = first._geometry.clone(memory_format=torch.contiguous_format if is_contiguous else None)
     result = replace(recipe, sources=tuple(sources), formula=formula)
     return _make(
@@ -344,7 +342,7 @@ class _Deferred(torch.autograd.Function):
         ctx.save_for_backward(x if ctx.needs_input_grad[4] else None, weight)
         ctx.set_materialize_grads(False)
         rows = torch.arange(len(x), device=x.device).view(*leading, 1)
-        recipe = Recipe((source,), Formula(lambda logits: logits[0]), rows, len(leading))
+        recipe = Recipe((source,), UNCHANGED, rows, len(leading))
         with modes.no_dispatch_modes():  # one that counts memory would take it for the logits
             geometry = torch.empty((*leading, len(weight)), device="meta")
         return _make(

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from hyperacc.compat.torch import modes
-from hyperacc.guard import Guard, probe
-from hyperacc.hardware.backends import autocast_dtype
-from hyperacc.ops.transformer.cross_entropy import REDUCTIONS, cross_entropy, normalize
+from hyperacc.guard import Call, Guard, probe
+from hyperacc.hardware.backends import autocast_dtype, backend_for
+from hyperacc.hardware.devices import REFERENCE
+from hyperacc.ops.transformer.cross_entropy import REDUCTIONS, cross_entropy, into_gradient, normalize
 from hyperacc.ops.transformer.cross_entropy.targets import Loss, unless_out_of_range
 from hyperacc.ops.transformer.linear_cross_entropy.chunks import Scoring, as_terms, in_chunks
 from hyperacc.outcomes import Outcome
-from hyperacc.passes.model.ignored_labels.lazy import Formula, LazyLogits, Recipe, Uses, as_plain
+from hyperacc.passes.model.ignored_labels.lazy import UNCHANGED, Formula, LazyLogits, Recipe, Uses, as_plain
 
 #: Gives the numbers of the labelled rows, and perhaps of some others, or None for all the rows.
 Labelled = Callable[[Tensor], Tensor | None]
@@ -100,7 +101,7 @@ class Scorer:
         assert isinstance(target, Tensor)
         labels = target.flatten()
         chosen = self.labelled(labels != ignore_index)
-        scoring = self._scoring(self._row_losses(formula, ignore_index, float(label_smoothing)))
+        scoring = self._row_losses(formula, ignore_index, float(label_smoothing))
         if reduction != "none":
             scoring = replace(scoring, is_summed=True, is_eager=self.is_training and torch.is_grad_enabled())
         plain = functools.partial(_RowLosses(ignore_index, True).original, label_smoothing)
@@ -126,9 +127,10 @@ class Scorer:
         if columns.is_cpu and not 0 <= int(columns.min()) <= int(columns.max()) < lazy.shape[recipe.axis]:
             return None
         if before := _before_log_softmax(formula):
-            losses = self._row_losses(before, _IGNORED, 0.0)
-            scoring = self._scoring(lambda logits, target: -losses(logits, target))
-        elif formula.is_elementwise:
+            scoring = self._row_losses(before, _IGNORED, 0.0)
+            losses = self._score(lazy, recipe, scoring, lambda z, at: -_at_columns(z, at), columns)
+            return (-losses).view(index.shape).to(lazy.dtype)
+        if formula.is_elementwise:
             scoring = Scoring(lambda logits, _: formula.apply(logits)[:, 0], picks=True)
         else:
             scoring = self._scoring(lambda logits, at: _at_columns(formula.apply(logits), at))
@@ -154,22 +156,31 @@ class Scorer:
         )
         return (result if keepdim else result.squeeze(recipe.axis)).to(lazy.dtype)
 
-    def _row_losses(
-        self, formula: Formula, ignore_index: int, smoothing: float
-    ) -> Callable[[Sequence[Tensor], Tensor], Tensor]:
-        apply, guard = (formula.before_cast or formula).apply, self.guard  # the kernel widens as it reads
+    def _row_losses(self, formula: Formula, ignore_index: int, smoothing: float) -> Scoring:
+        formula, guard = formula.before_cast or formula, self.guard  # the kernel widens as it reads
         replacement = _RowLosses(ignore_index, smoothing > 0)
 
         def losses(logits: Sequence[Tensor], target: Tensor) -> Tensor:
-            tensors = apply(logits), target
+            tensors = formula.apply(logits), target
             fused = guard.run(replacement, smoothing, *tensors) if guard and not target.is_meta else None
             return replacement.original(smoothing, *tensors) if fused is None else fused
 
-        return losses
+        def in_place(logits: Tensor, target: Tensor, grad: Tensor) -> Tensor | None:
+            call = Call(replacement, smoothing, (logits, target))
+            if (
+                formula is not UNCHANGED
+                or backend_for(logits) == REFERENCE
+                or not (guard and guard.lets_run(call))
+            ):
+                return None
+            return into_gradient(logits, target, grad.float(), ignore_index, smoothing)
+
+        return replace(self._scoring(losses), in_place=in_place)
 
     def _scoring(self, score: Callable[[Sequence[Tensor], Tensor], Tensor]) -> Scoring:
         skipped = functools.partial(self.outcome.count_rows, 0)
-        return Scoring(score, own_gemm=self.own_gemm, is_wasteful=self.guard is None, skipped=skipped)
+        is_wasteful = self.guard is None
+        return Scoring(score, may_keep=True, own_gemm=self.own_gemm, is_wasteful=is_wasteful, skipped=skipped)
 
     def _score(
         self,

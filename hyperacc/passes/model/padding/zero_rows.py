@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,7 +46,10 @@ class ZeroRows:
         #: The backward pass that was counted last, and the rows that it was counted with.
         self._pass, self._skipped = -1, 0
 
-    def __call__(self, stock: Callable[..., Tensor], /, a: Tensor, b: Tensor) -> Tensor:
+    def __call__(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
+        return self._multiply(stock, *args, **kwargs)
+
+    def _multiply(self, stock: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
         if not modes.in_backward() or torch.is_grad_enabled() or not self._fits(a, b):
             return stock(a, b)
         if (rows := _live_rows(a)) is not None:

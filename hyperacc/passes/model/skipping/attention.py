@@ -16,6 +16,7 @@ from hyperacc.hardware import native
 from hyperacc.ops.core import layout
 from hyperacc.ops.layers.attention import flash
 from hyperacc.ops.layers.bernoulli import masks
+from hyperacc.passes.model.skipping import rows
 from hyperacc.passes.model.skipping.plan import Plan
 
 #: Through torch's kernels, sequences go in this many groups of like length, if that saves enough scores.
@@ -127,16 +128,25 @@ class _FillCopies(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, plan: Plan) -> Tensor:
         ctx.plan = plan
-        result, rows = torch.empty_like(x), x.transpose(1, 2).flatten(0, 1)
-        result.transpose(1, 2).copy_(rows.index_select(0, plan.answering).unflatten(0, plan.keep.shape))
-        return result
+        return _summed(x, plan.answering, torch.arange(plan.slots, device=x.device))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        plan, rows = ctx.plan, grad.transpose(1, 2).flatten(0, 1)
-        added = rows.index_select(0, plan.copies).float()
-        merged = rows.float().index_add(0, plan.originals, added).index_fill_(0, plan.copies, 0)
-        return merged.to(grad.dtype).unflatten(0, plan.keep.shape).transpose(1, 2), None
+        originals, slots = ctx.plan.answering.sort(stable=True)
+        return _summed(grad, slots, originals), None
+
+
+def _summed(x: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
+    """`rows.sum_into` for the slots of x [B, H, T, D], whose layout the result has."""
+    result, x = torch.empty_like(x), x.transpose(1, 2)
+    if rows.has_kernel(x) and result.stride(3) == 1:
+        rows.sum_into(result.transpose(1, 2), x, sources, targets)
+    else:
+        wide = x.flatten(0, 1).float()
+        result.transpose(1, 2).copy_(
+            torch.zeros_like(wide).index_add(0, targets, wide[sources]).view(x.shape)
+        )
+    return result
 
 
 def by_our_kernel(call: Call, plan: Plan, settings: flash.Settings) -> Tensor:

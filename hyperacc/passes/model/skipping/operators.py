@@ -88,7 +88,7 @@ def scaled_dot_product_attention(stock: Stock, *args: Any, **kwargs: Any) -> Ten
         if watch:
             watch(grad.transpose(1, 2))
         if plan:
-            plan.check_masked(grad.transpose(1, 2).flatten(0, 1), found.layer.check)
+            plan.check_masked(grad.transpose(1, 2), 2, found.layer.check)
 
     if result.requires_grad:
         result.register_hook(functools.partial(pass_on, receive))
@@ -133,7 +133,7 @@ def _for_this_mask(context: Context, call: attention.Call, key: object, make: Ca
     """Every layer of a model usually gets the same mask. Only the latest is held, as some make their own."""
     mask = call.mask
     key = key, call.q.shape, call.k.shape, call.causal, call.scale, mask is None or version_counter(mask)
-    recent = context.batch.once("masks", list)
+    recent: list[tuple[Tensor | None, object, Any]] = context.batch.once("masks", list)
     for known, known_key, found in recent:
         if known is mask and known_key == key:
             return found

@@ -10,6 +10,7 @@ import torch
 from torch import Size, Tensor
 
 from hyperacc.compat.torch.modes import is_batched
+from hyperacc.passes.model.skipping import rows
 
 #: Gets the gradient of the masked slots.
 Check = Callable[[Tensor], None]
@@ -82,18 +83,23 @@ class Plan:
         """For each slot, its original, which is itself unless it is a copy."""
         return self._on_device(self._original)
 
+    @functools.cached_property
+    def by_source(self) -> tuple[Tensor, Tensor]:
+        """The kept slots in the order of the compact rows that answer for them, and those rows."""
+        kept = self._slots_where(self._kept)
+        sources, order = self.source[kept].sort(stable=True)
+        return kept[order], sources
+
     def has_true_copies(self, x: Tensor, axes: int) -> Tensor:
         """Whether each copy equals its original, in a tensor whose first `axes` axes are the slots."""
-        x = x.detach().flatten(0, axes - 1)
-        copies, originals = x.index_select(0, self.copies), x.index_select(0, self.originals)
-        return (
-            torch.tensor(copies.equal(originals), device="cpu") if x.is_cpu else (copies == originals).all()
-        )
+        return rows.are_equal(_with_two_axes(x.detach(), axes), self.copies, self.originals)
 
-    def check_masked(self, grad: Tensor, check: Check) -> None:
-        """Pass on the masked rows of a gradient [slots, ...]."""
+    def check_masked(self, grad: Tensor, axes: int, check: Check) -> None:
+        """Pass on the masked rows of a gradient, unless they are known to be zero."""
         if self.masked_count and not is_batched(grad):
-            check(grad.detach().index_select(0, self.masked))
+            grad = _with_two_axes(grad.detach(), axes)
+            if not rows.are_known_zero(grad, self.masked):
+                check(grad.flatten(0, 1).index_select(0, self.masked))
 
     def gather(self, x: Tensor, axes: int) -> Tensor:
         """The computed rows of x, whose first `axes` axes are the slots, as [N, ...] or [1, N, ...]."""
@@ -102,6 +108,10 @@ class Plan:
     def spread(self, y: Tensor, leading: Size, check: Check) -> Tensor:
         """The inverse of `gather`, to a tensor that begins with the axes `leading`."""
         return _Spread.apply(y, self, leading, check)
+
+
+def _with_two_axes(x: Tensor, axes: int) -> Tensor:
+    return x if axes == 2 else x[None]
 
 
 def _take(x: Tensor, axes: int, index: Tensor, leading: tuple[int, ...]) -> Tensor:
@@ -119,8 +129,13 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        padded = grad.flatten(0, ctx.axes - 1).index_select(0, ctx.plan.source)
-        return padded.index_fill_(0, ctx.plan.others, 0).view(ctx.shape), None, None
+        plan, grad = ctx.plan, _with_two_axes(grad, ctx.axes)
+        if rows.has_kernel(grad):
+            padded = grad.new_empty((1, plan.slots, *grad.shape[2:]))
+            rows.sum_into(padded, grad, torch.arange(plan.count, device=grad.device), plan.rows)
+        else:
+            padded = grad[0].index_select(0, plan.source).index_fill_(0, plan.others, 0)
+        return padded.view(ctx.shape), None, None
 
 
 class _Spread(torch.autograd.Function):
@@ -131,8 +146,12 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        plan, grad = ctx.plan, grad.flatten(0, ctx.axes - 1)
-        plan.check_masked(grad, ctx.check)
+        plan, grad = ctx.plan, _with_two_axes(grad, ctx.axes)
+        plan.check_masked(grad, 2, ctx.check)
+        if rows.has_kernel(grad):
+            compact = rows.sum_into(grad.new_empty((1, plan.count, *grad.shape[2:])), grad, *plan.by_source)
+            return compact.view(ctx.shape), None, None, None
+        grad = grad.flatten(0, 1)
         compact = grad.index_select(0, plan.rows)
         if plan.copy_count:
             wide = torch.promote_types(grad.dtype, torch.float32)  # a row may have a thousand copies

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Size, Tensor
@@ -53,7 +54,7 @@ def _blank_tensors(x: Tensor) -> list[Tensor]:
         if node is not None and node not in seen:
             seen.add(node)
             nodes += [earlier for earlier, _ in node.next_functions]
-            leaf = getattr(node, "variable", None)
+            leaf: Any = getattr(node, "variable", None)
             if type(leaf) in (Tensor, torch.nn.Parameter) and leaf.dim() > 1 and _has_storage(leaf):
                 found.append(~leaf.detach()[:: max(1, len(leaf) // 4)].any())
     return found

@@ -27,27 +27,16 @@ _LEADING, _ROWS = (3, 7), 21
 #: The rows of the second run, which has another shape and order.
 _SOME = [17, 2, 9, 20, 4]
 
-_LIKE_POINTWISE = {"_to_copy", "clone", "detach", "alias", "copy_", "empty_like", "zeros_like", "ones_like"}
-_VIEWS = {"view", "_unsafe_view", "unsqueeze", "squeeze", "expand"}
+_LIKE_POINTWISE = {"to_copy", "clone", "detach", "alias", "copy_", "empty_like", "zeros_like", "ones_like"}
+_VIEWS = {"view", "unsafe_view", "unsqueeze", "squeeze", "expand"}
 #: They work along the axes of their argument `dim`.
 _ALONG_AXES = {
-    *(
-        "mean",
-        "sum",
-        "amax",
-        "amin",
-        "max",
-        "min",
-        "var",
-        "std",
-        "var_mean",
-        "linalg_vector_norm",
-        "logsumexp",
-    ),
-    *("_softmax", "_log_softmax", "glu", "topk", "slice", "select", "split", "split_with_sizes", "unbind"),
+    *("mean", "sum", "amax", "amin", "max", "min", "var", "std", "var_mean"),
+    *("linalg_vector_norm", "logsumexp"),
+    *("softmax", "log_softmax", "glu", "topk", "slice", "select", "split", "split_with_sizes", "unbind"),
     *("cat", "stack"),
 }
-_NORMS = {"native_layer_norm", "_fused_rms_norm"}
+_NORMS = {"native_layer_norm", "fused_rms_norm"}
 _PRODUCTS = {"mm": 0, "addmm": 1}
 
 
@@ -107,7 +96,7 @@ class _Trace(modes.OwnDispatchMode):
             raise _Refused
         self.used.update(map(id, given))
         result = op(*args, **kwargs)
-        results, name = _tensors_in(result), op.overloadpacket.__name__
+        results, name = _tensors_in(result), subclass.name_of(op)
         if not op.is_view or id(given[0]) in self._made:
             self._made.update((id(t), t) for t in results)
         if any(map(self.holds_rows, given)) and not self.routes:
@@ -123,7 +112,7 @@ class _Trace(modes.OwnDispatchMode):
         return result
 
     def _keeps_rows(self, op: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> bool:
-        name, axes = op.overloadpacket.__name__, _row_axes(result)
+        name, axes = subclass.name_of(op), _row_axes(result)
         given = _tensors_in([*args, *kwargs.values()])
         rows = [t for t in given if self.holds_rows(t)]
         if name in _VIEWS:
@@ -251,9 +240,9 @@ def _flat(values: Iterable[object]) -> list[Hashable]:
     return [value if type(value) in _SCALARS else id(value) for value in values]
 
 
-def _settings(module: nn.Module) -> list[Hashable] | None:
+def _settings(module: nn.Module) -> list[object] | None:
     """What a verdict rests on, or None if a hook within would see compact rows. It runs at every call."""
-    found: list[Hashable] = []
+    found: list[object] = []
     parts = [module]
     for part in parts:
         if part is not module and has_hooks(part):

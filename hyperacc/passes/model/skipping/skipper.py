@@ -269,7 +269,7 @@ class Skipper:
         for time_major in orders if self.readback.is_immediate else orders[:1]:
             plan = batch.plan(keep, sharing.first_row, time_major, x.device)
             agree = [
-                _latest("copies", t, plan, lambda t=t, p=plan: p.has_true_copies(t, axes)) for t in tensors
+                _latest("copies", t, plan, functools.partial(plan.has_true_copies, t, axes)) for t in tensors
             ]
             if not self.readback.is_immediate or all(agree):
                 break
