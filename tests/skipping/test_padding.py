@@ -183,6 +183,18 @@ def test_a_teacher_under_no_grad_is_exact_everywhere():
     assert all(feature(name) == before[name] for name in ("padding", "shared_prefix", "ignored_labels"))
 
 
+def test_a_reference_model_beside_the_trained_one_changes_nothing_in_the_report():
+    pair, reference = Pair(model_of("llama")), only(model_of("llama"), padding="auto")
+
+    def loss_of(model, step):
+        with torch.no_grad():
+            baseline = reference(**batch_of(step)).loss
+        return model(**batch_of(step)).loss - baseline
+
+    pair.follow(loss_of)
+    assert (feature("padding")["reason"], skipped("padding")) == ("masked positions", masked_in([1, 2]))
+
+
 class Mixing(nn.Module):
     """Row-wise layers around one that mixes positions, and a loss on the real ones."""
 

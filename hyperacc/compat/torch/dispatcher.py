@@ -20,6 +20,7 @@ _KEYS = Private("torch._C", "DispatchKey")
 _NO_TORCH_FUNCTION = Private("torch._C", "DisableTorchFunction")
 _DESTROY = Private("torch.library", "Library._destroy")
 _CALL_AT_KEY = Private("torch._ops", "OpOverload._op_dk")
+_ROUTES = Private("torch._ops", "OpOverload._dispatch_cache")
 _choose_attention = Private("torch", "_fused_sdp_choice", "attention").get()
 _Key, _NoTorchFunction = _KEYS.get(), _NO_TORCH_FUNCTION.get()
 
@@ -78,7 +79,7 @@ def _entry(name: str, key: str) -> Kernel:
 
 
 def _register(name: str, key: str, around: Kernel, stock: Kernel) -> Callable[[], None]:
-    for needed in (_KEYS, _NO_TORCH_FUNCTION, _DESTROY, _CALL_AT_KEY):
+    for needed in (_KEYS, _NO_TORCH_FUNCTION, _DESTROY, _CALL_AT_KEY, _ROUTES):
         needed.require()
     _newest[name, key], entry = (around, stock), _entry(name, key)
     stop_waiting = when_imported(COMPILER, lambda _: skip_frames(entry))
@@ -90,6 +91,9 @@ def _register(name: str, key: str, around: Kernel, stock: Kernel) -> Callable[[]
     def remove() -> None:
         stop_waiting()
         library._destroy()
+        # The compiler remembers at which key it found a kernel. It would go on calling that key, which then
+        # holds a fallback that drops gradients.
+        _ROUTES.of(operator(name)).clear()
 
     return remove
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hyperacc.compat.torch import modes, subclass
+from hyperacc.compat.torch import compiler, modes, subclass
 from hyperacc.ops.transformer.linear_cross_entropy.chunks import Term
 
 aten = torch.ops.aten
@@ -134,6 +134,7 @@ class LazyLogits(Tensor):
         return self._contents
 
     @classmethod
+    @compiler.never_compiled
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         with subclass.as_base_class():
@@ -148,6 +149,7 @@ class LazyLogits(Tensor):
             return function(*args, **kwargs)
 
     @classmethod
+    @compiler.never_compiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         with subclass.as_base_class():

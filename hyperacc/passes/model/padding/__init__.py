@@ -14,6 +14,7 @@ class Padding(Skipping):
 
     def apply(self, target: nn.Module) -> None:
         self._masks = self._backward = None
+        Masks.latest_rows = 0, 0
         self.outcome.default_reason = "no mask leaves out enough positions"
         if reason := self.needs_history():
             self.outcome.note(f"backward only: {reason}")
@@ -24,7 +25,7 @@ class Padding(Skipping):
             self.edits.on_undo(lambda: setattr(skipper, "masks", None))
         # On an accelerator, counting the rows of each product would make the host wait.
         if self.device.is_host:
-            self._backward = Override(self.name, "mm", ZeroRows(self, self._masks))
+            self._backward = Override(self.name, "mm", ZeroRows(self))
             self.edits.on_undo(self._backward.remove)
             self._backward.install()
         self.outcome.waiting = True

@@ -39,9 +39,9 @@ def _is_finite(x: Tensor) -> bool:
 class ZeroRows:
     """Serves `mm` on CPU."""
 
-    def __init__(self, work: Pass, masks: Masks | None) -> None:
+    def __init__(self, work: Pass) -> None:
         self.has_served = False
-        self._outcome, self._masks = work.outcome, masks
+        self._outcome = work.outcome
         self._least_multiplies = _LEAST_MULTIPLIES if work.auto else 1
         #: The backward pass that was counted last, and the rows that it was counted with.
         self._pass, self._skipped = -1, 0
@@ -73,7 +73,7 @@ class ZeroRows:
     def _count(self, rows: int, live: int) -> None:
         """A batch counts once: by forward if that skipped rows, or else by the product that skipped least."""
         self.has_served, outcome = True, self._outcome
-        offered, masked = self._masks.latest_rows if self._masks else (0, 0)
+        offered, masked = Masks.latest_rows
         if masked or not live:
             return
         if self._pass != modes.graph_task_id():

@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Size, Tensor
@@ -85,6 +85,9 @@ def _reading(real: Tensor, labels: Sequence[Tensor]) -> tuple[Tensor, Hashable]:
 
 
 class Masks:
+    #: The slots of the latest batch of any model, and how many of them its forward pass left out.
+    latest_rows: ClassVar[tuple[int, int]] = 0, 0
+
     def __init__(self, work: Pass, readback: Readback) -> None:
         self.work, self._readback = work, readback
         self._evidence: dict[Hashable, Evidence] = {}
@@ -94,8 +97,6 @@ class Masks:
         self._has_refuted = False
         #: For each attention: whether its mask has hidden the keys outside each sequence's kept span.
         self.hides_keys: dict[Site, bool] = {}
-        #: The latest batch's slots, and how many of them its forward pass left out.
-        self.latest_rows = 0, 0
 
     def claims(
         self, batch: Batch, outer: Sequence[Claim], site: Site, training: bool, tensors: dict[str, Tensor]
@@ -183,7 +184,8 @@ class Masks:
 
     def after_step(self) -> None:
         outcome = self.work.outcome
-        if outcome.watching and all(evidence.is_refuted for evidence in self._evidence.values()):
+        # A reference model, which is only called without gradients, has no evidence.
+        if outcome.watching and self._evidence and all(known.is_refuted for known in self._evidence.values()):
             outcome.watching, self._has_refuted = False, True
             outcome.note("the loss reads the masked positions, so forward computes them")
 

@@ -165,7 +165,7 @@ class Skipper:
                 outcome.calls, outcome.default_reason = outcome.calls + 1, "masked positions"
             slots, masked = (sum(pair[i] for pair in batch.masked.values()) for i in (0, 1))
             outcome.count_rows(max(slots, offered), masked)
-            self.masks.latest_rows = max(slots, offered), masked
+            Masks.latest_rows = max(slots, offered), masked
         if self.prefixes:
             sharing, outcome = batch.sharing, self.prefixes.work.outcome
             skipped = sharing.skipped if sharing and not sharing.has_failed else 0
