@@ -9,7 +9,7 @@ import torch
 from torch.utils import checkpoint
 
 from tests.helpers import ROOT, feature, needs, run
-from tests.skipping.jobs import follows, masked_in, model_of, own_loss, skipped, with_lora
+from tests.skipping.jobs import Pair, follows, masked_in, model_of, own_loss, skipped, with_lora
 
 SHARED = 10
 LOSS = own_loss(shared=SHARED)
@@ -91,6 +91,14 @@ def test_varying_lengths_cause_no_stream_of_recompiles(fresh_compiler, log):
     assert feature("compile")["status"] == "applied"
     all_acted(8)
     assert not [line for line in log if line.startswith("WARNING")]
+
+
+@needs("torch", "2.6")
+def test_a_model_that_the_script_compiles_afterwards_recompiles_without_the_idle_overrides(fresh_compiler):
+    pair = Pair(model_of("llama", num_hidden_layers=1), all=True)
+    compiled = torch.compile(pair.model, backend="aot_eager")
+    pair.follow(lambda model, step: LOSS(compiled if model is pair.model else model, step), steps=2)
+    assert all(p.grad is not None for p in pair.model.parameters())
 
 
 def test_varying_lengths_cause_no_stream_of_timings(monkeypatch):

@@ -9,7 +9,7 @@ from torch import nn
 
 import hyperacc
 from hyperacc.tools.bench import memory
-from tests.helpers import as_stock, close, feature, needs, only, ran
+from tests.helpers import as_stock, close, feature, needs, only, ran, slow
 from tests.skipping.jobs import Pair, batch_of, follows, model_of, own_loss, skipped, unlabelled, with_lora
 
 ALONE = {"ignored_labels": True, "cross_entropy": True, "padding": False, "shared_prefix": False}
@@ -207,6 +207,17 @@ def test_the_gradient_of_the_logits_can_be_retained():
         output.logits.retain_grad()
         output.loss.backward()
     close(outputs[0].logits.grad, outputs[1].logits.grad)
+
+
+@needs("torch", "2.6")
+@pytest.mark.parametrize("backend", ["aot_eager", slow("inductor")])
+def test_a_loss_that_the_script_compiles_as_one_graph(backend, fresh_compiler):
+    compiled = torch.compile(flat, backend=backend, fullgraph=True)
+
+    def loss(z, y):
+        return (flat if type(z) is torch.Tensor else compiled)(z[1:], y[1:]) + flat(z, y)
+
+    follows(Small(), with_logits(loss), steps=2, tolerance=1e-5)
 
 
 def test_backward_twice():

@@ -189,7 +189,7 @@ def test_a_reference_model_beside_the_trained_one_changes_nothing_in_the_report(
     def loss_of(model, step):
         with torch.no_grad():
             baseline = reference(**batch_of(step)).loss
-        return model(**batch_of(step)).loss - baseline
+        return model(**batch_of(step)).loss + baseline
 
     pair.follow(loss_of)
     assert (feature("padding")["reason"], skipped("padding")) == ("masked positions", masked_in([1, 2]))
@@ -242,6 +242,19 @@ def test_layers_that_mix_positions_stay_exact_as_the_padding_changes_sides(kind)
     assert skipped("padding") == (masked_in([1, 2]) if is_causal else 0)
 
 
+@needs("transformers", "5")
+@sides
+def test_a_gated_convolution_that_relies_on_zeros_at_the_padding(side):
+    follows(model_of("lfm2", layer_types=["conv", "full_attention"]), own_loss(side=side, shared=8))
+    assert skipped("padding") > 0
+
+
+@sides
+def test_a_padding_token_whose_embedding_is_zero(side):
+    follows(model_of("llama", pad_token_id=0), own_loss(side=side))
+    assert skipped("padding") == masked_in([1, 2])
+
+
 def test_a_gate_that_begins_to_mix_positions_is_caught():
     def loss_of(model, step):
         batch = batch_of(step)
@@ -270,8 +283,9 @@ def test_a_gradient_at_a_skipped_row_takes_the_feature_back(log):
     pair.follow(a_penalty_on_hidden_states)
 
 
-def test_strict_raises_then():
-    pair = follows(model_of("llama"), own_loss(), steps=2)
+@pytest.mark.parametrize("pad", [None, 0])
+def test_strict_raises_then(pad):
+    pair = follows(model_of("llama", pad_token_id=pad), own_loss(), steps=2)
     with pytest.raises(hyperacc.StrictError, match="padding: taken back: in step 3"):
         one_step(pair.model, a_penalty_on_hidden_states, 2)
 

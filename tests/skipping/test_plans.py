@@ -42,9 +42,10 @@ def test_each_distinct_prefix_has_one_first_row(seed, batch, length):
 )
 def test_a_layer_on_compact_rows_gives_every_kept_slot_its_value(seed, batch, length, width, major, dtype):
     keys, keep = random_batch(seed, batch, length)
-    plan = Plan(keep, first_rows(keys), major, CPU)
+    one_more = seed % 2 == 1 and not keep.all()
+    plan = Plan(keep, first_rows(keys), major, CPU, computes_one_masked=one_more)
     distinct = {str(keys[b, : t + 1].tolist()) for b, t in keep.nonzero().tolist()}
-    assert plan.count == len(distinct)
+    assert plan.count == len(distinct) + one_more
     if major:
         keys, keep = keys.transpose(0, 1), keep.t()
 

@@ -11,6 +11,7 @@ from hyperacc.compat import Private
 _MAKE = Private("torch", "Tensor._make_wrapper_subclass", "ignored_labels")
 _SCHEMA = Private("torch._ops", "OpOverload._schema", "ignored_labels", "padding", "shared_prefix")
 _GUARD_POINTER = Private("torch._C", "_set_throw_on_mutable_data_ptr").get(lambda tensor: None)
+_SET_STORAGE = Private("torch", "_functionalize_unsafe_set", since="2.5").get(lambda tensor, source: None)
 
 #: A context in which torch's functions treat a subclass as a plain tensor, down to the dispatcher.
 as_base_class = Private("torch._C", "DisableTorchFunctionSubclass", "ignored_labels").get(nullcontext)
@@ -36,6 +37,14 @@ def without_storage(cls: type, like: Tensor, dtype: torch.dtype, device: torch.d
     tensor = _MAKE.require()(cls, like.shape, dtype=dtype, device=device, **geometry)
     _GUARD_POINTER(tensor)
     return tensor
+
+
+def lend_storage(tensor: Tensor, values: Tensor) -> None:
+    """Gives such an instance the memory of real values, if they are laid out as it is."""
+    with as_base_class():
+        is_alike = (tensor.stride(), tensor.storage_offset()) == (values.stride(), values.storage_offset())
+        if type(values) is Tensor and is_alike:
+            _SET_STORAGE(tensor, values)
 
 
 def written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

@@ -133,10 +133,31 @@ class LazyLogits(Tensor):
                 self._contents, self.recipe = self._contents(), None
         return self._contents
 
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        """A compiled function gets the values."""
+        self.family.compute()
+        subclass.lend_storage(self, self.values_now())  # Inductor's kernels may read the tensor itself
+        return ["_contents"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: object) -> LazyLogits:
+        values = inner["_contents"]
+        lazy = subclass.without_storage(LazyLogits, values, values.dtype, values.device)
+        lazy.family, lazy.recipe, lazy._contents = Family(lambda *_, **__: None), None, values
+        lazy.family.compute()
+        return lazy
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            with subclass.as_base_class():
+                return function(*args, **(kwargs or {}))
+        return cls._call(function, args, kwargs or {})
+
     @classmethod
     @compiler.never_compiled
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+    def _call(cls, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = getattr(function, "__name__", "")
         with subclass.as_base_class():
             first = args[0] if args and isinstance(args[0], cls) else None
             if first is not None and name in _RAW_ACCESS:

@@ -66,10 +66,17 @@ class Batch:
             self.memo[key] = make()
         return self.memo[key]
 
-    def plan(self, keep: Tensor, first_row: Tensor | None, time_major: bool, device: torch.device) -> Plan:
+    def plan(
+        self,
+        keep: Tensor,
+        first_row: Tensor | None,
+        time_major: bool,
+        device: torch.device,
+        computes_one_masked: bool = False,
+    ) -> Plan:
         """The tensors must be the same objects at each call."""
-        key = id(keep), first_row is None, time_major, device
-        return self.once(key, lambda: Plan(keep, first_row, time_major, device))
+        settings = time_major, device, computes_one_masked
+        return self.once((id(keep), first_row is None, settings), lambda: Plan(keep, first_row, *settings))
 
     def close(self) -> None:
         """Only the tape is needed after the forward pass."""

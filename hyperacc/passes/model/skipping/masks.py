@@ -34,6 +34,9 @@ class Evidence:
     has_layers: bool = False
     #: For each layer that has had a gradient, the values of `time_major` under which the claim held.
     layouts: dict[Site, list[bool]] = field(default_factory=dict)
+    #: The layers whose result was zero at the masked slots. A model may rely on that value although it has no
+    #: gradient: a gated convolution reads the product of two such zeros.
+    zero_results: set[Site] = field(default_factory=set)
 
     @property
     def holds(self) -> bool:
@@ -55,6 +58,8 @@ class Advice(NamedTuple):
     time_major: bool = False
     #: The claims about which this call's gradient can tell something.
     watched: tuple[Claim, ...] = ()
+    #: The masked slots must hold what the layer makes of one of them.
+    computes_one_masked: bool = False
 
 
 def _next(slots: Tensor) -> Tensor:
@@ -146,26 +151,37 @@ class Masks:
             return Advice(watched=tuple(watched))
         keeps = [keep for keep, _ in proved]
         keep = batch.once(("union", *map(id, keeps)), lambda: functools.reduce(torch.logical_or, keeps))
-        return Advice(keep, proved[0][1], tuple(watched))
+        was_zero = any(site in claim.evidence.zero_results for claim in claims)
+        return Advice(keep, proved[0][1], tuple(watched), was_zero)
 
-    def watch(self, claims: Sequence[Claim], site: Site, axes: int, grad: Tensor) -> None:
-        """Learn from the gradient of a layer's output, whose first `axes` axes are the slots."""
+    def watch(
+        self, claims: Sequence[Claim], site: Site, axes: int, is_zero: Tensor | None, grad: Tensor
+    ) -> None:
+        """Learn from the gradient of a layer's output, whose first `axes` axes are the slots.
+
+        `is_zero` tells for each slot whether the output itself was.
+        """
         if is_batched(grad) or not grad.numel():
             return
         shape, largest = grad.shape, _largest(grad.detach().reshape(math.prod(grad.shape[:axes]), -1), 1)
 
-        def receive(reached: Tensor) -> None:
-            if reached.any():  # behind a weight that starts at zero, a gradient shows nothing
+        def receive(flags: Tensor) -> None:
+            if flags[0].any():  # behind a weight that starts at zero, a gradient shows nothing
                 for claim in claims:
-                    self._weigh(claim, site, shape, reached)
+                    self._weigh(claim, site, shape, *flags)
 
         # Nor does one that has overflowed, as under loss scaling.
-        self._readback.later((largest > 0) & largest.isfinite().all(), receive)
+        reached = (largest > 0) & largest.isfinite().all()
+        self._readback.later(
+            torch.stack([reached, torch.zeros_like(reached) if is_zero is None else is_zero]), receive
+        )
 
-    def _weigh(self, claim: Claim, site: Site, shape: Size, reached: Tensor) -> None:
-        evidence, masked = claim.evidence, ~claim.keep
-        possible = evidence.layouts.get(site) or layouts(shape, masked.shape)
-        held = [major for major in possible if not reached[(masked.t() if major else masked).flatten()].any()]
+    def _weigh(self, claim: Claim, site: Site, shape: Size, reached: Tensor, is_zero: Tensor) -> None:
+        evidence, masked = claim.evidence, {False: ~claim.keep.flatten(), True: ~claim.keep.t().flatten()}
+        possible = evidence.layouts.get(site) or layouts(shape, claim.keep.shape)
+        held = [major for major in possible if not reached[masked[major]].any()]
+        if any(is_zero[masked[major]].all() for major in held):
+            evidence.zero_results.add(site)
         evidence.layouts[site] = held
         evidence.is_refuted |= not held
 

@@ -86,7 +86,7 @@ def scaled_dot_product_attention(stock: Stock, *args: Any, **kwargs: Any) -> Ten
 
     def receive(grad: Tensor) -> None:
         if watch:
-            watch(grad.transpose(1, 2))
+            watch(None, grad.transpose(1, 2))
         if plan:
             plan.check_masked(grad.transpose(1, 2), 2, found.layer.check)
 

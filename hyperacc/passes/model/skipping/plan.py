@@ -20,11 +20,17 @@ class Plan:
     """Built on the host, in time linear in the slots.
 
     `keep` [B, T] is False at masked slots. `first_row` [B, T] names the first sequence that agrees with each
-    one up to that position, or is None. With `time_major`, tensors are [T, B, ...].
+    one up to that position, or is None. With `time_major`, tensors are [T, B, ...]. With
+    `computes_one_masked`, the first masked slot gets a compact row too, which answers for all of them.
     """
 
     def __init__(
-        self, keep: Tensor, first_row: Tensor | None, time_major: bool, device: torch.device
+        self,
+        keep: Tensor,
+        first_row: Tensor | None,
+        time_major: bool,
+        device: torch.device,
+        computes_one_masked: bool = False,
     ) -> None:
         self.keep, self._device = keep, device
         batch, length = keep.shape
@@ -40,6 +46,13 @@ class Plan:
         self.slots, self.count = batch * length, int(self.computed.sum())
         self.masked_count = self.slots - int(keep.sum())
         self.copy_count = self.slots - self.count - self.masked_count
+        #: The compact row that answers for masked slots.
+        self._filler = 0
+        if computes_one_masked and self.masked_count:
+            first = int(self._kept.byte().argmin())
+            self._computed = self._computed.clone()
+            self._computed[first], self._filler = True, int(self._computed[:first].sum())
+            self.count += 1
 
     def _on_device(self, index: Tensor) -> Tensor:
         return index.to(self._device, non_blocking=True)
@@ -73,10 +86,10 @@ class Plan:
     def source(self) -> Tensor:
         """The compact row that answers for each slot.
 
-        Masked slots get the first. Zeros could turn into NaN in a later layer, and would hide a loss such as
+        Masked slots get one too. Zeros could turn into NaN in a later layer, and would hide a loss such as
         `x.square()` from the check of the gradient.
         """
-        return self._on_device((self._computed.cumsum(0) - 1)[self._original] * self._kept)
+        return self._on_device((self._computed.cumsum(0) - 1)[self._original].where(self._kept, self._filler))
 
     @functools.cached_property
     def answering(self) -> Tensor:

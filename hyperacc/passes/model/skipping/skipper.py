@@ -42,8 +42,8 @@ class Layer(NamedTuple):
     #: None if it computes every slot.
     plan: Plan | None
     check: Check
-    #: Gets the gradient of its output, where that is evidence.
-    watch: Callable[[Tensor], None] | None
+    #: Gets which slots of its output are zero, and its gradient, where that is evidence.
+    watch: Callable[[Tensor | None, Tensor], None] | None
 
 
 def has_matrix(module: nn.Module) -> bool:
@@ -245,7 +245,9 @@ class Skipper:
         if sharing := live_sharing(context.batch, advice, x, has_dropout):
             plan = self._shared_plan(context.batch, sharing, advice, tensors, axes)
         if plan is None and advice.keep is not None:
-            plan = context.batch.plan(advice.keep, None, advice.time_major, x.device)
+            plan = context.batch.plan(
+                advice.keep, None, advice.time_major, x.device, advice.computes_one_masked
+            )
         if plan:
             self._pace.layer_saves((plan.slots - plan.count) * x.shape[-1] ** 2)
         return self.with_plan(context.batch, site, advice, plan, axes)
@@ -267,7 +269,7 @@ class Skipper:
         keep = sharing.everything if advice.keep is None else advice.keep
         orders = layouts(x.shape, keep.shape) if advice.keep is None else [advice.time_major]
         for time_major in orders if self.readback.is_immediate else orders[:1]:
-            plan = batch.plan(keep, sharing.first_row, time_major, x.device)
+            plan = batch.plan(keep, sharing.first_row, time_major, x.device, advice.computes_one_masked)
             agree = [
                 _latest("copies", t, plan, functools.partial(plan.has_true_copies, t, axes)) for t in tensors
             ]
@@ -347,7 +349,8 @@ def run_layer(context: Context, layer: Layer, function: Function, args: Any, kwa
         outputs = [y if y is None else plan.spread(y, leading, layer.check) for y in outputs]
     for y in outputs:
         if layer.watch and isinstance(y, Tensor) and y.requires_grad:
-            y.register_hook(functools.partial(pass_on, layer.watch))
+            is_zero = ~y.detach().reshape(leading.numel(), -1).any(1)
+            y.register_hook(functools.partial(pass_on, functools.partial(layer.watch, is_zero)))
     return tuple(outputs) if type(result) is tuple else outputs[0]
 
 
