@@ -291,3 +291,9 @@ def test_the_head_of_llama_3_8b_fits_in_three_and_a_half_gigabytes():
     peaks = {row["contender"]: row["peak_bytes"] for row in memory.large_head()}
     assert peaks.pop("stock") > 14e9
     assert max(peaks.values()) <= 3.5e9
+
+
+@pytest.mark.slow
+def test_a_large_vocabulary_takes_a_quarter_of_stocks_resident_memory():
+    shares = {row["contender"]: row["against_stock"] for row in memory.large_vocabulary("cpu")}
+    assert shares["default set"] <= 0.25

@@ -8,6 +8,7 @@ from torch import nn
 
 from hyperacc.hardware import native
 from hyperacc.ops.layers.attention import flash
+from hyperacc.ops.transformer.linear_cross_entropy.chunks import chunks_of
 from hyperacc.passes.model.skipping import rows, rowwise
 from hyperacc.passes.model.skipping.plan import Plan
 from hyperacc.passes.model.skipping.prefixes import first_rows
@@ -84,6 +85,14 @@ def test_the_row_kernels(seed, outer, inner, width, dtype):
     assert rows.are_equal(x, every, every.flip(0)) == (count == 1)
     with pytest.raises(IndexError):
         rows.are_known_zero(x, every + 1)
+
+
+@given(st.integers(0, 5000), st.integers(1, 600), st.integers(1, 200_000), st.booleans())
+def test_chunks_hold_each_row_once(count, width, classes, halved):
+    x, weight = (torch.empty(()).expand(size, width) for size in (count, classes))
+    chunks = [range(count)[chunk] for chunk in chunks_of(x, weight, halved)]
+    assert all(chunks)
+    assert [row for chunk in chunks for row in chunk] == list(range(count))
 
 
 @pytest.mark.parametrize(("small", "large"), [((64, 32), (1024, 32)), ((2, 2000), (2, 32000))])

@@ -21,8 +21,8 @@ from hyperacc.ops.transformer.linear_cross_entropy.chunks import (
     Projection,
     Scoring,
     Term,
+    chunks_of,
     in_chunks,
-    rows_at_a_time,
     scaled,
 )
 
@@ -67,11 +67,10 @@ def _chunked_forward(
     """`wanted` says which of the gradients of x, weight and bias to compute on the way."""
     (total, *grads), settings = outputs, (ignore_index, smoothing)
     totals = [grad if want else None for grad, want in zip(grads, wanted, strict=True)]
-    projection, step = Projection(Term(x, weight, bias), totals, own_gemm), rows_at_a_time(x, weight)
+    projection = Projection(Term(x, weight, bias), totals, own_gemm)
     total.zero_()
     with torch.autocast(x.device.type, enabled=False):
-        for start in range(0, len(x), step):
-            part = slice(start, start + step)
+        for part in chunks_of(x, weight):
             logits, labels = projection.logits(part), target[part]
             losses, stats = allocate_row_losses(logits, labels, *settings)
             kernels.forward((losses, stats), logits, labels, *settings)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -30,11 +31,15 @@ class Term(NamedTuple):
     bias: Tensor | None
 
 
-def rows_at_a_time(x: Tensor, weight: Tensor) -> int:
+def chunks_of(x: Tensor, weight: Tensor, halved: bool = False) -> list[slice]:
     """Logits about as large as the weight, and enough rows to repay each pass over that."""
     most = max(128, min(max(x.shape[1], len(x) // 16), _MOST_LOGITS // max(1, len(weight))))
-    chunks = max(1, -(-len(x) // most))
-    return max(1, -(-len(x) // chunks))
+    count = -(-len(x) // (most // 2 if halved else most))
+    # glibc cannot put an aligned block into a hole of its own size, so with equal chunks a heap that stays
+    # mapped would grow to hold all the logits. Each chunk is therefore about two rows shorter than the last.
+    taper = int(x.is_cpu and 2 * count * count <= len(x))
+    ends = [-(-len(x) * i // max(1, count)) + taper * i * (count - i) for i in range(count + 1)]
+    return [slice(start, end) for start, end in itertools.pairwise(ends)]
 
 
 def _blocks(weight: Tensor) -> Iterator[slice]:
@@ -229,18 +234,16 @@ def _parts(
 ) -> list[tuple[int, Part]]:
     """Each chunk's rows, after the row at which it would begin if none were left out."""
     x, weight = tensors[:2]
-    step = max(1, len(x) if scoring.picks else rows_at_a_time(x, weight) // (2 if scoring.is_wasteful else 1))
-    starts = range(0, len(x), step)
+    chunks = [slice(0, len(x))] if scoring.picks else chunks_of(x, weight, halved=scoring.is_wasteful)
     # On an accelerator, counting the rows would make the host wait.
-    if grad is not None and grad.is_cpu and len(live := grad.nonzero().flatten()) < len(x):
-        scoring.skipped(len(x) - len(live))
-        parts = (
-            [live[(start <= live) & (live < start + step)] for start in starts]
-            if as_in_forward
-            else live.split(step)
-        )
-        return [(start, part) for start, part in zip(starts, parts, strict=False) if len(part)]
-    return [(start, slice(start, start + step)) for start in starts]
+    if grad is None or not grad.is_cpu or len(live := grad.nonzero().flatten()) == len(x):
+        return [(chunk.start, chunk) for chunk in chunks]
+    scoring.skipped(len(x) - len(live))
+    if as_in_forward:
+        parts = [(chunk.start, live[(chunk.start <= live) & (live < chunk.stop)]) for chunk in chunks]
+    else:
+        parts = [(chunk.start, live[chunk]) for chunk in chunks]
+    return [(start, rows) for start, rows in parts if len(rows)]
 
 
 def _are_small(x: Tensor, weight: Tensor) -> bool:
