@@ -129,8 +129,14 @@ def test_malloc_is_taken_back_when_memory_runs_short(host):
 
 @pytest.mark.parametrize(
     ("later", "releases"),
-    [([1020, 1040, 1060, 1070, 1070], 1), ([1070, 1000, 1000], 2), ([1040, 1080, 1000], 2)],
-    ids=["varying lengths", "a leap", "a steady rise"],
+    [
+        ([1020, 1040, 1060, 1070, 1070], 1),
+        ([1070, 1000, 1000], 2),
+        ([1040, 1080, 1000], 2),
+        ([1070, 1000] * 6, 2),
+        ([1200, 1000] * 6, 7),
+    ],
+    ids=["varying lengths", "a leap", "a steady rise", "pages that come straight back", "beyond any bound"],
 )
 def test_malloc_gives_pages_back_only_when_on_course_for_the_bound(later, releases, host, monkeypatch):
     host(container(0.2))

@@ -83,3 +83,7 @@ def test_auto_keeps_skipping_only_where_it_measures_faster(costs, pays, monkeypa
     pair.follow(own_loss(), steps=2)
     assert (skipped("padding") > before) == pays
     assert ("measured slower" in feature("padding")["reason"]) != pays
+    hyperacc.undo()
+    monkeypatch.setattr(Remote, "costs", costs[::-1])
+    follows(model_of("llama", num_hidden_layers=1), own_loss(), steps=24, **OPTIONS)
+    assert ("measured slower" in feature("padding")["reason"]) != pays, "a later run keeps the verdict"

@@ -1,5 +1,7 @@
 """Plans and the kernels that follow them, against plain loops and float64."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -8,6 +10,7 @@ from torch import nn
 
 from hyperacc.hardware import native
 from hyperacc.ops.layers.attention import flash
+from hyperacc.ops.layers.bernoulli import masks
 from hyperacc.ops.transformer.linear_cross_entropy.chunks import chunks_of
 from hyperacc.passes.model.skipping import rows, rowwise
 from hyperacc.passes.model.skipping.plan import Plan
@@ -85,6 +88,19 @@ def test_the_row_kernels(seed, outer, inner, width, dtype):
     assert rows.are_equal(x, every, every.flip(0)) == (count == 1)
     with pytest.raises(IndexError):
         rows.are_known_zero(x, every + 1)
+
+
+@given(seeds, st.integers(1, 40), st.sampled_from([1, 33, 700, 6000]), st.booleans(), st.booleans())
+def test_some_rows_of_torchs_dropout_mask(seed, count, width, are_packed, by_torch):
+    torch.manual_seed(seed)
+    numbers = (torch.rand(count) < 0.5).nonzero().flatten()
+    ours, theirs = (torch.Generator().manual_seed(seed) for _ in range(2))
+    expected = torch.empty(count, width).bernoulli_(0.7, generator=theirs).div_(0.7)[numbers]
+    noise = torch.empty(len(numbers) if are_packed else count, width)
+    with mock.patch.object(masks, "obstacle", return_value=by_torch or masks.obstacle()):
+        masks.dropout_factors(noise, 0.3, ours, masks.Rows(numbers, count, width, are_packed))
+    assert (noise if are_packed else noise[numbers]).equal(expected)
+    assert ours.get_state().equal(theirs.get_state())
 
 
 @given(st.integers(0, 5000), st.integers(1, 600), st.integers(1, 200_000), st.booleans())

@@ -13,6 +13,9 @@ from hyperacc.passes.base import Declined, Pass
 #: Free pages are given back before resident memory exceeds what one step touches by this factor. That is
 #: as late as possible, because the next step must fault them in again.
 _BOUND = 1.1
+#: Where lengths vary, the pages are soon needed again. So a release within this many steps of the last widens
+#: the bound by this much, up to this factor.
+_SOON, _WIDENING, _WIDEST_BOUND = 10, 0.1, 1.3
 #: Shares of the job's memory that must be available to start on auto, and to go on.
 _TO_START, _TO_CONTINUE = 0.3, 0.1
 #: Optimizer state appears in the first step, so the heap has its shape after the second.
@@ -31,6 +34,9 @@ class KeepMapped(Pass):
     #: What is resident one step after a release, when only what a step touches is mapped.
     _working_set = 0
     _resident = 0
+    _bound = _BOUND
+    #: The step after which pages were last given back.
+    _released_at = 0
     _just_released = False
     _active = False
 
@@ -77,10 +83,12 @@ class KeepMapped(Pass):
             known = self._working_set or resident
             # One reading may be high only because that step's blocks were badly placed.
             self._working_set = max(known, (known + resident) // 2)
-        elif self._steps >= _SETTLING_STEPS and resident + growth > _BOUND * self._working_set:
+        elif self._steps >= _SETTLING_STEPS and resident + growth > self._bound * self._working_set:
             # The first release also lets the pages come back as huge ones, which `thp` has asked for by now.
             heap.release_holes()
-            self._just_released = True
+            if self._released_at and self._steps - self._released_at <= _SOON:
+                self._bound = min(self._bound + _WIDENING, _WIDEST_BOUND)
+            self._just_released, self._released_at = True, self._steps
             self.outcome.count("releases")
         if _available_share() < _TO_CONTINUE:
             self.edits.undo()

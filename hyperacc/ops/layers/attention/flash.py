@@ -25,7 +25,7 @@ class Settings:
     bias: Tensor | None = None
     noise: Tensor | None = None
     #: Contiguous int64 [batch, 4]: the first query, the end of the queries, and the same for the keys.
-    #: Queries outside their span give zeros, and keys outside theirs are hidden.
+    #: Queries outside their span give zeros, and keys outside theirs are hidden. `noise` is not read there.
     spans: Tensor | None = None
 
 
@@ -114,14 +114,16 @@ def reference(settings: Settings, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         scores = scores + settings.bias
     if settings.causal:
         scores = scores + scores.new_full(scores.shape[2:], -torch.inf).triu(1)
+    noise = settings.noise
     if settings.spans is not None:
         top, bottom, left, right = settings.spans.t()[:, :, None, None, None]
         rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[2:])
         inside = (top <= rows[:, None]) & (rows[:, None] < bottom) & (left <= columns) & (columns < right)
         scores = scores.masked_fill(~inside, -torch.inf)
+        noise = None if noise is None else noise.masked_fill(~inside, 0)
     blind = scores.isneginf().all(-1, keepdim=True)
     weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-    return ((weights if settings.noise is None else weights * settings.noise) @ v).to(q.dtype)
+    return ((weights if noise is None else weights * noise) @ v).to(q.dtype)
 
 
 class _Attention(torch.autograd.Function):

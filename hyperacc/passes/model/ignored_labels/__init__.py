@@ -75,6 +75,8 @@ class IgnoredLabels(Pass):
     def declines(self, target: nn.Module) -> str | None:
         if any(interception.is_intercepted(module, "linear_cross_entropy") for module in target.modules()):
             return "`linear_cross_entropy` computes the output layer"
+        if self.auto and self.device.dispatch_key is None:
+            return f"no gain is known on {self.device.kind}; set ignored_labels=True"
         return "the model is already compiled" if compiler.is_compiled(target) else None
 
     def apply(self, target: nn.Module) -> None:

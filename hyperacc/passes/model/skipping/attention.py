@@ -153,7 +153,13 @@ def by_our_kernel(call: Call, plan: Plan, settings: flash.Settings) -> Tensor:
     q, k, v = call[:3]
     if call.p:
         empty = q.new_empty((*q.shape[:3], k.shape[2]), dtype=torch.float32)
-        noise = masks.dropout_factors(empty, call.p, torch.default_generator)
+        positions, (top, bottom) = (
+            torch.arange(q.shape[2], device="cpu"),
+            _span(plan.computed).t()[:, :, None, None],
+        )
+        is_read = ((top <= positions) & (positions < bottom)).expand(q.shape[:3]).flatten()
+        wanted = masks.Rows(is_read.nonzero().flatten(), len(is_read), k.shape[2], are_packed=False)
+        noise = masks.dropout_factors(empty, call.p, torch.default_generator, wanted)
         settings = dataclasses.replace(settings, noise=noise)
         q, k, v = map(copy_on_write, (q, k, v))  # torch keeps copies, so the caller may write to these
     result = flash.attend(settings, q, k, v)

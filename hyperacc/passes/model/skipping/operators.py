@@ -56,8 +56,8 @@ def dropout(stock: Stock, x: Tensor, p: float, train: bool) -> Tensor:
         return stock(x, p, train)
     shape = plan.slots, x.numel() // plan.count
     if x.is_cpu:
-        factors = masks.dropout_factors(x.new_empty(shape), p, torch.default_generator)
-        return x * factors.index_select(0, plan.rows).view(x.shape)
+        wanted = masks.Rows(plan.rows, *shape, are_packed=True)
+        return x * masks.dropout_factors(x.new_empty(x.shape), p, torch.default_generator, wanted)
     kept = stock(x.new_ones(shape), p, train).index_select(0, plan.rows) != 0
     return x * kept.view(x.shape) * (1 / (1 - p))
 

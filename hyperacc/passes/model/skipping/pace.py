@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable
 
-from hyperacc.hardware.devices import Device
+from hyperacc.guard import Policy, timing
 
 #: Batches that skip before any is timed, and timed batches of each kind. A median of five outlasts compiling.
 _WARM_UP, _SAMPLES = 8, 5
@@ -14,8 +14,10 @@ _CLEAR_SAVING = 1 << 22
 
 
 class Pace:
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    """The verdict is remembered under `key`, which stands for the model, so that a seeded run repeats."""
+
+    def __init__(self, policy: Policy, key: object) -> None:
+        self._policy, self._key, self._device = policy, key, policy.device
         self._batches = 0
         #: By whether the batch skipped rows: its seconds, and its slots.
         self._samples: dict[bool, list[tuple[Callable[[], float], int]]] = {True: [], False: []}
@@ -29,12 +31,16 @@ class Pace:
     def allows(self) -> bool:
         """Call it once for each batch that could skip rows."""
         if self.verdict is None and min(map(len, self._samples.values())) >= _SAMPLES:
-            self.verdict = self._median(True) <= _MAX_TIME_RATIO * self._median(False)
+            key = self._key, self._samples[True][0][1].bit_length()
+            self.verdict = timing.is_faster(self._policy, key, self._device.device, self._pays)
             self._samples.clear()
         self._batches += 1
         if self.verdict is None:
             return self._batches <= _WARM_UP or self._batches % 2 == 0
         return self.verdict
+
+    def _pays(self) -> bool:
+        return self._median(True) <= _MAX_TIME_RATIO * self._median(False)
 
     def _median(self, skipped: bool) -> float:
         return statistics.median(seconds() / slots for seconds, slots in self._samples[skipped])

@@ -13,7 +13,7 @@ from torch import Size, Tensor, nn
 from hyperacc.compat.torch import compiler, modes, steps
 from hyperacc.compat.torch.modules import children_of, is_scripted
 from hyperacc.compat.torch.tensors import version_counter
-from hyperacc.guard import probe
+from hyperacc.guard import Policy, probe
 from hyperacc.hardware.backends import is_plain
 from hyperacc.passes.base import Pass
 from hyperacc.passes.model.skipping import inputs, rowwise
@@ -88,7 +88,9 @@ class Skipper:
         self.prefixes: Prefixes | None = None
         #: Called before the first batch that may skip rows.
         self.on_first_use: Callable[[], None] | None = None
-        self._verdicts, self._pace, self._steps = rowwise.Verdicts(), Pace(self.device), 0
+        policy = Policy.of(work.name, work.report, work.device, work.options, work.fault)
+        shapes = [p.shape for p in model.parameters() if not nn.parameter.is_lazy(p)]
+        self._verdicts, self._pace, self._steps = rowwise.Verdicts(), Pace(policy, shapes), 0
         recomputation.acquire(edits)
         steps.subscribe(edits, self._step_ended)
         edits.on_undo(self.readback.read)
