@@ -85,6 +85,7 @@ LAZY = {
     "cut vocabulary": lambda z, y: F.cross_entropy(z[..., :90].flatten(0, 1), y.clamp(max=89).flatten()),
     "nll": lambda z, y: F.nll_loss(z.log_softmax(-1).flatten(0, 1), y.flatten()),
     "gathered": lambda z, y: (picked(z.log_softmax(-1), y) * (y >= 0)).sum(),
+    "gathered at the padding too": lambda z, y: (picked(z.log_softmax(-1), y) * torch.rand(y.shape)).sum(),
     "gathered with a temperature": lambda z, y: (picked((z / 0.7).log_softmax(-1), y) * (y >= 0)).sum(),
     "less logsumexp": lambda z, y: ((picked(z, y) - z.logsumexp(-1)) * (y >= 0)).sum(),
     "sequence by sequence": lambda z, y: sum(map(F.cross_entropy, z, y)),
@@ -107,7 +108,7 @@ def test_losses_that_the_script_computes(name, half):
     assert feature("ignored_labels")["calls"] == 2
 
 
-@pytest.mark.parametrize("name", ["none", "gathered", "less logsumexp"])
+@pytest.mark.parametrize("name", ["none", "gathered", "gathered at the padding too", "less logsumexp"])
 def test_several_chunks_of_which_backward_reuses_some(name):
     def loss_of(model, step):
         batch = batch_of(step, rows=40)
@@ -116,6 +117,12 @@ def test_several_chunks_of_which_backward_reuses_some(name):
         return loss
 
     follows(Small(), loss_of, tolerance=1e-5, ignored_labels=True)
+
+
+@pytest.mark.parametrize("name", ["gathered", "less logsumexp"])
+def test_scores_of_which_none_has_a_gradient(name):
+    follows(Small(), with_logits(lambda z, y: 0 * LAZY[name](z, y)), ignored_labels=True)
+    assert skipped("ignored_labels") > 0
 
 
 def test_an_inner_layer_as_wide_as_the_vocabulary_is_no_head():

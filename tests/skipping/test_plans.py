@@ -11,7 +11,7 @@ from torch import nn
 from hyperacc.hardware import native
 from hyperacc.ops.layers.attention import flash
 from hyperacc.ops.layers.bernoulli import masks
-from hyperacc.ops.transformer.linear_cross_entropy.chunks import chunks_of
+from hyperacc.ops.transformer.linear_cross_entropy.projection import chunks_of
 from hyperacc.passes.model.skipping import rows, rowwise
 from hyperacc.passes.model.skipping.plan import Plan
 from hyperacc.passes.model.skipping.prefixes import first_rows

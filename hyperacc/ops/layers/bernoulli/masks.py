@@ -27,7 +27,12 @@ class Rows(NamedTuple):
 
 def draw(mask: Tensor, p: float, kept: Tensor, generator: torch.Generator, rows: Rows | None = None) -> bool:
     """Fill a dense tensor, in memory order, with `kept` at rate `p` and zeros. False if torch must."""
-    numbers, height, width, are_packed = rows or (mask.new_zeros(1, dtype=torch.int64), 1, mask.numel(), False)
+    numbers, height, width, are_packed = rows or (
+        mask.new_zeros(1, dtype=torch.int64),
+        1,
+        mask.numel(),
+        False,
+    )
     wanted = native.struct(height * width, width, len(numbers), are_packed, numbers.data_ptr())
     before = generator.get_state()
     state = before.clone()

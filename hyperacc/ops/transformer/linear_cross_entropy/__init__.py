@@ -17,14 +17,8 @@ from hyperacc.ops.transformer.cross_entropy import allocate as allocate_row_loss
 from hyperacc.ops.transformer.cross_entropy import check, cross_entropy, normalize
 from hyperacc.ops.transformer.cross_entropy import cpu as cross_entropy_cpu
 from hyperacc.ops.transformer.cross_entropy import reference as row_losses
-from hyperacc.ops.transformer.linear_cross_entropy.chunks import (
-    Projection,
-    Scoring,
-    Term,
-    chunks_of,
-    in_chunks,
-    scaled,
-)
+from hyperacc.ops.transformer.linear_cross_entropy.chunks import Scoring, in_chunks
+from hyperacc.ops.transformer.linear_cross_entropy.projection import Projection, Term, chunks_of, scaled
 
 __all__ = ["linear_cross_entropy"]
 

@@ -1,147 +1,32 @@
-"""Scores the logits of output layers a chunk of rows at a time, and adds up the layers' gradients."""
+"""Gives a number for each row of output layers, from a chunk of their logits at a time."""
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hyperacc.compat.torch.modes import is_batched
-from hyperacc.compat.torch.onednn import cpu_multiplies
-from hyperacc.ops.layers.matmul import gemm
+from hyperacc.ops.transformer.linear_cross_entropy.projection import (
+    Part,
+    Pick,
+    Projection,
+    Term,
+    chunks_of,
+    picked,
+    scaled,
+    wide,
+)
 
-#: Some rows: a range of them, or their numbers.
-Part = slice | Tensor
-#: The most values in a chunk of logits, and in a temporary block of the weight's gradient.
-_MOST_LOGITS, _MOST_IN_BLOCK = 1 << 27, 1 << 24
 #: Backward reuses chunks of forward's logits only up to this many values in all, and this many in a row for
 #: each feature of its input, which is about what two layers of a transformer keep.
 _MOST_KEPT, _MOST_KEPT_FOR_A_FEATURE = 1 << 24, 32
-
-
-class Term(NamedTuple):
-    """`F.linear(x, weight, bias)` for x [rows, D]. A head with an adapter is a sum of two."""
-
-    x: Tensor
-    weight: Tensor
-    bias: Tensor | None
-
-
-def chunks_of(x: Tensor, weight: Tensor, halved: bool = False) -> list[slice]:
-    """Logits about as large as the weight, and enough rows to repay each pass over that."""
-    most = max(128, min(max(x.shape[1], len(x) // 16), _MOST_LOGITS // max(1, len(weight))))
-    count = -(-len(x) // (most // 2 if halved else most))
-    # glibc cannot put an aligned block into a hole of its own size, so with equal chunks a heap that stays
-    # mapped would grow to hold all the logits. Each chunk is therefore about two rows shorter than the last.
-    taper = int(x.is_cpu and 2 * count * count <= len(x))
-    ends = [-(-len(x) * i // max(1, count)) + taper * i * (count - i) for i in range(count + 1)]
-    return [slice(start, end) for start, end in itertools.pairwise(ends)]
-
-
-def _blocks(weight: Tensor) -> Iterator[slice]:
-    """Of a weight's rows. A small weight has several too, so that no temporary is as large as it."""
-    step = max(1, min(-(-len(weight) // 4), _MOST_IN_BLOCK // max(1, weight[:1].numel())))
-    return (slice(start, start + step) for start in range(0, len(weight), step))
-
-
-def scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`(total * factor).to(dtype)`, without a temporary of that size."""
-    if total.dtype == dtype:
-        return total * factor
-    result = torch.empty_like(total, dtype=dtype)
-    for block in _blocks(total):
-        result[block] = total[block] * factor
-    return result
-
-
-class Projection:
-    """Makes one term's logits, and adds their gradient to those of `totals` that are not None."""
-
-    def __init__(self, term: Term, totals: Sequence[Tensor | None], own_gemm: bool) -> None:
-        x = term.x
-        if x.is_cpu and x.element_size() == 2 and not cpu_multiplies(x.dtype):
-            term = Term(x.float(), term.weight.float(), None if term.bias is None else term.bias.float())
-        self._term, self._totals, self._is_first = term, totals, True
-        is_served = x.is_cpu and term.x.dtype == torch.float32 and x.numel() > 0
-        self._own = own_gemm and is_served and gemm.is_ahead_of_torch()
-        for total in (totals[0], totals[2]):
-            if total is not None:
-                total.zero_()
-
-    def logits(self, part: Part) -> Tensor:
-        x, weight, bias = self._term
-        rows = x[part].contiguous()
-        return (
-            gemm.multiply(rows, weight.t(), bias) if self._own else nn.functional.linear(rows, weight, bias)
-        )
-
-    def add_gradient(self, part: Part, grad: Tensor) -> None:
-        (x, weight, _), (dx, dweight, dbias) = self._term, self._totals
-        grad = grad.to(x.dtype).contiguous()
-        if dx is not None:
-            dx[part] = (gemm.multiply(grad, weight) if self._own else grad @ weight).to(dx.dtype)
-        if dweight is not None:
-            self._add_to_weight(dweight, grad.t(), x[part].contiguous())
-        if dbias is not None:
-            dbias += grad.sum(0, dtype=dbias.dtype)
-
-    def _add_to_weight(self, total: Tensor, grad: Tensor, rows: Tensor) -> None:
-        if grad.dtype == total.dtype and not self._own:
-            total.addmm_(grad, rows, beta=0 if self._is_first else 1)
-            self._is_first = False
-            return
-        self.finish()
-        if self._own:
-            gemm.multiply(grad, rows, add_to=total)
-        else:
-            for block in _blocks(total):
-                total[block].add_(grad[block] @ rows)
-
-    def finish(self) -> None:
-        """The weight's total is cleared only if no chunk has overwritten it."""
-        if self._is_first and self._totals[1] is not None:
-            self._totals[1].zero_()
-        self._is_first = False
-
-
-class _Pick:
-    """The same for one logit of each row, which needs no matrix product."""
-
-    def __init__(self, term: Term, totals: Sequence[Tensor | None], columns: Tensor) -> None:
-        self._term, self._totals, self._columns = term, totals, columns
-        for total in totals:
-            if total is not None:
-                total.zero_()
-
-    def logits(self, part: Part) -> Tensor:
-        return _picked(Term(self._term.x[part], *self._term[1:]), self._columns[part])
-
-    def add_gradient(self, part: Part, grad: Tensor) -> None:
-        (x, weight, _), (dx, dweight, dbias), columns = self._term, self._totals, self._columns[part]
-        grad = grad.to(_wide(x))
-        if dx is not None:
-            dx[part] = grad * weight[columns]
-        if dweight is not None:
-            dweight.index_add_(0, columns, grad * x[part])
-        if dbias is not None:
-            dbias.index_add_(0, columns, grad[:, 0])
-
-    def finish(self) -> None:
-        pass
-
-
-def _wide(t: Tensor) -> torch.dtype:
-    return torch.promote_types(t.dtype, torch.float32)
-
-
-def _picked(term: Term, columns: Tensor) -> Tensor:
-    x, weight, bias = term
-    products = (x.to(_wide(x)) * weight.index_select(0, columns)).sum(1)
-    return (products if bias is None else products + bias[columns]).to(x.dtype)[:, None]
+#: With this share of rows that have a gradient, a kept chunk is not worth copying without the others.
+_LEAST_LIVE = 7 / 8
 
 
 @dataclass(frozen=True)
@@ -167,56 +52,105 @@ class Scoring:
 
     def whole(self, terms: Sequence[Term], target: Tensor) -> list[Tensor]:
         """What `score` takes, for all the rows at once, through autograd."""
-        return [_picked(term, target) if self.picks else nn.functional.linear(*term) for term in terms]
+        return [picked(term, target) if self.picks else nn.functional.linear(*term) for term in terms]
 
 
 def as_terms(tensors: Sequence[Any]) -> list[Term]:
     return [Term(*tensors[start : start + 3]) for start in range(0, len(tensors), 3)]
 
 
-def _sweep(
+#: Chunks that forward leaves for backward: the numbers of their rows, and each term's logits.
+_Kept = list[tuple[Tensor, list[Tensor]]]
+
+
+def _projections(
+    scoring: Scoring, target: Tensor, tensors: Sequence[Any], totals: Sequence[Any]
+) -> list[Projection | Pick]:
+    return [
+        Pick(term, own, target) if scoring.picks else Projection(term, own, scoring.own_gemm)
+        for term, own in zip(as_terms(tensors), as_terms(totals), strict=True)
+    ]
+
+
+def _parts(scoring: Scoring, tensors: Sequence[Any], wanted: Tensor | None = None) -> list[Part]:
+    """The rows of each chunk: all of them, or those at which `wanted` is True."""
+    x, weight = tensors[:2]
+    rows = None if wanted is None or wanted.all() else wanted.nonzero().flatten()
+    some = x if rows is None else x[: len(rows)]
+    chunks = [slice(0, len(some))] if scoring.picks else chunks_of(some, weight, halved=scoring.is_wasteful)
+    return [chunk if rows is None else rows[chunk] for chunk in chunks]
+
+
+@contextlib.contextmanager
+def _outside_the_job(target: Tensor) -> Iterator[None]:
+    """A chunk's graph is not the job's, so autocast and the hooks for saved tensors must not see it."""
+    unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
+    with torch.autocast("cpu" if target.is_meta else target.device.type, enabled=False), unhooked:
+        yield
+
+
+def _scores(scoring: Scoring, target: Tensor, tensors: Sequence[Any], kept: _Kept | None) -> Tensor:
+    # On CPU, a row that equals the one before it is not scored again. Padding is a run of such rows.
+    is_new = None
+    if target.is_cpu and len(target):
+        changes = [(x[1:] != x[:-1]).view(torch.uint8).amax(1) for x in (target[:, None], *tensors[::3])]
+        is_new = nn.functional.pad(torch.stack(changes).any(0).bool(), (1, 0), value=True)
+    projections = _projections(scoring, target, tensors, [None] * len(tensors))
+    scores: list[Tensor] = []
+    with _outside_the_job(target):
+        for part in _parts(scoring, tensors, is_new):
+            logits = [projection.logits(part) for projection in projections]
+            if kept is not None and scores:  # not the first, so that the logits never exist whole
+                kept.append((torch.arange(len(target), device=target.device)[part], logits))
+            scores.append(scoring.score(logits, target[part]))
+            del logits  # before the next chunk's are made
+    return (
+        _joined(scores, tensors[0]) if is_new is None else _joined(scores, tensors[0])[is_new.cumsum(0) - 1]
+    )
+
+
+def _joined(scores: list[Tensor], x: Tensor) -> Tensor:
+    return torch.cat(scores) if scores else x.new_empty(0, dtype=wide(x))
+
+
+def _gradients(
     scoring: Scoring,
     target: Tensor,
     tensors: Sequence[Any],
     needs: Sequence[bool],
-    grad: Tensor | None,
-    kept: dict[int, list[Tensor]] | None = None,
+    grad: Tensor | None = None,
+    kept: _Kept | None = None,
 ) -> tuple[Tensor, list[Any]]:
-    """The rows' scores, and the gradients that `needs` asks for. Without `grad`, those of their sum.
-
-    Forward leaves chunks of logits in `kept`, by their first row, and backward takes them out.
-    """
+    """The scores of the rows that it visits, and the gradients in `needs`: without `grad`, of their sum."""
     totals = [
-        t.new_empty(t.shape, dtype=_wide(t)) if need else None for t, need in zip(tensors, needs, strict=True)
+        t.new_empty(t.shape, dtype=wide(t)) if need else None for t, need in zip(tensors, needs, strict=True)
     ]
-    projections = [
-        _Pick(term, own, target) if scoring.picks else Projection(term, own, scoring.own_gemm)
-        for term, own in zip(as_terms(tensors), as_terms(totals), strict=True)
-    ]
-    scores = []
-    # A chunk's graph is not the job's, so its hooks for saved tensors must not see it.
-    unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
-    with torch.autocast("cpu" if target.is_meta else target.device.type, enabled=False), unhooked:
-        for start, part in _parts(scoring, tensors, grad, bool(kept)):
-            if kept and start in kept:
-                logits = [t if isinstance(part, slice) else t[part - start] for t in kept.pop(start)]
-            else:
-                logits = [projection.logits(part) for projection in projections]
-            wanted = target[part]
-            if not any(needs):
-                scores.append(scoring.score(logits, wanted))
-                if kept is not None and start:  # not the first, so that the logits never exist whole
-                    kept[start] = logits
-            else:
-                # For a sum, not a mean, whose gradient would underflow in float16.
-                weights = torch.ones_like(wanted, dtype=_wide(logits[0])) if grad is None else grad[part]
-                scores.append(_turn_into_gradients(scoring, logits, wanted, weights))
-                for projection in projections:
-                    projection.add_gradient(part, logits.pop(0))
-            del logits  # before the next chunk's are made
+    projections, scores = _projections(scoring, target, tensors, totals), []
+
+    def add(part: Part, logits: list[Tensor]) -> None:
+        # For a sum, not a mean, whose gradient would underflow in float16.
+        weights = torch.ones_like(target[part], dtype=wide(logits[0])) if grad is None else grad[part]
+        scores.append(_turn_into_gradients(scoring, logits, target[part], weights))
+        for projection in projections:
+            projection.add_gradient(part, logits.pop(0))
+
+    # On an accelerator, counting the rows with a gradient would make the host wait.
+    is_due = grad != 0 if grad is not None and grad.is_cpu else None
+    with _outside_the_job(target):
+        if is_due is not None:
+            scoring.skipped(int((~is_due).sum()))
+            while kept:
+                rows, logits = kept.pop()
+                if (is_live := is_due[rows]).sum() < _LEAST_LIVE * len(rows):
+                    rows, logits = rows[is_live], [t[is_live] for t in logits]
+                if len(rows):
+                    add(rows, logits)
+                is_due[rows] = False
+        for part in _parts(scoring, tensors, is_due):
+            add(part, [projection.logits(part) for projection in projections])
     for projection in projections:
         projection.finish()
-    return torch.cat(scores) if scores else tensors[0].new_empty(0, dtype=_wide(tensors[0])), totals
+    return _joined(scores, tensors[0]), totals
 
 
 def _turn_into_gradients(scoring: Scoring, logits: list[Tensor], target: Tensor, grad: Tensor) -> Tensor:
@@ -229,37 +163,25 @@ def _turn_into_gradients(scoring: Scoring, logits: list[Tensor], target: Tensor,
     return scores.detach()
 
 
-def _parts(
-    scoring: Scoring, tensors: Sequence[Any], grad: Tensor | None, as_in_forward: bool
-) -> list[tuple[int, Part]]:
-    """Each chunk's rows, after the row at which it would begin if none were left out."""
-    x, weight = tensors[:2]
-    chunks = [slice(0, len(x))] if scoring.picks else chunks_of(x, weight, halved=scoring.is_wasteful)
-    # On an accelerator, counting the rows would make the host wait.
-    if grad is None or not grad.is_cpu or len(live := grad.nonzero().flatten()) == len(x):
-        return [(chunk.start, chunk) for chunk in chunks]
-    scoring.skipped(len(x) - len(live))
-    if as_in_forward:
-        parts = [(chunk.start, live[(chunk.start <= live) & (live < chunk.stop)]) for chunk in chunks]
-    else:
-        parts = [(chunk.start, live[chunk]) for chunk in chunks]
-    return [(start, rows) for start, rows in parts if len(rows)]
-
-
 def _are_small(x: Tensor, weight: Tensor) -> bool:
     """Whether the logits weigh too little to be worth computing twice."""
-    return len(x) * len(weight) <= _MOST_KEPT and len(weight) <= _MOST_KEPT_FOR_A_FEATURE * x.shape[1]
+    is_narrow = len(weight) <= _MOST_KEPT_FOR_A_FEATURE * x.shape[1]
+    return x.is_cpu and is_narrow and len(x) * len(weight) <= _MOST_KEPT
 
 
 class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, scoring: Scoring, target: Tensor, *tensors: Any) -> Tensor:
-        needs = ctx.needs_input_grad[2:] if scoring.is_eager else [False] * len(tensors)
-        ctx.kept = {} if scoring.may_keep and any(ctx.needs_input_grad) and _are_small(*tensors[:2]) else None
-        scores, totals = _sweep(scoring, target, tensors, needs, None, ctx.kept)
-        # bfloat16 has float32's range, so it can be rounded before it is scaled.
-        narrow = tensors[0].dtype == torch.bfloat16
-        ctx.totals = [t.bfloat16() if narrow and t is not None else t for t in totals] if any(needs) else None
+        needs, ctx.totals, ctx.kept = ctx.needs_input_grad[2:], None, None
+        if scoring.is_eager and any(needs):
+            scores, totals = _gradients(scoring, target, tensors, needs)
+            # bfloat16 has float32's range, so it can be rounded before it is scaled.
+            narrow = tensors[0].dtype == torch.bfloat16
+            ctx.totals = [t.bfloat16() if narrow and t is not None else t for t in totals]
+        else:
+            if scoring.may_keep and any(needs) and not scoring.is_summed and _are_small(*tensors[:2]):
+                ctx.kept = []
+            scores = _scores(scoring, target, tensors, ctx.kept)
         ctx.scoring = scoring
         ctx.save_for_backward(target, *tensors)
         ctx.set_materialize_grads(False)
@@ -276,7 +198,7 @@ class _Chunked(torch.autograd.Function):
             return None, None, *_through_autograd(ctx.scoring, target, tensors, needs, grad)
         if totals is None:
             weights = None if ctx.scoring.is_summed else grad
-            _, totals = _sweep(ctx.scoring, target, tensors, needs, weights, kept)
+            _, totals = _gradients(ctx.scoring, target, tensors, needs, weights, kept)
         grads = []
         for t, total in zip(tensors, totals, strict=True):
             if total is not None and ctx.scoring.is_summed:

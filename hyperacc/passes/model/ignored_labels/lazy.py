@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperacc.compat.torch import compiler, modes, subclass
-from hyperacc.ops.transformer.linear_cross_entropy.chunks import Term
+from hyperacc.ops.transformer.linear_cross_entropy.projection import Term
 
 aten = torch.ops.aten
 
