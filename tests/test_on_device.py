@@ -7,6 +7,7 @@ import torch
 
 import hyperacc
 from tests.helpers import assert_matches, feature, ran, tiny_llama, with_twin
+from tests.skipping.jobs import batch_of, follows, model_of, skipped
 
 DEVICE, BACKEND = ("cuda", "triton") if torch.cuda.is_available() else ("cpu", "cpu")
 FEATURES = ("rmsnorm", "rope", "gated_mlp", "cross_entropy")
@@ -42,3 +43,11 @@ def test_the_default_set_follows_stock(fresh_compiler):
     )
     assert feature("optimizer")["status"] == "applied"
     assert (feature("compile")["status"] == "applied") == (DEVICE == "cuda")
+
+
+def test_skipped_rows_follow_stock():
+    def padded_loss(model, step):
+        return model(**{name: t.to(DEVICE) for name, t in batch_of(step, shared=10).items()}).loss
+
+    follows(model_of("llama").to(DEVICE), padded_loss, steps=4)
+    assert all(skipped(name) for name in ("padding", "shared_prefix", "ignored_labels"))

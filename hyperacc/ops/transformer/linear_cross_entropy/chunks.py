@@ -40,6 +40,8 @@ class Scoring:
     is_summed: bool = False
     #: For a sum: compute its gradients on the way. Otherwise backward computes the logits again.
     is_eager: bool = False
+    #: The gradient that the sum is expected to get. Where that comes true, backward has nothing to scale.
+    likely_grad: float = 1.0
     #: Backward may reuse forward's logits, where those are small.
     may_keep: bool = False
     #: `score` gets only the logit of each row's target, as [rows, 1].
@@ -128,8 +130,11 @@ def _gradients(
     projections, scores = _projections(scoring, target, tensors, totals), []
 
     def add(part: Part, logits: list[Tensor]) -> None:
-        # For a sum, not a mean, whose gradient would underflow in float16.
-        weights = torch.ones_like(target[part], dtype=wide(logits[0])) if grad is None else grad[part]
+        weights = (
+            torch.full_like(target[part], scoring.likely_grad, dtype=wide(logits[0]))
+            if grad is None
+            else grad[part]
+        )
         scores.append(_turn_into_gradients(scoring, logits, target[part], weights))
         for projection in projections:
             projection.add_gradient(part, logits.pop(0))
@@ -199,10 +204,11 @@ class _Chunked(torch.autograd.Function):
         if totals is None:
             weights = None if ctx.scoring.is_summed else grad
             _, totals = _gradients(ctx.scoring, target, tensors, needs, weights, kept)
-        grads = []
+        grads, factor = [], grad / ctx.scoring.likely_grad
+        needs_scaling = ctx.scoring.is_summed and not (factor.is_cpu and factor == 1)
         for t, total in zip(tensors, totals, strict=True):
-            if total is not None and ctx.scoring.is_summed:
-                total = total.mul_(grad) if total.dtype == t.dtype else scaled(total, grad, t.dtype)
+            if total is not None and needs_scaling:
+                total = total.mul_(factor) if total.dtype == t.dtype else scaled(total, factor, t.dtype)
             grads.append(None if total is None else total.to(t.dtype))
         return None, None, *grads
 

@@ -27,8 +27,8 @@ class Term(NamedTuple):
 
 
 def chunks_of(x: Tensor, weight: Tensor, halved: bool = False) -> list[slice]:
-    """Logits about as large as the weight, and enough rows to repay each pass over that."""
-    most = max(128, min(max(x.shape[1], len(x) // 16), _MOST_LOGITS // max(1, len(weight))))
+    """Logits up to twice as large as the weight, so that a chunk repays its passes over that."""
+    most = max(128, min(max(2 * x.shape[1], len(x) // 16), _MOST_LOGITS // max(1, len(weight))))
     count = -(-len(x) // (most // 2 if halved else most))
     # glibc cannot put an aligned block into a hole of its own size, so with equal chunks a heap that stays
     # mapped would grow to hold all the logits. Each chunk is therefore about two rows shorter than the last.

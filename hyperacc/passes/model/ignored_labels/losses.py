@@ -104,6 +104,13 @@ class Scorer:
         scoring = self._row_losses(formula, ignore_index, float(label_smoothing))
         if reduction != "none":
             scoring = replace(scoring, is_summed=True, is_eager=self.is_training and torch.is_grad_enabled())
+        # In float16, a mean's gradient would underflow.
+        if (
+            reduction == "mean"
+            and labels.is_cpu
+            and all(s.term.x.dtype == torch.float32 for s in recipe.sources)
+        ):
+            scoring = replace(scoring, likely_grad=1 / max(1, len(labels if chosen is None else chosen)))
         plain = functools.partial(_RowLosses(ignore_index, True).original, label_smoothing)
         if of_log_probabilities:
             plain = functools.partial(nn.functional.nll_loss, ignore_index=ignore_index, reduction="none")
