@@ -1,6 +1,5 @@
 import functools
 import itertools
-import time
 
 import pytest
 import torch
@@ -54,7 +53,9 @@ def test_strict_raises_instead(monkeypatch):
     [("auto", False, "skipped"), (True, False, "applied"), ("auto", True, "applied")],
 )
 def test_only_auto_drops_a_slow_kernel(setting, deterministic, status, monkeypatch):
-    plant(monkeypatch, "forward", lambda *_: time.sleep(0.05))
+    clock = itertools.count()
+    monkeypatch.setattr(devices, "perf_counter", lambda: next(clock))
+    plant(monkeypatch, "forward", lambda *_: next(clock))  # so it takes two ticks, and the original one
     torch.use_deterministic_algorithms(deterministic)
     model, stock = with_twin(net(), rmsnorm=setting)
     for length in (1, 3, 9):
