@@ -10,17 +10,15 @@ from hyperacc.ops.layers.matmul import targets as matmul
 
 
 @pytest.fixture(autouse=True)
-def everything_wins():
+def everything_wins(monkeypatch):
     """At the sizes of these tests, auto would otherwise keep most originals."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(timing, "time_share", lambda *_: 0.5)
-        patch.setattr(gemm, "torch_is_at_its_best", lambda: False)
-        for module, name in [
-            (matmul, "_MIN_MULTIPLIES"),
-            (conv, "_MIN_VALUES"),
-            (batchnorm, "_MIN_VALUES"),
-            (bernoulli, "_MIN_VALUES"),
-            (flash, "MIN_SCORES"),
-        ]:
-            patch.setattr(module, name, 1)
-        yield
+    monkeypatch.setattr(timing, "time_share", lambda *_: 0.5)
+    monkeypatch.setattr(gemm, "torch_is_at_its_best", lambda: False)
+    for module, name in [
+        (matmul, "_MIN_MULTIPLIES"),
+        (conv, "_MIN_VALUES"),
+        (batchnorm, "_MIN_VALUES"),
+        (bernoulli, "_MIN_VALUES"),
+        (flash, "MIN_SCORES"),
+    ]:
+        monkeypatch.setattr(module, name, 1)
