@@ -42,7 +42,7 @@ def line_of(comment):
 @pytest.mark.parametrize(
     ("style", "fault"),
     [
-        ("accelerate", "sleep"),
+        slow("accelerate", "sleep"),
         slow("accelerate", "skip"),
         ("accelerate", "kill"),
         ("lightning", "sleep"),

@@ -107,7 +107,9 @@ TWO_RANKS = {
 }
 MARKS = {
     "ddp_spawn": [pytest.mark.slow],
+    "strategy": [pytest.mark.slow],
     "lightning fsdp2": [pytest.mark.slow, needs("torch", "2.6")],
+    "torchrun fsdp": [pytest.mark.slow],
     "torchrun fsdp2": [needs("torch", "2.6")],
 }
 
