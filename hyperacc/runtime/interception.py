@@ -40,19 +40,40 @@ def _scope_of(function: types.FunctionType) -> dict[str, Any]:
     return function.__globals__ | {name: cell.cell_contents for name, cell in cells.items()}
 
 
+def _with_own_name(function: Any, cell: types.CellType) -> Any:
+    """A function that names itself in its closure, copied so that the name stands for the cell's contents.
+
+    transformers' layers checkpoint only where `type(self).forward` is the very function that is running.
+    """
+    closure = tuple(cell if _holds(own, function) else own for own in function.__closure__ or ())
+    if not any(own is cell for own in closure):
+        return function
+    copy = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(copy, function)
+
+
+def _holds(cell: types.CellType, value: object) -> bool:
+    try:
+        return cell.cell_contents is value
+    except ValueError:  # not yet assigned
+        return False
+
+
 class _Method:
     """One replaced method or property of one class."""
 
     def __init__(self, cls: type, name: str) -> None:
         original = vars(cls)[name]
-        self.stock: Any = original.fget if isinstance(original, property) else original
+        own_name = types.CellType(original)
+        self.stock = _with_own_name(original.fget if isinstance(original, property) else original, own_name)
         #: For each instance's id, its interceptors by feature, innermost first.
         self.interceptors: dict[int, dict[str, Around]] = {}
         #: The compiler cannot tell instances apart without compiling each, so these act for the whole class.
         self.traced: list[Traced] = []
         self.edits = Edits()
         self._chains: dict[int, Callable[..., Any]] = {}
-        method = self._replacement(f"{cls.__name__}.{name}")
+        method = own_name.cell_contents = self._replacement(f"{cls.__name__}.{name}")
         self.installed = original.getter(method) if isinstance(original, property) else method
         self.edits.set_attribute(cls, name, self.installed)
 

@@ -41,6 +41,16 @@ def test_recomputation_draws_the_same_dropout(kind, reentrant):
     assert skipped("padding") == masked_in([1, 2], shared=SHARED)
 
 
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpointed_layer_is_still_recomputed(reentrant):
+    model, runs = model_of("llama"), []
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    pair = follows(model, LOSS, steps=1, all=True)
+    model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: runs.append(1))
+    LOSS(pair.model, 1).backward()
+    assert len(runs) == 2
+
+
 def test_selective_checkpointing():
     saved = [torch.ops.aten.mm.default]
     contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, saved)
