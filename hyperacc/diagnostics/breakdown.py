@@ -126,7 +126,9 @@ class Breakdown(Steps):
         if shares["other"] >= 0.25:
             yield f"{shares['other']:.0%} of the step is other work, such as logging; {_PROFILE}."
         if bottleneck in ("forward", "backward") and not self.straggler:
-            remedy = "Try compile=True" if unused("compile") else "Try compile_mode=max-autotune"
+            remedy = (
+                "Try compile=True" if unused("compile") else "Try compile_mode=max-autotune-no-cudagraphs"
+            )
             yield f"The model takes most of the step. {remedy}; {_PROFILE}."
         if not saw_loader:
             yield "No DataLoader was seen, so any time spent on making batches counts as forward."

@@ -140,6 +140,12 @@ class Device:
         has_own = hasattr(self.runtime, "get_rng_state")
         return self.runtime.get_rng_state(self.device) if has_own else torch.get_rng_state()
 
+    def set_random_state(self, state: torch.Tensor) -> None:
+        if hasattr(self.runtime, "set_rng_state"):
+            self.runtime.set_rng_state(state, self.device)
+        else:
+            torch.set_rng_state(state)
+
     def peak_bytes(self) -> int:
         """The most memory in use so far: an accelerator's tensors, or else the resident set."""
         if hasattr(self.runtime, "max_memory_allocated"):

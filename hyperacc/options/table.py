@@ -177,7 +177,8 @@ SETTINGS = (
         "compile_drilldown_threshold",
         integer(0),
         1_000_000_000,
-        "Above this many parameters, compile block by block.",
+        "A model that repeats a block compiles block by block. Where you set this, only one with more "
+        "parameters does.",
     ),
     Setting(
         "hooks_lazy", BOOLEAN, True, "Patch a library when it is imported. False imports and patches at once."

@@ -46,15 +46,15 @@ def test_inductor_matches():
 
 
 @pytest.mark.parametrize(
-    ("build", "call"),
+    ("build", "call", "regions"),
     [
-        (Mixed, lambda m: m(images()[0])),
-        (tiny_llama, lambda m: m(x := torch.randint(96, (2, 8)), labels=x).loss),
+        (Mixed, lambda m: m(images()[0]), 1),
+        (tiny_llama, lambda m: m(x := torch.randint(96, (2, 8)), labels=x).loss, 2),
     ],
     ids=["mixed", "llama"],
 )
 @needs("torch", "2.6")
-def test_the_default_set_breaks_no_graph_and_causes_no_recompile(build, call):
+def test_the_default_set_breaks_no_graph_and_causes_no_recompile(build, call, regions):
     model, stock = with_twin(
         build(), all=True, compile=True, compile_backend="aot_eager", compile_fullgraph=True
     )
@@ -62,8 +62,8 @@ def test_the_default_set_breaks_no_graph_and_causes_no_recompile(build, call):
     for _ in range(3):
         assert_matches(model, stock, call)
         optimizer.step()
-    assert (feature("compile")["graphs"], feature("compile")["calls"]) == (1, 3)
-    assert "left to the compiler" in feature("rmsnorm")["reason"]
+    assert (feature("compile")["graphs"], feature("compile")["calls"]) == (1, 3 * regions)
+    assert "left to the compiler" in feature("gated_mlp" if regions > 1 else "rmsnorm")["reason"]
     assert inspect.signature(model.forward) == inspect.signature(stock.forward)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import sys
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import torch
 
 from hyperacc.compat import Private
 from hyperacc.compat.torch.modules import children_of
+from hyperacc.runtime.edits import Edits
 
 #: Loaded once anything may be compiled.
 COMPILER = "torch._dynamo"
@@ -23,6 +25,13 @@ _LOOK_UP_BACKEND = Private(COMPILER, "lookup_backend", "compile")
 _MODE_OPTIONS = Private("torch._inductor", "list_mode_options")
 _SUPPRESS_ERRORS = Private("torch._dynamo.config", "suppress_errors", "compile")
 _BACKWARD_NOW = Private("torch._functorch.config", "force_non_lazy_backward_lowering", since="2.10")
+_TORCHS_RANDOM = Private("torch._inductor.config", "fallback_random")
+_FORCE_LAYOUT = Private("torch._inductor.config", "force_layout_optimization")
+_SKIP_HOOK_GUARDS = Private("torch._dynamo.config", "skip_nnmodule_hook_guards")
+_SPLIT_FOR_DDP = Private("torch._dynamo.config", "optimize_ddp")
+_LIMIT = Private("torch._dynamo.config", "cache_size_limit")
+_TOTAL_LIMIT = Private("torch._dynamo.config", "accumulated_cache_size_limit")
+_REORDER = Private("torch._C", "_dynamo.eval_frame._set_lru_cache", since="2.10")
 _RECOMPILE_LIMIT = Private("torch._dynamo.exc", "FailOnRecompileLimitHit", since="2.6")
 _TRANSLATOR = Private("torch._dynamo.symbolic_convert", "InstructionTranslator.current_tx")
 _GUARD_FAILURES = Private("torch._dynamo.utils", "guard_failures")
@@ -35,8 +44,8 @@ _DISABLE = Private("torch", "_disable_dynamo")
 #: Gives the base class of failures of tracing, as opposed to errors of the traced code at run time.
 dynamo_error = Private("torch._dynamo.exc", "TorchDynamoException", "compile").get
 restart_error = Private("torch._dynamo.exc", "RestartAnalysis", "compile").get
+skip_frame_error = Private("torch._dynamo.exc", "SkipFrame", "compile").get
 inductor_config = Private("torch._inductor.config", "compile_threads").owner
-Private("torch._inductor.config", "fallback_random")
 
 
 def skip_frames(*functions: Any) -> None:
@@ -66,21 +75,56 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _switch_on(setting: Private) -> AbstractContextManager[Any]:
-    return setting.owner().patch(**{setting.name: True}) if setting.exists else contextlib.nullcontext()
+class Settings:
+    """A context with other values for those of these settings that exist. It may be entered at every call."""
+
+    def __init__(self, values: dict[Private, object]) -> None:
+        self._values = values
+
+    @functools.cached_property
+    def _patches(self) -> list[Any]:
+        # Made once, because each patch leaves a ContextVar behind.
+        owners: dict[Any, dict[str, object]] = {}
+        for setting, value in self._values.items():
+            if setting.exists:
+                owners.setdefault(setting.owner(), {})[setting.name] = value
+        return [owner.patch(changes) for owner, changes in owners.items()]
+
+    def __enter__(self) -> None:
+        for patch in self._patches:
+            patch.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        for patch in self._patches:
+            patch.__exit__(None, None, None)
+
+
+eager_on_errors = Settings({_SUPPRESS_ERRORS: True})
+#: Late hooks are noticed, DDP splits no graph, and recompiles are left to our own limit.
+while_tracing = Settings({_SKIP_HOOK_GUARDS: False, _SPLIT_FOR_DDP: False, _LIMIT: 4096, _TOTAL_LIMIT: 4096})
+#: A backward graph's errors surface where a backend can catch them, and random numbers are torch's own.
+while_compiling = Settings({_BACKWARD_NOW: True, _TORCHS_RANDOM: True})
+_forced_layout = Settings({_FORCE_LAYOUT: True})
+
+
+def channels_last(is_wanted: bool) -> AbstractContextManager[Any]:
+    """By itself Inductor declines it for dynamic shapes: https://github.com/pytorch/pytorch/issues/102670"""
+    return _forced_layout if is_wanted else contextlib.nullcontext()
 
 
 def can_compile_backward_now() -> bool:
     return _BACKWARD_NOW.exists
 
 
-def compile_backward_now() -> AbstractContextManager[Any]:
-    """Makes a backward graph's compile errors surface where a backend can catch them."""
-    return _switch_on(_BACKWARD_NOW)
+def recompile_limit() -> int:
+    return _LIMIT.get(8)
 
 
-def eager_on_tracing_errors() -> AbstractContextManager[Any]:
-    return _switch_on(_SUPPRESS_ERRORS)
+def keep_graphs_in_order(edits: Edits) -> None:
+    """A recomputation must find its forward's graph: https://github.com/pytorch/pytorch/issues/166926"""
+    if reorder := _REORDER.get():
+        reorder(False)
+        edits.on_undo(lambda: reorder(True))
 
 
 def recompile_limit_error() -> type[Exception]:

@@ -49,3 +49,17 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return "forward" in vars(module) or any(
         getattr(module, own, True) or getattr(shared, for_all, True) for own, for_all in _HOOKS
     )
+
+
+_own_hooks = operator.attrgetter(*[own for own, _ in _HOOKS])
+
+
+def has_hooks_within(module: torch.nn.Module) -> bool:
+    """True if a hook runs during the module's `forward`. It is quick enough for every call."""
+    parts = [child for child in children_of(module).values() if child is not None]
+    for part in parts:
+        if any(_own_hooks(part)):
+            return True
+        if children := children_of(part):
+            parts += [child for child in children.values() if child is not None]
+    return bool(parts) and any(getattr(torch.nn.modules.module, for_all) for _, for_all in _HOOKS)

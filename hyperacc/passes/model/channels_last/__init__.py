@@ -21,6 +21,7 @@ from hyperacc.guard import probe
 from hyperacc.guard.proof import Reach
 from hyperacc.passes.base import Declined, Pass
 from hyperacc.passes.model.channels_last.region import Region
+from hyperacc.passes.model.compile.state import stays_eager
 from hyperacc.runtime import interception
 from hyperacc.runtime.edits import Edits, Shared
 from hyperacc.runtime.imports import when_imported
@@ -144,7 +145,9 @@ class ChannelsLast(Pass):
         self.outcome.waiting = True
 
     def _call(self, history: _CallHistory, proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if _thread.inside or (not history.is_disabled and history.has_become_opaque(args[0])):
+        # The compiler chooses layouts itself, in all but the regions that have fallen back.
+        compiles = self.report.features["compile"].status in ("pending", "applied") and not stays_eager()
+        if _thread.inside or compiles or (not history.is_disabled and history.has_become_opaque(args[0])):
             return proceed(*args, **kwargs)
         _thread.inside = True
         try:
@@ -155,9 +158,7 @@ class ChannelsLast(Pass):
             _thread.inside, _thread.region = False, None
 
     def _must_run_stock(self) -> bool:
-        # The compiler chooses layouts itself.
-        compiles = self.report.features["compile"].status in ("pending", "applied")
-        return compiles or modes.in_backward() or modes.in_custom_function() or probe.must_be_stock()
+        return modes.in_backward() or modes.in_custom_function() or probe.must_be_stock()
 
     def _within_region(self, history: _CallHistory, forward: Callable[[], Any]) -> Any:
         # Under deterministic algorithms, a step must compute alike whether or not the job was resumed.

@@ -1,55 +1,61 @@
-"""`compile`: `torch.compile` in place, falling back graph by graph."""
+"""`compile`: `torch.compile` in place, block by block, falling back region by region."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
-import threading
-from collections.abc import Callable
-from types import CodeType
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hyperacc.compat import transformers
 from hyperacc.compat.torch import compiler
-from hyperacc.compat.torch.modes import is_transformed
-from hyperacc.errors import ConfigError, StrictError, summary
+from hyperacc.compat.torch.modules import has_hooks_within
+from hyperacc.errors import summary
 from hyperacc.guard import probe
-from hyperacc.options.kinds import suggestion
 from hyperacc.passes.base import DETERMINISTIC, Declined, Pass
-from hyperacc.passes.model.compile import regions
+from hyperacc.passes.model import blocks
+from hyperacc.passes.model.compile import cache_slots, regions, state
+from hyperacc.passes.model.compile.backend import Backend
+from hyperacc.passes.model.compile.regions import Role
+from hyperacc.passes.model.compile.state import Call, Place, Region, thread
 from hyperacc.passes.model.skipping import batch
 from hyperacc.runtime import interception
 from hyperacc.runtime.edits import Edits, Shared
 from hyperacc.runtime.log import logger
 
-Call = Callable[..., Any]
-
-#: Training, validation and one changing size explain this many compilations of a function.
-_EXPECTED_RECOMPILES = 3
-_MAX_EXPLANATIONS = 50
-
-
-class _Thread(threading.local):
-    #: A compiled region is running.
-    inside = False
-
-
-_thread = _Thread()
 #: A method is hidden once, however many models have it.
 _hidden: dict[tuple[type, str], Shared] = {}
+_stable_order = Shared(compiler.keep_graphs_in_order)
 
 
-def _entry(cls: type, name: str) -> Call:
+@dataclass(frozen=True)
+class _Site:
+    """One method of one module."""
+
+    name: str
+    role: Role
+    #: Equal modules share their graphs.
+    kind: Hashable
+    #: The class that has the method. FSDP2 later gives the module a subclass.
+    owner: type
+    cache_slot: int | None
+    stand_ins: cache_slots.StandIns
+    #: The function that the method hands to its own checkpoint, when that is compiled in its place.
+    inner: Call | None = None
+
+
+def _entry(site: _Site, label: str) -> Call:
     """The function at which a class's method is compiled."""
-    method = interception.definition(cls, name)[1]
+    method = site.inner or vars(site.owner)[site.name]
 
     def entry(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return method(module, *args, **kwargs)
 
-    return interception.own_code(entry, f"{cls.__name__}.{name}")
+    return interception.own_code(entry, label)
 
 
 def _hide_from_compiler(cls: type, name: str, edits: Edits) -> None:
@@ -88,26 +94,22 @@ class Compile(Pass):
         return reason or (None if compiler.can_compile_backward_now() else too_old)
 
     def apply(self, target: nn.Module) -> None:
-        name, known = self.options["compile_backend"], torch.compiler.list_backends(exclude_tags=())
-        if name not in known and name.lower() in known:
-            name = name.lower()
-        if name not in known:
-            allowed = ", ".join(["eager", "aot_eager", *torch.compiler.list_backends()])
-            hint = suggestion(name, known)
-            raise ConfigError(f"compile_backend cannot be {name!r}. Allowed: {allowed}.{hint}")
-        self._user_backend = compiler.compile_backend(name, self.options["compile_mode"])
-        self._compiled: dict[object, Call | None] = {}
-        self._recompiles: collections.Counter[CodeType] = collections.Counter()
-        self._graphs = 0
-        self._entered = self._warned = self._stood_back = False
-        self._strict_error: StrictError | None = None
+        self._backend = Backend(self)
+        self._regions: dict[Hashable, Region] = {}
+        self._stand_ins: dict[Hashable, cache_slots.StandIns] = {}
+        #: The methods other than `forward` that the job has trained through.
+        self._trained: set[Hashable] = set()
+        self._entered = self._stood_back = False
         self._limit_compile_threads()
-        modules = regions.modules(target, self.options["compile_drilldown_threshold"])
-        intercepted = [self._intercept(module) for module in modules]
+        threshold = "compile_drilldown_threshold"
+        found = regions.roles(target, self.options[threshold], not self.options.was_set(threshold))
+        intercepted = [self._intercept(module, role) and role is not Role.PARENT for module, role in found]
         if not any(intercepted):
             raise Declined("no module of the model can be compiled in place")
+        state.recomputation.acquire(self.edits)
+        _stable_order.acquire(self.edits)
         self.outcome.count("graphs", 0)
-        self.outcome.note(f"{name}; random masks may differ from stock")
+        self.outcome.note(f"{self._backend.name}; random masks may differ from stock")
         self.outcome.waiting = True
 
     def _limit_compile_threads(self) -> None:
@@ -117,116 +119,120 @@ class Compile(Pass):
             config.compile_threads = workers
             self.edits.on_undo(lambda: setattr(config, "compile_threads", before))
 
-    def _intercept(self, module: nn.Module) -> bool:
+    def _intercept(self, module: nn.Module, role: Role) -> bool:
         names = [name for name in regions.methods(module) if interception.can_intercept(module, name)]
         if not names or any(interception.is_intercepted(module, self.name, name) for name in names):
             return False
-        # Equal blocks share their graphs. Unequal ones of one class must not share its recompile limit.
-        shapes = hash(tuple(p.shape for p in module.parameters() if not nn.parameter.is_lazy(p)))
+        kind, slot = blocks.kind_of(module), cache_slots.slot_of(module)
+        stand_ins = self._stand_ins.setdefault(kind, cache_slots.StandIns())
         for name in names:
-            around = functools.partial(self._call, shapes, name)
-            interception.intercept(module, name, self.name, around, self.edits)
+            site = _Site(name, role, kind, interception.definition(type(module), name)[0], slot, stand_ins)
+            interception.intercept(module, name, self.name, functools.partial(self._call, site), self.edits)
         if regions.is_lightning(module):
             for name in ("log", "log_dict"):
                 _hide_from_compiler(type(module), name, self.edits)
         return True
 
-    def _call(
-        self, shapes: int, name: str, proceed: Call, module: nn.Module, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        if _thread.inside or probe.is_running():
+    def _call(self, site: _Site, proceed: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        outer = thread.place
+        if outer is Place.COMPILED or outer is Place.EAGER or probe.is_running() or compiler.is_running():
             return proceed(module, *args, **kwargs)
+        if outer is Place.OUTSIDE and self._backend.cuda_graphs and not thread.is_recomputing:
+            self._backend.cuda_graphs.model_called()
+        may_checkpoint = site.inner is None and site.role is not Role.PARENT and torch.is_grad_enabled()
+        if may_checkpoint and transformers.checkpoints_itself(module, site.owner, site.name):
+            # The checkpoint stays outside the graph. Few layers can be traced through one.
+            with transformers.around_checkpointed(module, functools.partial(self._call_inner, site)):
+                return proceed(module, *args, **kwargs)
+        found = state.decided(lambda: self._decide(site, module, args, kwargs))
+        try:
+            if isinstance(found, Place):
+                thread.place = found
+                return proceed(module, *args, **kwargs)
+            thread.place, thread.region, thread.module = Place.COMPILED, found, id(module)
+            return self._run(found, site, proceed, (module, *args), kwargs)
+        finally:
+            thread.place = outer
+
+    def _call_inner(self, site: _Site, function: Call, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(replace(site, inner=function), function, *args, **kwargs)
+
+    def _decide(self, site: _Site, module: nn.Module, args: Any, kwargs: Any) -> Region | Place:
+        has_grad = torch.is_grad_enabled()
+        if site.name == regions.GENERATE or probe.must_be_stock():
+            return Place.EAGER
+        if site.name != "forward" and (site.owner, site.name) not in self._trained:
+            # Other methods count once they are trained through, which leaves sampling loops eager.
+            if not has_grad:
+                return Place.EAGER
+            if not (module.training and _holds_tensor((args, kwargs))):
+                return thread.place
+            self._trained.add((site.owner, site.name))
+        if site.role is Role.PARENT or (site.role is Role.ENTRY and thread.place is not Place.OUTSIDE):
+            return Place.BETWEEN
         if batch.must_run_eagerly() or _defers_logits(module):
             self._stood_back = True
-            return proceed(module, *args, **kwargs)
+            return Place.BETWEEN
+        cache = None if has_grad or site.cache_slot is None else cache_slots.find(args, kwargs)
+        if cache is not None and not cache_slots.is_empty(cache, site.cache_slot or 0):  # a decoding loop
+            return Place.EAGER
+        if has_hooks_within(module):
+            self._entered = True
+            self.outcome.note(f"{type(module).__name__} runs eagerly while a module within it is hooked")
+            return Place.BETWEEN
+        region = self._region(site, module, has_grad)
+        if region.was_written_to and region.was_written_to():
+            region.fall_back(Place.EAGER, "its caller writes into its input afterwards")
+        region.was_written_to = None
+        return region if region.place is Place.COMPILED else region.place
+
+    def _region(self, site: _Site, module: nn.Module, has_grad: bool) -> Region:
         in_layer = batch.is_in_layer()
-        key = (type(module), name, shapes, in_layer)
-        if key not in self._compiled:
-            # Other methods count once they are trained through, which leaves `generate` and the like eager.
-            trained = torch.is_grad_enabled() and module.training and _holds_tensor((args, kwargs))
-            if name != "forward" and not trained:
-                return proceed(module, *args, **kwargs)
-            self._compiled[key] = torch.compile(
-                _entry(type(module), name),
+        key = site.kind, site.name, site.inner, in_layer, has_grad
+        if key not in self._regions:
+            label = f"{type(module).__name__}.{site.name}"
+            compiled = torch.compile(
+                _entry(site, label),
                 backend=self._backend,
                 fullgraph=self.options["compile_fullgraph"],
                 dynamic=in_layer or self.options["compile_dynamic"],
             )
-        compiled = self._compiled[key]
-        if compiled is None or is_transformed():
-            return proceed(module, *args, **kwargs)
-        self._entered = _thread.inside = True
-        try:
-            return self._run(key, compiled, proceed, (module, *args), kwargs)
-        finally:
-            _thread.inside = False
+            self._regions[key] = Region(label, compiled, self.outcome.note)
+        return self._regions[key]
 
-    def _run(self, key: object, compiled: Call, eagerly: Call, args: Any, kwargs: Any) -> Any:
+    def _run(self, region: Region, site: _Site, eagerly: Call, args: Any, kwargs: Any) -> Any:
         fullgraph = self.options["compile_fullgraph"]
+        self._entered, thread.has_run_graph = True, False
         try:
-            with contextlib.nullcontext() if fullgraph else compiler.eager_on_tracing_errors():
-                result = compiled(*args, **kwargs)
+            with compiler.while_tracing, contextlib.nullcontext() if fullgraph else compiler.eager_on_errors:
+                result = site.stand_ins.call(region.compiled, site.cache_slot, args, kwargs)
         except (compiler.dynamo_error(), compiler.recompile_limit_error()) as error:
             if not fullgraph:
                 raise
             problem = summary(error)
         else:
-            if self._graphs:
-                self.outcome.calls += 1
-            if error_of_backend := self._strict_error:
-                self._strict_error = None
+            self.outcome.calls += thread.has_run_graph
+            if not thread.has_run_graph:
+                region.fall_back(Place.BETWEEN, "torch captured no graph in it")
+            if error_of_backend := self._backend.strict_error:
+                self._backend.strict_error = None
                 raise error_of_backend
             return result
         # A single graph fails before any of it runs, so nothing is repeated. If the cause was the user's
         # own error, this raises it as it is.
+        thread.place = Place.EAGER
         result = eagerly(*args, **kwargs)
-        self._compiled[key] = None
-        self.fault(f"{type(args[0]).__name__} runs eagerly, because it is not one graph ({problem})")
+        region.place = Place.EAGER
+        self.fault(f"{region.label} runs eagerly, because it is not one graph ({problem})")
         return result
 
-    def _backend(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Call:
-        self._explain(graph)
-        try:
-            with compiler.compile_backward_now():
-                compiled = self._user_backend(graph, inputs)
-        except compiler.restart_error():
-            raise  # torch's own request to trace again
-        except Exception as error:
-            try:
-                self.fault(f"a graph runs eagerly, because compiling it failed ({summary(error)})")
-            except StrictError as strict:
-                self._strict_error = strict  # torch would swallow or wrap it here
-            return graph.forward
-        self._graphs += 1
-        self.outcome.count("graphs")
-        return compiled
-
-    def _explain(self, graph: torch.fx.GraphModule) -> None:
-        self._list_event("graph_breaks", "graph break", compiler.graph_break(graph))
-        if recompile := compiler.recompile_cause():
-            code, cause = recompile
-            self._recompiles[code] += 1
-            if self._recompiles[code] > _EXPECTED_RECOMPILES and not self._warned:
-                self._warned = True
-                message = f"{code.co_name} keeps recompiling, and runs eagerly beyond torch's limit: {cause}"
-                self.outcome.note(message)
-                logger.warning("[compile] %s", message)
-            self._list_event("recompiles", "recompile", cause)
-
-    def _list_event(self, key: str, label: str, event: str | None) -> None:
-        if event and self.options["compile_explain"]:
-            listed = self.outcome.details.setdefault(key, [])
-            if event not in listed and len(listed) < _MAX_EXPLANATIONS:
-                listed.append(event)
-                logger.info("[compile] %s: %s", label, event)
-
     def after_step(self) -> None:
+        if self._backend.cuda_graphs:
+            self._backend.cuda_graphs.step_ended()
         if not self.outcome.waiting:
             return
         self.outcome.waiting = False
-        if self._entered and not self._graphs and not self.outcome.faulted:
-            self.fault("torch captured no graph in the first step")
-        elif not self._entered and self._stood_back:
+        if not self._entered and self._stood_back:
             self.outcome.delegated = True
             self.outcome.note(
                 "steps that skip rows compile only their row-wise blocks, and the model has none"

@@ -2,41 +2,47 @@
 
 from __future__ import annotations
 
+import enum
 import inspect
 from collections.abc import Iterator
 
 from torch import nn
 
+from hyperacc.passes.model import blocks
 from hyperacc.runtime import interception
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
-_WRAPPERS = ("torch.nn.parallel", "torch.distributed")
 #: Libraries whose base classes bring methods that are not part of the model's maths.
 _FRAMEWORKS = ("torch.", "lightning", "pytorch_lightning", "peft.", "transformers.modeling_utils")
+#: Beside a model's blocks, a module with fewer layers does not repay a graph of its own.
+_FEWEST_LAYERS = 3
+
+GENERATE = "generate"
+
+
+class Role(enum.Enum):
+    #: Compiled wherever eager code calls it.
+    REGION = enum.auto()
+    #: Compiled only where a step enters the model through it.
+    ENTRY = enum.auto()
+    #: Runs eagerly around the regions within it.
+    PARENT = enum.auto()
 
 
 def _parameter_count(module: nn.Module) -> int:
     return sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
 
 
-def _has_repeated_blocks(module: nn.Module) -> bool:
-    for inner in module.modules():
-        if isinstance(inner, (*_CONTAINERS, nn.Sequential)):
-            blocks = [type(m) for m in inner.children() if next(m.children(), None) is not None]
-            if len(set(blocks)) < len(blocks):
-                return True
-    return False
-
-
-def _is_wrapper(module: nn.Module) -> bool:
-    """Data-parallel and checkpoint wrappers run collectives and hooks around the model."""
-    return any(cls.__module__.startswith(_WRAPPERS) for cls in type(module).__mro__)
+def _layer_count(module: nn.Module) -> int:
+    layers = (inner for inner in module.modules() if not isinstance(inner, nn.Embedding))
+    weights = (p for inner in layers for p in inner.parameters(recurse=False))
+    return sum(nn.parameter.is_lazy(p) or p.dim() > 1 for p in weights)
 
 
 def methods(module: nn.Module) -> tuple[str, ...]:
-    """`forward`, and the other public methods that the model's author wrote."""
+    """`forward`, `generate`, and the other public methods that the model's author wrote."""
     stock = type(module)
     names = {"forward"} if stock.forward is not nn.Module.forward else set()
+    names |= {GENERATE} if hasattr(stock, GENERATE) else set()
     # A LightningModule's own methods are steps, hooks and their helpers, which log.
     classes = () if is_lightning(module) else stock.__mro__
     for cls in classes:
@@ -50,29 +56,38 @@ def is_lightning(module: nn.Module) -> bool:
     return any(cls.__name__ == "LightningModule" for cls in type(module).__mro__)
 
 
-def modules(root: nn.Module, threshold: int) -> list[nn.Module]:
-    """Every module that a step might call first. At run time the outermost call compiles the rest.
+def roles(root: nn.Module, threshold: int, always_by_block: bool) -> list[tuple[nn.Module, Role]]:
+    """Every module that a step might call eagerly. At run time the outermost region compiles the rest.
 
-    A module above `threshold` parameters is left out, so that its blocks compile one by one.
+    A module above `threshold` parameters is compiled block by block, and with `always_by_block` any is.
     """
     seen: set[int] = set()
+    repeated = set(map(id, blocks.blocks_of(root)))
 
-    def visit(module: nn.Module, reached_directly: bool) -> Iterator[nn.Module]:
-        if id(module) in seen:
+    def is_split(module: nn.Module) -> bool:
+        is_large = blocks.has_children(module) and _parameter_count(module) > threshold
+        has_blocks = any(id(inner) in repeated for inner in module.modules() if inner is not module)
+        return (is_large and module is root) or (has_blocks and (is_large or always_by_block))
+
+    def visit(module: nn.Module, is_direct: bool, in_region: bool) -> Iterator[tuple[nn.Module, Role]]:
+        if id(module) in seen or next(module.parameters(), None) is None:
             return
         seen.add(id(module))
-        children = list(module.children())
-        is_large = bool(children) and _parameter_count(module) > threshold
-        split = is_large and (module is root or _has_repeated_blocks(module))
-        stays_eager = isinstance(module, _CONTAINERS) or _is_wrapper(module)
+        is_passive = isinstance(module, blocks.CONTAINERS) or blocks.is_wrapper(module)
         # The fused output layer and loss run outside any graph, or the logits would be materialised.
-        stays_eager |= any(
-            interception.is_intercepted(inner, "linear_cross_entropy") for inner in module.modules()
-        )
-        has_weights = next(module.parameters(), None) is not None
-        if not (split or stays_eager) and has_weights and (children or reached_directly):
-            yield module
-        for child in children:
-            yield from visit(child, (module is root and not split) or (stays_eager and reached_directly))
+        has_head = any(interception.is_intercepted(m, "linear_cross_entropy") for m in module.modules())
+        if is_passive or has_head or is_split(module):
+            role = Role.PARENT
+        elif not blocks.has_children(module):
+            role = Role.ENTRY
+        elif in_region or id(module) in repeated or _layer_count(module) >= _FEWEST_LAYERS:
+            role = Role.REGION
+        else:
+            role = Role.ENTRY
+        if not is_passive and (is_direct or blocks.has_children(module)):
+            yield module, role
+        for child in module.children():
+            is_child_direct = module is root or (is_passive and is_direct)
+            yield from visit(child, is_child_direct, in_region or role is Role.REGION)
 
-    return list(visit(root, reached_directly=True))
+    return list(visit(root, is_direct=True, in_region=False))

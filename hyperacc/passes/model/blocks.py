@@ -1,0 +1,67 @@
+"""Finds the blocks that a model repeats. `compile` and `recompute` act on one at a time."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Hashable, Iterator
+
+from torch import nn
+
+from hyperacc.runtime import interception
+
+CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+_WRAPPERS = ("torch.nn.parallel", "torch.distributed")
+#: Their modules are layers, however many of one class a model has.
+_LAYER_LIBRARIES = ("torch.", "peft.")
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """Data-parallel and checkpoint wrappers run collectives and hooks around the model."""
+    return interception.definition(type(module), "forward")[0].__module__.startswith(_WRAPPERS)
+
+
+def kind_of(module: nn.Module) -> Hashable:
+    """Equal for blocks of one class whose parameters have equal shapes."""
+    shapes = tuple(p.shape for p in module.parameters() if not nn.parameter.is_lazy(p))
+    return type(module), hash(shapes)
+
+
+def has_children(module: nn.Module) -> bool:
+    return next(module.children(), None) is not None
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    while is_wrapper(module) and len(children := list(module.children())) == 1:
+        module = children[0]
+    return module
+
+
+def _repeated_children(parent: nn.Module) -> list[nn.Module]:
+    children = [_unwrapped(child) for child in parent.children()]
+    found = [m for m in children if has_children(m) and next(m.parameters(), None) is not None]
+    found = [m for m in found if not isinstance(m, CONTAINERS)]
+    if not isinstance(parent, (*CONTAINERS, nn.Sequential)):
+        found = [m for m in found if not type(m).__module__.startswith(_LAYER_LIBRARIES)]
+    counts = collections.Counter(map(type, found))
+    return [m for m in found if counts[type(m)] > 1]
+
+
+def _has_equal_blocks(module: nn.Module) -> bool:
+    lists = (inner for inner in module.modules() if isinstance(inner, (*CONTAINERS, nn.Sequential)))
+    kinds = ([*map(kind_of, _repeated_children(inner))] for inner in lists)
+    return any(len(set(some)) < len(some) for some in kinds)
+
+
+def _outermost(parent: nn.Module) -> Iterator[nn.Module]:
+    repeated = _repeated_children(parent)
+    # Stages differ from each other, and each repeats the real block.
+    are_stages = len(set(map(kind_of, repeated))) == len(repeated) and any(map(_has_equal_blocks, repeated))
+    for child in map(_unwrapped, parent.children()):
+        is_repeated = any(child is block for block in repeated)
+        inner = [] if is_repeated and not are_stages else list(_outermost(child))
+        yield from inner or ([child] if is_repeated else [])
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    """In the model's order. None lies within another."""
+    return list({id(block): block for block in _outermost(model)}.values())

@@ -1,0 +1,89 @@
+"""Lets equal blocks share a graph although each writes to its own slot of transformers' cache.
+
+The compiler would guard on the slot's number. So the block gets a stand-in that notes the write without
+looking at the number, and the real cache is written after the call.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperacc.compat.transformers import dynamic_cache
+
+#: An empty layer of these kinds hands back the keys and values that it is given.
+_PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
+#: So many blocks of a kind must have written to the slot that they name, before the others are trusted.
+_WITNESSES = 2
+
+
+def slot_of(block: nn.Module) -> int | None:
+    slots = {slot for module in block.modules() if type(slot := vars(module).get("layer_idx")) is int}
+    return slots.pop() if len(slots) == 1 else None
+
+
+def find(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    cls = dynamic_cache()
+    return next((value for value in (*args, *kwargs.values()) if type(value) is cls), None)
+
+
+def is_empty(cache: Any, slot: int) -> bool:
+    if slot >= len(cache.layers):
+        return True
+    return type(cache.layers[slot]).__name__ in _PLAIN_LAYERS and not cache.layers[slot].get_seq_length()
+
+
+@functools.cache
+def _stand_in_class(base: type) -> type:
+    class DeferredCache(base):  # type: ignore[valid-type, misc]
+        def __init__(self, real: Any, slot: int, is_trusted: bool) -> None:
+            self.real, self.slot, self.is_trusted, self.is_fresh = real, slot, is_trusted, True
+            self.write: tuple[Any, ...] | None = None
+
+        def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+            if not self.is_fresh:
+                return self.written().update(keys, values, layer_idx, *args, **kwargs)
+            if not self.is_trusted:
+                self.slot = layer_idx
+            # Aliases, so that the graph has no output from which another is computed.
+            self.write = torch.ops.aten.alias(keys), torch.ops.aten.alias(values), args, kwargs
+            self.is_fresh = False
+            return keys, values
+
+        def written(self) -> Any:
+            if self.write is not None:
+                keys, values, args, kwargs = self.write
+                self.write = None
+                self.real.update(keys, values, self.slot, *args, **kwargs)
+            return self.real
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self.written(), name)
+
+    return DeferredCache
+
+
+class StandIns:
+    """For the blocks of one kind."""
+
+    def __init__(self) -> None:
+        self._witnesses: set[int] = set()
+        self._is_refuted = False
+
+    def call(self, function: Callable[..., Any], slot: int | None, args: Any, kwargs: dict[str, Any]) -> Any:
+        cache = None if slot is None or self._is_refuted else find(args, kwargs)
+        if slot is None or cache is None or not is_empty(cache, slot):
+            return function(*args, **kwargs)
+        stand_in = _stand_in_class(type(cache))(cache, slot, len(self._witnesses) >= _WITNESSES)
+        result = function(
+            *[stand_in if value is cache else value for value in args],
+            **{name: stand_in if value is cache else value for name, value in kwargs.items()},
+        )
+        stand_in.written()
+        self._witnesses.add(slot)
+        self._is_refuted = stand_in.slot != slot
+        return tuple(cache if y is stand_in else y for y in result) if type(result) is tuple else result

@@ -1,0 +1,238 @@
+"""Runs a compiled graph so that its eager form can take over any backward pass that it cannot serve.
+
+Each call keeps its inputs and the state of the random generators. The eager graph repeats the call from
+those, and autograd differentiates that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from hyperacc.compat.torch import aot, modes
+from hyperacc.compat.torch.aot import Grads
+from hyperacc.compat.torch.tensors import version_counter
+from hyperacc.errors import summary
+from hyperacc.guard import probe
+from hyperacc.hardware import devices
+from hyperacc.passes.model.compile import graphs
+from hyperacc.passes.model.compile.cuda_graphs import CudaGraphs
+from hyperacc.passes.model.compile.state import Place, Region, thread
+
+
+def autocast_state(inputs: Sequence[object]) -> tuple[tuple[str, torch.dtype, bool], ...]:
+    kinds = sorted({t.device.type for t in inputs if isinstance(t, Tensor) and not t.is_meta})
+    return tuple((kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds)
+
+
+class _Saved(torch.autograd.Function):
+    """Keeps tensors as autograd does: through checkpointing and offloading, and with a check for writes."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        return torch.empty(0, device="cpu")
+
+
+class Graph:
+    """What the compiler calls in place of a captured graph."""
+
+    def __init__(
+        self,
+        graph: torch.fx.GraphModule,
+        inputs: Sequence[object],
+        compiled: Callable[..., Any],
+        region: Region,
+        cuda_graphs: CudaGraphs | None,
+    ) -> None:
+        self.eager, self.compiled, self.region, self.cuda_graphs = (
+            graph.forward,
+            compiled,
+            region,
+            cuda_graphs,
+        )
+        self.covered_by = graphs.Outputs(graph).covered_by
+        self.statistics = graphs.statistics_inputs(graph)
+        self.autocast = autocast_state(inputs)
+        tensors = {i: t for i, t in enumerate(inputs) if isinstance(t, Tensor)}
+        self.generators = [
+            *map(devices.adapter, {torch.device("cpu"), *(t.device for t in tensors.values())})
+        ]
+        self.parameters = [i for i, t in tensors.items() if isinstance(t, nn.Parameter)]
+        self.others = [i for i in tensors if i not in self.parameters and i not in self.statistics]
+        #: The inputs that it writes to, and whether it draws random numbers. The first call shows both.
+        self.written: list[int] | None = None
+        self.is_random = True
+
+    def __call__(self, *inputs: Any) -> Any:
+        thread.has_run_graph = True
+        if not self.covered_by:
+            return self.compiled(*inputs)
+        states = [device.random_state() for device in self.generators] if self.is_random else []
+        if self.written is None:
+            return self._first_call(inputs, states)
+        copies = {i: inputs[i].clone() for i in self.written}
+        return self._protected(self.compiled(*inputs), inputs, copies, states)
+
+    def _first_call(self, inputs: Sequence[Any], states: list[Tensor]) -> Any:
+        # Selective checkpointing would miss these copies in a recomputation.
+        with modes.no_dispatch_modes():
+            copies = {i: inputs[i].clone() for i in self.others}
+        versions = {i: version_counter(inputs[i]) for i in (*self.others, *self.parameters)}
+        outputs = self.compiled(*inputs)
+        self.written = [i for i, version in versions.items() if version_counter(inputs[i]) != version]
+        self.is_random = not all(
+            map(torch.equal, states, [device.random_state() for device in self.generators])
+        )
+        if any(inputs[i].grad_fn is not None for i in self.written):
+            self.region.fall_back(Place.BETWEEN, "it writes into its input")
+        watched = [(weakref.ref(inputs[i]), versions[i]) for i in self.others if i not in self.written]
+        self.region.was_written_to = lambda: any(
+            (t := reference()) is not None and t.grad_fn is not None and version_counter(t) != version
+            for reference, version in watched
+        )
+        return self._protected(outputs, inputs, copies, states)
+
+    def _protected(self, outputs: Any, inputs: Sequence[Any], copies: dict[int, Tensor], states: Any) -> Any:
+        node: Any = None
+        #: For each of the node's outputs: the graph's output that it is, or whose base it is.
+        sources: dict[int, tuple[int, bool]] = {}
+        for index in self.covered_by:
+            for is_base, y in ((True, aot.base_of(outputs[index])), (False, outputs[index])):
+                if y is not None and aot.is_compiled_node(y.grad_fn) and not any(y is x for x in inputs):
+                    node, sources[y.output_nr] = y.grad_fn, (index, is_base)
+        if node is None or len(node.needs_input_grad) != len(inputs):
+            return outputs  # the backend leaves backward to autograd
+        call = _Call(self, [copies.get(i, x) for i, x in enumerate(inputs)], sources, states)
+        node.register_prehook(call.note_missing)
+        aot.wrap_backward(node, call.backward)
+        return self.cuda_graphs.forward_ran(call, outputs) if self.cuda_graphs else outputs
+
+
+class _Call:
+    """One call of a graph, until its backward pass."""
+
+    def __init__(
+        self, graph: Graph, inputs: list[Any], sources: dict[int, tuple[int, bool]], states: list[Tensor]
+    ) -> None:
+        self._graph, self._sources, self._states = graph, sources, states
+        self._needs = [isinstance(x, Tensor) and x.requires_grad for x in inputs]
+        self._versions = [version_counter(inputs[i]) for i in graph.parameters]
+        anchor = inputs[self._needs.index(True)]
+        self._saved: Any = _Saved.apply(anchor, *[inputs[i] for i in graph.others])  # type: ignore[no-untyped-call]
+        for i in graph.others:
+            inputs[i] = None
+        #: Those that `_saved` lacks. None once backward has run.
+        self._inputs: list[Any] | None = inputs
+        self._present: list[bool] = []
+        #: The eager graph's outputs, and the edges to its inputs, once it has taken over.
+        self._repeated: tuple[Sequence[Tensor], list[Any]] | None = None
+
+    def note_missing(self, grads: Grads) -> None:
+        """The node itself is given zeros for outputs without a gradient."""
+        self._present = [grad is not None for grad in grads]
+
+    def backward(self, compiled: Callable[[], Grads], grads: Grads) -> Grads:
+        graph = self._graph
+        given = {n: grad for n, grad in enumerate(grads) if self._present[n] and grad is not None}
+        if graph.cuda_graphs:
+            graph.cuda_graphs.backward_runs(self)
+        if not given:
+            return [None] * len(self._needs)
+        if self._repeated is not None:
+            return self._eagerly(given)
+        if self._inputs is None or not given.keys() <= self._sources.keys():
+            return compiled()
+        if obstacle := self._obstacle(given):
+            graph.region.fall_back(*obstacle)
+            return self._eagerly(given)
+        try:
+            result = compiled()
+        except RuntimeError as error:
+            if devices.is_out_of_memory(error):
+                raise
+            try:
+                result = self._eagerly(given)
+            except RuntimeError:  # the job's own fault, then
+                raise error from None
+            graph.region.fall_back(Place.EAGER, f"its compiled backward raised {summary(error)}")
+            return result
+        self._release()
+        return graph.cuda_graphs.own_copies(result, graph.parameters) if graph.cuda_graphs else result
+
+    def _obstacle(self, given: dict[int, Tensor]) -> tuple[Place, str] | None:
+        if torch.is_grad_enabled():
+            return Place.EAGER, "the job differentiates its backward pass (create_graph=True)"
+        if any(map(modes.is_batched, given.values())):
+            return Place.EAGER, "the job batches its gradients"
+        used = {self._sources[n][0] for n in given}
+        if any(used.isdisjoint(self._graph.covered_by[index]) for index, _ in self._sources.values()):
+            return Place.BETWEEN, "one of its outputs got no gradient"
+        return None
+
+    def _release(self) -> None:
+        if not aot.keeps_graph():
+            self._inputs = self._saved = None
+
+    def _eagerly(self, given: dict[int, Tensor]) -> Grads:
+        create_graph = torch.is_grad_enabled()
+        # The pass through a graph that is created here frees what it runs through, so that is not shared.
+        is_fresh = self._repeated is None or (create_graph and self._inputs is not None)
+        outputs, edges = repeated = self._repeat() if is_fresh or self._repeated is None else self._repeated
+        if not create_graph:
+            self._repeated = repeated
+            self._release()
+        sources = [(outputs[index], is_base) for index, is_base in map(self._sources.__getitem__, given)]
+        roots: list[Any] = [
+            aot.base_of(y) if is_base and y.shape != grad.shape else y
+            for (y, is_base), grad in zip(sources, given.values(), strict=True)
+        ]
+        found = iter(
+            torch.autograd.grad(
+                roots, edges, [*given.values()], aot.keeps_graph(), create_graph, allow_unused=True
+            )
+        )
+        return [next(found) if needed else None for needed in self._needs]
+
+    def _repeat(self) -> tuple[Sequence[Tensor], list[Any]]:
+        graph, inputs = self._graph, list(self._inputs or ())
+        if self._versions != [version_counter(inputs[i]) for i in graph.parameters]:
+            raise RuntimeError("a parameter needed for gradient computation has been modified in place")
+        for i, saved in zip(graph.others, self._saved.grad_fn.saved_tensors, strict=True):
+            inputs[i] = saved
+        with torch.enable_grad(), modes.no_transforms():
+            # An alias each, at which autograd stops without calling the tensor's hooks.
+            inputs = [x.view_as(x) if needed else x for x, needed in zip(inputs, self._needs, strict=True)]
+            edges = [get_gradient_edge(x) for x, needed in zip(inputs, self._needs, strict=True) if needed]
+            outputs = self._run(graph.eager, inputs)
+            if graph.is_random:
+                self._check_draws(outputs, self._run(graph.compiled, inputs))
+        return outputs, edges
+
+    def _run(self, function: Callable[..., Any], inputs: list[Any]) -> Sequence[Tensor]:
+        changing = {*self._graph.statistics, *(self._graph.written or ())}
+        with self._as_in_forward():
+            return function(*[x.clone() if i in changing else x for i, x in enumerate(inputs)])
+
+    @contextlib.contextmanager
+    def _as_in_forward(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for kind, dtype, enabled in self._graph.autocast:
+                stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+            for device, state in zip(self._graph.generators, self._states, strict=False):
+                stack.callback(device.set_random_state, device.random_state())
+                device.set_random_state(state)
+            yield
+
+    def _check_draws(self, eager: Sequence[Tensor], compiled: Sequence[Tensor]) -> None:
+        pairs = [[outputs[i] for i in self._graph.covered_by] for outputs in (eager, compiled)]
+        if probe.disagreement(pairs[0], pairs[1], probe.TOLERANCE[torch.bfloat16]):
+            self._graph.region.note(
+                f"one step's gradient of {self._graph.region.label} used other random numbers than its forward"
+            )
