@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -114,10 +114,10 @@ class Guard:
         self, replacement: Replacement[Context, Unpack[Inputs]], context: Context, /, *tensors: Unpack[Inputs]
     ) -> Any:
         """The result of the replacement's `fused`, or None if this call must take the original path."""
-        call = Call(cast(AnyReplacement, replacement), context, tensors)
+        call = Call(replacement, context, tensors)  # type: ignore[arg-type]
         if (signature := self._signature_if_admitted(call)) is None:
             return None
-        if (result := call.fused(*self._protected(signature, call))) is None:
+        if (result := call.replacement.fused(context, *self._protected(signature, call))) is None:
             return None
         self._policy.outcome.calls += 1
         if self._policy.shift_compare and replacement.is_repeatable:
@@ -177,7 +177,7 @@ class Guard:
             writable = range(len(needs))
         elif writable is None:
             writable = self._writable[signature, needs] = call.find_writable(needs)
-        return _with_copies(call.tensors, writable)
+        return _with_copies(call.tensors, writable) if writable else call.tensors
 
     def _decide(self, signature: Signature, size: int, call: Call) -> bool:
         policy, x = self._policy, call.tensors[0]

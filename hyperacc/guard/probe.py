@@ -49,9 +49,9 @@ def is_running() -> bool:
 
 def must_be_stock() -> bool:
     """True in a probe, and where a tracer or a mode must see the model's own operators."""
-    if is_running() or is_transformed():
+    if _thread.running or is_transformed():
         return True
-    if modes.in_backward():
+    if modes.graph_task_id() != -1:
         return _process.observed  # a recomputation must take the path of its forward pass
     observed = modes.has_observer()
     if torch.is_grad_enabled():

@@ -3,6 +3,7 @@
 A proof rests on premises, all that the code can read: its attributes, children, globals and closures.
 """
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -29,8 +30,35 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _MOST_ITEMS, _MOST_VALUES = 64, 4000
 
 
+@functools.cache
 def _is_library(name: str | None) -> bool:
     return (name or "").partition(".")[0] in _LIBRARIES
+
+
+_KINDS = (
+    *(nn.Module, types.FunctionType, types.ModuleType, type, dict, list, tuple, set, frozenset),
+    *(
+        types.MethodType,
+        functools.partial,
+        property,
+        staticmethod,
+        classmethod,
+        Tensor,
+        types.BuiltinFunctionType,
+    ),
+)
+_LEAVES = frozenset({None, Tensor, types.BuiltinFunctionType})
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind(cls: type) -> type | None:
+    """How a value of this class is read, which every call of a replaced module asks. None for a constant."""
+    return None if issubclass(cls, _CONSTANTS) else next((k for k in _KINDS if issubclass(cls, k)), object)
+
+
+@functools.lru_cache(maxsize=4096)
+def _own_classes(classes: tuple[type, ...]) -> list[type]:
+    return [cls for cls in classes if not _is_library(cls.__module__)]
 
 
 def _code_names(code: types.CodeType) -> Iterator[str]:
@@ -47,20 +75,19 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(_code_names(code))
 
 
-def _function_parts(function: types.FunctionType) -> Iterator[Any]:
+def _function_parts(function: types.FunctionType) -> list[Any]:
     if wrapped := vars(function).get("__wrapped__"):
-        yield wrapped
-        return
+        return [wrapped]
     if _is_library(function.__module__):
-        return
+        return []
     scope = function.__globals__
-    yield from [scope[name] for name in _names_in(function.__code__) if name in scope]
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        if name != "__class__":
-            try:
-                yield cell.cell_contents
-            except ValueError:  # not yet assigned
-                continue
+    parts = [scope[name] for name in _names_in(function.__code__) if name in scope]
+    if function.__closure__:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
+            if name != "__class__":
+                with contextlib.suppress(ValueError):  # not yet assigned
+                    parts.append(cell.cell_contents)
+    return parts
 
 
 class Reach:
@@ -82,37 +109,35 @@ class Reach:
     def values(self, root: Any) -> list[Any]:
         """The root and all that is within its reach, in an order that depends only on their structure."""
         found: list[Any] = [root, *forward_hooks(root)] if self._hooks else [root]
-        seen = {id(child) for name in self._weighted if (child := children_of(root).get(name)) is not None}
+        seen = {id(children_of(root).get(name)) for name in self._weighted} if self._weighted else set()
         for value in found:
-            if not isinstance(value, _CONSTANTS) and id(value) not in seen and len(found) < _MOST_VALUES:
+            kind = _kind(type(value))
+            if kind not in _LEAVES and id(value) not in seen and len(found) < _MOST_VALUES:
                 seen.add(id(value))
-                found += self._parts(value, value is root)
+                found += self._parts(value, kind, value is root)
         return found
 
-    def _parts(self, value: Any, is_root: bool) -> Iterable[Any]:
-        if isinstance(value, nn.Module):
+    def _parts(self, value: Any, kind: type | None, is_root: bool) -> Iterable[Any]:
+        if kind is nn.Module:
             return self._module_parts(value, is_root)
-        if isinstance(value, types.FunctionType):
+        if kind is types.FunctionType:
             return _function_parts(value)
-        if isinstance(value, types.ModuleType):
+        if kind is types.ModuleType:
             return () if _is_library(value.__name__) else self._named(vars(value))
-        if isinstance(value, type):
-            own = [cls for cls in value.__mro__ if not _is_library(cls.__module__)]
-            return [part for cls in own for part in self._named(vars(cls))]
-        if isinstance(value, dict):
+        if kind is type:
+            return [part for cls in _own_classes(value.__mro__) for part in self._named(vars(cls))]
+        if kind is dict:
             return [part for item in itertools.islice(dict.items(value), _MOST_ITEMS) for part in item]
-        if isinstance(value, list | tuple | set | frozenset):
+        if kind in (list, tuple, set, frozenset):
             return [len(value), *itertools.islice(value, _MOST_ITEMS)]
-        if isinstance(value, types.MethodType):
+        if kind is types.MethodType:
             return value.__func__, value.__self__
-        if isinstance(value, functools.partial):
+        if kind is functools.partial:
             return value.func, value.args, value.keywords
-        if isinstance(value, property):
+        if kind is property:
             return (value.fget,)
-        if isinstance(value, staticmethod | classmethod):
+        if kind in (staticmethod, classmethod):
             return (value.__func__,)
-        if isinstance(value, Tensor | types.BuiltinFunctionType):
-            return ()
         return *self._attributes(value), type(value)
 
     def _module_parts(self, module: nn.Module, is_root: bool) -> list[Any]:
@@ -122,8 +147,9 @@ class Reach:
             if is_root and name in self._weighted and child is not None:
                 parts += self._named(vars(child))
         for name, tensor in itertools.chain(parameters_of(module).items(), buffers_of(module).items()):
-            # A replacement is given the weight at each call.
-            parts += name, tensor.dim() if is_root and name == "weight" and tensor is not None else tensor
+            # A replacement is given the weights at each call.
+            is_given = is_root and tensor is not None and (name == "weight" or _is_stacked(tensor))
+            parts += name, tensor.dim() if is_given else tensor
         return parts
 
     def _attributes(self, value: Any) -> list[Any]:
@@ -134,6 +160,10 @@ class Reach:
 
     def _named(self, state: Any) -> list[Any]:
         return [part for name in sorted(state.keys() & self._names) for part in (name, state[name])]
+
+
+def _is_stacked(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and not nn.parameter.is_lazy(tensor) and tensor.dim() > 1
 
 
 def _has_code(function: Any) -> bool:
@@ -148,20 +178,19 @@ def is_generator(value: Any) -> bool:
 
 
 _SMALL = 64
-_KEPT_WHOLE = (*_CONSTANTS, type, types.ModuleType, types.BuiltinFunctionType)
+_KEPT_WHOLE = frozenset({None, type, types.ModuleType, types.BuiltinFunctionType})
 
 
 def _fingerprint(value: Any, root: object) -> object:
     """Stands for the value without its parts. It refers to no instance, so it keeps no model alive."""
-    if isinstance(value, _KEPT_WHOLE):
-        return value
-    if isinstance(value, nn.Module):
+    kind = _kind(type(value))
+    if kind is nn.Module:
         # The module's own hooks run around a replacement. Those of a child that it skips would not.
         is_hooked = value is not root and has_hooks(value)
         return type(value), is_hooked, value.training == getattr(root, "training", value.training)
-    if isinstance(value, types.FunctionType):
+    if kind is types.FunctionType:
         return () if "__wrapped__" in vars(value) else value.__code__
-    if isinstance(value, Tensor):
+    if kind is Tensor:
         readable = type(value) in (Tensor, nn.Parameter) and value.is_cpu and value.numel() <= _SMALL
         return value.tolist() if readable else (id(value), version_counter(value))
     if type(value).__module__ == "numpy" and hasattr(type(value), "flat"):
@@ -180,7 +209,8 @@ class Premises:
         return self._fingerprints(root) == self.fingerprints
 
     def _fingerprints(self, root: Any) -> list[Any]:
-        return [_fingerprint(value, root) for value in self._reach.values(root)]
+        values = self._reach.values(root)
+        return [v if _kind(type(v)) in _KEPT_WHOLE else _fingerprint(v, root) for v in values]
 
 
 #: A module whose settings follow a schedule is examined in this many states, and is stock in the others.

@@ -20,7 +20,7 @@ SAMPLE_ELEMENTS = 1 << 18
 
 def shapes_and_dtypes(*tensors: Tensor | None) -> Hashable:
     """Each tensor's dtype, number of axes and width."""
-    return tuple([None if t is None else (t.dtype, t.dim(), t.shape[-1:]) for t in tensors])
+    return tuple([None if t is None else (t.dtype, t.ndim, t.ndim and t.shape[-1]) for t in tensors])
 
 
 def leading_index(x: Tensor, keep: int = 1, elements: int = SAMPLE_ELEMENTS) -> tuple[slice, ...]:

@@ -78,6 +78,8 @@ class FunctionSite:
     rehearsal: Rehearsal | None = None
     #: `traced(args, kwargs)` answers under the compiler, once the rehearsal has passed.
     traced: Callable[[Args, Kwargs], object] | None = None
+    #: The function that does the work, where the patched one only hands its calls on.
+    inner: Callable[..., object] | None = None
 
 
 @dataclass(frozen=True)

@@ -29,25 +29,24 @@ def use_backend(backend: str) -> Iterator[None]:
 def is_plain(tensors: Sequence[Tensor | None]) -> bool:
     """True for ordinary dense, non-empty tensors on one device, outside any transform."""
     first = tensors[0]
-    if type(first) not in _PLAIN or is_transformed():
+    if first is None or type(first) not in _PLAIN or first.is_meta or is_transformed():
         return False
-    assert first is not None
     device = first.device
     for t in tensors:
         if t is not None and (
             type(t) not in _PLAIN
             or t.layout is not torch.strided
             or t.is_nested
-            or t.device != device
             or not t.numel()
+            or (t is not first and t.device != device)
         ):
             return False
-    return not first.is_meta
+    return True
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype that autocast computes in on this tensor's device, if it is on."""
-    kind = x.device.type
+    kind = "cpu" if x.is_cpu else x.device.type
     # The compiler of older releases breaks its graph at `is_autocast_available`.
     has_autocast = kind in ("cpu", "cuda", "npu", "xpu") or torch.amp.is_autocast_available(kind)
     return torch.get_autocast_dtype(kind) if has_autocast and torch.is_autocast_enabled(kind) else None

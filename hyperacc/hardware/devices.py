@@ -207,7 +207,8 @@ class Cuda(Accelerator):
         return "it pays only on tensor cores (sm_80, or sm_70 in half precision); set channels_last=True"
 
     def as_current(self) -> AbstractContextManager[object]:
-        return torch.cuda.device(self.index)
+        is_current = self.index == torch.cuda.current_device()
+        return contextlib.nullcontext() if is_current else torch.cuda.device(self.index)
 
     def multiprocessors(self) -> int:
         return torch.cuda.get_device_properties(self.index).multi_processor_count

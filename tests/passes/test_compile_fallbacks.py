@@ -253,6 +253,20 @@ def test_blocks_share_a_graph_unless_their_slot_enters_the_maths(kind, settings,
     assert_matches(model, stock, cached, 1e-4)
 
 
+class DropPath(Block):
+    def __init__(self, keep):
+        super().__init__()
+        self.keep = keep
+
+    def forward(self, x):
+        return x + super().forward(x) * x.new_empty((len(x), 1)).bernoulli_(self.keep) / self.keep
+
+
+def test_blocks_that_differ_in_a_number_each_compute_with_their_own():
+    model = nn.Sequential(*(DropPath(keep) for keep in (0.9, 0.7, 0.5, 0.3)))
+    assert follows(model, lambda m, _: m(inputs()).sin().sum())["calls"] == 12
+
+
 def test_a_call_leaves_nothing_behind():
     model, counts = only(Block(), **AOT), []
     for _ in range(3):

@@ -101,6 +101,10 @@ def in_checkpoint() -> bool:
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
+def has_mode() -> bool:
+    return _function_mode_count() > 0 or _dispatch_mode_count() > 0
+
+
 def has_dispatch_mode() -> bool:
     return _dispatch_mode_count() > 0
 

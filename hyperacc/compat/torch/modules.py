@@ -23,6 +23,7 @@ _HOOKS = [
     (_attribute(name), Private("torch.nn.modules.module", f"_global{name}", "model").name)
     for name in (*_FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
 ]
+_own_hooks, _shared_hooks = (operator.attrgetter(*names) for names in zip(*_HOOKS, strict=True))
 
 BatchNormBase: Any = Private("torch.nn.modules.batchnorm", "_BatchNorm", "syncbn").get(torch.nn.Module)
 Private("torch.nn.modules.batchnorm", "_BatchNorm._check_input_dim", "syncbn")  # its subclasses define it
@@ -45,13 +46,14 @@ def forward_hooks(module: torch.nn.Module) -> list[Any]:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """True if calling the module does more than its class's `forward`."""
-    shared = torch.nn.modules.module
-    return "forward" in vars(module) or any(
-        getattr(module, own, True) or getattr(shared, for_all, True) for own, for_all in _HOOKS
-    )
-
-
-_own_hooks = operator.attrgetter(*[own for own, _ in _HOOKS])
+    try:
+        return (
+            "forward" in vars(module)
+            or any(_own_hooks(module))
+            or any(_shared_hooks(torch.nn.modules.module))
+        )
+    except AttributeError:
+        return True
 
 
 def has_hooks_within(module: torch.nn.Module) -> bool:
@@ -62,4 +64,4 @@ def has_hooks_within(module: torch.nn.Module) -> bool:
             return True
         if children := children_of(part):
             parts += [child for child in children.values() if child is not None]
-    return bool(parts) and any(getattr(torch.nn.modules.module, for_all) for _, for_all in _HOOKS)
+    return bool(parts) and any(_shared_hooks(torch.nn.modules.module))

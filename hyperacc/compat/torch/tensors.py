@@ -70,7 +70,7 @@ _lazy_clone = Private("torch", "_lazy_clone").get() if hasattr(Tensor, "const_da
 
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A clone. That of a large activation on CPU is put off until either of the two is written to."""
-    if _lazy_clone and tensor.is_cpu and tensor.grad_fn is not None and tensor.nbytes >= _LARGE:
+    if _lazy_clone and tensor.is_cpu and tensor.nbytes >= _LARGE and tensor.grad_fn is not None:
         storage = tensor.untyped_storage()
         # NumPy, which fixes a storage's size, and other processes would write unnoticed.
         if storage.nbytes() == tensor.nbytes and storage.resizable() and not storage.is_shared():

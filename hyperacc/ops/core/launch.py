@@ -1,5 +1,6 @@
 """What the Triton kernels share. Importing this needs Triton."""
 
+import functools
 from typing import Any
 
 import torch
@@ -17,11 +18,21 @@ def run(kernel: JITFunction, grid: tuple[int, ...], *arguments: Any, **constants
         kernel[grid](*arguments, **constants)
 
 
+# Triton's own two take several microseconds on the host.
+def cdiv(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << max(0, size - 1).bit_length()
+
+
 def warps(block: int, per_thread: int = 16) -> int:
     """Enough warps to keep a block in registers. AMD's are 64 wide, and 16 of them fill a work group."""
     return min(16, max(1, block // (32 * per_thread)))
 
 
+@functools.cache
 def processors(device: torch.device) -> int:
     return adapter(device).multiprocessors()
 
@@ -32,4 +43,4 @@ SPAN = 1024
 
 def spans(rows: int, width: int) -> tuple[int]:
     """The grid for a kernel whose programs each take one span of one row."""
-    return (rows * -(-width // SPAN),)
+    return (rows * cdiv(width, SPAN),)

@@ -38,8 +38,9 @@ def elementwise(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
 
 def rowwise(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """For a function of the last axis."""
-    order = memory_order(x)
-    if order is None or order[-1] == x.dim() - 1:
+    if (order := memory_order(x)) is None:
+        return function(x)
+    if order[-1] == x.dim() - 1:
         return in_order(function, order, x)
     result = function(x)
     return torch.empty_like(x, dtype=result.dtype).copy_(result)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -12,7 +13,7 @@ from typing import Any, cast, get_type_hints
 import torch
 from torch import Tensor
 
-from hyperacc.compat.torch.modes import is_batched
+from hyperacc.compat.torch.modes import has_mode, is_batched
 from hyperacc.hardware import native
 from hyperacc.hardware.backends import backend_for, device_backend
 from hyperacc.hardware.devices import REFERENCE, TRITON, dispatch_keys
@@ -38,6 +39,11 @@ def is_ruled_out(operator: Operator) -> bool:
     return operator.atomic and torch.are_deterministic_algorithms_enabled()
 
 
+def _skips_dispatcher(x: Tensor) -> bool:
+    """True where nothing would see a registered operator: no compiler, no mode and no tensor subclass."""
+    return not (torch.compiler.is_compiling() or has_mode() or x.is_meta or x.is_neg()) and type(x) is Tensor
+
+
 def like_input(x: Tensor, *_: object) -> tuple[Tensor]:
     """The `allocate` of an operator whose result has its first argument's shape and dtype."""
     return (x.new_empty(x.shape),)
@@ -49,7 +55,7 @@ class Kernels:
 
     #: `forward(outputs, *arguments)` fills the tensors that `allocate` has made.
     forward: Callable[..., None]
-    #: `backward(grad, stash, needs, *arguments)` gives a new contiguous gradient for each tensor argument, or
+    #: `backward(grad, stash, needs, *arguments)` gives a new dense gradient for each tensor argument, or
     #: None where none is needed. An operator with an integer result has no backward.
     backward: Callable[..., Grads] = lambda *_: ()
 
@@ -106,13 +112,30 @@ class Operator:
         torch.library.register_autograd(
             f"hyperacc::{name}", self._differentiate, setup_context=self._save, lib=_library
         )
+        self._function = self._as_function()
         OPERATORS[name] = self
 
     def __call__(self, *arguments: Any) -> Tensor:
         if not self._takes_kernel(arguments[: self._tensors]):
             return self.reference(*arguments)
+        if _skips_dispatcher(arguments[0]):
+            return self._function.apply(*arguments)
         outputs = self.registered(*arguments)
         return outputs[0] if self._stash else outputs
+
+    def _as_function(self) -> Any:
+        """The same without `torch.library`, whose wrappers take the host longer than a launch does."""
+
+        def forward(ctx: Any, *arguments: Any) -> Tensor:
+            outputs = self._allocate(*arguments)
+            self.kernels(arguments[0].device).forward(outputs, *arguments)
+            self._keep(ctx, arguments, outputs[1:])
+            if not outputs[0].is_floating_point():
+                ctx.mark_non_differentiable(outputs[0])
+            return outputs[0]
+
+        members = {"forward": staticmethod(forward), "backward": staticmethod(self._differentiate)}
+        return type(f"hyperacc::{self.name}", (torch.autograd.Function,), members)
 
     def _takes_kernel(self, tensors: Sequence[Tensor]) -> bool:
         if self._opaque and tensors[0].is_meta:
@@ -150,8 +173,12 @@ class Operator:
         torch.library.register_fake(f"hyperacc::{name}", fake, lib=_library)
         return getattr(torch.ops.hyperacc, name).default
 
+    @functools.cached_property
+    def _gpu(self) -> ModuleType:
+        return self.module("gpu")
+
     def kernels(self, device: torch.device) -> ModuleType | Kernels:
-        return self.module("gpu") if device_backend(device) == TRITON else self.cpu
+        return self._gpu if device_backend(device) == TRITON else self.cpu
 
     def _fake_forward(self, *arguments: Any) -> Tensor | Tensors:
         outputs = self._allocate(*arguments)
@@ -171,21 +198,24 @@ class Operator:
         self, grad: Tensor, stash: list[Tensor], needs: list[bool], *arguments: Any
     ) -> list[Tensor]:
         found = self.kernels(grad.device).backward(grad, stash, needs, *arguments)
-        return [cast(Tensor, found[index]) for index, needed in enumerate(needs) if needed]
+        return cast("list[Tensor]", [*itertools.compress(found, needs)])
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         stash = output[1:] if self._stash else ()
         ctx.mark_non_differentiable(*stash)
+        self._keep(ctx, inputs, stash)
+
+    def _keep(self, ctx: Any, inputs: tuple[Any, ...], stash: Tensors) -> None:
         ctx.set_materialize_grads(False)  # or each stashed tensor would get a gradient of zeros
         ctx.save_for_backward(*stash, *[None] * self._unsaved, *inputs[self._unsaved : self._tensors])
         ctx.constants = inputs[self._tensors :]
 
     def _differentiate(self, ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        asked = ctx.needs_input_grad
         if grad is None:
-            return (None,) * len(ctx.needs_input_grad)
+            return (None,) * len(asked)
         saved = list(ctx.saved_tensors)
-        stash, tensors = saved[: self._stash], saved[self._stash :]
-        needs = list(ctx.needs_input_grad[: self._tensors])
+        stash, tensors, needs = saved[: self._stash], saved[self._stash :], list(asked[: self._tensors])
         if self._linear:
             tensors[0] = grad
         if self._residual:
@@ -195,12 +225,13 @@ class Operator:
         elif torch.is_grad_enabled() or is_batched(grad):
             found = self._differentiate_reference(grad, tensors, needs, ctx.constants)
         else:
-            found = self._registered_backward(grad, stash, needs, *tensors, *ctx.constants)
+            backward = self._backward if _skips_dispatcher(grad) else self._registered_backward
+            found = backward(grad, stash, needs, *tensors, *ctx.constants)
         remaining = iter(found)
         grads = [next(remaining) if needed else None for needed in needs]
-        if self._residual and ctx.needs_input_grad[1]:
+        if self._residual and asked[1]:
             grads[1] = grad
-        return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
+        return *grads, *[None] * (len(asked) - len(grads))
 
     def _differentiate_reference(
         self, grad: Tensor, tensors: list[Tensor], needs: list[bool], constants: tuple[Any, ...]

@@ -152,7 +152,8 @@ class Fuse(Pass):
 
         def around(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
             if not torch.compiler.is_compiling():
-                result = site.answer(guard, original, args, kwargs) if proof.holds(original) else None
+                holds = proof.holds(site.inner or original)
+                result = site.answer(guard, original, args, kwargs) if holds else None
             else:
                 result = None if traced is None else traced(args, kwargs)
             return original(*args, **kwargs) if result is None else result

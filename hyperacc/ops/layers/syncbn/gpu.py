@@ -129,25 +129,25 @@ def _run(kernel: triton.JITFunction, x: Tensor, *tensors: Tensor, parts: int = 0
 
 def _plan(x: Tensor) -> tuple[tuple[int, int], tuple[int, int, int], dict[str, int]]:
     outer, channels, inner = extents(x)
-    block_c = min(64, triton.next_power_of_2(channels)) if inner == 1 else 4
+    block_c = min(64, launch.next_power_of_2(channels)) if inner == 1 else 4
     block_v = 2048 // block_c
-    grid = triton.cdiv(outer * inner, block_v), triton.cdiv(channels, block_c)
+    grid = launch.cdiv(outer * inner, block_v), launch.cdiv(channels, block_c)
     return grid, (outer * inner, channels, inner), {"BLOCK_V": block_v, "BLOCK_C": block_c}
 
 
 def _partial(x: Tensor) -> Tensor:
     """[parts, 2, channels], with enough parts to fill the device."""
     blocks, groups = _plan(x)[0]
-    parts = min(blocks, 256, triton.cdiv(4 * launch.processors(x.device), groups))
+    parts = min(blocks, 256, launch.cdiv(4 * launch.processors(x.device), groups))
     return x.new_empty((parts, 2, x.shape[1]), dtype=torch.float32)
 
 
 def _merged(partial: Tensor, counts: Tensor, channels: int, eps: float, from_rstd: bool) -> Tensor:
     stats = partial.new_empty((4, channels))
-    block_p = max(32, triton.next_power_of_2(len(partial)))
+    block_p = max(32, launch.next_power_of_2(len(partial)))
     blocks = {"BLOCK_P": block_p, "BLOCK_C": max(1, min(16, 2048 // block_p))}
     sizes = len(partial), channels, partial.stride(0), counts.stride(0)
-    grid = 1, triton.cdiv(channels, blocks["BLOCK_C"])
+    grid = 1, launch.cdiv(channels, blocks["BLOCK_C"])
     launch.run(_merge, grid, partial, counts, stats, *sizes, float(eps), FROM_RSTD=from_rstd, **blocks)
     return stats
 

@@ -65,7 +65,7 @@ def _aggregate(
 def _run(inputs: Tensors, outputs: Tensors, backward: bool) -> None:
     features, *_, weights = inputs
     (batch, rows, channels), (_, anchors, *counts, groups) = features.shape, weights.shape
-    blocks = {"GROUPS": triton.next_power_of_2(groups), "EACH": triton.next_power_of_2(channels // groups)}
+    blocks = {"GROUPS": launch.next_power_of_2(groups), "EACH": launch.next_power_of_2(channels // groups)}
     launch.run(
         _aggregate,
         (batch * anchors,),

@@ -62,11 +62,11 @@ def _attend(
 def _run(inputs: Tensors, outputs: Tensors, backward: bool) -> None:
     value, *_, weights = inputs
     (batch, rows, heads, channels), (_, queries, _, levels, points) = value.shape, weights.shape
-    wide = triton.next_power_of_2(channels)
+    wide = launch.next_power_of_2(channels)
     block = max(1, min(32, 1024 // wide))
     launch.run(
         _attend,
-        (batch * heads * triton.cdiv(queries, block),),
+        (batch * heads * launch.cdiv(queries, block),),
         *(t.contiguous() for t in inputs),
         *outputs,
         *(rows, heads, channels, queries, levels, points),

@@ -103,12 +103,12 @@ def _run(
     inputs = [(logits if t is None else t).contiguous() for t in (logits, target, weight, grad)]
     constants: dict[str, int] = {"BACKWARD": grad is not None, "WEIGHTED": weight is not None}
     if softmax:
-        block = min(1024, triton.next_power_of_2(logits.shape[1]))
+        block = min(1024, launch.next_power_of_2(logits.shape[1]))
         constants |= {"ROWS": 1024 // block, "BLOCK": block}
-        kernel, programs = _softmax, triton.cdiv(len(logits), constants["ROWS"])
+        kernel, programs = _softmax, launch.cdiv(len(logits), constants["ROWS"])
     else:
         constants |= {"SOFT": target.is_floating_point(), "BLOCK": launch.SPAN}
-        kernel, programs = _sigmoid, triton.cdiv(logits.numel(), launch.SPAN)
+        kernel, programs = _sigmoid, launch.cdiv(logits.numel(), launch.SPAN)
     launch.run(kernel, (programs,), *inputs, result, *logits.shape, gamma, alpha, **constants)
 
 

@@ -30,6 +30,6 @@ def _cells(Points, Cells, count, features, x0, y0, z0, dx, dy, dz, nx, ny, nz, P
 
 
 def forward(outputs: Tensors, points: Tensor, low: list[float], size: list[float], counts: list[int]) -> None:
-    grid = (triton.cdiv(len(points), _POINTS),)
+    grid = (launch.cdiv(len(points), _POINTS),)
     geometry = map(float, (*low, *size, *counts))
     launch.run(_cells, grid, points.contiguous(), outputs[0], *points.shape, *geometry, POINTS=_POINTS)

@@ -55,7 +55,7 @@ def _backward(G, X, Target, Stats, DX, classes, ignore_index, smoothing, BLOCK: 
 
 
 def _constants(classes: int) -> dict[str, int]:
-    block = min(4096, triton.next_power_of_2(classes))
+    block = min(4096, launch.next_power_of_2(classes))
     return {"BLOCK": block, "num_warps": launch.warps(block)}
 
 
@@ -77,6 +77,6 @@ def backward(
     rows, classes = logits.shape
     result, constants = logits if reuse else logits.new_empty(logits.shape), _constants(classes)
     inputs = (t.contiguous() for t in (grad, logits, target, stash[0]))
-    grid = rows, triton.cdiv(classes, constants["BLOCK"])
+    grid = rows, launch.cdiv(classes, constants["BLOCK"])
     launch.run(_backward, grid, *inputs, result, classes, *settings, **constants)
     return (result,)

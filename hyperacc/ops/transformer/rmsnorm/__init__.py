@@ -15,11 +15,11 @@ CASTS = ("input", "output", "weight")
 
 def dtypes(x: Tensor, weight: Tensor | None, cast: str) -> tuple[torch.dtype, torch.dtype]:
     """The dtype that the normalised value is rounded to before it meets the weight, and the result's."""
+    if cast == "input" and weight is not None:
+        return x.dtype, x.dtype if x.dtype is weight.dtype else torch.promote_types(x.dtype, weight.dtype)
     exact = torch.promote_types(x.dtype, torch.float32)
     if weight is None or cast == "output":
         return exact, x.dtype
-    if cast == "input":
-        return x.dtype, torch.promote_types(x.dtype, weight.dtype)
     if weight.element_size() == 2:
         return weight.dtype, weight.dtype
     return exact, torch.promote_types(exact, weight.dtype)
@@ -44,7 +44,7 @@ def reference(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast:
 
 
 def allocate(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast: str) -> tuple[Tensor, Tensor]:
-    y = x.new_empty(x.shape, dtype=dtypes(x, weight, cast)[1])
+    y = torch.empty_like(x, dtype=dtypes(x, weight, cast)[1], memory_format=torch.contiguous_format)
     return y, x.new_empty(x.shape[:-1], dtype=torch.float32)
 
 
@@ -103,4 +103,9 @@ def rms_norm(
         raise ValueError(f"weight must be floating-point of shape [{x.shape[-1]}], got {described(weight)}")
     if cast not in CASTS:
         raise ValueError(f"cast must be one of {CASTS}, got {cast!r}")
-    return layout.rowwise(lambda rows: _operator(rows, weight, float(eps), float(offset), cast), x)
+    return normalize(x, weight, float(eps), float(offset), cast)
+
+
+def normalize(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast: str) -> Tensor:
+    """For arguments that are known to fit."""
+    return layout.rowwise(lambda rows: _operator(rows, weight, eps, offset, cast), x)

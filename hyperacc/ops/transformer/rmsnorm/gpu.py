@@ -1,5 +1,8 @@
 """RMSNorm in Triton. The formulas are those of csrc/transformer/rmsnorm.cpp."""
 
+import functools
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -11,6 +14,8 @@ from hyperacc.ops.transformer.rmsnorm import dtypes
 
 #: A row up to this width stays in registers. A wider one is read twice, in pieces.
 _WIDEST = 8192
+#: A program takes as many narrow rows at a time as make up so many values.
+_TILE = 2048
 
 
 @triton.jit
@@ -23,29 +28,30 @@ def _scale(W, columns, mask, offset, HAS_WEIGHT: tl.constexpr):
 
 @triton.jit
 def _forward(
-    X, W, Y, Rstd, width, eps, offset,
-    HAS_WEIGHT: tl.constexpr, ROUND: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
+    X, W, Y, Rstd, rows, width, eps, offset,
+    HAS_WEIGHT: tl.constexpr, ROUND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     X += row * width
     Y += row * width
-    columns = tl.arange(0, BLOCK)
-    first = tl.load(X + columns, columns < width, other=0.0).to(tl.float32)
+    columns = tl.arange(0, BLOCK)[None, :]
+    mask = (row < rows) & (columns < width)
+    first = tl.load(X + columns, mask, other=0.0).to(tl.float32)
     squares = first * first
     if WIDE:
         for start in range(BLOCK, width, BLOCK):
             x = tl.load(X + start + columns, start + columns < width, other=0.0).to(tl.float32)
             squares += x * x
-    rstd = 1.0 / tl.sqrt(tl.sum(squares, 0) / width + eps)
-    tl.store(Rstd + row, rstd)
+    rstd = 1.0 / tl.sqrt(tl.sum(squares, 1)[:, None] / width + eps)
+    tl.store(Rstd + row, rstd, row < rows)
     scale = _scale(W, columns, columns < width, offset, HAS_WEIGHT)
-    tl.store(Y + columns, scale * (first * rstd).to(ROUND).to(tl.float32), columns < width)
+    tl.store(Y + columns, scale * (first * rstd).to(ROUND).to(tl.float32), mask)
     if WIDE:
         for start in range(BLOCK, width, BLOCK):
-            mask = start + columns < width
-            x = tl.load(X + start + columns, mask, other=0.0).to(tl.float32)
-            scale = _scale(W, start + columns, mask, offset, HAS_WEIGHT)
-            tl.store(Y + start + columns, scale * (x * rstd).to(ROUND).to(tl.float32), mask)
+            inside = start + columns < width
+            x = tl.load(X + start + columns, inside, other=0.0).to(tl.float32)
+            scale = _scale(W, start + columns, inside, offset, HAS_WEIGHT)
+            tl.store(Y + start + columns, scale * (x * rstd).to(ROUND).to(tl.float32), inside)
 
 
 @triton.jit
@@ -65,48 +71,54 @@ def _row_means(G, X, W, Rstd, Mean, width, offset, HAS_WEIGHT: tl.constexpr, BLO
 def _backward(
     G, X, W, Rstd, Mean, DX, Partial, rows, width, offset,
     HAS_WEIGHT: tl.constexpr, WEIGHT_GRAD: tl.constexpr, ROUND: tl.constexpr,
-    BLOCK: tl.constexpr, WIDE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
 ):  # fmt: skip
     # Each program sums the weight's gradient over its own rows, so no atomics are needed.
     program = tl.program_id(0)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    mask = columns < width
-    scale = _scale(W, columns, mask, offset, HAS_WEIGHT)
-    dscale = tl.zeros((BLOCK,), tl.float32)
-    for row in range(program, rows, tl.num_programs(0)):
-        start = tl.cast(row, tl.int64) * width
-        rstd = tl.load(Rstd + row)
-        g = tl.load(G + start + columns, mask, other=0.0).to(tl.float32)
-        normed = tl.load(X + start + columns, mask, other=0.0).to(tl.float32) * rstd
+    columns = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
+    scale = _scale(W, columns, columns < width, offset, HAS_WEIGHT)
+    dscale = tl.zeros((ROWS, BLOCK), tl.float32)
+    for first in range(program * ROWS, rows, tl.num_programs(0) * ROWS):
+        row = (tl.cast(first, tl.int64) + tl.arange(0, ROWS))[:, None]
+        mask, at = (row < rows) & (columns < width), row * width + columns
+        rstd = tl.load(Rstd + row, row < rows, other=0.0)
+        g = tl.load(G + at, mask, other=0.0).to(tl.float32)
+        normed = tl.load(X + at, mask, other=0.0).to(tl.float32) * rstd
         if WEIGHT_GRAD:
             dscale += g * normed.to(ROUND).to(tl.float32)
         h = g * scale
         if WIDE:
             mean = tl.load(Mean + row)
         else:
-            mean = tl.sum(h * normed, 0) / width
-        tl.store(DX + start + columns, (h - normed * mean) * rstd, mask)
+            mean = tl.sum(h * normed, 1)[:, None] / width
+        tl.store(DX + at, (h - normed * mean) * rstd, mask)
     if WEIGHT_GRAD:
-        tl.store(Partial + program.to(tl.int64) * width + columns, dscale, mask)
+        tl.store(
+            Partial + program.to(tl.int64) * width + columns, tl.sum(dscale, 0)[None, :], columns < width
+        )
 
 
-def _constants(x: Tensor, weight: Tensor | None, cast: str) -> dict[str, object]:
-    wide = x.shape[-1] > _WIDEST
-    block = _WIDEST // 2 if wide else triton.next_power_of_2(x.shape[-1])
+@functools.cache
+def _constants(width: int, has_weight: bool, rounded: torch.dtype) -> dict[str, Any]:
+    block = _WIDEST // 2 if width > _WIDEST else launch.next_power_of_2(width)
+    rows = max(1, _TILE // block)
     return {
-        "HAS_WEIGHT": weight is not None,
-        "ROUND": launch.DTYPES[dtypes(x, weight, cast)[0]],
+        "HAS_WEIGHT": has_weight,
+        "ROUND": launch.DTYPES[rounded],
+        "ROWS": rows,
         "BLOCK": block,
-        "WIDE": wide,
-        "num_warps": launch.warps(block, per_thread=8),
+        "WIDE": width > _WIDEST,
+        "num_warps": launch.warps(rows * block, per_thread=8),
     }
 
 
 def forward(outputs: Tensors, x: Tensor, weight: Tensor | None, eps: float, offset: float, cast: str) -> None:
     y, rstd = outputs
     inputs = x.contiguous(), (x if weight is None else weight.contiguous())
-    constants = _constants(x, weight, cast)
-    launch.run(_forward, (rstd.numel(),), *inputs, y, rstd, x.shape[-1], eps, offset, **constants)
+    rows, width = rstd.numel(), x.shape[-1]
+    constants = _constants(width, weight is not None, dtypes(x, weight, cast)[0])
+    grid = (launch.cdiv(rows, constants["ROWS"]),)
+    launch.run(_forward, grid, *inputs, y, rstd, rows, width, eps, offset, **constants)
 
 
 def backward(
@@ -122,15 +134,16 @@ def backward(
     rstd = stash[0].contiguous()
     rows, width = rstd.numel(), x.shape[-1]
     inputs = grad.contiguous(), x.contiguous(), (x if weight is None else weight.contiguous()), rstd
-    constants = _constants(x, weight, cast)
+    constants = _constants(width, weight is not None, dtypes(x, weight, cast)[0])
     means = rstd
     if constants["WIDE"]:
         means = torch.empty_like(rstd)
         shared = {key: constants[key] for key in ("HAS_WEIGHT", "BLOCK", "num_warps")}
         launch.run(_row_means, (rows,), *inputs, means, width, offset, **shared)
-    grid = min(rows, 4 * launch.processors(x.device)), triton.cdiv(width, constants["BLOCK"])
-    dx = x.new_empty(x.shape)
+    tiles = launch.cdiv(rows, constants["ROWS"])
+    grid = min(tiles, 4 * launch.processors(x.device)), launch.cdiv(width, constants["BLOCK"])
+    dx = torch.empty_like(inputs[1])
     partial = rstd.new_empty((grid[0], width)) if needs[1] else rstd
     sizes = rows, width, offset
     launch.run(_backward, grid, *inputs, means, dx, partial, *sizes, WEIGHT_GRAD=needs[1], **constants)
-    return dx, partial.sum(0).to(weight.dtype) if needs[1] and weight is not None else None
+    return dx, partial.sum(0).to(dtype=weight.dtype) if needs[1] and weight is not None else None

@@ -16,6 +16,7 @@ SAMPLES = (
     Sample("frozen", lambda make: (make(4, 8192), make(8192, grad=False), 1e-6, 0.0, "input")),
     Sample("wide", lambda make: (make(3, 8272), make(8272), 1e-6, 0.0, "output")),
     Sample("many-rows", lambda make: (make(201, 520), make(520), 1e-6, 0.0, "input")),
+    Sample("qwen3-heads", lambda make: (make(3, 25, 2, 128), make(128), 1e-6, 0.0, "input")),
     Sample("empty", lambda make: (make(0, 16), make(16), 1e-6, 0.0, "input")),
 )
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from hyperacc.guard.proof import Premises
 from hyperacc.guard.replacement import Output, Replacement, Tensors, leading_rows
 from hyperacc.guard.sites import Args, Fusion, Kwargs, Site, Unknown, interceptor
 from hyperacc.ops.core.samples import Maker
-from hyperacc.ops.transformer.rmsnorm import adaptive, reference, rms_norm
+from hyperacc.ops.transformer.rmsnorm import adaptive, normalize, reference
 
 _F32, _BF16 = torch.float32, torch.bfloat16
 
@@ -40,9 +40,9 @@ class Variant(Replacement[nn.Module, Tensor, Tensor | None]):
     pair: bool = False
 
     def answer(self, guard: Guard, module: nn.Module, args: Args, kwargs: Kwargs) -> Output:
-        extras = *args[1:], *kwargs.values()
+        extras = args[1:] + tuple(kwargs.values())
         # openpi's norm takes a condition, and returns a gate of None where that is None.
-        if not args or any(not self.pair or extra is not None for extra in extras):
+        if not args or (extras and not (self.pair and all(extra is None for extra in extras))):
             return None
         result = guard.run(self, module, args[0], getattr(module, "weight", None))
         return (result, None) if self.pair and result is not None else result
@@ -59,7 +59,10 @@ class Variant(Replacement[nn.Module, Tensor, Tensor | None]):
         return (returned[0] if is_pair else None) if self.pair else returned
 
     def fused(self, module: nn.Module, x: Tensor, weight: Tensor | None) -> Tensor:
-        return rms_norm(x, weight, self.eps(module, x.dtype), offset=self.offset, cast=self.cast)
+        return normalize(x, weight, self.eps(module, x.dtype), self.offset, self.cast)
+
+    def cache_key(self, x: Tensor, weight: Tensor | None) -> Hashable:
+        return x.dtype, x.shape[-1:], None if weight is None else (weight.dtype, weight.shape)
 
     def backend(self, x: Tensor, weight: Tensor | None) -> str | None:
         fits = x.dim() > 0 and x.dtype in (_F32, _BF16, torch.float16)

@@ -1,16 +1,22 @@
 """Rotary position embeddings."""
 
+import functools
+import itertools
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from hyperacc.hardware import native
-from hyperacc.ops.core import layout
-from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors, like_input
+from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 __all__ = ["rope"]
 
+Axes = tuple[int, ...]
 
-def reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+
+def reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, keep_layout: bool) -> Tensor:
     width = cos.shape[-1]
     head = x[..., :width].to(torch.promote_types(x.dtype, torch.float32))
     if interleaved:
@@ -21,43 +27,70 @@ def reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     return result if width == x.shape[-1] else torch.cat((result, x[..., width:]), -1)
 
 
-def geometry(x: Tensor, cos: Tensor, sin: Tensor) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
-    """The kernels' inputs, then three sizes, the three strides of x and of the tables, and both widths."""
-    x = (x if x.stride(-1) == 1 else x.contiguous())[(None,) * (4 - x.dim())]
-    cos, sin = (table.contiguous().expand(*x.shape[:3], -1) for table in (cos, sin))
-    return (x, cos, sin), (*x.shape[:3], *x.stride()[:3], *cos.stride()[:3], x.shape[3], cos.shape[3])
+def allocate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, keep_layout: bool) -> tuple[Tensor]:
+    """With `keep_layout`, the leading axes have the order in memory that those of x have."""
+    strides = x.stride()
+    follows_x = keep_layout and strides[-1] == 1 and 0 not in strides
+    return (torch.empty_like(x) if follows_x else x.new_empty(x.shape),)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sizes(shape: Axes, x_strides: Axes, y_strides: Axes, table: Axes) -> Axes:
+    table = (1,) * (len(shape) - len(table)) + table
+    table_strides = [math.prod(table[axis + 1 :]) if size > 1 else 0 for axis, size in enumerate(table)]
+    order = sorted(range(len(shape) - 1), key=lambda axis: -y_strides[axis])
+    leading = [(1, 0, 0)] * (3 - len(order)) + [(shape[a], x_strides[a], table_strides[a]) for a in order]
+    return *itertools.chain(*zip(*leading, strict=True)), shape[-1], table[-1]
+
+
+def geometry(x: Tensor, cos: Tensor, sin: Tensor, y: Tensor) -> tuple[tuple[Tensor, ...], Axes]:
+    """The kernels' tensors, then three sizes, the three strides of x and of the tables, and both widths.
+
+    The axes are in the order that they have in the memory of y, which the kernels write row by row.
+    """
+    x = x if x.stride(-1) == 1 else x.contiguous()
+    return (x, cos.contiguous(), sin.contiguous(), y), _sizes(x.shape, x.stride(), y.stride(), cos.shape)
 
 
 _kernel = native.Kernel("ha_rope")
 
 
 def _cpu_forward(
-    outputs: Tensors, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool = False
+    outputs: Tensors,
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool,
+    _: bool,
+    transposed: bool = False,
 ) -> None:
-    inputs, sizes = geometry(x, cos.float(), sin.float())
-    _kernel(*inputs, outputs[0], native.struct(*sizes), interleaved, transposed, x.dtype)
+    tensors, sizes = geometry(x, cos.float(), sin.float(), outputs[0])
+    _kernel(*tensors, native.struct(*sizes), interleaved, transposed, x.dtype)
 
 
-def _cpu_backward(
-    grad: Tensor, stash: Tensors, needs: Needs, _: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
-) -> Grads:
-    results = [grad.new_empty(grad.shape)]
-    _cpu_forward(results, grad, cos, sin, interleaved, transposed=True)
+def _cpu_backward(grad: Tensor, stash: Tensors, needs: Needs, _: Tensor, *others: Any) -> Grads:
+    results = allocate(grad, *others)
+    _cpu_forward(results, grad, *others, transposed=True)  # type: ignore[misc]
     return results
 
 
 #: Binds csrc/transformer/rope.cpp.
 cpu = Kernels(_cpu_forward, _cpu_backward)
-_operator = Operator("rope", reference, like_input, cpu, linear=True)
+_operator = Operator("rope", reference, allocate, cpu, linear=True)
 
 
 def fits(x: Tensor, table: Tensor) -> bool:
     """True if the table broadcasts against `x` and covers an even number of its channels."""
-    if not (x.is_floating_point() and table.is_floating_point() and 0 < table.dim() <= x.dim()):
+    return x.is_floating_point() and table.is_floating_point() and _shapes_fit(x.shape, table.shape)
+
+
+def _shapes_fit(x: Axes, table: Axes) -> bool:
+    if not 0 < len(table) <= len(x) or table[-1] % 2 or table[-1] > x[-1]:
         return False
-    leading = zip(reversed(table.shape[:-1]), reversed(x.shape[:-1]), strict=False)
-    width = table.shape[-1]
-    return width % 2 == 0 and width <= x.shape[-1] and all(a in (1, b) for a, b in leading)
+    for axis in range(-len(table), -1):  # noqa: SIM110, a generator takes three times as long
+        if table[axis] not in (1, x[axis]):
+            return False
+    return True
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, *, keep_layout: bool = True) -> Tensor:
@@ -67,10 +100,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, *, keep_layou
         or not cos.shape[-1]
         or (torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad))
     ):
-        return reference(x, cos, sin, interleaved)
-    missing = (None,) * (x.dim() - cos.dim())
-    order = layout.memory_order(x, fixed=1) if keep_layout else None
-    return layout.in_order(lambda *t: _operator(*t, interleaved), order, x, cos[missing], sin[missing])
+        return reference(x, cos, sin, interleaved, keep_layout)
+    return _operator(x, cos, sin, interleaved, keep_layout)
 
 
 def rope(

@@ -1,12 +1,14 @@
 """Rotary embeddings in Triton. The formulas are those of csrc/transformer/rope.cpp."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
 from hyperacc.ops.core.operator import Grads, Needs, Tensors
-from hyperacc.ops.transformer.rope import geometry
+from hyperacc.ops.transformer.rope import allocate, geometry
 
 
 @triton.jit
@@ -54,27 +56,31 @@ def _rotate(
 
 
 def forward(
-    outputs: Tensors, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool = False
+    outputs: Tensors,
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool,
+    _: bool,
+    transposed: bool = False,
 ) -> None:
-    inputs, (_, *sizes, width, rotated) = geometry(x, cos, sin)
-    rows, each = x.numel() // width, max(1, 2048 // triton.next_power_of_2(width))
+    tensors, (count, *sizes, width, rotated) = geometry(x, cos, sin, outputs[0])
+    rows, each = count * sizes[0] * sizes[1], max(1, 2048 // launch.next_power_of_2(width))
     launch.run(
         _rotate,
-        (triton.cdiv(rows, each),),
-        *(*inputs, outputs[0], rows, *sizes),
+        (launch.cdiv(rows, each),),
+        *(*tensors, rows, *sizes),
         WIDTH=width,
         HALF=rotated // 2,
         INTERLEAVED=interleaved,
         TRANSPOSED=transposed,
         ROWS=each,
-        PAIRS=triton.next_power_of_2(rotated // 2),
-        REST=triton.next_power_of_2(width - rotated) if width > rotated else 0,
+        PAIRS=launch.next_power_of_2(rotated // 2),
+        REST=launch.next_power_of_2(width - rotated) if width > rotated else 0,
     )
 
 
-def backward(
-    grad: Tensor, stash: Tensors, needs: Needs, _: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
-) -> Grads:
-    results = [grad.new_empty(grad.shape)]
-    forward(results, grad, cos, sin, interleaved, transposed=True)
+def backward(grad: Tensor, stash: Tensors, needs: Needs, _: Tensor, *others: Any) -> Grads:
+    results = allocate(grad, *others)
+    forward(results, grad, *others, transposed=True)  # type: ignore[misc]
     return results

@@ -6,7 +6,7 @@ from hyperacc.ops.core.samples import Case, Maker, Sample, liger
 
 def _sample(name: str, x: tuple[int, ...], table: tuple[int, ...], interleaved: bool) -> Sample:
     def arguments(make: Maker) -> tuple[object, ...]:
-        return make(*x), make(*table, grad=False), make(*table, grad=False), interleaved
+        return make(*x), make(*table, grad=False), make(*table, grad=False), interleaved, True
 
     return Sample(name, arguments)
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from hyperacc.guard import Guard, Policy, inspection, probe
-from hyperacc.guard.replacement import Output, Replacement, Tensors
+from hyperacc.guard.replacement import Output, Replacement, Tensors, shapes_and_dtypes
 from hyperacc.guard.sites import Args, FunctionSite, Fusion, Kwargs
 from hyperacc.hardware.backends import is_plain
 from hyperacc.ops.core.samples import Maker
@@ -31,6 +31,7 @@ _SPREADS = {
     "each twice": lambda table: table.repeat_interleave(2, -1),
     "all twice": lambda table: torch.cat((table, table), -1),
 }
+_SIMPLE, _PLAIN = frozenset({bool, int, str, type(None)}), frozenset({Tensor, nn.Parameter})
 _PAIRINGS = ("halves", "neighbours", "neighbours into halves")
 
 
@@ -49,7 +50,7 @@ class Bound:
         return self.function(**named, **dict(self.settings))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # each form of call has one, and hashing its fields would cost every call
 class Variant(Replacement[None, Unpack[tuple[Tensor, ...]]]):
     operators = ("rope",)
 
@@ -72,8 +73,10 @@ class Variant(Replacement[None, Unpack[tuple[Tensor, ...]]]):
     def fused(self, _: None, *tensors: Tensor) -> Output:
         rotated, tables = tensors[: len(self.call.rotated)], tensors[len(self.call.rotated) :]
         cos, sin = tables if len(tables) == 2 else tables[0].tensor_split(2, -1)[::-1]
-        cos, sin = (_SPREADS[self.spread](t.unsqueeze(self.axis) if self.axis else t) for t in (cos, sin))
-        if cos.shape != sin.shape or not all(fits(x, cos) for x in rotated):
+        if self.axis:
+            cos, sin = cos.unsqueeze(self.axis), sin.unsqueeze(self.axis)
+        cos, sin = _SPREADS[self.spread](cos), _SPREADS[self.spread](sin)
+        if cos.shape != sin.shape or not (fits(rotated[0], cos) and fits(rotated[-1], cos)):
             return None
         sin = -sin if self.flipped else sin
         results = []
@@ -81,7 +84,8 @@ class Variant(Replacement[None, Unpack[tuple[Tensor, ...]]]):
             if self.pairing == "neighbours into halves":
                 x = torch.cat((x[..., 0::2], x[..., 1::2]), -1)
             interleaved = self.pairing == "neighbours"
-            results.append(rotate(x.to(dtype), cos, sin, interleaved, keep_layout=self.keep_layout))
+            x = x if x.dtype is dtype else x.to(dtype)
+            results.append(rotate(x, cos, sin, interleaved, keep_layout=self.keep_layout))
         return tuple(results) if len(results) > 1 else results[0]
 
     def cache_key(self, *tensors: Tensor) -> Hashable:
@@ -107,22 +111,24 @@ class _Function:
         self, label: str, names: list[str], rotated: tuple[str, ...], tables: tuple[str, ...]
     ) -> None:
         self._label, self._names, self._rotated, self._tables = label, names, rotated, tables
+        self._tensors = rotated + tables
         self._variants: dict[Hashable, Variant | None] = {}
 
     def __call__(self, guard: Guard, original: Callable[..., Output], args: Args, kwargs: Kwargs) -> Output:
         given = dict(zip(self._names, args, strict=False), **kwargs)
-        if len(given) != len(args) + len(kwargs) or probe.must_be_stock():
+        if len(given) != len(args) + len(kwargs):
             return None
-        tensors = [given.pop(name, None) for name in self._rotated + self._tables]
-        simple = all(isinstance(value, int | str | None) for value in given.values())
-        if not (simple and all(isinstance(t, Tensor) for t in tensors) and is_plain(tensors)):
+        tensors = [given.pop(name, None) for name in self._tensors]
+        if not (_SIMPLE.issuperset(map(type, given.values())) and _PLAIN.issuperset(map(type, tensors))):
             guard.leave_alone(f"{self._label} takes the original path for these arguments")
             return None
-        if any(t.requires_grad for t in tensors[len(self._rotated) :]):
+        if tensors[-1].requires_grad or tensors[len(self._rotated)].requires_grad:
             guard.leave_alone("learned tables take the original path")
             return None
-        key = (*given.items(), *[(t.dtype, t.dim(), t.shape[-1:]) for t in tensors])
+        key = *given.items(), shapes_and_dtypes(*tensors)
         if key not in self._variants:
+            if not is_plain(tensors):
+                return None
             call = Bound(original, self._rotated, self._tables, tuple(given.items()))
             self._variants[key] = probe.in_thread(lambda: _identify(call, tensors))
             if self._variants[key] is None:
@@ -184,8 +190,9 @@ def find(model: nn.Module, policy: Policy) -> Iterator[FunctionSite]:
             # With the `kernels` package, transformers turns the function into a module that closes over it.
             owner, attribute = function, "forward"
             inner = list(inspect.getclosurevars(type(function).forward).nonlocals.values())
-        for roles in filter(None, (_roles(inspect.unwrap(f)) for f in inner if inspect.isfunction(f))):
-            yield FunctionSite(owner, attribute, _Function(name, *roles), name)
+        for worker in filter(inspect.isfunction, inner):
+            if roles := _roles(inspect.unwrap(worker)):
+                yield FunctionSite(owner, attribute, _Function(name, *roles), name, inner=worker)
 
 
 FUSION = Fusion("function that applies rotary embeddings", find)

@@ -109,6 +109,8 @@ def fingerprint(graph: GraphModule, inputs: Sequence[object]) -> Hashable | None
         return None
     if not all(type(t) in (Tensor, torch.nn.Parameter) for t in inputs):
         return None
+    if any(isinstance(_value(node), torch.SymInt | torch.SymFloat | torch.SymBool) for node in nodes):
+        return None  # such as a dropout rate that differs between blocks
     position = {node: index for index, node in enumerate(nodes)}
 
     def plain(argument: Any) -> Any:

@@ -102,7 +102,7 @@ def forward(
     outputs: Tensors, vertices: Tensor, width: int, height: int, tau: float, mode: int, _: bool
 ) -> None:
     image, kept, edges = outputs
-    grid = (len(vertices) * triton.cdiv(width * height, _BLOCK),)
+    grid = (len(vertices) * launch.cdiv(width * height, _BLOCK),)
     sizes = vertices.shape[1], width, height
     launch.run(_forward, grid, vertices.contiguous(), image, edges, *sizes, tau, MODE=mode, BLOCK=_BLOCK)
     kept.copy_(image)
@@ -114,7 +114,7 @@ def backward(grad: Tensor, stash: Tensors, needs: Needs, vertices: Tensor, *sett
         return (vertices.new_zeros(vertices.shape),)
     (polygons, height, width), count = stash[0].shape, vertices.shape[1]
     inputs = [t.contiguous() for t in (grad, *stash, vertices)]
-    blocks = triton.cdiv(width * height, _BLOCK)
+    blocks = launch.cdiv(width * height, _BLOCK)
     sums = vertices.new_zeros((polygons, blocks, count, 2, 2))
     arguments = *inputs, sums, count, width, height, tau
     launch.run(_backward, (polygons * blocks,), *arguments, LOGISTIC=upstream or mode == MASK, BLOCK=_BLOCK)

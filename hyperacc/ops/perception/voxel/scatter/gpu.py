@@ -64,8 +64,8 @@ def _spread(
 def _run(
     kernel: triton.JITFunction, feats: Tensor, counts: Tensor, *tensors: Tensor, **constants: bool
 ) -> None:
-    wide = min(128, triton.next_power_of_2(feats.shape[1]))
-    grid = triton.cdiv(len(feats), 1024 // wide), triton.cdiv(feats.shape[1], wide)
+    wide = min(128, launch.next_power_of_2(feats.shape[1]))
+    grid = launch.cdiv(len(feats), 1024 // wide), launch.cdiv(feats.shape[1], wide)
     tensors = tuple(t.contiguous() for t in tensors)
     blocks = {"POINTS": 1024 // wide, "CHANNELS": wide}
     launch.run(kernel, grid, *tensors, *feats.shape, len(counts), **constants, **blocks)

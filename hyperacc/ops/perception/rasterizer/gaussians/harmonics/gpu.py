@@ -84,12 +84,12 @@ def _backward(
 
 
 def forward(outputs: Tensors, coefficients: Tensor, *rest: Any) -> None:
-    grid = (triton.cdiv(len(coefficients), _BLOCK),)
+    grid = (launch.cdiv(len(coefficients), _BLOCK),)
     launch.run(_forward, grid, *outputs, *operands(coefficients, *rest), BLOCK=_BLOCK)
 
 
 def backward(grad: Tensor, stash: Tensors, needs: Needs, *arguments: Any) -> Grads:
     d_coefficients, d_means = (t.new_empty(t.shape) for t in arguments[:2])
     tensors = grad.contiguous(), stash[0].contiguous(), d_coefficients, d_means
-    launch.run(_backward, (triton.cdiv(len(grad), _BLOCK),), *tensors, *operands(*arguments), BLOCK=_BLOCK)
+    launch.run(_backward, (launch.cdiv(len(grad), _BLOCK),), *tensors, *operands(*arguments), BLOCK=_BLOCK)
     return d_coefficients, d_means, -d_means.sum(0) if needs[2] else None

@@ -211,7 +211,7 @@ def _run(kernel: triton.JITFunction, leading: Tensors, arguments: Sequence[Any])
     means, _, _, _, covariances, _, _ = tensors
     inputs = *(t.contiguous() for t in _present(tensors)), len(means), width, height, tan_x, tan_y
     constants = {"ANTIALIAS": antialias, "GIVEN": covariances is not None, "BLOCK": _BLOCK}
-    launch.run(kernel, (triton.cdiv(len(means), _BLOCK),), *leading, *inputs, **constants)
+    launch.run(kernel, (launch.cdiv(len(means), _BLOCK),), *leading, *inputs, **constants)
 
 
 def forward(outputs: Tensors, *arguments: Any) -> None:
