@@ -8,10 +8,12 @@ unexport PYTHONDONTWRITEBYTECODE
 
 setup: $(VENV)/.installed
 
-# Installing again rebuilds the C++ kernels.
+# Installing again rebuilds the C++ kernels. DeepSpeed gets a folder of its own, because Accelerate and
+# transformers would import it in every test.
 $(VENV)/.installed: pyproject.toml CMakeLists.txt hyperacc_startup.pth $(wildcard csrc/*/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --no-build-isolation --upgrade --target $(VENV)/deepspeed deepspeed
 	touch $@
 
 demo: setup

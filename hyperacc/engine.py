@@ -109,6 +109,10 @@ class Engine:
                 work = cls(feature, phase, self.options, job, self.report)
                 if job.device or work.can_apply_at_import():
                     changed |= self._apply(work, target)
+        if phase is Phase.MODEL and changed:
+            from hyperacc.guard import selftest
+
+            selftest.run_expected()  # together, and before any forward pass
         if self._follows_loop and phase in (Phase.MODEL, Phase.OPTIMIZER):
             self.diagnostics.begin(job, self.report, target if phase is Phase.MODEL else None)
         return changed

@@ -14,7 +14,7 @@ from hyperacc.compat.accelerate import is_prepared
 from hyperacc.diagnostics.control import as_pause
 from hyperacc.hardware.devices import adapter
 from hyperacc.options import Options, resolve
-from hyperacc.passes import Job, Phase, host_only
+from hyperacc.passes import Job, Phase, vetoes_under
 from hyperacc.runtime import ranks
 from hyperacc.runtime.edits import Edits, Shared
 
@@ -94,7 +94,7 @@ def _accelerator_class() -> Any:
 
 def _job(accelerator: Any) -> Job:
     kind = accelerator.distributed_type.name
-    vetoes = {} if kind.startswith(_KNOWN) else host_only(kind.replace("_", "-").title())
+    vetoes = {} if kind.startswith(_KNOWN) else vetoes_under(kind.replace("_", "-").title())
     if accelerator.state.dynamo_plugin.backend.name != "NO":
         vetoes["compile"] = "Accelerate compiles the model, because its dynamo backend is set"
     if accelerator.use_stateful_dataloader:

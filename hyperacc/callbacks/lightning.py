@@ -13,7 +13,7 @@ from hyperacc.diagnostics.control import as_pause
 from hyperacc.engine import PROCESS, Engine
 from hyperacc.hardware.devices import adapter
 from hyperacc.options import Options, resolve
-from hyperacc.passes import Job, Phase, host_only
+from hyperacc.passes import Job, Phase, vetoes_under
 from hyperacc.runtime.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def _job(trainer: Any) -> Job:
         indices=() if None in indices else indices,
         ranks=Ranks(trainer.global_rank, trainer.world_size, trainer.local_rank, local_size),
         half_precision="16" in str(trainer.precision),
-        vetoes={} if known else host_only(type(strategy).__name__),
+        vetoes={} if known else vetoes_under(type(strategy).__name__),
     )
 
 

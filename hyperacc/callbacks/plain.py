@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from hyperacc import engine
 from hyperacc.callbacks.flavours import FRAMEWORKS
 from hyperacc.compat.torch import module_calls
-from hyperacc.passes import Job, Phase, host_only
+from hyperacc.passes import Job, Phase, vetoes_under
 from hyperacc.runtime.edits import Edits
 from hyperacc.runtime.imports import when_imported
 
@@ -94,7 +94,7 @@ class PlainLoop:
             return
         found = adapter(device) if device else device_of(model)
         foreign = type(model).__module__.split(".")[0] in ("deepspeed", "megatron")
-        job = Job(found, vetoes=host_only(type(model).__name__) if foreign else {})
+        job = Job(found, vetoes=vetoes_under(type(model).__name__) if foreign else {})
         # A call on CPU where there is a GPU may be a dry run, so the host waits for the optimizer.
         if found.kind == likely_device().kind:
             self._tune_host(job)

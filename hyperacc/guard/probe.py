@@ -15,6 +15,7 @@ from torch import Tensor
 
 from hyperacc.compat.torch import modes
 from hyperacc.compat.torch.modes import is_transformed, no_dispatch_modes
+from hyperacc.hardware.devices import adapter
 
 #: The largest difference that rounding explains, relative to the largest value.
 TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -216,8 +217,10 @@ def difference(expected: Tensor, actual: Tensor) -> float:
 
 
 def tolerance(*tensors: object) -> float:
-    """That of the coarsest dtype among the tensors."""
-    return max(TOLERANCE.get(t.dtype, 0.0) for t in tensors if isinstance(t, Tensor))
+    """That of the coarsest dtype among the tensors. TF32 has float16's precision."""
+    given = [t for t in tensors if isinstance(t, Tensor)]
+    least = TOLERANCE[torch.float16] if adapter(given[0].device).rounds_products() else 0.0
+    return max(least, *(TOLERANCE.get(t.dtype, 0.0) for t in given))
 
 
 def disagreement(expected: Sequence[object], actual: Sequence[object], allowed: float) -> str | None:

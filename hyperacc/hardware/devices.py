@@ -77,6 +77,17 @@ class Device:
         """How many accelerators of this kind are visible. It does not initialise their runtime."""
         return 0
 
+    def numbered(self) -> "Device":
+        """With the number that its tensors have."""
+        return self
+
+    def has_bfloat16(self) -> bool:
+        return True
+
+    def rounds_products(self) -> bool:
+        """True while its float32 matrix products are computed in TF32 or bfloat16."""
+        return False
+
     def backend(self) -> str:
         """Which kernels serve its tensors."""
         return REFERENCE
@@ -183,6 +194,9 @@ class Accelerator(Device):
     def count(self) -> int:
         return self.runtime.device_count() if self.runtime else 0
 
+    def numbered(self) -> Device:
+        return type(self)(self.kind, self.runtime.current_device()) if self.index is None else self
+
     def is_capturing(self) -> bool:
         return self.runtime.is_current_stream_capturing()
 
@@ -194,6 +208,18 @@ class Cuda(Accelerator):
 
     def backend(self) -> str:
         return TRITON if has_triton() else REFERENCE
+
+    def has_bfloat16(self) -> bool:
+        return torch.cuda.get_device_capability(self.index) >= (8, 0)
+
+    def rounds_products(self) -> bool:
+        matmul = torch.backends.cuda.matmul
+        # Where both settings exist, reading the older one raises once the newer has been set.
+        return (
+            matmul.fp32_precision == "tf32"
+            if hasattr(torch.backends, "fp32_precision")
+            else matmul.allow_tf32
+        )
 
     def against_compile(self) -> str | None:
         if not has_triton():

@@ -4,9 +4,9 @@ import functools
 import importlib
 
 from hyperacc.options.table import FEATURES, Feature
-from hyperacc.passes.base import Declined, Job, Pass, Phase, host_only
+from hyperacc.passes.base import Declined, Job, Pass, Phase, vetoes_under
 
-__all__ = ["Declined", "Job", "Pass", "Phase", "host_only", "passes_of"]
+__all__ = ["Declined", "Job", "Pass", "Phase", "vetoes_under", "passes_of"]
 
 #: The package whose features act in each phase.
 _PACKAGES = {Phase.PROCESS: "passes.host", Phase.MODEL: "passes.model"}

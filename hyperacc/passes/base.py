@@ -41,9 +41,14 @@ class Job:
     vetoes: dict[str, str] = field(default_factory=dict)
 
 
-def host_only(framework: str) -> dict[str, str]:
+#: They read a parameter only inside its own module's call, when ZeRO has gathered it, and never write to one.
+_SAFE_UNDER_DEEPSPEED = ("rmsnorm", "rope", "gated_mlp", "fast_gelu", "dropout", "cross_entropy")
+
+
+def vetoes_under(framework: str) -> dict[str, str]:
     """Vetoes for a framework that replaces the model's parameters or step in ways that we have not run."""
-    unsafe = [f.name for f in FEATURES if f.package != "passes.host" and f.name != "dataloader"]
+    safe = {"dataloader", *(_SAFE_UNDER_DEEPSPEED if "deepspeed" in framework.lower() else ())}
+    unsafe = [f.name for f in FEATURES if f.package != "passes.host" and f.name not in safe]
     return dict.fromkeys(unsafe, f"not known to be safe under {framework}")
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -17,7 +18,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import increment_version
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from hyperacc.compat.torch import optim
@@ -51,8 +51,19 @@ class _SelfTest:
     #: Why the usual step stays, and whether that is because the fused one is wrong.
     obstacle: str | None = None
     is_fault: bool = False
-    #: For each role, how much further the usual step raises the version counter than the kernel does.
+    #: For each role, how far the usual step raises the version counter, and how much of that the kernel misses.
+    usual_versions: tuple[int, ...] = ()
     missed_versions: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """How a group is updated, for as long as its tensors have this `_signature`."""
+
+    signature: object
+    #: The bytes that each tensor spans, and the positions of the parameters that one kernel can serve.
+    sizes: list[int]
+    batches: list[list[int]]
 
 
 #: The optimizers that are served, each with the function that updates its groups.
@@ -90,7 +101,8 @@ class FusedStep(Pass):
         assert algorithm
         self._algorithm = algorithm
         self._self_tests = _self_tests.setdefault(self.report, {})
-        self._type_obstacle = functools.cache(_type_obstacle)  # each step asks it for every parameter
+        #: By the id of the group.
+        self._plans: dict[int, _Plan] = {}
         self._counted = False
         _interception.acquire(self.edits)
         _updaters[target] = self._update_group
@@ -106,32 +118,48 @@ class FusedStep(Pass):
         if not lists[_PARAMETER] or _user_chose_kernel(group):
             return
         settings = self._algorithm.settings(group)
-        rows = list(itertools.zip_longest(*lists))
-        if obstacle := _step_obstacle(optimizer, settings) or _memory_obstacle(lists):
+        local = _local_shards(lists)
+        if obstacle := _step_obstacle(optimizer, settings) or _kind_obstacle(local):
             self.outcome.note(f"{obstacle} take the usual step")
             return
-        batches: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
-        is_adam = self._algorithm.owner is not SGD
-        for row in rows:
-            device, dtype = row[_PARAMETER].device, row[_PARAMETER].dtype
-            obstacle = self._type_obstacle(device, dtype) or _parameter_obstacle(row, device, dtype, is_adam)
-            if obstacle:
-                self.outcome.note(f"{obstacle} take the usual step")
-            else:
-                # The SGD kernel cannot start some momentum buffers while it continues others.
-                batches[device, dtype, row[_MOMENTUM] is None].append(row)
+        if local is not lists and any(buffer is None for buffer in lists[_MOMENTUM]):
+            return  # torch makes SGD's sharded buffers
+        tensors = [t for role in local for t in role if t is not None]
+        addresses = [t.data_ptr() for t in tensors]
+        plan = self._plan(group, local, tensors, addresses)
+        if _overlap(addresses, plan.sizes):  # then the order of the updates matters
+            self.outcome.note("groups whose tensors share memory take the usual step")
+            return
         done: set[int] = set()
-        for batch in batches.values():
-            result = self._self_test(optimizer, group, settings, like=batch[0][_PARAMETER])
+        for batch in plan.batches:
+            result = self._self_test(optimizer, group, settings, like=local[_PARAMETER][batch[0]])
             if result.obstacle is None:
-                _fused_update(self._algorithm, optimizer, settings, batch)
-                _raise_versions(batch, result.missed_versions)
-                done.update(id(row[_PARAMETER]) for row in batch)
+                _fused_update(self._algorithm, optimizer, settings, _chosen(local, batch))
+                _raise_versions(
+                    _chosen(lists, batch), result.missed_versions if local is lists else result.usual_versions
+                )
+                done.update(batch)
         if done:
             if not self._counted:
                 self.outcome.calls += 1
             self._counted = True
-            _keep_only([index for index, row in enumerate(rows) if id(row[_PARAMETER]) not in done], lists)
+            _keep_only([index for index in range(len(lists[_PARAMETER])) if index not in done], lists)
+
+    def _plan(self, group: Group, lists: Lists, tensors: list[Tensor], addresses: list[int]) -> _Plan:
+        signature = _signature(lists, addresses)
+        if (plan := self._plans.get(id(group))) and plan.signature == signature:
+            return plan
+        batches: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+        is_adam = self._algorithm.owner is not SGD
+        for index, row in enumerate(itertools.zip_longest(*lists)):
+            device, dtype = row[_PARAMETER].device, row[_PARAMETER].dtype
+            if obstacle := _type_obstacle(device, dtype) or _parameter_obstacle(row, device, dtype, is_adam):
+                self.outcome.note(f"{obstacle} take the usual step")
+            else:
+                # The SGD kernel cannot start some momentum buffers while it continues others.
+                batches[device, dtype, row[_MOMENTUM] is None].append(index)
+        plan = self._plans[id(group)] = _Plan(signature, [*map(_span_bytes, tensors)], [*batches.values()])
+        return plan
 
     def _self_test(self, optimizer: Optimizer, group: Group, settings: Group, like: Tensor) -> _SelfTest:
         device, dtype = like.device, like.dtype
@@ -156,31 +184,54 @@ def _step_obstacle(optimizer: Optimizer, settings: Group) -> str | None:
     return None
 
 
-def _memory_obstacle(lists: Lists) -> str | None:
-    """Where tensors share memory the order of the updates matters, so the whole group stays with torch."""
-    spans = []
-    for tensor in itertools.chain(*lists):
-        if tensor is None:
-            continue
-        if type(tensor) not in (nn.Parameter, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
-            return "groups with sparse or sharded tensors"
-        if tensor.is_inference():
-            return "groups with inference tensors"
-        size = tensor.nbytes if tensor.is_contiguous() else _span_bytes(tensor)
-        if size:
-            spans.append((tensor.data_ptr(), size))
-    spans.sort()
-    if any(start + size > following for (start, size), (following, _) in itertools.pairwise(spans)):
-        return "groups whose tensors share memory"
+def _local_shards(lists: Lists) -> Lists:
+    """This rank's part of each tensor, where all of a parameter's are sharded alike. Else the lists themselves."""
+    sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    if sharded is None or not all(type(parameter) is sharded for parameter in lists[_PARAMETER]):
+        return lists
+    for parameter, *others in itertools.zip_longest(*lists):
+        layout = parameter.placements, parameter.device_mesh
+        given = [t for t in others if t is not None and (type(t) is sharded or t.dim())]
+        if not all(type(t) is sharded and (t.placements, t.device_mesh) == layout for t in given):
+            return lists
+        if any(placement.is_partial() for placement in layout[0]):
+            return lists
+    return [[t.to_local() if type(t) is sharded else t for t in role] for role in lists]
+
+
+def _kind_obstacle(lists: Lists) -> str | None:
+    if not {nn.Parameter, Tensor, type(None)}.issuperset(map(type, itertools.chain(*lists))):
+        return "groups with tensor subclasses or unevenly sharded tensors"
+    for tensor in itertools.chain(lists[_PARAMETER], lists[_GRADIENT]):
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return "groups with sparse tensors"
+    if any(t is not None and t.is_inference() for t in itertools.chain(*lists)):
+        return "groups with inference tensors"
     return None
+
+
+def _signature(lists: Lists, addresses: list[int]) -> object:
+    """Parameters and state last, and count by their identity and address. Each step has new gradients."""
+    count = len(lists[_PARAMETER])
+    lasting = [id(t) for role in (lists[_PARAMETER], *lists[_MOMENTUM:]) for t in role]
+    layouts = [(t.stride(), t.dtype) for t in lists[_GRADIENT]], [t.stride() for t in lists[_PARAMETER]]
+    return lasting, addresses[:count], addresses[2 * count :], layouts
+
+
+def _overlap(addresses: list[int], sizes: list[int]) -> bool:
+    spans = sorted(itertools.compress(zip(addresses, sizes, strict=True), sizes))
+    return any(start + size > following for (start, size), (following, _) in itertools.pairwise(spans))
 
 
 def _span_bytes(tensor: Tensor) -> int:
     """The bytes from the first element to the end of the last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.element_size()
 
 
+@functools.cache
 def _type_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype in (torch.float16, torch.bfloat16):
         # The usual step rounds after each operation, which can erase weight decay. The kernel rounds once.
@@ -216,18 +267,22 @@ def _same_memory_order(a: Tensor, b: Tensor) -> bool:
     return all(size == 1 or x == y for size, x, y in zip(a.shape, a.stride(), b.stride(), strict=True))
 
 
+def _chosen(lists: Lists, indices: Sequence[int]) -> Lists:
+    return [[role[index] for index in indices] if role else [None] * len(indices) for role in lists]
+
+
 def _keep_only(indices: Sequence[int], lists: Lists) -> None:
     for tensors in filter(None, lists):
         tensors[:] = [tensors[index] for index in indices]
 
 
-def _fused_update(algorithm: Algorithm, optimizer: Optimizer, settings: Group, rows: list[Row]) -> None:
+def _fused_update(algorithm: Algorithm, optimizer: Optimizer, settings: Group, lists: Lists) -> None:
     """Update parameters of one device and dtype, and leave their state as the usual step would."""
-    lists = [list(role) for role in zip(*rows, strict=True)]
     keywords = settings | {"fused": True}
     if algorithm.owner is SGD:
+        is_new = lists[_MOMENTUM][0] is None
         algorithm.function(*lists, **keywords)
-        if settings["momentum"]:
+        if settings["momentum"] and is_new:
             for parameter, buffer in zip(lists[_PARAMETER], lists[_MOMENTUM], strict=True):
                 optimizer.state[parameter]["momentum_buffer"] = buffer
         return
@@ -244,13 +299,11 @@ def _fused_update(algorithm: Algorithm, optimizer: Optimizer, settings: Group, r
     optim.count_up(counters)
 
 
-def _raise_versions(rows: list[Row], amounts: Sequence[int]) -> None:
+def _raise_versions(lists: Lists, amounts: Sequence[int]) -> None:
     """The kernel writes behind autograd's back. Caches and its check of saved tensors read these counters."""
-    for role, amount in enumerate(amounts):
-        for _ in range(amount):
-            for row in rows:
-                if row[role] is not None:
-                    increment_version(row[role])
+    for role, amount in zip(lists, amounts, strict=False):
+        if amount > 0 and role[0] is not None:
+            optim.raise_versions(role * amount)
 
 
 def _compare_steps(
@@ -275,7 +328,7 @@ def _compare_steps(
             (row,) = itertools.zip_longest(*lists)
             seen.append((row, _versions(row)))
             if fused:
-                _fused_update(algorithm, twin, algorithm.settings(group), [row])
+                _fused_update(algorithm, twin, algorithm.settings(group), _chosen(lists, [0]))
                 _keep_only([], lists)
 
         _updaters[twin] = update
@@ -295,7 +348,8 @@ def _compare_steps(
         problem = summary(error)
     if problem:
         return _SelfTest(problem, is_fault=True)
-    return _SelfTest(missed_versions=tuple(a - b for a, b in zip(usual_rises, fused_rises, strict=True)))
+    missed = tuple(a - b for a, b in zip(usual_rises, fused_rises, strict=True))
+    return _SelfTest(usual_versions=tuple(usual_rises), missed_versions=missed)
 
 
 def _versions(row: Row) -> list[int]:

@@ -40,6 +40,11 @@ def all_gather(gathered: torch.Tensor, own: torch.Tensor, group: Any) -> None:
         dist.all_gather_into_tensor(gathered, own, group=group)
 
 
+def is_fsdps(hook: object) -> bool:
+    """FSDP's hooks gather and free parameters. They look at no output and no gradient."""
+    return getattr(getattr(hook, "func", hook), "__module__", "").startswith("torch.distributed")
+
+
 def default_store() -> Any:
     """The default process group's key-value store, or None without a group."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):

@@ -47,13 +47,18 @@ def forward_hooks(module: torch.nn.Module) -> list[Any]:
 def has_hooks(module: torch.nn.Module) -> bool:
     """True if calling the module does more than its class's `forward`."""
     try:
-        return (
-            "forward" in vars(module)
-            or any(_own_hooks(module))
-            or any(_shared_hooks(torch.nn.modules.module))
-        )
+        if "forward" in vars(module) or any(_shared_hooks(torch.nn.modules.module)):
+            return True
+        return any(_own_hooks(module)) and not _gathers_nothing(module)
     except AttributeError:
         return True
+
+
+def _gathers_nothing(module: torch.nn.Module) -> bool:
+    """ZeRO-3 hooks every module to gather its parameters, even an activation."""
+    hooks = [hook for table in _own_hooks(module) for hook in table.values()]
+    are_zeros = all(getattr(hook, "__module__", "").startswith("deepspeed.") for hook in hooks)
+    return are_zeros and not (parameters_of(module) or children_of(module))
 
 
 def has_hooks_within(module: torch.nn.Module) -> bool:

@@ -27,6 +27,7 @@ Lists = list[list[Any]]
 
 _GATHER = Private("torch.optim", "Adam._init_group").name
 _add_to_each = Private("torch", "_foreach_add_", "optimizer").get()
+_RAISES_MANY = torch.__version__ >= "2.5"
 _ADAM_LISTS = ["params_with_grad", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "state_steps"]
 _LISTS: dict[type[Optimizer], list[str]] = {
     Adam: _ADAM_LISTS,
@@ -114,6 +115,14 @@ def bare_optimizer(optimizer: Optimizer, group: Group) -> Optimizer:
     twin = object.__new__(type(optimizer))
     vars(twin).update(defaults=dict(optimizer.defaults), state=defaultdict(dict), param_groups=[group])
     return twin
+
+
+def raise_versions(tensors: list[Tensor]) -> None:
+    if _RAISES_MANY:
+        torch.autograd.graph.increment_version(tensors)
+    else:
+        for tensor in tensors:
+            torch.autograd.graph.increment_version(tensor)
 
 
 def count_up(counters: list[Tensor]) -> None:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import collections
+import inspect
 from collections.abc import Hashable, Iterator
 
 from torch import nn
-
-from hyperacc.runtime import interception
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _WRAPPERS = ("torch.nn.parallel", "torch.distributed")
@@ -17,7 +16,7 @@ _LAYER_LIBRARIES = ("torch.", "peft.")
 
 def is_wrapper(module: nn.Module) -> bool:
     """Data-parallel and checkpoint wrappers run collectives and hooks around the model."""
-    return interception.definition(type(module), "forward")[0].__module__.startswith(_WRAPPERS)
+    return getattr(inspect.unwrap(type(module).forward), "__module__", "").startswith(_WRAPPERS)
 
 
 def kind_of(module: nn.Module) -> Hashable:

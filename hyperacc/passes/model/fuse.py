@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from hyperacc.compat.torch import dispatcher, modes
-from hyperacc.guard import Guard, Policy, probe
+from hyperacc.guard import Guard, Policy, probe, selftest
 from hyperacc.guard.proof import FunctionProof, Proof
 from hyperacc.guard.route import Router
 from hyperacc.guard.sites import Found, FunctionSite, Fusion, OperatorSite, Site, Unknown
 from hyperacc.hardware import native
+from hyperacc.ops.core.operator import OPERATORS
 from hyperacc.options.table import Feature
 from hyperacc.passes.base import DETERMINISTIC, Declined, Pass, counted
 from hyperacc.passes.model.overrides import Override
@@ -85,7 +86,13 @@ class Fuse(Pass):
             Override(self.name, route.operator, Router(route, self._policy)) for route in fusion.routes
         ]
         modules, functions, left_alone = set(), set(), set()
-        for site in self._sites(target):
+        sites = self._sites(target)
+        if any(isinstance(site, Site | FunctionSite) for site in sites):
+            home = f"{self.feature.module}."
+            selftest.expect(
+                [n for n, op in OPERATORS.items() if f"{op.package}.".startswith(home)], self._policy
+            )
+        for site in sites:
             if isinstance(site, Unknown):
                 left_alone.add(f"{site.name} (unknown variant)")
             elif isinstance(site, OperatorSite):

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyperacc.compat.torch.modules import has_hooks
+from hyperacc.compat.torch.distributed import is_fsdps
+from hyperacc.compat.torch.modules import forward_hooks, has_hooks
 from hyperacc.guard import Guard, Policy, probe
 from hyperacc.guard.sites import Args, Fusion, Interceptor, Kwargs, Site
 from hyperacc.hardware.backends import autocast_dtype, is_plain
@@ -33,6 +34,8 @@ class _Deferred(Tensor):
     compute: Callable[[], Tensor]
     logits: Tensor | None = None
     fused = False
+    #: FSDP's hooks are about to see it. They are shown the layer's input, whose gradient comes next.
+    is_sharded = False
 
     def materialize(self) -> Tensor:
         if self.logits is None:
@@ -43,7 +46,16 @@ class _Deferred(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.float and args[0].logits is None:
             return args[0]  # the loss computes in float32 anyway
+        if args and getattr(args[0], "is_sharded", False) and _is_asked_by_fsdp(function, args):
+            return function(args[0].inputs[0], *args[1:])
         return function(*_resolved(args), **_resolved(kwargs or {}))
+
+
+def _is_asked_by_fsdp(function: Any, args: Args) -> bool:
+    if function is Tensor.register_hook:
+        return is_fsdps(args[1])
+    member = getattr(function, "__self__", function)  # a property comes as its `__get__`
+    return getattr(member, "__name__", "") in ("requires_grad", "_base", "dtype", "is_floating_point")
 
 
 def _resolved(value: Any) -> Any:
@@ -86,12 +98,19 @@ def _head(guard: Guard, proceed: Callable[..., Tensor], head: nn.Linear, /, *arg
     if id(getattr(_deferring, "head", None)) != id(head) or len(args) != 1 or kwargs:
         return proceed(head, *args, **kwargs)
     is_linear = type(head).forward is nn.Linear.forward
-    if not is_linear or has_hooks(head) or not is_plain((args[0], head.weight, head.bias)):
+    x, weight, bias = args[0], head.weight, head.bias
+    hooks = forward_hooks(head)
+    is_sharded = bool(hooks) and all(map(is_fsdps, hooks)) and x.requires_grad
+    if not is_linear or (has_hooks(head) and not is_sharded) or not is_plain((x, weight, bias)):
         guard.leave_alone("the output layer is hooked or sharded, so its logits are computed")
         return proceed(head, *args)
-    deferred = args[0].new_empty(0).as_subclass(_Deferred)
-    deferred.inputs = args[0], head.weight, head.bias
-    deferred.compute = functools.partial(proceed, head, args[0])
+    deferred = x.new_empty(0).as_subclass(_Deferred)
+    deferred.compute, deferred.is_sharded = functools.partial(proceed, head, x), is_sharded
+    if is_sharded:  # FSDP may free the weights before the loss is computed
+        dtype = autocast_dtype(x)
+        x, weight, bias = (t if t is None else t.to(dtype or t.dtype, copy=True) for t in (x, weight, bias))
+        deferred.compute = functools.partial(nn.functional.linear, x, weight, bias)
+    deferred.inputs = x, weight, bias
     return deferred
 
 

@@ -113,7 +113,7 @@ def _identify(module: nn.Module) -> Variant | None:
     shape = getattr(weight, "shape", getattr(module, "normalized_shape", (48,)))
     if not isinstance(weight, Tensor | None) or not isinstance(shape, tuple) or len(shape) != 1:
         return None
-    make = Maker(_F32)
+    make, shape = Maker(_F32), (shape[0] or 48,)  # ZeRO-3 keeps a weight empty between calls
     with probe.isolated(), torch.autocast("cpu", enabled=False):
         # Small rows show where epsilon goes, and large ones any clamp.
         x = make(2, 4, shape[0], grad=False) * torch.tensor([[1e-4], [1e-2], [1.0], [1e3]], device="cpu")

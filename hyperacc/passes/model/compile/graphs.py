@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
+from hyperacc.hardware.devices import adapter
+
 
 def _value(node: Node) -> Any:
     return node.meta.get("example_value")
@@ -121,5 +123,5 @@ def fingerprint(graph: GraphModule, inputs: Sequence[object]) -> Hashable | None
     if not all(type(size) is int for t in tensors for size in (*t.shape, *t.stride())):
         return None
     layouts = [(t.dtype, t.device, t.shape, t.stride(), t.storage_offset(), t.requires_grad) for t in tensors]
-    precision = torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled()
-    return tuple(steps), tuple(layouts), precision
+    rounding = {adapter(t.device).rounds_products() for t in tensors}
+    return tuple(steps), tuple(layouts), any(rounding), torch.are_deterministic_algorithms_enabled()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hyperacc.compat.torch import compiler, modes
 from hyperacc.compat.torch.modules import has_hooks, is_scripted
-from hyperacc.guard import Guard, Policy, probe
+from hyperacc.guard import Guard, Policy, probe, selftest
 from hyperacc.hardware.backends import autocast_dtype, is_plain
 from hyperacc.passes.base import Declined, Pass
 from hyperacc.passes.model.ignored_labels.labelled import LabelledRows
@@ -87,6 +87,8 @@ class IgnoredLabels(Pass):
             raise Declined("its vocabulary is too small to gain")
         policy = Policy.of("cross_entropy", self.report, self.device, self.options, self.fault)
         self._guard = Guard(policy, "chunks of the output layer") if policy.outcome.enabled else None
+        if self._guard:
+            selftest.expect(["cross_entropy"], policy)
         self._labelled = LabelledRows(self)
         #: Then a frozen layer's logits may be added to trained ones.
         self._has_adapter = len(heads) > 1

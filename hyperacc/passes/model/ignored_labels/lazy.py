@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperacc.compat.torch import compiler, modes, subclass
+from hyperacc.compat.torch.distributed import is_fsdps
 from hyperacc.ops.transformer.linear_cross_entropy.projection import Term
 
 aten = torch.ops.aten
@@ -162,7 +163,7 @@ class LazyLogits(Tensor):
             first = args[0] if args and isinstance(args[0], cls) else None
             if first is not None and name in _RAW_ACCESS:
                 return function(as_plain(first), *args[1:], **kwargs)
-            if name in _WATCHERS and not _is_fsdps_hook(args):
+            if name in _WATCHERS and not (len(args) == 2 and is_fsdps(args[1])):
                 for lazy in _lazy_in([args, kwargs]):
                     lazy.family.uses.is_watched = True
             elif first is not None and (result := first.family.score(name, *args, **kwargs)) is not None:
@@ -187,12 +188,6 @@ class LazyLogits(Tensor):
                 len(written) == 1 and isinstance(written[0], cls) and result is written[0].values_now()
             )
             return written[0] if is_own_result else result
-
-
-def _is_fsdps_hook(args: Sequence[Any]) -> bool:
-    """It marks the start of backward, and does not look at the gradient."""
-    hook = getattr(args[1], "func", None) if len(args) == 2 else None
-    return getattr(hook, "__module__", "").startswith("torch.distributed")
 
 
 def _lazy_in(value: Any) -> list[LazyLogits]:
