@@ -50,3 +50,10 @@ def dynamic_cache() -> type | None:
     """The default cache's class, in the releases in which it is a list of layers."""
     module = sys.modules.get("transformers.cache_utils")
     return module.DynamicCache if module and hasattr(module, "DynamicLayer") else None
+
+
+_EXPERTS = Private("transformers", "PreTrainedConfig._experts_implementation", since="5.0")
+
+
+def experts_implementation(experts: Any) -> str | None:
+    return _EXPERTS.of(vars(experts).get("config"))

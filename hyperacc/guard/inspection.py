@@ -47,6 +47,15 @@ def required_arguments(function: Callable[..., object]) -> int | None:
     return sum(p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
 
 
+def can_take(function: Callable[..., object], count: int) -> bool:
+    """Whether it can be called with so many positional arguments."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 def takes_one_input(module: nn.Module) -> bool:
     return required_arguments(type(module).forward) == 2
 

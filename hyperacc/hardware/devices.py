@@ -84,6 +84,10 @@ class Device:
     def has_bfloat16(self) -> bool:
         return True
 
+    def has_grouped_gemm(self) -> bool:
+        """Whether torch's `grouped_mm` is the way to multiply by stacked weights here."""
+        return False
+
     def rounds_products(self) -> bool:
         """True while its float32 matrix products are computed in TF32 or bfloat16."""
         return False
@@ -211,6 +215,9 @@ class Cuda(Accelerator):
 
     def has_bfloat16(self) -> bool:
         return torch.cuda.get_device_capability(self.index) >= (8, 0)
+
+    def has_grouped_gemm(self) -> bool:
+        return hasattr(torch.nn.functional, "grouped_mm") and self.has_bfloat16()
 
     def rounds_products(self) -> bool:
         matmul = torch.backends.cuda.matmul

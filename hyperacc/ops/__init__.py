@@ -12,6 +12,7 @@ from hyperacc.ops.perception.rasterizer import Camera, Rendering, rasterize_gaus
 from hyperacc.ops.perception.voxel import dynamic_scatter, voxelization
 from hyperacc.ops.transformer.cross_entropy import cross_entropy
 from hyperacc.ops.transformer.dropout import dropout, dropout_add
+from hyperacc.ops.transformer.experts import Gate, routed_experts
 from hyperacc.ops.transformer.fast_gelu import fast_gelu
 from hyperacc.ops.transformer.gated_mlp import geglu, swiglu
 from hyperacc.ops.transformer.linear_cross_entropy import linear_cross_entropy
@@ -20,6 +21,7 @@ from hyperacc.ops.transformer.rope import rope
 
 __all__ = [
     "Camera",
+    "Gate",
     "Rendering",
     "SyncBatchNorm",
     "backend_for",
@@ -35,6 +37,7 @@ __all__ = [
     "rasterize_gaussians",
     "rms_norm",
     "rope",
+    "routed_experts",
     "sigmoid_focal_loss",
     "soft_polygon",
     "softmax_focal_loss",

@@ -63,6 +63,7 @@ FEATURES = (
     Feature("rmsnorm", "ops.transformer", "Fused RMSNorm."),
     Feature("rope", "ops.transformer", "Fused rotary position embeddings."),
     Feature("gated_mlp", "ops.transformer", "Fused activation and product of SwiGLU and GeGLU."),
+    Feature("experts", "ops.transformer", "Fused routing, activation and weighted sum of stacked experts."),
     Feature("fast_gelu", "ops.transformer", "Fused GELU of the tanh form."),
     Feature(
         "dropout",

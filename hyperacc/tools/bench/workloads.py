@@ -65,6 +65,16 @@ def _llama_with_lora() -> nn.Module:
     return get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
 
 
+def _moe() -> nn.Module:
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    sizes = {"hidden_size": 384, "moe_intermediate_size": 192, "num_experts": 32, "num_experts_per_tok": 4}
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
+    return Qwen3MoeForCausalLM(
+        Qwen3MoeConfig(vocab_size=_SFT_VOCABULARY, num_hidden_layers=4, **sizes, **heads)
+    )
+
+
 def _bert(layers: int = 6, head: str = "BertForSequenceClassification") -> nn.Module:
     import transformers
 
@@ -191,6 +201,7 @@ WORKLOADS = {
     "glue": Workload(lambda: _bert(4), _pairs, _padded_loss, varies=True),
     "mlm": Workload(lambda: _bert(4, "BertForMaskedLM"), _masked_words, _own_loss),
     "llama": Workload(_llama, _tokens, _own_loss),
+    "moe": Workload(_moe, functools.partial(_tokens, _SFT_VOCABULARY), _own_loss),
     "bert": Workload(
         _bert, lambda: (torch.randint(_BERT_VOCABULARY, (8, 128)), torch.randint(2, (8,))), _own_loss
     ),

@@ -30,15 +30,23 @@ def split_count(k: int, result_size: int) -> int:
     return 1 << (most.bit_length() - 1)  # rounded down to a power of two
 
 
-def multiply(a: Tensor, b: Tensor, bias: Tensor | None = None, *, add_to: Tensor | None = None) -> Tensor:
-    """`a @ b + bias` in float32, for sizes that fit and are not zero. `add_to` is contiguous."""
+def multiply(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    *,
+    add_to: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`a @ b + bias` in float32, for sizes that fit and are not zero. `add_to` and `out` are contiguous."""
     if a.stride(-1) != 1 and (a.stride(-2) != 1 or bias is not None):
         a = a.clone(memory_format=torch.contiguous_format)
     *batch, m, k = a.shape
-    n, splits = b.shape[-1], 1
-    if a.stride(-1) != 1 and not batch and add_to is None:
+    n, splits, result = b.shape[-1], 1, out if add_to is None else add_to
+    if a.stride(-1) != 1 and not batch and result is None:
         splits = split_count(k, m * n)
-    result = add_to if add_to is not None else a.new_empty((splits, m, n) if splits > 1 else (*batch, m, n))
+    if result is None:
+        result = a.new_empty((splits, m, n) if splits > 1 else (*batch, m, n))
     sizes = batch[0] if batch else 1, m, n, k, *_strides(a), *_strides(b)
     gemm = native.struct(*sizes, splits, add_to is not None, torch.get_num_threads())
     _kernel(a, b, None if bias is None else bias.contiguous(), result, gemm)
