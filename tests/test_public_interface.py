@@ -27,6 +27,7 @@ DATA = ROOT / "tests/data/release_1"
 RELEASE = json.loads((DATA / "interface.json").read_text())
 #: Documented since the release.
 LATER_OPTIONS = {"cache_dir": {"variable": "HA_CACHE_DIR", "default": None}}
+LATER_OPTIONS["memory_budget_mb"] = {"variable": "HA_MEMORY_BUDGET_MB", "default": None}
 OPTIONS = RELEASE["options"] | LATER_OPTIONS
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from hyperacc.hardware import limits, native, topology
+from hyperacc.runtime import ranks
 
 #: The backends of an operator: C++ kernels, Triton kernels, and plain PyTorch.
 CPU, TRITON, REFERENCE = "cpu", "triton", "reference"
@@ -45,6 +46,8 @@ class Device:
     convolves_in_tf32 = False
     #: Its autocast computes `torch.pow` in float32.
     autocast_widens_pow = False
+    #: `free_bytes` has an answer.
+    tells_free_memory = False
     #: The library that runs its collectives.
     collectives = "NCCL or RCCL"
     #: The package whose `profiler` traces it, and the category of its work in such a trace.
@@ -161,6 +164,10 @@ class Device:
         else:
             torch.set_rng_state(state)
 
+    def free_bytes(self) -> int:
+        """What new tensors could take. It does not wait for the device."""
+        raise NotImplementedError
+
     def peak_bytes(self) -> int:
         """The most memory in use so far: an accelerator's tensors, or else the resident set."""
         if hasattr(self.runtime, "max_memory_allocated"):
@@ -169,12 +176,15 @@ class Device:
 
 
 class Cpu(Device):
-    is_host = has_fused_optimizers = True
+    is_host = has_fused_optimizers = tells_free_memory = True
     dispatch_key = "CPU"
     collectives = "Gloo"
 
     def backend(self) -> str:
         return CPU if native.available() else REFERENCE
+
+    def free_bytes(self) -> int:
+        return limits.memory()[1] // (ranks.current().local_size or 1)
 
     def fingerprint(self) -> tuple[object, ...]:
         return topology.cpu_identity(), native.build(), torch.get_num_threads()
@@ -198,6 +208,12 @@ class Accelerator(Device):
     def count(self) -> int:
         return self.runtime.device_count() if self.runtime else 0
 
+    def free_bytes(self) -> int:
+        free, total = self.runtime.mem_get_info(self.index)
+        allowed = total * getattr(self.runtime, "get_per_process_memory_fraction", lambda _: 1)(self.index)
+        usable = min(allowed, free + self.runtime.memory_reserved(self.index))
+        return int(usable) - self.runtime.memory_allocated(self.index)
+
     def numbered(self) -> Device:
         return type(self)(self.kind, self.runtime.current_device()) if self.index is None else self
 
@@ -206,7 +222,7 @@ class Accelerator(Device):
 
 
 class Cuda(Accelerator):
-    has_graphs = has_fused_optimizers = convolves_in_tf32 = autocast_widens_pow = True
+    has_graphs = has_fused_optimizers = convolves_in_tf32 = autocast_widens_pow = tells_free_memory = True
     dispatch_key = "CUDA"
     trace_category = "kernel"
 

@@ -1,6 +1,7 @@
 """The kinds of value that options take, and how each is read from text or a Python object."""
 
 import difflib
+import math
 import numbers
 import os
 from collections.abc import Callable, Iterable
@@ -116,6 +117,17 @@ def integer(least: int | None = None, most: int | None = None, *, nonzero: bool 
     return Kind(f"a whole number{bounds}{' other than 0' if nonzero else ''}", parse)
 
 
+def _amount(value: object) -> float:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, str | numbers.Real)
+        or not 0 < float(value) < math.inf
+    ):
+        raise ValueError(value)
+    return float(value)
+
+
+AMOUNT = Kind("a number above 0", _amount)
 BOOLEAN = Kind(_BOOLEANS, _boolean, _TRUE + _FALSE)
 SWITCH = Kind(f"{_BOOLEANS}, auto", _switch, (*_TRUE, *_FALSE, AUTO))
 TEXT = Kind("text", _text)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hyperacc.options.kinds import BOOLEAN, PATH, SWITCH, TEXT, Kind, Setting, choice, integer
+from hyperacc.options.kinds import AMOUNT, BOOLEAN, PATH, SWITCH, TEXT, Kind, Setting, choice, integer
 from hyperacc.options.sections import SECTION_SETTINGS
 
 MMCV = "mmcv._ext"
@@ -132,6 +132,11 @@ FEATURES = (
         "passes.model",
         "Computes the output layer only where the loss has a label. Logits are computed when they are read.",
     ),
+    Feature(
+        "recompute",
+        "passes.model",
+        "Recomputes as few blocks in backward as make the step fit. On, without a budget: every block.",
+    ),
     Feature("optimizer", "passes", "torch's fused step for Adam, AdamW and SGD."),
     Feature("dataloader", "passes", "Workers, prefetch and pinned memory."),
 )
@@ -180,6 +185,12 @@ SETTINGS = (
         1_000_000_000,
         "A model that repeats a block compiles block by block. Where you set this, only one with more "
         "parameters does.",
+    ),
+    Setting(
+        "memory_budget_mb",
+        AMOUNT,
+        None,
+        "What a step's activations may take. Unset: what is free on the device.",
     ),
     Setting(
         "hooks_lazy", BOOLEAN, True, "Patch a library when it is imported. False imports and patches at once."

@@ -31,7 +31,7 @@ from tests.helpers import (
     tiny_llama,
 )
 from tests.perception.models import Detector
-from tests.skipping.jobs import own_loss
+from tests.skipping.jobs import model_of, own_loss
 
 #: For each model pass: a model that it changes, and a function from the model to its output.
 MIXED = Mixed, lambda model: model(images()[0])
@@ -46,7 +46,8 @@ MODELS |= dict.fromkeys(("deform_attn", "focal_loss"), (Detector, lambda model: 
 TOKENS = torch.arange(24).view(2, 12)
 LLAMA = tiny_llama, lambda model: model(TOKENS, labels=TOKENS).loss
 MODELS |= dict.fromkeys(("rope", "gated_mlp", "cross_entropy", "linear_cross_entropy"), LLAMA)
-MODELS["ignored_labels"] = LLAMA
+MODELS["ignored_labels"] = MODELS["recompute"] = LLAMA
+MODELS["experts"] = (lambda: model_of("mixtral"), LLAMA[1])
 MODELS |= dict.fromkeys(
     ("padding", "shared_prefix"), (tiny_llama, lambda model: own_loss(shared=4)(model, 0))
 )

@@ -14,11 +14,12 @@ from hyperacc.tools.harness.protocol import Spec
 overrides: dict[str, tuple[Any, str]] = {}
 
 _FEATURES = {feature.name for feature in FEATURES}
+_OTHER_SETTINGS = ("comm.preset", "cache_dir", "memory_budget_mb")
 
 
 def _shapes_a_feature(name: str) -> bool:
     """True for settings such as `compile_backend`, and false for diagnostics."""
-    return name not in _FEATURES and (name.split("_")[0] in _FEATURES or name in ("comm.preset", "cache_dir"))
+    return name not in _FEATURES and (name.split("_")[0] in _FEATURES or name in _OTHER_SETTINGS)
 
 
 def _beats_a_file(source: Source) -> bool:

@@ -1,0 +1,184 @@
+import gc
+import random
+import re
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import hyperacc
+from hyperacc.hardware import devices
+from hyperacc.tools.bench.memory import peak
+from tests.helpers import as_stock, assert_same, feature, needs, only, with_twin
+from tests.skipping.jobs import Pair, model_of, one_step, own_loss, skipped, with_lora
+
+pytestmark = needs("torch", "2.7")
+MB = 2**20
+ROWS, WIDTH, BLOCKS = 256, 32, 8
+#: The input, and what BatchNorm, GELU, dropout and the second layer keep.
+BLOCK_MB = (1 + 4 * 4) * ROWS * WIDTH * 4 / MB
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+        self.middle = nn.Sequential(nn.BatchNorm1d(4 * WIDTH), nn.GELU(), nn.Dropout(0.3))
+
+    def forward(self, x):
+        return x + self.down(self.middle(self.up(x)))
+
+
+def stack(block=Block):
+    return nn.Sequential(*(block() for _ in range(BLOCKS)))
+
+
+def loss_of(model, step, rows=ROWS):
+    return model(torch.randn(rows, WIDTH)).square().mean()
+
+
+def follows(model, loss=loss_of, steps=3, **options):
+    """Bit for bit, with the buffers and the generator's state. Returns the blocks recomputed in each step."""
+    model, stock = with_twin(model, **{"recompute": "auto"} | options)
+    optimizer, counts = torch.optim.SGD(model.parameters(), 0), []
+    for step in range(steps):
+        before = feature("recompute")["calls"]
+        assert_same(one_step(model, loss, step), as_stock(one_step, stock, loss, step), 0)
+        optimizer.step()
+        counts.append(feature("recompute")["calls"] - before)
+    return counts
+
+
+@pytest.mark.parametrize("budget", [None, 1.05 * BLOCKS * BLOCK_MB])
+def test_a_job_that_fits_is_left_alone(budget):
+    assert follows(stack(), memory_budget_mb=budget) == [0, 0, 0]
+    report = feature("recompute")
+    assert (report["status"], report["reason"]) == ("skipped", "the step fits")
+    assert report["activations_mb"] == pytest.approx(BLOCKS * BLOCK_MB, rel=0.05)
+
+
+@pytest.mark.parametrize(("room", "recomputed"), [(7, 2), (5, 4), (3, 6)])
+def test_the_fewest_blocks_make_it_fit(room, recomputed):
+    """Each recomputed block keeps its input, and backward needs some room of its own."""
+    model = stack()
+    assert follows(model, memory_budget_mb=(room + 0.05) * BLOCK_MB) == [recomputed] * 3
+    assert peak("cpu", lambda: loss_of(model, 0).backward()) <= (room + 0.05) * BLOCK_MB * MB
+
+
+def test_the_budget_is_what_the_device_has_free(monkeypatch):
+    monkeypatch.setattr(devices.Cpu, "is_host", False)
+    free = iter([100, 5.6 * BLOCK_MB, 5.6 * BLOCK_MB])
+    monkeypatch.setattr(devices.Cpu, "free_bytes", lambda _: next(free) * MB)
+    assert follows(stack()) == [0, 4, 4]
+
+
+def test_each_batch_gets_what_its_size_needs():
+    rows = [ROWS // 8, ROWS // 8, ROWS // 8, ROWS, ROWS // 2, ROWS]
+    counts = follows(
+        stack(), lambda m, step: loss_of(m, step, rows[step]), 6, memory_budget_mb=5.05 * BLOCK_MB
+    )
+    assert counts == [0, 0, 0, 4, 0, 4]
+
+
+def test_two_forward_passes_share_the_budget():
+    counts = follows(
+        stack(), lambda m, step: loss_of(m, step) + loss_of(m, step), memory_budget_mb=9.2 * BLOCK_MB
+    )
+    assert counts[0] > 0 and counts[1:] == [8, 8]
+
+
+def test_accumulated_batches_do_not():
+    def loss(model, step):
+        loss_of(model, step).backward()
+        return loss_of(model, step)
+
+    assert follows(stack(), loss, memory_budget_mb=9 * BLOCK_MB) == [0, 0, 0]
+
+
+def test_a_budget_that_cannot_be_met_says_what_can(log):
+    assert follows(stack(), memory_budget_mb=0.1, strict=False)[1:] == [BLOCKS - 1] * 2
+    (warning,) = [line for line in log if line.startswith("WARNING")]
+    least = float(re.search(r"0.1 MB is too little.* is ([\d.]+) MB", warning)[1])
+    hyperacc.undo()
+    follows(model := stack(), memory_budget_mb=least)
+    assert peak("cpu", lambda: loss_of(model, 0).backward()) <= least * MB
+
+
+@pytest.mark.parametrize("budget", [0, -1, "lots", True, "nan"])
+def test_a_bad_budget_is_named(budget):
+    with pytest.raises(hyperacc.ConfigError, match=r"memory_budget_mb.*a number above 0"):
+        only(stack(), memory_budget_mb=budget)
+
+
+class Stateful(Block):
+    """Its result depends on what it changes."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("average", torch.zeros(ROWS * 4, WIDTH))
+        self.calls, self.history = 0, []
+
+    def forward(self, x):
+        self.calls += 1
+        self.history.append(self.calls)
+        self.average.data.lerp_(x.detach().mean(), 0.5)
+        return super().forward(x * self.calls / len(self.history) + self.average[0].clone())
+
+
+class Overwriting(Block):
+    def forward(self, x):
+        return super().forward(x.mul_(0.5))
+
+
+@pytest.mark.parametrize("block", [Stateful, Overwriting])
+def test_on_recomputes_every_block_and_its_effects_happen_once(block):
+    model = stack(block)
+    assert follows(model, recompute=True) == [BLOCKS] * 3
+    assert getattr(model[3], "history", [1, 2, 3]) == [1, 2, 3]
+
+
+def test_a_change_of_mode_before_backward():
+    def loss(model, step):
+        result = loss_of(model.train(), step)
+        model.eval()
+        return result
+
+    assert follows(stack(), loss, recompute=True) == [BLOCKS] * 3
+
+
+class Gambling(Block):
+    def forward(self, x):
+        return super().forward(x) * (1 + 0 * random.random())
+
+
+def test_what_a_second_run_would_not_repeat_is_left_alone():
+    model = nn.Sequential(Gambling(), Gambling(), Block(), Block())
+    model[2].up.register_forward_hook(lambda *_: None)
+    assert follows(model, recompute=True, steps=1) == [1]
+    assert "generator that is not torch's" in feature("recompute")["reason"]
+    assert "has a hook within" in feature("recompute")["reason"]
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=needs("torch", "2.10"))])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "llama with lora"])
+def test_language_models_with_their_cache_and_the_default_set(kind, compiles, fresh_compiler):
+    model = model_of(kind.split()[0], num_hidden_layers=4)
+    options = {"all": True, "compile": compiles, "compile_backend": "aot_eager", "padding": not compiles}
+    pair = Pair(
+        with_lora(model, 0.1) if "lora" in kind else model, **options, recompute=True, shared_prefix=False
+    )
+    pair.follow(own_loss(), tolerance=5e-4)
+    assert feature("recompute")["calls"] == 12
+    assert feature("compile")["calls"] > 0 if compiles else skipped("padding") > 0
+
+
+def test_the_cache_is_written_once_and_a_dropped_graph_is_freed():
+    model, tokens = only(model_of("llama"), recompute=True), torch.arange(3, 19).view(2, 8)
+    output = model(tokens, labels=tokens)
+    output.loss.backward()
+    cache = next(value for value in output.values() if hasattr(value, "get_seq_length"))
+    assert cache.get_seq_length() == 8
+    reference = weakref.ref(next(v for v in model(tokens).values() if hasattr(v, "get_seq_length")))
+    gc.collect()
+    assert reference() is None
