@@ -111,6 +111,8 @@ class Report:
         #: Changes that neither the end of a run nor `undo()` can take back.
         self.irreversible: list[str] = []
         self.steps = Steps()
+        #: The lines at which one step made the host wait for an accelerator, each with its count.
+        self.synchronisations: list[dict[str, Any]] = []
         self.logged = False
         #: None until this process has been given something to train.
         self.rank: int | None = None
@@ -137,7 +139,12 @@ class Report:
             "features": {name: outcome.to_dict() for name, outcome in self.features.items()},
             "irreversible": list(self.irreversible),
             "steps": self.steps.to_dict(),
+            "synchronisations": list(self.synchronisations),
         }
+
+    def describe_synchronisations(self) -> list[str]:
+        lines = [f"  {found['count']} x {found['line']}" for found in self.synchronisations]
+        return ["In each step, the host waits for the device at:", *lines] if lines else []
 
     def __repr__(self) -> str:
         head = "{:<21} {:<9} {:<10} {:>7}  ".format
@@ -152,7 +159,7 @@ class Report:
             text = "; ".join([outcome.reason, *figures])
             lines += textwrap.wrap(text, 120, initial_indent=start, subsequent_indent=" " * len(start))
         lines += [f"cannot be undone: {item}" for item in self.irreversible]
-        return "\n".join(lines + str(self.steps).splitlines())
+        return "\n".join(lines + str(self.steps).splitlines() + self.describe_synchronisations())
 
     def write(self, path: str, rank: int) -> None:
         """Save as JSON. A failure costs the file and a warning, never the run."""

@@ -1,5 +1,7 @@
 import functools
 import itertools
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,11 +9,11 @@ from torch import nn
 from torch.utils import checkpoint
 
 import hyperacc
-from hyperacc.guard import selftest, timing
+from hyperacc.guard import probe, selftest, timing
 from hyperacc.guard.cache import Cache
 from hyperacc.hardware import devices
 from hyperacc.ops.transformer.rmsnorm import cpu
-from tests.helpers import assert_matches, feature, only, ran, randomized, with_twin
+from tests.helpers import assert_matches, feature, only, ran, randomized, tiny_llama, with_twin
 
 
 def net():
@@ -159,16 +161,74 @@ def test_tracers_see_the_stock_model():
         torch.testing.assert_close(traced(x), stock(x))
 
 
-def test_the_self_test_runs_in_a_subprocess_and_its_pass_is_kept(tmp_path, monkeypatch):
+@pytest.fixture
+def self_tests(tmp_path, monkeypatch):
+    """`self_tests(script)` makes that shell script the subprocess, and gives a function for its command lines."""
     pytest.importorskip("triton")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    crash = tmp_path / "crash"
-    crash.write_text("#!/bin/sh\nkill -SEGV $$\n")
-    crash.chmod(0o755)
-    ask = functools.partial(selftest.problem.__wrapped__, "rms_norm", device, Cache(tmp_path / "cache"))
-    with monkeypatch.context() as patch:
-        patch.setattr("sys.executable", str(crash))
-        assert "self-test failed" in ask()
-    assert ask() is None
-    monkeypatch.setattr("sys.executable", str(crash))
-    assert ask() is None
+    monkeypatch.setattr(selftest, "_problems", {})
+
+    def use(script):
+        (program := tmp_path / "python").write_text(f'#!/bin/sh\necho "$*" >> {tmp_path}/runs\n{script}\n')
+        program.chmod(0o755)
+        monkeypatch.setattr("sys.executable", str(program))
+        return lambda: (tmp_path / "runs").read_text().splitlines()
+
+    return use
+
+
+PASS_ALL = 'shift 3; for name; do echo "[\\"$name\\", null]"; done'
+
+
+def ask(name="rms_norm", device="cpu"):
+    selftest._problems.clear()  # as in a new process
+    return selftest.problem(name, torch.device(device), Cache(Path("cache").absolute()))
+
+
+def test_the_self_test_runs_in_a_subprocess_and_its_pass_is_kept(self_tests):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    assert ask("fast_gelu", device) is None
+    self_tests("kill -SEGV $$")
+    assert ask("fast_gelu", device) is None
+    assert "self-test failed" in ask("rope", device)
+
+
+def test_a_failure_holds_only_for_its_own_launch(self_tests, monkeypatch):
+    runs = self_tests("exit 1")
+    assert "exit status 1" in ask()
+    assert "failed for another rank" in ask()
+    monkeypatch.setenv("MASTER_PORT", "1")
+    self_tests(PASS_ALL)
+    assert (ask(), len(runs())) == (None, 2)
+
+
+def test_ranks_that_ask_at_once_start_one_self_test(self_tests):
+    runs = self_tests(f"sleep 0.3; {PASS_ALL}")
+    test = functools.partial(selftest._test, ["rope"], torch.device("cpu"), Cache(Path("cache").absolute()))
+    with ThreadPoolExecutor(3) as pool:
+        assert [found.result() for found in [pool.submit(test) for _ in range(3)]] == [{"rope": None}] * 3
+    assert len(runs()) == 1
+
+
+def test_a_model_is_tested_before_its_first_call_and_a_crash_costs_one_kernel(self_tests, monkeypatch):
+    runs = self_tests(
+        'shift 3; for name; do [ $name = gated ] && kill -SEGV $$; echo "[\\"$name\\", null]"; done'
+    )
+    monkeypatch.setattr(devices.Cpu, "is_host", False)
+    monkeypatch.setattr(devices.Cpu, "backend", lambda _: "triton")
+    hyperacc.optimize(tiny_llama())
+    assert [line.split()[3:] for line in runs()] == [
+        ["cross_entropy", "gated", "rms_norm", "rope"],
+        ["rms_norm", "rope"],
+    ]
+    assert [name for (name, _), problem in selftest._problems.items() if problem] == ["gated"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there Triton does not interpret CPU tensors")
+def test_a_gpu_in_exclusive_mode_is_tested_in_this_process(self_tests):
+    self_tests("echo 'CUDA-capable device(s) is/are busy or unavailable' >&2; exit 1")
+    assert ask("expert_combine") is None
+
+
+def test_tf32_widens_the_tolerance(monkeypatch):
+    monkeypatch.setattr(devices.Cpu, "rounds_products", lambda _: True)
+    assert probe.tolerance(torch.ones(1)) > 2.0**-10

@@ -27,7 +27,12 @@ def _pair(text: str) -> tuple[str, str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help="steps, operators, memory, or one such as llama or rmsnorm")
+    add(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="steps, operators, memory, costs, or one such as llama or rmsnorm",
+    )
     add("--json", metavar="FILE", help="also save the results here")
     add("--device", choices=_DEVICES, help="default: a GPU if there is one")
     add("--contenders", nargs="+", choices=_CONTENDERS + _OTHER_WAYS_IN, default=_CONTENDERS)

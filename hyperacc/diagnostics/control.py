@@ -152,6 +152,10 @@ class Diagnostics:
             from hyperacc.diagnostics.steptimes import StepTimes
 
             self._start(StepTimes(options, loop, report))
+            if not loop.device.is_host:
+                from hyperacc.diagnostics.synchronisations import Synchronisations
+
+                self._start(Synchronisations(options, loop, report))
 
     def check_window(self, last: Callable[[], float]) -> None:
         """Refuse a window that starts after the run's last step, for frameworks that know that step."""

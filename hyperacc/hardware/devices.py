@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import itertools
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from time import perf_counter
@@ -13,9 +14,13 @@ import torch
 
 from hyperacc.hardware import limits, native, topology
 from hyperacc.runtime import ranks
+from hyperacc.runtime.edits import Edits
 
 #: The backends of an operator: C++ kernels, Triton kernels, and plain PyTorch.
 CPU, TRITON, REFERENCE = "cpu", "triton", "reference"
+
+#: A copy on its way. `upload(blocking)` gives the tensor, for use on the current stream.
+Upload = Callable[[bool], torch.Tensor]
 
 
 @functools.cache
@@ -38,6 +43,8 @@ class Device:
     pins_memory = False
     #: `runtime.Event` can time its work without waiting for it.
     has_events = False
+    #: `upload` can copy to it beside its other work.
+    has_streams = False
     #: Compiled code can be replayed as CUDA graphs.
     has_graphs = False
     #: torch has fused Adam and SGD kernels for it.
@@ -126,6 +133,18 @@ class Device:
     def synchronize(self) -> None:
         if hasattr(self.runtime, "synchronize"):
             self.runtime.synchronize()
+
+    def upload(self, tensor: torch.Tensor) -> Upload:
+        """Starts to copy a tensor of the host's."""
+        raise NotImplementedError
+
+    def download(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Queues a copy to the host. The result waits for that, and not for later work."""
+        return tensor.cpu
+
+    def warn_of_synchronisations(self, edits: Edits) -> bool:
+        """Has each call that waits for the device give a warning, until undone. False if it cannot."""
+        return False
 
     def seconds(self, work: Callable[[], object]) -> float:
         """How long the device takes for `work`."""
@@ -223,6 +242,7 @@ class Accelerator(Device):
 
 class Cuda(Accelerator):
     has_graphs = has_fused_optimizers = convolves_in_tf32 = autocast_widens_pow = tells_free_memory = True
+    has_streams = True
     dispatch_key = "CUDA"
     trace_category = "kernel"
 
@@ -231,6 +251,44 @@ class Cuda(Accelerator):
 
     def has_bfloat16(self) -> bool:
         return torch.cuda.get_device_capability(self.index) >= (8, 0)
+
+    @functools.cached_property
+    def _upload_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.index)
+
+    def upload(self, tensor: torch.Tensor) -> Upload:
+        with torch.cuda.stream(self._upload_stream):
+            copy = tensor.to(self.device, non_blocking=True)
+        arrived = self._upload_stream.record_event()
+
+        def finish(blocking: bool) -> torch.Tensor:
+            if blocking:  # the caller may then write to the original
+                arrived.synchronize()
+            current = torch.cuda.current_stream(self.index)
+            current.wait_event(arrived)
+            copy.record_stream(current)  # or its memory could be reused while that stream reads it
+            return copy
+
+        return finish
+
+    def download(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        copy = tensor.to("cpu", non_blocking=True)
+        arrived = torch.cuda.current_stream(self.index).record_event()
+
+        def finish() -> torch.Tensor:
+            arrived.synchronize()
+            return copy
+
+        return finish
+
+    def warn_of_synchronisations(self, edits: Edits) -> bool:
+        if torch.cuda.get_sync_debug_mode():  # the job's own choice
+            return False
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("warn")
+        edits.on_undo(lambda: torch.cuda.set_sync_debug_mode("default"))
+        return True
 
     def has_grouped_gemm(self) -> bool:
         return hasattr(torch.nn.functional, "grouped_mm") and self.has_bfloat16()

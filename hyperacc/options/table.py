@@ -58,6 +58,9 @@ FEATURES = (
         "The collective library's recommended settings, by `comm.preset`.",
         hook=False,
     ),
+    Feature(
+        "device_prefetch", "passes.host", "Copies the next batch to the accelerator while this one runs."
+    ),
     Feature("lightning", "callbacks", "Adds the callback to every Trainer."),
     Feature("accelerate", "callbacks", "Adds the plugin to every Accelerator."),
     Feature("rmsnorm", "ops.transformer", "Fused RMSNorm."),

@@ -6,7 +6,7 @@ import importlib
 from hyperacc.options.table import FEATURES, Feature
 from hyperacc.passes.base import Declined, Job, Pass, Phase, vetoes_under
 
-__all__ = ["Declined", "Job", "Pass", "Phase", "vetoes_under", "passes_of"]
+__all__ = ["Declined", "Job", "Pass", "Phase", "passes_of", "vetoes_under"]
 
 #: The package whose features act in each phase.
 _PACKAGES = {Phase.PROCESS: "passes.host", Phase.MODEL: "passes.model"}

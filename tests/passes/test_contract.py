@@ -66,13 +66,13 @@ OTHERS = {
 }
 SETTINGS = {"compile_backend": "eager", "dataloader_workers": 1}
 
-#: These act only on Ascend or on an extension. tests/diagnostics and tests/perception check their undo.
+#: These act only on an accelerator or on an extension. Their own tests check their undo.
 Case = collections.namedtuple("Case", "name phase")
 PASSES = [
     Case(row.name, phase)
     for phase in Phase
     for row, cls in passes_of(phase)
-    if row.name != "collectives" and cls is not Extensions
+    if row.name not in ("collectives", "device_prefetch") and cls is not Extensions
 ]
 if masks.obstacle():
     PASSES = [cls for cls in PASSES if cls.name != "bernoulli"]

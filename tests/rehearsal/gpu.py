@@ -1,6 +1,7 @@
 """A GPU's decisions on CPU tensors, and a backend that counts the graphs that really run."""
 
 import collections
+import warnings
 
 import torch
 from torch._dynamo import lookup_backend, register_backend
@@ -16,25 +17,39 @@ class Gpu(devices.Cpu):
     """It keeps the C++ kernels, because Triton's interpreter would take minutes."""
 
     is_host = False
+    has_streams = True
 
     def against_compile(self):
         return None
 
+    def has_grouped_gemm(self):
+        return hasattr(torch.nn.functional, "grouped_mm")
 
-def pretend(set_item=dict.__setitem__):
-    if DEVICE == "cpu":
-        set_item(devices.ADAPTERS, "cpu", Gpu)
+    def upload(self, tensor):
+        copy = tensor.clone()
+        return lambda blocking: copy
+
+    def warn_of_synchronisations(self, edits):
+        def item(stock, tensor):
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+            return stock(tensor)
+
+        item.__code__ = item.__code__.replace(co_filename=torch.__file__)  # where the real one comes from
+        edits.wrap(torch.Tensor, "item", item)
+        return True
 
 
 #: Runs of a graph, by whether gradients were on.
 runs = collections.Counter()
 #: For each graph, the operators of ours in it.
 graphs = []
+#: The backend behind it. "eager" saves most of the time that dynamic shapes take.
+inner = "aot_eager"
 
 
 @register_backend
 def counting(graph, inputs):
-    compiled = lookup_backend("aot_eager")(graph, inputs)
+    compiled = lookup_backend(inner)(graph, inputs)
     graphs.append({str(node.target) for node in graph.graph.nodes if "hyperacc" in str(node.target)})
 
     def run(*args):
@@ -44,5 +59,5 @@ def counting(graph, inputs):
     return run
 
 
-#: The default set. Timings are left out, so that what runs does not depend on this host.
+#: The default set.
 OPTIONS = {"all": "auto", "compile_backend": "counting", "strict": True}

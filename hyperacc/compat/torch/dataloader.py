@@ -1,6 +1,8 @@
 """The private names of torch's DataLoader that added workers need. Where one is missing, none is added."""
 
 import functools
+import queue
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +24,11 @@ Private(_LOADER, "DataLoader._iterator", "dataloader")
 Private("torch.utils.data._utils.worker", "_worker_info", "dataloader")
 Private("torch", "TypedStorage._untyped_storage", "dataloader")
 Private("torch", "TypedStorage._internal", "dataloader")
+_NEXT_DATA = Private(_LOADER, "_MultiProcessingDataLoaderIter._next_data", "device_prefetch")
+_QUEUE, _ARRIVED, _NEXT_INDEX = (
+    Private(_LOADER, f"_MultiProcessingDataLoaderIter.{_name}", "device_prefetch")
+    for _name in ("_data_queue", "_task_info", "_rcvd_idx")
+)
 
 #: Gives the class whose `fetch(indices)` loads a batch of a map-style dataset, in whichever process.
 map_fetcher = Private("torch.utils.data._utils.fetch", "_MapDatasetFetcher", "dataloader").get
@@ -39,6 +46,29 @@ def makes_own_iterator(loader: Any) -> bool:
 def wrap_iterator_factory(wrap: Callable[..., None], around: Callable[..., Any]) -> None:
     """Wrap the method, of `(loader)`, that chooses between loading in this process and in workers."""
     wrap(DataLoader, _GET_ITERATOR, around)
+
+
+def follow_ready_batches(wrap: Callable[..., None]) -> Callable[[], Any]:
+    """Gives a function for the batch that the latest loader with workers yields next, if it is there yet."""
+    latest: Callable[[], Any] = type(None)
+
+    def next_data(original: Callable[..., Any], iterator: Any, /) -> Any:
+        nonlocal latest
+        latest = weakref.ref(iterator)
+        return original(iterator)
+
+    def upcoming() -> Any:
+        iterator = latest()
+        index = _NEXT_INDEX.of(iterator)
+        if len(out_of_order := _ARRIVED.of(iterator, {}).get(index, ())) == 2:
+            return out_of_order[1]
+        if not isinstance(pinned := _QUEUE.of(iterator), queue.Queue):
+            return None  # it is still in a pipe
+        with pinned.mutex:
+            return next((batch for number, batch in pinned.queue if number == index), None)
+
+    wrap(_NEXT_DATA.owner(), _NEXT_DATA.name, next_data)
+    return upcoming
 
 
 def forget_persistent_workers(loader: Any) -> None:

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import importlib.metadata
+import itertools
 import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +19,7 @@ from hyperacc.hardware import devices, native
 from hyperacc.options import resolve
 from hyperacc.options.kinds import suggestion
 from hyperacc.runtime.files import write_atomically
-from hyperacc.tools.bench import contender, memory, operators, steps
+from hyperacc.tools.bench import contender, costs, memory, operators, steps
 from hyperacc.tools.bench.workloads import WORKLOADS
 from hyperacc.tools.harness.protocol import TrialError
 
@@ -29,6 +30,7 @@ _NAMES: dict[str, list[str]] = {
     "steps": list(WORKLOADS),
     "operators": list(operators.CASES),
     "memory": list(memory.CASES),
+    "costs": list(costs.CASES),
 }
 
 
@@ -79,6 +81,14 @@ _COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
         "Peak memory, MB": _megabytes("peak_bytes"),
         "Against stock": _times("against_stock"),
     },
+    "costs": {
+        "Case": _cell("case"),
+        "Contender": _cell("contender"),
+        "Time, ms": _cell("seconds", "{:.4g}", 1e-3),
+        "Share of the first's time": _cell("share", "{:.2f}"),
+        "Peak, MB": _megabytes("peak_bytes"),
+        "Note": _cell("note"),
+    },
 }
 
 
@@ -91,7 +101,7 @@ def table_line(kind: str, row: Row) -> str:
 
 
 def _chosen(names: list[str]) -> list[tuple[str, str]]:
-    known = list(dict.fromkeys([*_NAMES["steps"], *_NAMES["operators"], *_NAMES["memory"], *_NAMES]))
+    known = list(dict.fromkeys([*itertools.chain(*_NAMES.values()), *_NAMES]))
     for name in names:
         if name not in known:
             raise ConfigError(
@@ -145,6 +155,7 @@ def run(arguments: argparse.Namespace, device_choices: Sequence[str]) -> int:
         "steps": functools.partial(steps.measure, arguments=arguments),
         "operators": functools.partial(operators.measure, arguments=arguments),
         "memory": lambda name: memory.CASES[name](arguments.device),
+        "costs": lambda name: costs.CASES[name](arguments),
     }
     for kind, name in chosen:
         try:

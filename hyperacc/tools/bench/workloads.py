@@ -219,3 +219,16 @@ WORKLOADS = {
 LARGE_VOCABULARY = Workload(
     _llama_with_a_large_vocabulary, functools.partial(_tokens, _LLAMA_3_VOCABULARY, 8), _own_loss
 )
+
+
+def deep_llama(layers: int) -> Workload:
+    """The fine-tuning decoder with more layers, and otherwise transformers' default config."""
+
+    def model() -> nn.Module:
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        sizes = {"vocab_size": _SFT_VOCABULARY, "hidden_size": 384, "intermediate_size": 1024}
+        heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
+        return LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **sizes, **heads))
+
+    return Workload(model, functools.partial(_tokens, _SFT_VOCABULARY), _own_loss)

@@ -116,7 +116,9 @@ def _layouts(module: nn.Module) -> Iterator[tuple[tuple[str, ...], bool]]:
 
 def _gates(module: nn.Module) -> Iterator[Gate]:
     numbers = {
-        float(v) for name, v in vars(module).items() if type(v) is float or "limit" in name and type(v) is int
+        float(v)
+        for name, v in vars(module).items()
+        if type(v) is float or ("limit" in name and type(v) is int)
     }
     activations = [SWIGLU, GEGLU, *(Gate(linear=number) for number in sorted(numbers))]
     limits = [math.inf, *sorted(number for number in numbers if number > 0)]

@@ -9,8 +9,11 @@ from torch import Tensor
 
 from hyperacc.passes.base import Pass
 from hyperacc.passes.model.ignored_labels.losses import Labelled
-from hyperacc.passes.model.skipping.batch import thread
-from hyperacc.passes.model.skipping.readback import Readback, take_back
+from hyperacc.passes.model.skipping.batch import Batch, thread
+from hyperacc.passes.model.skipping.readback import Patience, take_back
+
+#: A larger share of labelled rows does not repay a wait for the device.
+_WORTH_WAITING = 0.9
 
 
 def _exactly(has_label: Tensor) -> Tensor | None:
@@ -26,7 +29,7 @@ class LabelledRows:
     """Where the batch's labels are on the host already, their number bounds that of the loss's rows."""
 
     def __init__(self, work: Pass) -> None:
-        self._work = work
+        self._work, self._patience = work, Patience()
         #: Whether that bound has always held. None until the first check has come back.
         self._bound_holds: bool | None = None
 
@@ -42,14 +45,20 @@ class LabelledRows:
             may_learn = self._bound_holds is not False and not torch.are_deterministic_algorithms_enabled()
             if may_learn and (labels := batch.labels()):
                 bound = max(int((grid.values >= 0).sum()) for grid in labels.values())
-                return functools.partial(self._at_most, bound, batch.readback, batch.step)
-            if batch.has_read or batch.readback.has_pending:
+                return functools.partial(self._at_most, bound, batch)
+            if batch.has_read or batch.has_collected or batch.readback.has_pending:
                 return _all
-            batch.has_read = True
-        finders: list[Labelled] = [_exactly]
+        finders: list[Labelled] = [self._by_waiting] if self._patience.may_wait() else []
         return lambda has_label: (finders.pop() if finders else _all)(has_label)
 
-    def _at_most(self, bound: int, readback: Readback, step: int, has_label: Tensor) -> Tensor | None:
+    def _by_waiting(self, has_label: Tensor) -> Tensor | None:
+        rows = _exactly(has_label)
+        self._patience.waited(rows is not None and len(rows) < _WORTH_WAITING * len(has_label))
+        return rows
+
+    def _at_most(self, bound: int, batch: Batch, has_label: Tensor) -> Tensor | None:
+        batch.has_gained |= bound < _WORTH_WAITING * len(has_label)
+        readback, step = batch.readback, batch.step
         if bound >= len(has_label):
             return None
         is_trusted = self._bound_holds

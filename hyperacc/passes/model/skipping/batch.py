@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.compat.torch import checkpoint, modes
+from hyperacc.hardware.mirrors import mirror_of
 from hyperacc.passes.model.skipping import inputs
 from hyperacc.passes.model.skipping.inputs import Grid
 from hyperacc.passes.model.skipping.plan import Plan
@@ -29,7 +30,9 @@ class Batch:
         self.tensors = tensors
         self.grids = {name: t for name, t in tensors.items() if inputs.is_grid(t)}
         self.readback, self.step = readback, step
-        self.has_read = False
+        #: It has waited for the device, has found something to skip, has sent for the earlier verdicts.
+        self.has_read = self.has_gained = self.has_collected = False
+        self.may_wait = readback.is_immediate or readback.patience.may_wait()
         #: Every decision, in order, for recomputations to repeat.
         self.tape: list[tuple[Hashable, Any]] = []
         #: The `Sharing` of its prefixes, if it has any.
@@ -44,16 +47,25 @@ class Batch:
         self._copies: dict[int, tuple[Tensor, Grid]] = {}
 
     def read(self, *tensors: Tensor) -> list[Grid] | None:
-        """The grids on the host, or None if that would cost the batch a second synchronisation."""
+        """The grids on the host, or None if that would cost the batch a synchronisation that it may not have."""
         if missing := [t for t in tensors if id(t) not in self._copies]:
-            if not self.readback.is_immediate:
-                if self.has_read:
-                    return None
-                missing += self.grids.values()
-            self.has_read = True
-            copies = self.readback.read([inputs.as_integers(t) for t in missing])
+            mirrors = [] if self.readback.is_immediate else [*map(mirror_of, missing)]
+            if mirrors and all(mirror is not None for mirror in mirrors):
+                self.collect()
+                copies = [inputs.as_integers(mirror) for mirror in mirrors if mirror is not None]
+            elif self.readback.is_immediate or (self.may_wait and not self.has_read):
+                missing += () if self.readback.is_immediate else self.grids.values()
+                self.has_read = True
+                copies = self.readback.read([inputs.as_integers(t) for t in missing])
+            else:
+                return None
             self._copies.update((id(t), (t, Grid.of(c))) for t, c in zip(missing, copies, strict=True))
         return [self._copies[id(t)][1] for t in tensors]
+
+    def collect(self) -> None:
+        if not (self.has_read or self.has_collected):
+            self.has_collected = True
+            self.readback.collect()
 
     def labels(self) -> dict[str, Grid]:
         """The outermost call's labels: integers of which some are negative, or that are named so."""

@@ -72,6 +72,8 @@ class Sharing:
         self.first_row, self.everything = first_row, torch.ones_like(first_row, dtype=torch.bool)
         self._owner, self._step = owner, step
         #: False in a batch that only shows whether an accelerator's later ones may share.
+        #: Its checks whose verdicts have not reached the host.
+        self.unanswered = 0
         self.acts = owner.readback.is_immediate or owner.is_trusted
         self.has_failed = False
         #: The slots that a layer has left out.
@@ -95,14 +97,16 @@ class Sharing:
         return not self.has_failed
 
     def demand(self, holds: Tensor, reason: str = _DIFFER) -> bool:
-        """False if the condition is known not to hold. An accelerator tells only with the next batch."""
+        """False if the condition is known not to hold. An accelerator tells only with a later batch."""
 
         def receive(value: Tensor) -> None:
+            self.unanswered -= 1
             if not value:
                 self.fail(reason)
                 if self.acts and not self._owner.readback.is_immediate:
                     take_back(self._owner.work, self._step, "sequences with equal tokens differed")
 
+        self.unanswered += 1
         self._owner.readback.later(holds, receive)
         return not self.has_failed
 
@@ -122,7 +126,10 @@ class Prefixes:
         if self._pause:
             self._pause -= 1
             return None
-        batch.read(*integers.values())  # which also brings the last batch's verdicts
+        if batch.read(*integers.values()) is None:  # which also brings earlier batches' verdicts
+            return None
+        if self._latest and self._latest.unanswered and not self.is_trusted:
+            return None
         latest, self._latest = self._latest, None
         if latest:
             self.is_trusted = not latest.has_failed

@@ -83,7 +83,7 @@ class Skipper:
 
     def __init__(self, work: Pass, model: nn.Module, edits: Edits) -> None:
         self.report, self.device = work.report, work.device
-        self.readback = Readback(self.device.is_host)
+        self.readback = Readback(self.device)
         self.masks: Masks | None = None
         self.prefixes: Prefixes | None = None
         #: Called before the first batch that may skip rows.
@@ -132,8 +132,9 @@ class Skipper:
             result = self._inner(thread.context, name, proceed, module, args, kwargs)
             if stop and batch.allowance:
                 self._pace.record(batch.allowance[0], stop(), batch.allowance[1])
-            if self.readback.has_pending and not batch.has_read:
-                self.readback.read()
+            batch.collect()
+            if batch.has_read:
+                self.readback.patience.waited(batch.has_gained or batch.sharing is not None)
             self._count(batch)
             return result
         finally:
@@ -204,7 +205,8 @@ class Skipper:
         if type(module) is nn.Linear or not self.masks or _is_off(self.masks.work) or not _may_skip():
             return ()
         tensors = inputs.named_tensors(getattr(type(module), site[1]), args, kwargs)
-        found = self.masks.claims(context.batch, context.claims, site, module.training, tensors)
+        found = [*self.masks.claims(context.batch, context.claims, site, module.training, tensors)]
+        context.batch.has_gained |= bool(found)
         claims = tuple(c for c in found if not c.evidence.holds or self._is_allowed(context.batch, c.keep))
         if claims:
             self._prepare()

@@ -1,0 +1,40 @@
+"""Two ranks, under DDP, FSDP2 and the real DeepSpeed."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOT, needs, run, slow
+
+TORCHRUN = "torchrun", "--standalone", "--nproc-per-node=2"
+#: `make setup` installs it there.
+DEEPSPEED = Path(sys.prefix, "deepspeed")
+
+
+@needs("torch", "2.10")
+def test_ddp_and_fsdp2_compile_every_block_and_fuse_the_head_and_the_optimizer():
+    # The first way must be the first to shard a Llama, because FSDP2 keeps the subclass that it makes.
+    runs = {"fsdp2": 9, "ddp": 9, "fsdp2_first": 18, "fsdp2_fused_head": 0}
+    run(*TORCHRUN, ROOT / "tests/rehearsal/ranks.py", *runs, env={"CUDA_VISIBLE_DEVICES": ""})
+    for way, rank in ((way, rank) for way in runs for rank in range(2)):
+        report = json.loads(Path(f"{way}{rank}.json").read_text())
+        head = "linear_cross_entropy" if way == "fsdp2_fused_head" else "ignored_labels"
+        assert (report[head]["calls"], report["optimizer"]["calls"]) == (3, 3), way
+        assert (report["runs"].get("training", 0), report["compile"].get("graphs", 1)) == (runs[way], 1), way
+
+
+@pytest.mark.skipif(not DEEPSPEED.exists(), reason="DeepSpeed is not installed")
+@pytest.mark.parametrize("stage", [3, slow(2), slow(1)])
+def test_deepspeed_gets_the_fusions_that_leave_parameters_alone(stage):
+    variables = {"DS_ACCELERATOR": "cpu", "ACCELERATE_USE_DEEPSPEED": "true", "CUDA_VISIBLE_DEVICES": ""}
+    variables["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT, DEEPSPEED)))
+    run(*TORCHRUN, ROOT / "tests/rehearsal/deepspeed_job.py", stage, env=variables)
+    for rank in range(2):
+        found = json.loads(Path(f"stage{stage}-{rank}.json").read_text())
+        assert found["losses"] == pytest.approx(found["expected"], rel=1e-5)
+        calls = {name: found[name]["calls"] for name in ("rmsnorm", "rope", "gated_mlp", "cross_entropy")}
+        assert calls == {"rmsnorm": 20, "rope": 8, "gated_mlp": 8, "cross_entropy": 4}
+        assert found["compile"]["reason"] == "not known to be safe under Deepspeed"
