@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import hyperacc
-from tests.helpers import assert_matches, feature, ran, tiny_llama, with_twin
+from hyperacc.ops.core.samples import Maker
+from tests.helpers import assert_matches, feature, needs, only, ran, tiny_llama, with_twin
 from tests.skipping.jobs import batch_of, follows, model_of, skipped
 
 DEVICE, BACKEND = ("cuda", "triton") if torch.cuda.is_available() else ("cpu", "cpu")
@@ -51,3 +52,37 @@ def test_skipped_rows_follow_stock():
 
     follows(model_of("llama").to(DEVICE), padded_loss, steps=4)
     assert all(skipped(name) for name in ("padding", "shared_prefix", "ignored_labels"))
+
+
+@needs("transformers", "5.0")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_experts_match_stock(dtype):
+    stock = model_of("mixtral").model.layers[0].mlp.experts.to(DEVICE, dtype)
+    experts, make = only(copy.deepcopy(stock), experts=True), Maker(dtype, DEVICE)
+    arguments = make(64, 32), make.integers(8, 64, 2), make(64, 2)
+    assert_matches(experts, stock, lambda m: m(*arguments), 3e-2 if dtype == torch.bfloat16 else 1e-4)
+    assert ran("experts", BACKEND)
+
+
+def test_recomputation_draws_the_same_dropout():
+    def dropped_loss(model, step):
+        return loss_of(model)
+
+    follows(model_of("gpt2").to(DEVICE), dropped_loss, recompute=True)
+    assert feature("recompute")["calls"] == 6
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="needs CUDA graphs")
+def test_cuda_graphs_with_accumulation_and_validation(fresh_compiler):
+    def accumulated(model):
+        loss_of(model).backward()
+        with torch.no_grad():
+            kept = [loss_of(model) for _ in range(2)]
+        return loss_of(model) + sum(kept)
+
+    model, stock = with_twin(tiny_llama().to(DEVICE), compile=True, compile_mode="reduce-overhead")
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    for _ in range(4):
+        assert_matches(model, stock, accumulated, 1e-3)
+        optimizer.step()
+    assert feature("compile")["calls"] == 4 * 4 * 2

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from hyperacc.compat.torch.modules import TABLES, children_of, has_hooks
+from hyperacc.compat.torch.modules import TABLES, children_of, gathers_nothing, has_hooks
 from hyperacc.guard.proof import Premises, Reach, is_generator
 
 
@@ -122,7 +122,9 @@ class _Stub:
 
 def with_stubs(module: nn.Module, answers: dict[str, Callable[..., Any]]) -> nn.Module:
     """A twin whose named children give these answers, which shows what the module computes between them."""
-    stubs = {name: _Stub(getattr(module, name), answer) for name, answer in answers.items()}
+    # ZeRO-3's hooks record each call, and ranks must make the same ones.
+    unhooked = {name: child.forward for name, child in module.named_children() if gathers_nothing(child)}
+    stubs = {name: _Stub(getattr(module, name), answer) for name, answer in (unhooked | answers).items()}
     return shallow_copy(module, **stubs)
 
 

@@ -126,6 +126,8 @@ class Router(Generic[Problem]):
     def __init__(self, route: Route[Problem], policy: Policy) -> None:
         self.route, self._policy = route, policy
         self.has_served = False
+        #: An `out=` form is tried as the operator that makes its own result.
+        self._tried = route.operator.removesuffix(".out")
         #: For each signature, its problem if the route serves it.
         self._by_signature: dict[Hashable, Problem | None] = {}
         #: The verdict for each representative problem, and whether it had to win a timing.
@@ -145,7 +147,8 @@ class Router(Generic[Problem]):
         if problem is None:
             return stock(*args, **kwargs)
         compares = self._policy.shift_compare and not self.route.is_exact
-        expected = stock(*self._clone_mutated(args), **kwargs) if compares else None
+        elsewhere = {"out": torch.empty_like(kwargs["out"])} if compares and "out" in kwargs else {}  # type: ignore[arg-type]
+        expected = stock(*self._clone_mutated(args), **kwargs | elsewhere) if compares else None
         result = self.route.run(problem, *args, **kwargs)
         if result is None:
             return stock(*args, **kwargs)
@@ -178,7 +181,7 @@ class Router(Generic[Problem]):
         return self._by_representative[key]
 
     def _passes_trial(self, problem: Problem, timed: bool) -> bool:
-        name = self.route.operator
+        name = self._tried
         try:
             if not timed:
                 return self._trial(problem, timed)
@@ -195,7 +198,7 @@ class Router(Generic[Problem]):
     def _trial(self, problem: Problem, timed: bool) -> bool:
         """Raises if the two disagree on a sample. Returns False if the route is timed and is too slow."""
         with probe.running():
-            args, stock = self.route.sample(problem), dispatcher.operator(self.route.operator)
+            args, stock = self.route.sample(problem), dispatcher.operator(self._tried)
             theirs, ours = self._clone_mutated(args), self._clone_mutated(args)
             keywords = self.route.sample_keywords(problem)
             sampled = self.route.describe(*args, **keywords)

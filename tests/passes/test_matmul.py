@@ -76,6 +76,22 @@ def test_each_float32_route_matches(shape, kernel, monkeypatch):
     assert ran("matmul")
 
 
+@pytest.mark.skipif(not native.is_tuned(), reason="needs AVX2")
+def test_the_out_forms_that_compiled_graphs_call():
+    a, b, bias = torch.randn(2, 40, 2100), torch.randn(2, 2100, 24), torch.randn(24)
+    expected = a.double() @ b.double()
+    model = routed(matmul=True)
+    close(torch.bmm(a, b, out=torch.empty(2, 40, 24)).double(), expected)
+    close(torch.mm(a[0].t().contiguous().t(), b[0], out=(out := torch.empty(40, 24))).double(), expected[0])
+    close(out.double(), expected[0])
+    close(torch.addmm(bias, a[0], b[0], out=out).double(), expected[0] + bias)
+    assert feature("matmul")["calls"] == 3
+    close(torch.mm(a[0], b[0], out=torch.empty(0)).double(), expected[0])
+    close(torch.mm(a[0], b[0], out=torch.empty(24, 40).t()).double(), expected[0])
+    assert feature("matmul")["calls"] == 3
+    del model
+
+
 def test_it_reaches_functions_and_gpt2s_conv1d():
     from transformers.pytorch_utils import Conv1D
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import re
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import CodeType
@@ -31,6 +32,8 @@ _SKIP_HOOK_GUARDS = Private("torch._dynamo.config", "skip_nnmodule_hook_guards")
 _SPLIT_FOR_DDP = Private("torch._dynamo.config", "optimize_ddp")
 _LIMIT = Private("torch._dynamo.config", "cache_size_limit")
 _TOTAL_LIMIT = Private("torch._dynamo.config", "accumulated_cache_size_limit")
+_CODE_CACHE = Private("torch._inductor.codecache", "CppCodeCache")
+_PICK_INSTRUCTIONS = Private("torch._inductor.cpu_vec_isa", "pick_vec_isa", since="2.5")
 _REORDER = Private("torch._C", "_dynamo.eval_frame._set_lru_cache", since="2.10")
 _RECOMPILE_LIMIT = Private("torch._dynamo.exc", "FailOnRecompileLimitHit", since="2.6")
 _TRANSLATOR = Private("torch._dynamo.symbolic_convert", "InstructionTranslator.current_tx")
@@ -110,6 +113,18 @@ _forced_layout = Settings({_FORCE_LAYOUT: True})
 def channels_last(is_wanted: bool) -> AbstractContextManager[Any]:
     """By itself Inductor declines it for dynamic shapes: https://github.com/pytorch/pytorch/issues/102670"""
     return _forced_layout if is_wanted else contextlib.nullcontext()
+
+
+@functools.cache
+def probe_cpu_meanwhile() -> None:
+    """Inductor first builds test programs for the CPU's instruction sets. That can overlap with tracing."""
+    _CODE_CACHE.get()  # two threads must not import it at once
+
+    def probe() -> None:
+        with contextlib.suppress(Exception):  # Inductor asks again, and raises then
+            _PICK_INSTRUCTIONS.get()()
+
+    threading.Thread(target=probe, name="hyperacc compiler probe", daemon=True).start()
 
 
 def can_compile_backward_now() -> bool:

@@ -49,16 +49,16 @@ def has_hooks(module: torch.nn.Module) -> bool:
     try:
         if "forward" in vars(module) or any(_shared_hooks(torch.nn.modules.module)):
             return True
-        return any(_own_hooks(module)) and not _gathers_nothing(module)
+        return any(_own_hooks(module)) and not gathers_nothing(module)
     except AttributeError:
         return True
 
 
-def _gathers_nothing(module: torch.nn.Module) -> bool:
-    """ZeRO-3 hooks every module to gather its parameters, even an activation."""
+def gathers_nothing(module: torch.nn.Module) -> bool:
+    """True if its only hooks are ZeRO-3's, which would gather parameters that it does not have."""
     hooks = [hook for table in _own_hooks(module) for hook in table.values()]
     are_zeros = all(getattr(hook, "__module__", "").startswith("deepspeed.") for hook in hooks)
-    return are_zeros and not (parameters_of(module) or children_of(module))
+    return bool(hooks) and are_zeros and not (parameters_of(module) or children_of(module))
 
 
 def has_hooks_within(module: torch.nn.Module) -> bool:

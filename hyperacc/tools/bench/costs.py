@@ -116,12 +116,12 @@ def _steps_in_turns(contenders: dict[str, Callable[[str], Any]], turns: int) -> 
 
 
 def cold_start(arguments: argparse.Namespace) -> Rows:
-    """A 12-layer Llama, from its first call to the end of its second step, and its steps from then on."""
+    """A 12-layer Llama, with empty caches: its first step, and its later ones."""
     ways = {"torch.compile": {"torch.compile": True}, "compile=True": {"options": {"compile": True}}}
     with contextlib.ExitStack() as stack:
         contenders = {name: stack.enter_context(_contender(12, how, arguments)) for name, how in ways.items()}
         yield from _rows(
-            "cold start", {name: [ask("step") + ask("step")] for name, ask in contenders.items()}
+            "cold start", {name: [ask("step")] for name, ask in contenders.items()}
         )
         yield from _rows("steady step", _steps_in_turns(contenders, arguments.turns))
 
@@ -209,4 +209,4 @@ def host_time(arguments: argparse.Namespace) -> Rows:
 
 
 #: By their names on the command line.
-CASES = {"cold_start": cold_start, "host_time": host_time, "recompute": recompute}
+CASES = {"host_time": host_time, "recompute": recompute, "cold_start": cold_start}

@@ -106,7 +106,7 @@ def _floor(name: str, arguments: argparse.Namespace) -> float:
 
 def _names(workload: str, arguments: argparse.Namespace) -> list[str]:
     on_host = devices.adapter(arguments.device).is_host
-    has_liger = workload == "llama" and not on_host and importlib.util.find_spec("liger_kernel")
+    has_liger = workload in ("llama", "sft") and not on_host and importlib.util.find_spec("liger_kernel")
     renamed = {"peers": "liger" if has_liger else "stock"}
     if not contender.has_lightning():
         renamed |= dict.fromkeys(("callback", "strategy", "flag"), "optimize")

@@ -84,7 +84,7 @@ _COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
     "costs": {
         "Case": _cell("case"),
         "Contender": _cell("contender"),
-        "Time, ms": _cell("seconds", "{:.4g}", 1e-3),
+        "Seconds": _cell("seconds", "{:.3g}"),
         "Share of the first's time": _cell("share", "{:.2f}"),
         "Peak, MB": _megabytes("peak_bytes"),
         "Note": _cell("note"),

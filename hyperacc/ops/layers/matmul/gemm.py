@@ -43,14 +43,14 @@ def multiply(
         a = a.clone(memory_format=torch.contiguous_format)
     *batch, m, k = a.shape
     n, splits, result = b.shape[-1], 1, out if add_to is None else add_to
-    if a.stride(-1) != 1 and not batch and result is None:
+    if a.stride(-1) != 1 and not batch and add_to is None:
         splits = split_count(k, m * n)
-    if result is None:
+    if result is None or splits > 1:
         result = a.new_empty((splits, m, n) if splits > 1 else (*batch, m, n))
     sizes = batch[0] if batch else 1, m, n, k, *_strides(a), *_strides(b)
     gemm = native.struct(*sizes, splits, add_to is not None, torch.get_num_threads())
     _kernel(a, b, None if bias is None else bias.contiguous(), result, gemm)
-    return result.sum(0) if splits > 1 else result
+    return torch.sum(result, 0, out=out) if splits > 1 else result
 
 
 def multiply_widened(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -141,4 +141,28 @@ class Addmm(_Route):
         return randn(problem.n, dtype=problem.dtype, seed=2), *_matrices(problem)
 
 
-FUSION = Fusion(routes=(Mm(), Addmm(), Bmm()), routes_need_kernels=False)
+class _IntoOut(_Route):
+    """The `out=` form of another route, in float32. Inductor's graphs multiply through these."""
+
+    def __init__(self, plain: _Route) -> None:
+        self._plain, self.operator = plain, f"{plain.operator}.out"  # type: ignore[misc]
+
+    def describe(self, *args: Tensor, out: Tensor | None = None, **factors: complex) -> Gemm | None:
+        problem = self._plain.describe(*args, **factors)
+        if problem is None or problem.dtype != torch.float32 or not native.is_tuned():
+            return None
+        shape = (*args[-2].shape[:-1], problem.n)
+        fits = out is None or ((out.shape, out.dtype) == (shape, problem.dtype) and out.is_contiguous())
+        return problem if fits else None
+
+    def run(self, problem: Gemm, *args: Tensor, out: Tensor | None = None, **_: complex) -> Tensor | None:
+        if out is not None and any(out.untyped_storage() is t.untyped_storage() for t in args):
+            return None
+        return gemm.multiply(args[-2], args[-1], *args[:-2], out=out)
+
+    def sample(self, problem: Gemm) -> tuple[object, ...]:
+        return self._plain.sample(problem)
+
+
+_ROUTES = Mm(), Addmm(), Bmm()
+FUSION = Fusion(routes=(*_ROUTES, *map(_IntoOut, _ROUTES)), routes_need_kernels=False)

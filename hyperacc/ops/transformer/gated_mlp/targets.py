@@ -44,9 +44,7 @@ class Variant(Replacement[nn.Module, Unpack[tuple[Tensor, ...]]]):
 
     def original(self, module: nn.Module, *tensors: Tensor) -> Tensor:
         answers = {name: lambda _, t=t: t for name, t in zip(self.projections, tensors, strict=True)}
-        # ZeRO-3's hooks on the activation record each call, and ranks must make the same ones.
-        unhooked = {name: child.forward for name, child in module.named_children()}
-        stubbed = inspection.with_stubs(module, {**unhooked, **answers, self.down: lambda product: product})
+        stubbed = inspection.with_stubs(module, {**answers, self.down: lambda product: product})
         return stubbed.forward(tensors[0])
 
     def fused(self, module: nn.Module, *tensors: Tensor) -> Tensor:

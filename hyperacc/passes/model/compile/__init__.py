@@ -190,6 +190,8 @@ class Compile(Pass):
         in_layer = batch.is_in_layer()
         key = site.kind, site.name, site.inner, in_layer, has_grad
         if key not in self._regions:
+            if self.device.is_host and self._backend.name == "inductor":
+                compiler.probe_cpu_meanwhile()
             label = f"{type(module).__name__}.{site.name}"
             compiled = torch.compile(
                 _entry(site, label),

@@ -26,6 +26,7 @@ from hyperacc.runtime import interception
 Call = Callable[..., Any]
 
 _MB = 1 << 20
+_CHUNKING = ("ignored_labels", "linear_cross_entropy")
 #: The share of the free memory that activations may take. The rest is for the allocator's gaps.
 _USABLE = 0.9
 #: A step that needs less than this share of its budget is not followed, until an input grows.
@@ -100,13 +101,12 @@ class Recompute(Pass):
     def _look_outside(self, model: nn.Module, inside: set[int]) -> None:
         weights = [p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
         self._weight_bytes = sum(p.numel() * p.element_size() for p in weights)
-        # Until a step has been measured, the output layer stands for all that is outside the blocks.
-        layers = [m for m in model.modules() if isinstance(m, nn.Linear) and id(m) not in inside]
-        whole = [m for m in layers if not interception.is_intercepted(m, "ignored_labels")]
-        whole = [m for m in whole if not interception.is_intercepted(m, "linear_cross_entropy")]
         tables = {m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)}
-        ratios = [m.out_features / m.in_features for m in whole if m.out_features in tables and m.in_features]
-        self._planner.outside = 3 * max(ratios, default=0)
+        layers = [m for m in model.modules() if isinstance(m, nn.Linear) and id(m) not in inside]
+        if heads := [m for m in layers if m.out_features in tables and m.in_features]:
+            head = heads[-1]
+            in_chunks = any(interception.is_intercepted(head, name) for name in _CHUNKING)
+            self._planner.expect_head(head.in_features, head.out_features, in_chunks)
 
     def _budget(self) -> float:
         if (given := self.options["memory_budget_mb"]) is not None:

@@ -6,6 +6,7 @@ because by the time that backward reaches them, the later ones have made room.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -38,6 +39,15 @@ class Planner:
         self._costs: dict[Hashable, Cost] = {}
         #: What is kept outside the blocks, for each byte of the first block's input.
         self.outside = 0.0
+        #: The logits' bytes for each such byte, and the most of them that exist at once.
+        self._logits, self._most_logits = 0.0, math.inf
+
+    def expect_head(self, width: int, classes: int, in_chunks: bool) -> None:
+        """An output layer's temporaries come when all else is held, and no graph shows them."""
+        self._logits = classes / width
+        if in_chunks:  # a chunk is about twice as large as the weight in float32
+            self._most_logits = 2 * 4 * width * classes
+        self.outside = 0 if in_chunks else 2 * self._logits
 
     def knows(self, kind: Hashable, size: int) -> bool:
         return kind in self._costs and size <= _GROWTH * self._costs[kind].size
@@ -58,7 +68,8 @@ class Planner:
         return [self.cost(round_, kind, size) for other, _ in later if other == kind]
 
     def _outside(self, round_: Round, size: int) -> float:
-        return self.outside * (round_.calls[0][1] if round_.calls else size)
+        first = round_.calls[0][1] if round_.calls else size
+        return self.outside * first + min(self._logits * first, self._most_logits)
 
     def must_recompute(self, round_: Round, kind: Hashable, size: int) -> bool:
         cost = self.cost(round_, kind, size)
