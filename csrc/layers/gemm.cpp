@@ -10,12 +10,15 @@ struct Gemm {
 };
 
 // A task owns some rows and some columns of one result.
-Status by_rows(const float* a, const float* b, const float* bias, float* c, const Gemm g) {
+// With `bounds`, the matrices share one A and one C, of which matrix i has rows bounds[i] to bounds[i + 1].
+Status by_rows(const float* a, const float* b, const float* bias, float* c, const Gemm g, const i64* bounds) {
   const i64 depth = even_piece(g.k, kDepth), width = even_piece(g.n, kBlock / depth, kPanel);
   const i64 blocks = ceil_div(g.n, width), parts = parts_for(g.batch * blocks, g.threads);
   return parallel_gemms(g.batch * parts * blocks, [&](Workspace& space, i64 task) {
     const i64 n = task % blocks * width, part = task / blocks % parts, matrix = task / blocks / parts;
-    const i64 first = g.m * part / parts, last = g.m * (part + 1) / parts, size = std::min(width, g.n - n);
+    const i64 start = bounds ? bounds[matrix] : 0, rows = bounds ? bounds[matrix + 1] - start : g.m;
+    const i64 first = start + rows * part / parts, last = start + rows * (part + 1) / parts;
+    const i64 size = std::min(width, g.n - n), own = bounds ? matrix * g.n : 0;
     for (i64 k = 0; first < last && k < g.k; k += depth) {
       const i64 length = std::min(depth, g.k - k);
       pack(space.block, length, size, b + matrix * g.b_batch + k * g.b_row + n * g.b_column, g.b_row,
@@ -23,8 +26,8 @@ Status by_rows(const float* a, const float* b, const float* bias, float* c, cons
       i64 row = first;
       gemm(last - first, space.block, length, size, k || bias || g.add, [&]() HA_LAMBDA {
         const float* from = a + matrix * g.a_batch + row * g.a_row + k;
-        float* to = c + (matrix * g.m + row++) * g.n + n;
-        if (bias && !k) std::copy_n(bias + n, size, to);
+        float* to = c + ((bounds ? 0 : matrix * g.m) + row++) * g.n + n;
+        if (bias && !k) std::copy_n(bias + own + n, size, to);
         return std::pair(from, to);
       });
     }
@@ -32,8 +35,8 @@ Status by_rows(const float* a, const float* b, const float* bias, float* c, cons
 }
 
 // For a transposed A, as in a weight's gradient. This is split-K: C is [batch, splits, m, n], each split sums
-// its own range of K, and the caller adds them up.
-Status by_columns(const float* a, const float* b, float* c, const Gemm g) {
+// its own range of K, and the caller adds them up. With `bounds`, those are the ranges, and one may be empty.
+Status by_columns(const float* a, const float* b, float* c, const Gemm g, const i64* bounds) {
   const i64 width = even_piece(g.n, kBlock / kStripDepth, kPanel), blocks = ceil_div(g.n, width);
   const i64 results = g.batch * g.splits, parts = parts_for(results * blocks, g.threads);
   const i64 height = ceil_div(g.m, parts * kRows) * kRows;
@@ -41,7 +44,10 @@ Status by_columns(const float* a, const float* b, float* c, const Gemm g) {
     const i64 m = task % parts * height, n = task / parts % blocks * width, result = task / parts / blocks;
     const i64 count = std::min(height, g.m - m), size = std::min(width, g.n - n);
     const i64 matrix = result / g.splits, split = result % g.splits;
-    const i64 first = g.k * split / g.splits, last = g.k * (split + 1) / g.splits;
+    const i64 first = bounds ? bounds[split] : g.k * split / g.splits;
+    const i64 last = bounds ? bounds[split + 1] : g.k * (split + 1) / g.splits;
+    for (i64 row = m; first == last && !g.add && row < m + count; ++row)
+      std::fill_n(c + (result * g.m + row) * g.n + n, size, 0.0f);
     for (i64 k = first, length; count > 0 && k < last; k += length) {
       length = even_piece(last - k, kStripDepth);
       pack(space.block, length, size, b + matrix * g.b_batch + k * g.b_row + n * g.b_column, g.b_row,
@@ -57,7 +63,16 @@ Status by_columns(const float* a, const float* b, float* c, const Gemm g) {
 
 // With `add`, the product is added to what C holds. A bias needs an A that is not transposed.
 HA_KERNEL(ha_gemm, const float* a, const float* b, const float* bias, float* c, const Gemm* g) {
-  return g->a_column == 1 ? by_rows(a, b, bias, c, *g) : by_columns(a, b, c, *g);
+  return g->a_column == 1 ? by_rows(a, b, bias, c, *g, nullptr) : by_columns(a, b, c, *g, nullptr);
+}
+
+// The products of stacked experts, each of which has a bias of its own. Threads take whole experts.
+// With `sums_rows`, A is transposed and there are `splits` experts. Otherwise there are `batch`.
+HA_KERNEL(ha_grouped_gemm, const float* a, const float* b, const float* bias, float* c, const Gemm* g,
+          const i64* bounds, i64 sums_rows) {
+  const i64 *last = bounds + (sums_rows ? g->splits : g->batch), rows = sums_rows ? g->k : g->m;
+  if (*bounds < 0 || *last > rows || !std::is_sorted(bounds, last + 1)) return kBadIndex;
+  return sums_rows ? by_columns(a, b, c, *g, bounds) : by_rows(a, b, bias, c, *g, bounds);
 }
 
 }  // namespace ha

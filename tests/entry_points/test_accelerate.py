@@ -87,12 +87,12 @@ def test_accelerates_own_compiler_wins():
     assert "Accelerate compiles" in feature("compile")["reason"]
 
 
-def test_under_deepspeed_only_the_host_and_loaders_are_touched(monkeypatch):
+def test_under_megatron_only_the_host_and_loaders_are_touched(monkeypatch):
     accelerator = HyperAccPlugin(rmsnorm=True).attach(Accelerator(cpu=True))
-    monkeypatch.setattr(accelerator.state, "distributed_type", DistributedType.DEEPSPEED)
+    monkeypatch.setattr(accelerator.state, "distributed_type", DistributedType.MEGATRON_LM)
     monkeypatch.setattr(Accelerator, "mixed_precision", "no")
     accelerator.prepare_model(Mixed(), evaluation_mode=True)
-    assert feature("rmsnorm")["reason"] == "not known to be safe under Deepspeed"
+    assert feature("rmsnorm")["reason"] == "not known to be safe under Megatron-Lm"
     assert feature("gc")["status"] == "applied"
 
 

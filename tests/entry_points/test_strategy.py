@@ -43,12 +43,12 @@ def test_a_mistyped_option_is_refused():
 
 
 def test_an_unknown_engine_gets_only_what_is_safe():
-    class DeepSpeedLike(pl.strategies.SingleDeviceStrategy):
+    class MegatronLike(pl.strategies.SingleDeviceStrategy):
         pass
 
-    fit(Module(), HyperAccCallback(rmsnorm=True), strategy=DeepSpeedLike())
+    fit(Module(), HyperAccCallback(rmsnorm=True), strategy=MegatronLike())
     for name in ("rmsnorm", "optimizer"):
-        assert feature(name)["reason"] == "not known to be safe under DeepSpeedLike"
+        assert feature(name)["reason"] == "not known to be safe under MegatronLike"
     assert feature("gc")["status"] == "applied"
 
 

@@ -4,7 +4,12 @@ import sys
 
 from tests.helpers import ROOT, needs, run
 
-ONLY_ON_A_GPU = {"torch.nn.functional.cross_entropy"}
+ONLY_ON_A_GPU = {
+    "torch.nn.functional.cross_entropy",
+    "lightning.pytorch.strategies.strategy.Strategy.batch_to_device",
+    "accelerate.data_loader.send_to_device",
+    "torch.utils.data.dataloader._MultiProcessingDataLoaderIter._next_data",
+}
 
 
 def listed():

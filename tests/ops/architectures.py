@@ -16,7 +16,7 @@ from hyperacc.ops.layers.attention import flash
 from tests.helpers import assert_same, observe
 from tests.skipping.jobs import follows, own_loss, skipped
 
-OPERATORS = ("rmsnorm", "rope", "gated_mlp", "fast_gelu", "cross_entropy")
+OPERATORS = ("rmsnorm", "rope", "gated_mlp", "experts", "fast_gelu", "cross_entropy")
 SKIPPING = ("ignored_labels", "padding", "shared_prefix")
 COLUMNS = *OPERATORS, *SKIPPING
 SIZES = {

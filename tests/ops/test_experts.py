@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import pytest
 import torch
@@ -67,6 +68,10 @@ def test_every_backend_with_and_without_torchs_grouped_product(backend, grouped,
     monkeypatch.setattr(devices.Cpu, "has_grouped_gemm", lambda _: grouped)
     with use_backend(backend):
         agree(ops.routed_experts, by_token, *arguments(device=DEVICES[backend]))
+
+
+def test_torchs_products_on_request():
+    agree(functools.partial(ops.routed_experts, own_gemm=False), by_token, *arguments())
 
 
 def test_second_derivatives():

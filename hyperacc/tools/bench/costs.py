@@ -120,9 +120,7 @@ def cold_start(arguments: argparse.Namespace) -> Rows:
     ways = {"torch.compile": {"torch.compile": True}, "compile=True": {"options": {"compile": True}}}
     with contextlib.ExitStack() as stack:
         contenders = {name: stack.enter_context(_contender(12, how, arguments)) for name, how in ways.items()}
-        yield from _rows(
-            "cold start", {name: [ask("step")] for name, ask in contenders.items()}
-        )
+        yield from _rows("cold start", {name: [ask("step")] for name, ask in contenders.items()})
         yield from _rows("steady step", _steps_in_turns(contenders, arguments.turns))
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from hyperacc.hardware import native, topology
 
 _kernel = native.Kernel("ha_gemm")
+_grouped_kernel = native.Kernel("ha_grouped_gemm")
 #: The side of the blocks of a 16-bit GEMM that are held in float32.
 _BLOCK = 1536
 
@@ -51,6 +52,25 @@ def multiply(
     gemm = native.struct(*sizes, splits, add_to is not None, torch.get_num_threads())
     _kernel(a, b, None if bias is None else bias.contiguous(), result, gemm)
     return torch.sum(result, 0, out=out) if splits > 1 else result
+
+
+def multiply_groups(a: Tensor, b: Tensor, bias: Tensor | None, bounds: list[int]) -> Tensor:
+    """Rows `bounds[i]` to `bounds[i + 1]` of a, times `b[i]`, plus `bias[i]`. Other rows hold anything."""
+    a, (m, k), n = a.contiguous(), a.shape, b.shape[2]
+    result = a.new_empty((m, n))
+    gemm = native.struct(len(b), m, n, k, 0, k, 1, *b.stride(), 1, False, torch.get_num_threads())
+    bias = None if bias is None else bias.contiguous()
+    _grouped_kernel(a, b, bias, result, gemm, native.struct(*bounds), False)
+    return result
+
+
+def sum_groups(a: Tensor, b: Tensor, bounds: list[int]) -> Tensor:
+    """For each such range of rows, `a[rows].t() @ b[rows]`."""
+    (k, m), n, groups = a.shape, b.shape[1], len(bounds) - 1
+    result = a.new_empty((groups, m, n))
+    gemm = native.struct(1, m, n, k, 0, 1, m, 0, n, 1, groups, False, torch.get_num_threads())
+    _grouped_kernel(a.contiguous(), b.contiguous(), None, result, gemm, native.struct(*bounds), True)
+    return result
 
 
 def multiply_widened(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -64,7 +64,7 @@ def routed_experts(
 
     `gate_up` is [E, 2 I, H] and `down` [E, H, I], or with `transposed` each has its last two axes swapped.
     The products are in their dtype, even under autocast, and the result is in that of x. An id of E or more
-    stands for no expert. With `own_gemm=False` every product is torch's, even on a CPU where ours is faster.
+    stands for no expert. With `own_gemm=False` the products are torch's on CPU too.
     """
     if not fits(x, ids, weights, gate_up, down, gate_up_bias, down_bias, transposed=transposed):
         given = (x, ids, weights, gate_up, down, gate_up_bias, down_bias)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.compat.torch.modes import is_batched, is_transformed
+from hyperacc.hardware import native
 from hyperacc.hardware.devices import adapter
 from hyperacc.ops.layers.matmul import gemm
 
@@ -29,8 +30,12 @@ class Groups(NamedTuple):
         if is_aligned and weight.itemsize < 8 and adapter(weight.device).has_grouped_gemm():
             return cls(experts, ends, None, False)
         spans = [slice(*pair) for pair in itertools.pairwise([0, *ends.tolist()])]
-        is_served = weight.is_cpu and weight.dtype == torch.float32 and gemm.is_ahead_of_torch()
-        return cls(experts, ends, spans, own_gemm and is_served)
+        is_served = weight.is_cpu and weight.dtype == torch.float32 and native.is_tuned()
+        return cls(experts, ends, spans, own_gemm and is_served and len(experts) > 0 and weight.numel() > 0)
+
+    @property
+    def bounds(self) -> list[int]:
+        return [0, *(span.stop for span in self.spans or ())]
 
 
 def grouped_linear(
@@ -55,11 +60,9 @@ def _plainly(x: Tensor, matrices: Tensor, bias: Tensor | None, spans: list[slice
     return torch.nn.functional.pad(torch.cat(parts), (0, 0, 0, len(x) - spans[-1].stop))
 
 
-def _multiply(a: Tensor, b: Tensor, out: Tensor, own_gemm: bool, bias: Tensor | None = None) -> None:
+def _multiply(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
     if not (a.numel() and b.numel()):
         out.zero_()
-    elif own_gemm:
-        gemm.multiply(a, b, bias, out=out)
     elif out.is_cpu and out.itemsize == 2:  # `matmul` has a route for these, which `out=` would miss
         out.copy_(a @ b if bias is None else torch.addmm(bias, a, b))
     elif bias is None:
@@ -69,9 +72,13 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor, own_gemm: bool, bias: Tensor | 
 
 
 def _products(x: Tensor, matrices: Tensor, bias: Tensor | None, groups: Groups) -> Tensor:
-    spans, y = groups.spans or [], x.new_empty((len(x), matrices.shape[2]))
-    for expert, span in enumerate(spans):
-        _multiply(x[span], matrices[expert], y[span], groups.own_gemm, None if bias is None else bias[expert])
+    spans = groups.spans or []
+    if groups.own_gemm:
+        y = gemm.multiply_groups(x, matrices, bias, groups.bounds)
+    else:
+        y = x.new_empty((len(x), matrices.shape[2]))
+        for expert, span in enumerate(spans):
+            _multiply(x[span], matrices[expert], y[span], None if bias is None else bias[expert])
     y[spans[-1].stop :] = 0
     return y
 
@@ -102,10 +109,12 @@ class _OneByOne(torch.autograd.Function):
         left, right = (x, grad) if ctx.transposed else (grad, x)
         if needs[1] and is_plain:
             dweight = torch.stack([left[span].t() @ right[span] for span in groups.spans])
+        elif needs[1] and groups.own_gemm:
+            dweight = gemm.sum_groups(left, right, groups.bounds)
         elif needs[1]:
             dweight = weight.new_empty(weight.shape)
             for span, out in zip(groups.spans, dweight, strict=True):
-                _multiply(left[span].t(), right[span], out, groups.own_gemm)
+                _multiply(left[span].t(), right[span], out)
         if needs[2]:
             dbias = torch.stack([grad[span].sum(0) for span in groups.spans])
         return dx, dweight, dbias, None, None
