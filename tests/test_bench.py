@@ -1,3 +1,4 @@
+import argparse
 import json
 import sys
 from pathlib import Path
@@ -6,10 +7,10 @@ import pytest
 import torch
 
 from hyperacc.cli import main
-from hyperacc.tools.bench import operators, steps, suite
+from hyperacc.tools.bench import costs, operators, steps, suite
 from hyperacc.tools.bench.workloads import WORKLOADS
 from hyperacc.tools.harness.protocol import Result, TrialError
-from tests.helpers import run
+from tests.helpers import feature, run
 
 
 def test_a_step_and_an_operator_as_a_table_and_as_json():
@@ -120,3 +121,12 @@ def test_a_contender_that_fails_is_named_with_its_output(monkeypatch):
         TrialError, match=r"the contender stock ended with:\n.*No module named no_such_module"
     ):
         steps._take_turns(["stock", "callback"], {"options": {}, "turns": 2}, verbose=False)
+
+
+def test_the_hosts_time_is_that_of_fused_calls_whose_launches_are_stubbed(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(costs, "_CALLS_IN_A_TURN", 2)
+    rows = list(costs.host_time(argparse.Namespace(device="cpu", turns=1)))
+    assert [row["contender"] for row in rows] == ["stock", "hyperacc"] * 4
+    assert all(row["seconds"] > 0 for row in rows)
+    assert feature("rmsnorm")["calls"] == feature("rope")["calls"] == 1 + 5 * 2

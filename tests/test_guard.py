@@ -163,7 +163,7 @@ def test_tracers_see_the_stock_model():
 
 @pytest.fixture
 def self_tests(tmp_path, monkeypatch):
-    """`self_tests(script)` makes that shell script the subprocess, and gives a function for its command lines."""
+    """`self_tests(script)` makes that shell script the subprocess, and gives a reader of its runs."""
     pytest.importorskip("triton")
     monkeypatch.setattr(selftest, "_problems", {})
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import inspect
 import re
 import traceback
 import warnings
@@ -12,7 +13,6 @@ from typing import Any
 
 import torch
 
-import hyperacc
 from hyperacc.diagnostics.training_loop import Instrument, Loop
 from hyperacc.options import Options
 from hyperacc.outcomes import Report
@@ -24,15 +24,12 @@ from hyperacc.runtime.log import logger
 _WATCHED_STEP = 5
 _MOST_LINES = 10
 _WARNING = re.compile("called a synchronizing")
-_PLUMBING = tuple(map(str, (Path(torch.__file__).parent, Path(warnings.__file__), Path(__file__))))
-_OURS = str(Path(hyperacc.__file__).parent)
+_PLUMBING = (f"{Path(torch.__file__).parent}/", warnings.__file__, __file__, inspect.getfile(Edits))
 
 
 def _caller() -> str:
-    frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(_PLUMBING)]
-    while frames[-1].filename.endswith("edits.py") and frames[-1].filename.startswith(_OURS):
-        frames.pop()  # our wrapper of the warning
-    return f"{frames[-1].filename}:{frames[-1].lineno}"
+    frame = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(_PLUMBING)][-1]
+    return f"{frame.filename}:{frame.lineno}"
 
 
 class Synchronisations(Instrument):

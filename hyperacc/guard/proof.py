@@ -50,10 +50,13 @@ _KINDS = (
 _LEAVES = frozenset({None, Tensor, types.BuiltinFunctionType})
 
 
-@functools.lru_cache(maxsize=4096)
-def _kind(cls: type) -> type | None:
-    """How a value of this class is read, which every call of a replaced module asks. None for a constant."""
+def _kind_of_class(cls: type) -> type | None:
+    """How a value of this class is read. None for a constant."""
     return None if issubclass(cls, _CONSTANTS) else next((k for k in _KINDS if issubclass(cls, k)), object)
+
+
+#: Every call of a replaced module asks this.
+_kind: Callable[[Any], Any] = functools.lru_cache(maxsize=4096)(_kind_of_class)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,4 +1,4 @@
-"""The host's copies of small tensors that were sent to an accelerator, so that nobody need wait to read them."""
+"""The host's copies of small tensors that were sent to an accelerator, which can be read without a wait."""
 
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary

@@ -51,7 +51,7 @@ class _SelfTest:
     #: Why the usual step stays, and whether that is because the fused one is wrong.
     obstacle: str | None = None
     is_fault: bool = False
-    #: For each role, how far the usual step raises the version counter, and how much of that the kernel misses.
+    #: For each role, how far the usual step raises its version, and how much of that the kernel misses.
     usual_versions: tuple[int, ...] = ()
     missed_versions: tuple[int, ...] = ()
 
@@ -185,7 +185,7 @@ def _step_obstacle(optimizer: Optimizer, settings: Group) -> str | None:
 
 
 def _local_shards(lists: Lists) -> Lists:
-    """This rank's part of each tensor, where all of a parameter's are sharded alike. Else the lists themselves."""
+    """This rank's part of each tensor, where all of a parameter's are sharded alike. Else the lists."""
     sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     if sharded is None or not all(type(parameter) is sharded for parameter in lists[_PARAMETER]):
         return lists

@@ -22,7 +22,8 @@ def is_wrapper(module: nn.Module) -> bool:
 def kind_of(module: nn.Module) -> Hashable:
     """Equal for blocks of one class whose parameters have equal shapes."""
     shapes = tuple(p.shape for p in module.parameters() if not nn.parameter.is_lazy(p))
-    return type(module), hash(shapes)
+    cls: type = type(module)
+    return cls, hash(shapes)
 
 
 def has_children(module: nn.Module) -> bool:

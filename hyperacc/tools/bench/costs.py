@@ -117,7 +117,10 @@ def _steps_in_turns(contenders: dict[str, Callable[[str], Any]], turns: int) -> 
 
 def cold_start(arguments: argparse.Namespace) -> Rows:
     """A 12-layer Llama, with empty caches: its first step, and its later ones."""
-    ways = {"torch.compile": {"torch.compile": True}, "compile=True": {"options": {"compile": True}}}
+    ways: dict[str, Any] = {
+        "torch.compile": {"torch.compile": True},
+        "compile=True": {"options": {"compile": True}},
+    }
     with contextlib.ExitStack() as stack:
         contenders = {name: stack.enter_context(_contender(12, how, arguments)) for name, how in ways.items()}
         yield from _rows("cold start", {name: [ask("step")] for name, ask in contenders.items()})

@@ -15,7 +15,7 @@ COMPILE, MODE = "compile", "compile_mode"
 _TUNABLE = [feature for feature in FEATURES if feature.name not in WAYS_IN]
 DEFAULT_SET = tuple(feature.name for feature in _TUNABLE if feature.in_default_set)
 OPT_IN = tuple(feature.name for feature in _TUNABLE if not feature.in_default_set)
-#: Features that act within the process. Forcing the others on may change the host, and `recompute` only slows.
+#: Features that act within the process. Forcing the others on may change the host. `recompute` only slows.
 HOOKS = tuple(feature.name for feature in _TUNABLE if feature.hook and feature.name != "recompute")
 #: Where the user has turned one of these on, the job may need it, so it stays on throughout.
 ENABLING = tuple(feature.name for feature in _TUNABLE if feature.enables)

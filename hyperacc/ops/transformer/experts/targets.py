@@ -92,7 +92,7 @@ class Variant(Replacement[nn.Module, Unpack[tuple[Any, ...]]]):
 
     def _cut(self, tensors: Any, experts: int, hidden: int, inner: int, tokens: int) -> Tensors:
         *stacked, x, ids, weights = tensors
-        sizes = [(2 * inner, hidden), (hidden, inner)]
+        sizes: list[tuple[int, ...]] = [(2 * inner, hidden), (hidden, inner)]
         sizes = [size[::-1] if self.transposed else size for size in sizes] + [(2 * inner,), (hidden,)]
         parts = [t[(slice(experts), *map(slice, size))] for t, size in zip(stacked, sizes, strict=False)]
         return *parts, x[:tokens, :hidden], ids[:tokens] % len(parts[0]), weights[:tokens]

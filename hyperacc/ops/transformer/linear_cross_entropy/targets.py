@@ -94,7 +94,7 @@ class _Fused(Loss[CausalCall]):
         return probe.TOLERANCE.get(autocast_dtype(tensors[0]) or torch.float32, 0.0)
 
 
-def _head(guard: Guard, proceed: Callable[..., Tensor], head: nn.Linear, /, *args: Any, **kwargs: Any) -> Any:
+def _head(guard: Guard, proceed: Callable[..., Tensor], head: Any, /, *args: Any, **kwargs: Any) -> Any:
     if id(getattr(_deferring, "head", None)) != id(head) or len(args) != 1 or kwargs:
         return proceed(head, *args, **kwargs)
     is_linear = type(head).forward is nn.Linear.forward
@@ -108,7 +108,8 @@ def _head(guard: Guard, proceed: Callable[..., Tensor], head: nn.Linear, /, *arg
     deferred.compute, deferred.is_sharded = functools.partial(proceed, head, x), is_sharded
     if is_sharded:  # FSDP may free the weights before the loss is computed
         dtype = autocast_dtype(x)
-        x, weight, bias = (t if t is None else t.to(dtype or t.dtype, copy=True) for t in (x, weight, bias))
+        x, weight = x.to(dtype or x.dtype, copy=True), weight.to(dtype or weight.dtype, copy=True)
+        bias = None if bias is None else bias.to(weight.dtype, copy=True)
         deferred.compute = functools.partial(nn.functional.linear, x, weight, bias)
     deferred.inputs = x, weight, bias
     return deferred

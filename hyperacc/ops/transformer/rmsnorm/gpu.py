@@ -29,7 +29,8 @@ def _scale(W, columns, mask, offset, HAS_WEIGHT: tl.constexpr):
 @triton.jit
 def _forward(
     X, W, Y, Rstd, rows, width, eps, offset,
-    HAS_WEIGHT: tl.constexpr, ROUND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
+    HAS_WEIGHT: tl.constexpr, ROUND: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
 ):  # fmt: skip
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     X += row * width

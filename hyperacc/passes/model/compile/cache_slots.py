@@ -78,7 +78,7 @@ class StandIns:
         cache = None if slot is None or self._is_refuted else find(args, kwargs)
         if slot is None or cache is None or not is_empty(cache, slot):
             return function(*args, **kwargs)
-        stand_in = _stand_in_class(type(cache))(cache, slot, len(self._witnesses) >= _WITNESSES)
+        stand_in = _stand_in_class(cache.__class__)(cache, slot, len(self._witnesses) >= _WITNESSES)
         result = function(
             *[stand_in if value is cache else value for value in args],
             **{name: stand_in if value is cache else value for name, value in kwargs.items()},

@@ -233,6 +233,5 @@ class _Call:
     def _check_draws(self, eager: Sequence[Tensor], compiled: Sequence[Tensor]) -> None:
         pairs = [[outputs[i] for i in self._graph.covered_by] for outputs in (eager, compiled)]
         if probe.disagreement(pairs[0], pairs[1], probe.TOLERANCE[torch.bfloat16]):
-            self._graph.region.note(
-                f"one step's gradient of {self._graph.region.label} used other random numbers than its forward"
-            )
+            region = self._graph.region
+            region.note(f"one step's gradient of {region.label} used other random numbers than its forward")

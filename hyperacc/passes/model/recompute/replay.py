@@ -82,7 +82,7 @@ class _State:
 
     def changed_buffers(self) -> set[tuple[int, str]]:
         large = {key: before for key, before in self._copies.items() if before.nbytes > _SMALL_BYTES}
-        now = {(i, name): self._buffers[i].get(name, self._attributes[i].get(name)) for i, name in large}
+        now = {(i, name): (self._attributes[i] | self._buffers[i])[name] for i, name in large}
         same = [key for key, before in large.items() if torch.equal(before, now[key])]
         for key in same:
             del self._copies[key], large[key]

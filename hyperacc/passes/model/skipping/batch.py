@@ -47,7 +47,7 @@ class Batch:
         self._copies: dict[int, tuple[Tensor, Grid]] = {}
 
     def read(self, *tensors: Tensor) -> list[Grid] | None:
-        """The grids on the host, or None if that would cost the batch a synchronisation that it may not have."""
+        """The grids on the host, or None if that takes a synchronisation that the batch may not have."""
         if missing := [t for t in tensors if id(t) not in self._copies]:
             mirrors = [] if self.readback.is_immediate else [*map(mirror_of, missing)]
             if mirrors and all(mirror is not None for mirror in mirrors):

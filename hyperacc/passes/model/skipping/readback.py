@@ -53,7 +53,7 @@ class Readback:
             self._pending.append((value, receive))
 
     def collect(self) -> None:
-        """Delivers what was sent for a batch ago, which the device has long finished, and sends for the rest."""
+        """Delivers what was sent for a batch ago, which has arrived by now, and sends for the rest."""
         self._deliver_sent()
         if pending := self._take_pending():
             joined = self._device.download(_joined([value for value, _ in pending]))
