@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 from torch import nn
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+_LISTS = (*CONTAINERS, nn.Sequential)
 _WRAPPERS = ("torch.nn.parallel", "torch.distributed")
 #: Their modules are layers, however many of one class a model has.
 _LAYER_LIBRARIES = ("torch.", "peft.")
@@ -40,22 +41,23 @@ def _repeated_children(parent: nn.Module) -> list[nn.Module]:
     children = [_unwrapped(child) for child in parent.children()]
     found = [m for m in children if has_children(m) and next(m.parameters(), None) is not None]
     found = [m for m in found if not isinstance(m, CONTAINERS)]
-    if not isinstance(parent, (*CONTAINERS, nn.Sequential)):
+    if not isinstance(parent, _LISTS):
         found = [m for m in found if not type(m).__module__.startswith(_LAYER_LIBRARIES)]
     counts = collections.Counter(map(type, found))
     return [m for m in found if counts[type(m)] > 1]
 
 
 def _has_equal_blocks(module: nn.Module) -> bool:
-    lists = (inner for inner in module.modules() if isinstance(inner, (*CONTAINERS, nn.Sequential)))
+    lists = (inner for inner in module.modules() if isinstance(inner, _LISTS))
     kinds = ([*map(kind_of, _repeated_children(inner))] for inner in lists)
     return any(len(set(some)) < len(some) for some in kinds)
 
 
 def _outermost(parent: nn.Module) -> Iterator[nn.Module]:
     repeated = _repeated_children(parent)
-    # Stages differ from each other, and each repeats the real block.
-    are_stages = len(set(map(kind_of, repeated))) == len(repeated) and any(map(_has_equal_blocks, repeated))
+    # Stages in a list differ from each other, and towers are in none. Each repeats the real block.
+    are_equal = len(set(map(kind_of, repeated))) < len(repeated) and isinstance(parent, _LISTS)
+    are_stages = not are_equal and any(map(_has_equal_blocks, repeated))
     for child in map(_unwrapped, parent.children()):
         is_repeated = any(child is block for block in repeated)
         inner = [] if is_repeated and not are_stages else list(_outermost(child))
