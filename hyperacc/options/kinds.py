@@ -124,7 +124,7 @@ def _amount(value: object) -> float:
         or not 0 < float(value) < math.inf
     ):
         raise ValueError(value)
-    return float(value)
+    return int(amount) if (amount := float(value)).is_integer() else amount
 
 
 AMOUNT = Kind("a number above 0", _amount)

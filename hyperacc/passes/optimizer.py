@@ -7,7 +7,6 @@ off the lists. torch updates the rest.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import sys
 import weakref
@@ -231,7 +230,6 @@ def _span_bytes(tensor: Tensor) -> int:
     return (last + 1) * tensor.element_size()
 
 
-@functools.cache
 def _type_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype in (torch.float16, torch.bfloat16):
         # The usual step rounds after each operation, which can erase weight decay. The kernel rounds once.

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils import checkpoint
 
-from tests.helpers import ROOT, feature, needs, run
+from tests.helpers import ROOT, feature, needs, run, slow
 from tests.skipping.jobs import Pair, follows, masked_in, model_of, own_loss, skipped, with_lora
 
 SHARED = 10
@@ -123,7 +123,7 @@ def test_varying_lengths_cause_no_stream_of_timings(monkeypatch):
     assert len(timings) <= before + 3
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp2", marks=needs("torch", "2.6"))])
+@pytest.mark.parametrize("wrapper", [slow("ddp"), pytest.param("fsdp2", marks=needs("torch", "2.6"))])
 def test_two_ranks_of_which_one_has_a_batch_without_labels(wrapper):
     run("torchrun", "--standalone", "--nproc-per-node=2", ROOT / "tests/skipping/ranks.py", wrapper)
     for rank in range(2):

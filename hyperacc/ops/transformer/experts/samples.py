@@ -10,8 +10,8 @@ def experts(make: Maker, scale: int = 1) -> Case:
     from transformers import Qwen3MoeConfig
     from transformers.models.qwen3_moe import modeling_qwen3_moe
 
-    config = Qwen3MoeConfig(hidden_size=512, moe_intermediate_size=192, num_experts=32)
-    config._experts_implementation = "grouped_mm"
+    sizes = {"hidden_size": 512, "moe_intermediate_size": 192, "num_experts": 32}
+    config = Qwen3MoeConfig(**sizes, experts_implementation="grouped_mm")
     stock = modeling_qwen3_moe.Qwen3MoeExperts(config).to(make.device, make.dtype)
     for parameter in stock.parameters():
         torch.nn.init.normal_(parameter, std=0.02)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyperacc.compat.torch.distributed import is_fsdps
+from hyperacc.compat.torch.distributed import is_asked_by_fsdp, is_fsdps
 from hyperacc.compat.torch.modules import forward_hooks, has_hooks
 from hyperacc.guard import Guard, Policy, probe
 from hyperacc.guard.sites import Args, Fusion, Interceptor, Kwargs, Site
@@ -46,16 +46,9 @@ class _Deferred(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.float and args[0].logits is None:
             return args[0]  # the loss computes in float32 anyway
-        if args and getattr(args[0], "is_sharded", False) and _is_asked_by_fsdp(function, args):
+        if args and getattr(args[0], "is_sharded", False) and is_asked_by_fsdp(function, args):
             return function(args[0].inputs[0], *args[1:])
         return function(*_resolved(args), **_resolved(kwargs or {}))
-
-
-def _is_asked_by_fsdp(function: Any, args: Args) -> bool:
-    if function is Tensor.register_hook:
-        return is_fsdps(args[1])
-    member = getattr(function, "__self__", function)  # a property comes as its `__get__`
-    return getattr(member, "__name__", "") in ("requires_grad", "_base", "dtype", "is_floating_point")
 
 
 def _resolved(value: Any) -> Any:
