@@ -162,7 +162,10 @@ class Reach:
         return [part for name in state if name not in _MODULE_INTERNALS for part in (name, state[name])]
 
     def _named(self, state: Any) -> list[Any]:
-        return [part for name in sorted(state.keys() & self._names) for part in (name, state[name])]
+        parts: list[Any] = []
+        for name in sorted(state.keys() & self._names):
+            parts += name, state[name]
+        return parts
 
 
 def _is_stacked(tensor: Tensor) -> bool:
@@ -184,13 +187,13 @@ _SMALL = 64
 _KEPT_WHOLE = frozenset({None, type, types.ModuleType, types.BuiltinFunctionType})
 
 
-def _fingerprint(value: Any, root: object) -> object:
+def _fingerprint(value: Any, kind: type, root: object) -> object:
     """Stands for the value without its parts. It refers to no instance, so it keeps no model alive."""
-    kind = _kind(type(value))
     if kind is nn.Module:
         # The module's own hooks run around a replacement. Those of a child that it skips would not.
-        is_hooked = value is not root and has_hooks(value)
-        return type(value), is_hooked, value.training == getattr(root, "training", value.training)
+        if value is root:
+            return type(value)
+        return type(value), has_hooks(value), value.training == getattr(root, "training", value.training)
     if kind is types.FunctionType:
         return () if "__wrapped__" in vars(value) else value.__code__
     if kind is Tensor:
@@ -213,7 +216,7 @@ class Premises:
 
     def _fingerprints(self, root: Any) -> list[Any]:
         values = self._reach.values(root)
-        return [v if _kind(type(v)) in _KEPT_WHOLE else _fingerprint(v, root) for v in values]
+        return [v if (k := _kind(type(v))) in _KEPT_WHOLE else _fingerprint(v, k, root) for v in values]
 
 
 #: A module whose settings follow a schedule is examined in this many states, and is stock in the others.

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, cast, get_type_hints
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
@@ -46,7 +46,7 @@ def _skips_dispatcher(x: Tensor) -> bool:
 
 def like_input(x: Tensor, *_: object) -> tuple[Tensor]:
     """The `allocate` of an operator whose result has its first argument's shape and dtype."""
-    return (x.new_empty(x.shape),)
+    return (x.new_empty(size=x.shape),)
 
 
 @dataclass
@@ -198,7 +198,7 @@ class Operator:
         self, grad: Tensor, stash: list[Tensor], needs: list[bool], *arguments: Any
     ) -> list[Tensor]:
         found = self.kernels(grad.device).backward(grad, stash, needs, *arguments)
-        return cast("list[Tensor]", [*itertools.compress(found, needs)])
+        return [*itertools.compress(found, needs)]  # type: ignore[list-item]
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         stash = output[1:] if self._stash else ()

@@ -45,7 +45,7 @@ def reference(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast:
 
 def allocate(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast: str) -> tuple[Tensor, Tensor]:
     y = torch.empty_like(x, dtype=dtypes(x, weight, cast)[1], memory_format=torch.contiguous_format)
-    return y, x.new_empty(x.shape[:-1], dtype=torch.float32)
+    return y, x.new_empty(size=x.shape[:-1], dtype=torch.float32)  # a named size is parsed faster
 
 
 _forward_kernel = Kernel("ha_rms_norm_forward")

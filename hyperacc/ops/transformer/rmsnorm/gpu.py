@@ -144,7 +144,7 @@ def backward(
     tiles = launch.cdiv(rows, constants["ROWS"])
     grid = min(tiles, 4 * launch.processors(x.device)), launch.cdiv(width, constants["BLOCK"])
     dx = torch.empty_like(inputs[1])
-    partial = rstd.new_empty((grid[0], width)) if needs[1] else rstd
+    partial = rstd.new_empty(grid[0], width) if needs[1] else rstd
     sizes = rows, width, offset
     launch.run(_backward, grid, *inputs, means, dx, partial, *sizes, WEIGHT_GRAD=needs[1], **constants)
-    return dx, partial.sum(0).to(dtype=weight.dtype) if needs[1] and weight is not None else None
+    return dx, torch.sum(partial, 0).to(dtype=weight.dtype) if needs[1] and weight is not None else None
