@@ -10,7 +10,7 @@ from hyperacc.cli import main
 from hyperacc.tools.bench import costs, operators, steps, suite
 from hyperacc.tools.bench.workloads import WORKLOADS
 from hyperacc.tools.harness.protocol import Result, TrialError
-from tests.helpers import feature, run
+from tests.helpers import feature, needs, run
 
 
 def test_a_step_and_an_operator_as_a_table_and_as_json():
@@ -55,6 +55,14 @@ def test_a_missing_library_skips_and_a_failure_fails_without_stopping_the_rest(m
         ["rope"],
         ["rmsnorm"],
     )
+
+
+@needs("transformers", "5.0")
+def test_the_floor_counts_the_products_of_stacked_experts():
+    workload, tokens = WORKLOADS["moe"], 8
+    flops = steps.count_flops(workload, workload.model(), [t[:1, :tokens] for t in workload.batch()])
+    layer = 384 * 2 * (384 + 128) + 384 * 32 + 4 * 3 * 384 * 192  # attention, router, 4 experts
+    assert flops == pytest.approx(6 * tokens * (4 * layer + 384 * 8192), rel=0.02)
 
 
 def test_sft_batches_have_the_lengths_of_the_data_set():

@@ -27,7 +27,7 @@ from hyperacc.hardware import devices, native
 from hyperacc.ops.layers.matmul import gemm
 from hyperacc.runtime import timing
 from hyperacc.tools.bench import contender
-from hyperacc.tools.bench.workloads import WORKLOADS
+from hyperacc.tools.bench.workloads import WORKLOADS, Workload
 from hyperacc.tools.harness import processes
 from hyperacc.tools.harness.protocol import Result, Spec, TrialError
 from hyperacc.tools.harness.trial import Trial, turn_order
@@ -81,6 +81,15 @@ def _convolution_backward(grad: Size, x: Size, weight: Size, *settings: Any, **_
     return 2 * math.prod(grad) * math.prod(weight[1:]) * (for_input + for_weight)
 
 
+def count_flops(workload: Workload, model: Any, batch: list[torch.Tensor]) -> int:
+    if hasattr(model, "set_experts_implementation"):
+        model.set_experts_implementation("eager")  # torch has no count for its grouped product
+    counts = {torch.ops.aten.convolution_backward: _convolution_backward}
+    with FlopCounterMode(display=False, custom_mapping=counts) as counter:
+        workload.loss(model, *batch).backward()
+    return counter.get_total_flops()
+
+
 def _floor(name: str, arguments: argparse.Namespace) -> float:
     """The seconds of the step's matrix products and convolutions, at the best rate of a large product."""
     workload, device = WORKLOADS[name], devices.adapter(arguments.device)
@@ -89,9 +98,7 @@ def _floor(name: str, arguments: argparse.Namespace) -> float:
     batches = sorted(map(workload.batch_at, timed), key=lambda batch: batch[0].numel())
     model = workload.model().to(device.kind)
     batch = [tensor.to(device.kind) for tensor in batches[len(batches) // 2]]
-    counts = {torch.ops.aten.convolution_backward: _convolution_backward}
-    with FlopCounterMode(display=False, custom_mapping=counts) as counter:
-        workload.loss(model, *batch).backward()
+    flops = count_flops(workload, model, batch)
     side = 1536 if device.is_host else 8192
     square = torch.randn(side, side, device=device.kind)
     products = [lambda: square @ square]
@@ -101,7 +108,7 @@ def _floor(name: str, arguments: argparse.Namespace) -> float:
         half = square.bfloat16()
         products.append(lambda: half @ half)
     best = min(map(device.seconds, products * 10))
-    return counter.get_total_flops() / (2 * side**3) * best
+    return flops / (2 * side**3) * best
 
 
 def _names(workload: str, arguments: argparse.Namespace) -> list[str]:
