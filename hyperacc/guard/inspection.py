@@ -6,12 +6,29 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
 from hyperacc.compat.torch.modules import TABLES, children_of, gathers_nothing, has_hooks
 from hyperacc.guard.proof import Premises, Reach, is_generator
+
+_Found = TypeVar("_Found")
+
+
+def once_for_equals(identify: Callable[[nn.Module], _Found]) -> Callable[[nn.Module], _Found]:
+    """Modules whose code can read the same, and whose parameters have equal shapes, share one answer."""
+    known: list[tuple[object, _Found]] = []
+
+    def remembering(module: nn.Module) -> _Found:
+        state = Premises(module).fingerprints, [p.shape for p in module.parameters()]
+        for other, found in known:
+            if state == other:
+                return found
+        known.append((state, found := identify(module)))
+        return found
+
+    return remembering
 
 
 def can_probe(module: nn.Module) -> bool:

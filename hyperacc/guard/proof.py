@@ -36,17 +36,10 @@ def _is_library(name: str | None) -> bool:
 
 
 _KINDS = (
-    *(nn.Module, types.FunctionType, types.ModuleType, type, dict, list, tuple, set, frozenset),
-    *(
-        types.MethodType,
-        functools.partial,
-        property,
-        staticmethod,
-        classmethod,
-        Tensor,
-        types.BuiltinFunctionType,
-    ),
-)
+    nn.Module, types.FunctionType, types.ModuleType, type, dict, list, tuple, set, frozenset,
+    types.MethodType, functools.partial, property, staticmethod, classmethod,
+    Tensor, types.BuiltinFunctionType,
+)  # fmt: skip
 _LEAVES = frozenset({None, Tensor, types.BuiltinFunctionType})
 
 

@@ -18,7 +18,6 @@ Around = Callable[[Callable[[], Grads], Grads], Grads]
 _HOME = "torch._functorch._aot_autograd"
 _DONATED_LIST = Private(f"{_HOME}.schemas", "ViewAndMutationMeta.bw_donated_idxs", since="2.5")
 _FUNCTION = Private("torch.autograd.function", "FunctionMeta._forward_cls", "compile")
-_BASE = Private("torch", "Tensor._base", "compile")
 _DONATED = Private("torch._functorch.config", "donated_buffer", since="2.5")
 _AROUND = "hyperacc_around"
 
@@ -28,10 +27,6 @@ keeps_graph: Callable[[], bool] = Private(
 ).get(lambda: True)
 #: A backward graph that writes into what forward saved cannot run twice.
 no_donation = Settings({_DONATED: False})
-
-
-def base_of(view: Tensor) -> Tensor | None:
-    return _BASE.of(view)
 
 
 def is_compiled_node(node: object) -> bool:

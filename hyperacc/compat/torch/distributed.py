@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from hyperacc.compat import Private
+from hyperacc.compat.torch.tensors import BASE
 
 _C10D = "torch.distributed.distributed_c10d"
-_BASE = Private("torch", "Tensor._base")
 _DEFAULT_STORE = Private(_C10D, "_get_default_store")
 _GROUPS = Private(_C10D, "_world.pg_group_ranks", "flight recorder", "train_timeout_seconds")
 _DUMPERS = [
@@ -51,7 +51,7 @@ def is_asked_by_fsdp(function: Any, args: Any) -> bool:
     if function is torch.Tensor.register_hook:
         return is_fsdps(args[1])
     member = getattr(function, "__self__", function)  # a property comes as its `__get__`
-    return getattr(member, "__name__", "") in ("requires_grad", _BASE.name, "dtype", "is_floating_point")
+    return getattr(member, "__name__", "") in ("requires_grad", BASE.name, "dtype", "is_floating_point")
 
 
 def default_store() -> Any:

@@ -19,6 +19,7 @@ _LARGE = 1 << 18
 _USE_COUNT = Private("torch", "Tensor._use_count")
 _FIX_WEAKREF = Private("torch", "Tensor._fix_weakref")
 _VERSION = Private("torch", "Tensor._version", "model", "optimizer", "dataloader")
+BASE = Private("torch", "Tensor._base", "compile")
 _SCRIPTS = [Private("torch._C", name, "channels_last") for name in ("ScriptFunction", "ScriptMethod")]
 # Looking these up imports the compiler, so they are checked only once the job has done that.
 _COMPILED_MARK = Private(COMPILER, "eval_frame._TorchDynamoContext._torchdynamo_orig_callable", "dynamo")
@@ -95,6 +96,10 @@ def before_compiling(callback: Callable[..., None]) -> Callable[[], None]:
     handler = _CALLBACKS.get()
     handler.register_start_callback(callback)
     return lambda: handler.remove_start_callback(callback) if callback in handler.start_callbacks else None
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return BASE.of(view)
 
 
 def version_counter(tensor: torch.Tensor) -> int:

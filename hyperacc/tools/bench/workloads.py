@@ -32,17 +32,17 @@ class Workload:
         return self.batch(step) if self.varies else self.batch()
 
 
-def _llama(vocabulary: int = 32000) -> nn.Module:
+def _llama(vocabulary: int = 32000, layers: int = 4, use_cache: bool = False) -> nn.Module:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
         vocab_size=vocabulary,
         hidden_size=384,
         intermediate_size=1024,
-        num_hidden_layers=4,
+        num_hidden_layers=layers,
         num_attention_heads=6,
         num_key_value_heads=2,
-        use_cache=False,
+        use_cache=use_cache,
     )
     return LlamaForCausalLM(config)
 
@@ -223,12 +223,5 @@ LARGE_VOCABULARY = Workload(
 
 def deep_llama(layers: int) -> Workload:
     """The fine-tuning decoder with more layers, and otherwise transformers' default config."""
-
-    def model() -> nn.Module:
-        from transformers import LlamaConfig, LlamaForCausalLM
-
-        sizes = {"vocab_size": _SFT_VOCABULARY, "hidden_size": 384, "intermediate_size": 1024}
-        heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
-        return LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **sizes, **heads))
-
+    model = functools.partial(_llama, _SFT_VOCABULARY, layers, use_cache=True)
     return Workload(model, functools.partial(_tokens, _SFT_VOCABULARY), _own_loss)

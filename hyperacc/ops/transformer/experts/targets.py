@@ -15,7 +15,6 @@ from typing_extensions import Unpack
 
 from hyperacc.compat.transformers import experts_implementation
 from hyperacc.guard import Guard, Policy, inspection, probe
-from hyperacc.guard.proof import Premises
 from hyperacc.guard.replacement import Replacement, Tensors
 from hyperacc.guard.sites import Args, Fusion, Kwargs, Site, Unknown, interceptor
 from hyperacc.hardware.backends import autocast_dtype
@@ -92,10 +91,15 @@ class Variant(Replacement[nn.Module, Unpack[tuple[Any, ...]]]):
 
     def _cut(self, tensors: Any, experts: int, hidden: int, inner: int, tokens: int) -> Tensors:
         *stacked, x, ids, weights = tensors
-        sizes: list[tuple[int, ...]] = [(2 * inner, hidden), (hidden, inner)]
-        sizes = [size[::-1] if self.transposed else size for size in sizes] + [(2 * inner,), (hidden,)]
+        sizes = _expert_shapes(hidden, inner, self.transposed)
         parts = [t[(slice(experts), *map(slice, size))] for t, size in zip(stacked, sizes, strict=False)]
         return *parts, x[:tokens, :hidden], ids[:tokens] % len(parts[0]), weights[:tokens]
+
+
+def _expert_shapes(hidden: int, inner: int, transposed: bool) -> list[tuple[int, ...]]:
+    """Of one expert's two weights, and then of their biases."""
+    weights = [(2 * inner, hidden), (hidden, inner)]
+    return [*(shape[::-1] if transposed else shape for shape in weights), (2 * inner,), (hidden,)]
 
 
 def _is_candidate(module: nn.Module) -> bool:
@@ -139,8 +143,9 @@ def _identify(module: nn.Module, own_gemm: bool) -> Variant | None:
     call = x, make.integers(experts, 6, 2), make(6, 2)
     with probe.isolated(), torch.autocast("cpu", enabled=False):
         for names, transposed in _layouts(module):
-            shapes = [(2 * inner, hidden), (hidden, inner), (2 * inner,), (hidden,)][: len(names)]
-            stacked = [make(experts, *(shape[::-1] if transposed else shape)) for shape in shapes]
+            stacked = [
+                make(experts, *shape) for shape in _expert_shapes(hidden, inner, transposed)[: len(names)]
+            ]
             variants = [Variant(names, transposed, gate, own_gemm) for gate in _gates(module)]
             if found := _matching(module, variants, [*stacked, *call]):
                 return found
@@ -164,13 +169,10 @@ def _matching(module: nn.Module, variants: list[Variant], tensors: list[Tensor])
 
 
 def find(model: nn.Module, policy: Policy) -> Iterator[Site | Unknown]:
-    identify = functools.partial(_identify, own_gemm=policy.report.features["matmul"].enabled)
-    known: list[tuple[object, Variant | None]] = []
+    own_gemm = policy.report.features["matmul"].enabled
+    identify = inspection.once_for_equals(functools.partial(_identify, own_gemm=own_gemm))
     for module in filter(_is_candidate, model.modules()):
-        state = Premises(module).fingerprints, [p.shape for p in module.parameters()]
-        if not any(state == other for other, _ in known):
-            known.append((state, identify(module)))
-        variant = next(found for other, found in known if state == other)
+        variant = identify(module)
         yield Site(module, interceptor(variant.answer)) if variant else Unknown(type(module).__name__)
 
 

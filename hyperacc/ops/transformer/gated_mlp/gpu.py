@@ -6,16 +6,11 @@ from torch import Tensor
 
 from hyperacc.ops.core import launch
 from hyperacc.ops.core.operator import Grads, Needs, Tensors
+from hyperacc.ops.core.span_gpu import own_span
 from hyperacc.ops.transformer.gated_mlp import operands
 
 _LINEAR = tl.constexpr(1.5957691216)
 _CUBIC = tl.constexpr(1.5957691216 * 0.044715)
-
-
-@triton.jit
-def _span(width, SPAN: tl.constexpr):
-    program, spans = tl.program_id(0), tl.cast(tl.cdiv(width, SPAN), tl.int32)
-    return (program // spans).to(tl.int64), (program % spans).to(tl.int64) * SPAN + tl.arange(0, SPAN)
 
 
 @triton.jit
@@ -30,7 +25,8 @@ def _sigmoid_factor(x, GELU: tl.constexpr):
 def _forward(
     X, Up, Y, width, x_stride, up_stride, GELU: tl.constexpr, GATED: tl.constexpr, SPAN: tl.constexpr
 ):
-    row, columns = _span(width, SPAN)
+    row, start = own_span(width, SPAN)
+    columns = start + tl.arange(0, SPAN)
     mask = columns < width
     x = tl.load(X + row * x_stride + columns, mask, other=0.0).to(tl.float32)
     y = x * _sigmoid_factor(x, GELU)
@@ -44,7 +40,8 @@ def _backward(
     G, X, Up, DX, DUp, width, x_stride, up_stride,
     GELU: tl.constexpr, GATED: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    row, columns = _span(width, SPAN)
+    row, start = own_span(width, SPAN)
+    columns = start + tl.arange(0, SPAN)
     mask = columns < width
     g = tl.load(G + row * width + columns, mask, other=0.0).to(tl.float32)
     x = tl.load(X + row * x_stride + columns, mask, other=0.0).to(tl.float32)

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from hyperacc.guard import Guard, Policy, inspection, probe
 from hyperacc.guard.inspection import shallow_copy
-from hyperacc.guard.proof import Premises
 from hyperacc.guard.replacement import Output, Replacement, Tensors, leading_rows
 from hyperacc.guard.sites import Args, Fusion, Kwargs, Site, Unknown, interceptor
 from hyperacc.ops.core.samples import Maker
@@ -74,15 +73,9 @@ class Variant(Replacement[nn.Module, Tensor, Tensor | None]):
 
 
 def find(model: nn.Module, policy: Policy) -> Iterator[Site | Unknown]:
-    known: list[tuple[object, Variant | None]] = []
+    identify = inspection.once_for_equals(_identify)
     for module in model.modules():
-        variant = None
-        if _could_be_norm(module):
-            state = Premises(module).fingerprints, [p.shape for p in module.parameters()]
-            if not any(state == other for other, _ in known):
-                known.append((state, _identify(module)))
-            variant = next(found for other, found in known if state == other)
-        if variant:
+        if _could_be_norm(module) and (variant := identify(module)):
             yield Site(module, interceptor(variant.answer))
         elif site := adaptive.identify(module):
             yield site

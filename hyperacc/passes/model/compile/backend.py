@@ -39,7 +39,6 @@ class Backend:
         self._limit = compiler.recompile_limit()
         #: torch would swallow or wrap it if it were raised here.
         self.strict_error: StrictError | None = None
-        self.has_compiled = False
 
     def __call__(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         region = thread.region
@@ -48,7 +47,8 @@ class Backend:
         if graphs.checkpoints_statistics(graph):
             region.fall_back(Place.EAGER, "it checkpoints a BatchNorm layer")
             raise compiler.skip_frame_error()("hyperacc leaves this function eager")
-        if graphs.Outputs(graph).are_chained:
+        outputs = graphs.Outputs(graph)
+        if outputs.are_chained:
             region.fall_back(Place.BETWEEN, "one of its results is computed from another")
         if region.place is not Place.COMPILED:
             return graph.forward
@@ -57,7 +57,7 @@ class Backend:
         if fingerprint is None or key not in region.graphs:
             if (compiled := self._compile(region, graph, inputs)) is None:
                 return graph.forward
-            region.graphs[key] = Graph(graph, inputs, compiled, region, self.cuda_graphs)
+            region.graphs[key] = Graph(graph, inputs, outputs, compiled, region, self.cuda_graphs)
         return region.graphs[key]
 
     def _compile(self, region: Region, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any] | None:
@@ -76,7 +76,6 @@ class Backend:
             except StrictError as strict:
                 self.strict_error = strict
             return None
-        self.has_compiled = True
         self._outcome.count("graphs")
         if operators := graphs.own_operators(graph):
             self._outcome.details["operators"] = sorted(

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperacc.compat.torch.aot import base_of
+from hyperacc.compat.torch.tensors import base_of
 
 #: The modes that record CUDA graphs, and what each is without them.
 WITHOUT = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}

@@ -17,7 +17,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from hyperacc.compat.torch import aot, modes
 from hyperacc.compat.torch.aot import Grads
-from hyperacc.compat.torch.tensors import version_counter
+from hyperacc.compat.torch.tensors import base_of, version_counter
 from hyperacc.errors import summary
 from hyperacc.guard import probe
 from hyperacc.hardware import devices
@@ -47,17 +47,14 @@ class Graph:
         self,
         graph: torch.fx.GraphModule,
         inputs: Sequence[object],
+        outputs: graphs.Outputs,
         compiled: Callable[..., Any],
         region: Region,
         cuda_graphs: CudaGraphs | None,
     ) -> None:
-        self.eager, self.compiled, self.region, self.cuda_graphs = (
-            graph.forward,
-            compiled,
-            region,
-            cuda_graphs,
-        )
-        self.covered_by = graphs.Outputs(graph).covered_by
+        self.eager, self.compiled = graph.forward, compiled
+        self.region, self.cuda_graphs = region, cuda_graphs
+        self.covered_by = outputs.covered_by
         self.statistics = graphs.statistics_inputs(graph)
         self.autocast = autocast_state(inputs)
         tensors = {i: t for i, t in enumerate(inputs) if isinstance(t, Tensor)}
@@ -104,7 +101,7 @@ class Graph:
         #: For each of the node's outputs: the graph's output that it is, or whose base it is.
         sources: dict[int, tuple[int, bool]] = {}
         for index in self.covered_by:
-            for is_base, y in ((True, aot.base_of(outputs[index])), (False, outputs[index])):
+            for is_base, y in ((True, base_of(outputs[index])), (False, outputs[index])):
                 if y is not None and aot.is_compiled_node(y.grad_fn) and not any(y is x for x in inputs):
                     node, sources[y.output_nr] = y.grad_fn, (index, is_base)
         if node is None or len(node.needs_input_grad) != len(inputs):
@@ -183,14 +180,16 @@ class _Call:
     def _eagerly(self, given: dict[int, Tensor]) -> Grads:
         create_graph = torch.is_grad_enabled()
         # The pass through a graph that is created here frees what it runs through, so that is not shared.
-        is_fresh = self._repeated is None or (create_graph and self._inputs is not None)
-        outputs, edges = repeated = self._repeat() if is_fresh or self._repeated is None else self._repeated
+        repeated = self._repeated
+        if repeated is None or (create_graph and self._inputs is not None):
+            repeated = self._repeat()
+        outputs, edges = repeated
         if not create_graph:
             self._repeated = repeated
             self._release()
         sources = [(outputs[index], is_base) for index, is_base in map(self._sources.__getitem__, given)]
         roots: list[Any] = [
-            aot.base_of(y) if is_base and y.shape != grad.shape else y
+            base_of(y) if is_base and y.shape != grad.shape else y
             for (y, is_base), grad in zip(sources, given.values(), strict=True)
         ]
         found = iter(

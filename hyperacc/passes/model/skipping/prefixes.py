@@ -71,9 +71,9 @@ class Sharing:
     def __init__(self, owner: Prefixes, step: int, first_row: Tensor) -> None:
         self.first_row, self.everything = first_row, torch.ones_like(first_row, dtype=torch.bool)
         self._owner, self._step = owner, step
-        #: False in a batch that only shows whether an accelerator's later ones may share.
         #: Its checks whose verdicts have not reached the host.
         self.unanswered = 0
+        #: False in a batch that only shows whether an accelerator's later ones may share.
         self.acts = owner.readback.is_immediate or owner.is_trusted
         self.has_failed = False
         #: The slots that a layer has left out.

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from hyperacc.ops.core import launch
 from hyperacc.ops.core.operator import Grads, Needs, Tensors
+from hyperacc.ops.core.span_gpu import own_span
 
 
 @triton.jit
 def _forward(Rows, Weights, Positions, Count, Y, choices, width, WEIGHTED: tl.constexpr, SPAN: tl.constexpr):
-    program, spans = tl.program_id(0), tl.cast(tl.cdiv(width, SPAN), tl.int32)
-    token, columns = (program // spans).to(tl.int64), (program % spans) * SPAN + tl.arange(0, SPAN)
+    token, start = own_span(width, SPAN)
+    columns = start + tl.arange(0, SPAN)
     count = tl.load(Count)
     total = tl.zeros((SPAN,), tl.float32)
     for choice in range(choices):

@@ -8,12 +8,7 @@ from torch import Tensor
 
 from hyperacc.ops.core import launch
 from hyperacc.ops.core.operator import Grads, Needs, Tensors
-
-
-@triton.jit
-def _span(width, SPAN: tl.constexpr):
-    program, spans = tl.program_id(0), tl.cast(tl.cdiv(width, SPAN), tl.int32)
-    return (program // spans).to(tl.int64), (program % spans) * SPAN
+from hyperacc.ops.core.span_gpu import own_span
 
 
 @triton.jit
@@ -37,7 +32,7 @@ def _clamped(gate, up, limit):
 
 @triton.jit
 def _forward(X, Y, width, linear, cubic, limit, offset, INTERLEAVED: tl.constexpr, SPAN: tl.constexpr):
-    row, start = _span(width, SPAN)
+    row, start = own_span(width, SPAN)
     gate, up = _load_pair(X + 2 * row * width, start, width, INTERLEAVED, SPAN)
     g, u = _clamped(gate, up, limit)
     columns = start + tl.arange(0, SPAN)
@@ -47,7 +42,7 @@ def _forward(X, Y, width, linear, cubic, limit, offset, INTERLEAVED: tl.constexp
 
 @triton.jit
 def _backward(G, X, DX, width, linear, cubic, limit, offset, INTERLEAVED: tl.constexpr, SPAN: tl.constexpr):
-    row, start = _span(width, SPAN)
+    row, start = own_span(width, SPAN)
     gate, up = _load_pair(X + 2 * row * width, start, width, INTERLEAVED, SPAN)
     g, u = _clamped(gate, up, limit)
     columns = start + tl.arange(0, SPAN)
