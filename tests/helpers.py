@@ -19,6 +19,7 @@ from hyperacc.guard import probe
 from tests.invisible.stock import unpatched
 
 ROOT = Path(__file__).parent.parent
+PYTHONPATH = os.pathsep.join(map(str, (ROOT, ROOT / "tests/quick_start")))
 DATA = ROOT / "tests/data"
 
 
@@ -158,7 +159,7 @@ def images(count=4, seed=0):
 def _variables(env):
     """With this environment's programs first on the path."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    variables = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)} | (env or {})
+    variables = os.environ | {"PATH": path, "PYTHONPATH": PYTHONPATH} | (env or {})
     return {name: value for name, value in variables.items() if value is not None}
 
 

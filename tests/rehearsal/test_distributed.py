@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, needs, run, slow
+from tests.helpers import PYTHONPATH, ROOT, needs, run, slow
 
 TORCHRUN = "torchrun", "--standalone", "--nproc-per-node=2"
 #: `make setup` installs it there.
@@ -30,7 +30,7 @@ def test_ddp_and_fsdp2_compile_every_block_and_fuse_the_head_and_the_optimizer()
 @pytest.mark.parametrize("stage", [3, slow(2), slow(1)])
 def test_deepspeed_gets_the_fusions_that_leave_parameters_alone(stage):
     variables = {"DS_ACCELERATOR": "cpu", "ACCELERATE_USE_DEEPSPEED": "true", "CUDA_VISIBLE_DEVICES": ""}
-    variables["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT, DEEPSPEED)))
+    variables["PYTHONPATH"] = f"{PYTHONPATH}{os.pathsep}{DEEPSPEED}"
     run(*TORCHRUN, ROOT / "tests/rehearsal/deepspeed_job.py", stage, env=variables)
     for rank in range(2):
         found = json.loads(Path(f"stage{stage}-{rank}.json").read_text())
