@@ -10,7 +10,7 @@ from torch import nn
 import hyperacc
 from hyperacc.hardware import devices
 from hyperacc.tools.bench.memory import peak
-from tests.helpers import as_stock, assert_same, feature, needs, only, slow, with_twin
+from tests.helpers import as_stock, assert_same, feature, needs, only, with_twin
 from tests.skipping.jobs import Pair, model_of, one_step, own_loss, skipped, with_lora
 
 pytestmark = needs("torch", "2.7")
@@ -160,14 +160,10 @@ def test_what_a_second_run_would_not_repeat_is_left_alone():
     assert "has a hook within" in feature("recompute")["reason"]
 
 
-@needs("torch", "2.10")
 @pytest.mark.parametrize(
-    ("kind", "compiles"),
-    [
-        *[(kind, False) for kind in ("llama", "gpt2", "llama with lora")],
-        *[slow(kind, True) for kind in ("llama", "gpt2", "llama with lora")],
-    ],
+    "compiles", [False, pytest.param(True, marks=[pytest.mark.slow, needs("torch", "2.10")])]
 )
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "llama with lora"])
 def test_language_models_with_their_cache_and_the_default_set(kind, compiles, fresh_compiler):
     model = model_of(kind.split()[0], num_hidden_layers=4)
     options = {"all": True, "compile": compiles, "compile_backend": "aot_eager", "padding": not compiles}
