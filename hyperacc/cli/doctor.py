@@ -7,9 +7,9 @@ import platform
 from typing import Any
 
 from hyperacc import __version__
-from hyperacc.cli.run import startup_hook
 from hyperacc.errors import summary
 from hyperacc.options import resolve
+from hyperacc.runtime import startup_hook
 
 _PACKAGES = ("torch", "triton", "torch_npu", "lightning", "pytorch-lightning", "accelerate", "transformers")
 
@@ -60,7 +60,7 @@ def _kernels() -> dict[str, object]:
     return {
         "cpu": f"C++ ({native.describe()})" if native.available() else f"reference: {native.describe()}",
         "gpu": "triton" if devices.has_triton() else "reference: Triton is not installed",
-        "startup_hook": startup_hook(),
+        "startup_hook": startup_hook.find(),
     }
 
 

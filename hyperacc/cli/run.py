@@ -3,23 +3,21 @@
 import argparse
 import os
 import signal
-import site
 import sys
+from pathlib import Path
 
+from hyperacc.errors import ConfigError
 from hyperacc.options import resolve
 from hyperacc.options.resolve import CONFIG, LAUNCHED
+from hyperacc.runtime import startup_hook
+
+#: What the start-up hook must import in a trial. An old one has no such line, or names a module that is gone.
+_HOOKED_MODULE = "hyperacc.tools.harness.inside"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="a YAML or TOML file of options")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
-
-
-def startup_hook() -> str | None:
-    """The installed hyperacc_startup.pth, through which the command's processes load hyperacc."""
-    folders = (*site.getsitepackages(), site.getusersitepackages())
-    paths = (os.path.join(folder, "hyperacc_startup.pth") for folder in folders)
-    return next(filter(os.path.exists, paths), None)
 
 
 def command_of(arguments: argparse.Namespace) -> list[str]:
@@ -28,17 +26,27 @@ def command_of(arguments: argparse.Namespace) -> list[str]:
     return command if command and command[0] else []
 
 
+def trial_command(arguments: argparse.Namespace, usage: str) -> list[str]:
+    if not (command := command_of(arguments)):
+        raise ConfigError(usage)
+    if (hook := startup_hook.find()) is None or _HOOKED_MODULE not in Path(hook).read_text():
+        raise ConfigError(
+            "trials need hyperacc's start-up hook, which is missing or old. Install hyperacc again."
+        )
+    return command
+
+
 def main(arguments: argparse.Namespace) -> int:
     if not (command := command_of(arguments)):
         print("hyperacc: nothing to run. Usage: hyperacc run [--config FILE] -- COMMAND...", file=sys.stderr)
         return 2
     resolve(config=arguments.config)  # a bad option stops here, before any rank starts
-    if startup_hook() is None:
+    if startup_hook.find() is None:
         print(
             "hyperacc: no start-up hook is installed; add `import hyperacc.auto` to the script.",
             file=sys.stderr,
         )
-    variables = os.environ | {LAUNCHED: "1"}
+    variables = os.environ | {LAUNCHED: "1"} | startup_hook.variables()
     if config := arguments.config or os.environ.get(CONFIG, "").strip():
         variables[CONFIG] = os.path.abspath(os.path.expanduser(config))
     # Becoming the command passes on signals and the exit code. It must not inherit that Python

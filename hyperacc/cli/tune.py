@@ -3,13 +3,8 @@
 import argparse
 import contextlib
 import math
-from pathlib import Path
 
-from hyperacc.cli.run import command_of, startup_hook
-from hyperacc.errors import ConfigError
-
-#: What the start-up hook must import in a trial. An old one has no such line, or names a module that is gone.
-_HOOKED_MODULE = "hyperacc.tools.harness.inside"
+from hyperacc.cli.run import trial_command
 
 
 def _seconds(text: str) -> float:
@@ -37,12 +32,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     from hyperacc.tools.tune import session
 
-    if not (command := command_of(arguments)):
-        raise ConfigError(
-            "nothing to tune. Usage: hyperacc tune [--budget SECONDS] [--out FILE] -- COMMAND..."
-        )
-    if (hook := startup_hook()) is None or _HOOKED_MODULE not in Path(hook).read_text():
-        raise ConfigError(
-            "trials need hyperacc's start-up hook, which is missing or old. Install hyperacc again."
-        )
-    return session.run(command, arguments)
+    usage = "nothing to tune. Usage: hyperacc tune [--budget SECONDS] [--out FILE] -- COMMAND..."
+    return session.run(trial_command(arguments, usage), arguments)

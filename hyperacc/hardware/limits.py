@@ -1,5 +1,6 @@
 """The CPUs, memory and shared memory that this job may use, a container's limits included."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -57,6 +58,16 @@ def cpu_quota() -> int | None:
         if quota.isdecimal() and period.isdecimal():
             quotas.append(max(1, int(quota) // int(period)))
     return min(quotas, default=None)
+
+
+def cpu_seconds() -> float:
+    """The CPU time of this process and of all that it has started."""
+    seconds = 0.0
+    for process in (own := psutil.Process(), *own.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            times = process.cpu_times()
+            seconds += times.user + times.system + times.children_user + times.children_system
+    return seconds
 
 
 def memory() -> tuple[int, int]:

@@ -26,6 +26,8 @@ class Feature:
     patches: tuple[str, ...] = ()
     #: Without any extension, it still makes a job run that would otherwise fail.
     rescues: bool = False
+    #: It may change which random numbers are drawn.
+    changes_draws: bool = False
 
     @property
     def enables(self) -> bool:
@@ -73,6 +75,7 @@ FEATURES = (
         "ops.transformer",
         "Fused dropout. Draws other masks than torch does.",
         in_default_set=False,
+        changes_draws=True,
     ),
     Feature("cross_entropy", "ops.transformer", "Fused cross-entropy. The logits stay available."),
     Feature(
@@ -127,7 +130,9 @@ FEATURES = (
         "passes.model",
         "Runs chains of 2-D convolutions in channels_last, inside the model only.",
     ),
-    Feature("compile", "passes.model", "`torch.compile` in place. Auto: on GPUs, not on CPU."),
+    Feature(
+        "compile", "passes.model", "`torch.compile` in place. Auto: on GPUs, not on CPU.", changes_draws=True
+    ),
     Feature("padding", "passes.model", "Leaves out positions that cannot reach the loss."),
     Feature("shared_prefix", "passes.model", "Computes once what several rows of a causal batch begin with."),
     Feature(
@@ -141,7 +146,7 @@ FEATURES = (
         "Recomputes as few blocks in backward as make the step fit. On, without a budget: every block.",
     ),
     Feature("optimizer", "passes", "torch's fused step for Adam, AdamW and SGD."),
-    Feature("dataloader", "passes", "Workers, prefetch and pinned memory."),
+    Feature("dataloader", "passes", "Workers, prefetch and pinned memory.", changes_draws=True),
 )
 
 SETTINGS = (

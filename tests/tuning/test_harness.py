@@ -10,7 +10,8 @@ import time
 import psutil
 import pytest
 
-from hyperacc.cli import main, tune
+from hyperacc.cli import main
+from hyperacc.runtime import startup_hook
 from hyperacc.tools.harness import processes
 from hyperacc.tools.harness.protocol import ControlChannel, Spec
 from hyperacc.tools.harness.trial import Trial, recording_variables
@@ -94,7 +95,7 @@ def test_the_tuner_does_not_import_torch():
 def test_a_hook_that_names_a_former_module_is_refused(tmp_path, monkeypatch, capsys):
     hook = tmp_path / "hyperacc_startup.pth"
     hook.write_text('import os; "HYPERACC_TRIAL" in os.environ and __import__("hyperacc.tuning.inside")')
-    monkeypatch.setattr(tune, "startup_hook", lambda: str(hook))
+    monkeypatch.setattr(startup_hook, "find", lambda: str(hook))
     assert main(["tune", "--", "true"]) == 2
     assert "missing or old" in capsys.readouterr().err
 

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from hyperacc.runtime import timing
+from hyperacc.tools.harness import schedule
 from hyperacc.tools.harness.protocol import Facts, Result
-from hyperacc.tools.tune import checking, schedule
+from hyperacc.tools.tune import checking
 
 
 @pytest.mark.parametrize("count", [6, 7, 9, 15, 24, 54, 200])

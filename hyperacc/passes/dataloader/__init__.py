@@ -66,6 +66,7 @@ class Loader(Pass):
         # Added workers report a later draw themselves. torch's own cannot, so their draws are assumed.
         if before.get("num_workers") or (measured and measured.draws_random):
             self.outcome.note(prefetch.DRAWS_DIFFER)
+        self.outcome.details["workers"] = max(workers, self.outcome.details.get("workers", 0))
         self.outcome.done = True
 
     def _set(self, loader: DataLoader, changes: dict[str, Any]) -> None:

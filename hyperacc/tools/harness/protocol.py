@@ -10,6 +10,7 @@ import json
 import os
 import select
 import signal
+import statistics
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -30,10 +31,23 @@ Plan = dict[str, Any]
 #: Features that only attach to a framework, so that the others can act.
 WAYS_IN = ("lightning", "accelerate")
 CRASHED, HUNG, OUT_OF_MEMORY = "crashed", "hung", "out of memory"
+#: A trial writes no checkpoint.
+NOT_IN_TRIALS = ("async_checkpoint",)
+
+#: What `Trace` holds of a step.
+SAMPLES, SETTINGS, INITIAL, INPUTS = "samples", "settings", "initial values", "inputs"
+LOSSES, GRADIENTS, UPDATES, BUFFERS = "losses", "gradients", "weight updates", "buffers"
 
 
 class TrialError(Exception):
     """The command cannot be measured."""
+
+
+def ended_note(steps: int) -> str:
+    return (
+        f"The job ended by itself after {steps} steps in a trial, so the script's last lines ran. "
+        f"`--steps {steps}` prevents that."
+    )
 
 
 @dataclass(frozen=True)
@@ -43,7 +57,11 @@ class Spec:
     options: dict[str, Any] = field(default_factory=dict)
     #: A file whose other settings apply too.
     config: str = ""
-    #: Steps are recorded one by one up to `warm_up`, and from then on `turn` at a time.
+    #: The job's own keywords, variables and files hold for all that `options` does not name.
+    own_options: bool = False
+    #: Features that the job has turned on, and may not run without, stay on.
+    keep_enabling: bool = True
+    #: Steps are recorded one by one up to `warm_up`, and from then on `turn` at a time. 0: all allowed.
     warm_up: int = CHECKED_STEPS
     turn: int = 1
     #: Stop the loaders' workers too while waiting, because another trial has its turn.
@@ -52,8 +70,10 @@ class Spec:
     watch_precision: bool = False
     #: Let the guard admit kernels without timing them, so that a check sees all that a run could choose.
     untimed: bool = False
-    #: Move the initial weights by a rounding error.
-    perturb: bool = False
+    #: Move the initial weights by this many rounding errors.
+    perturb: int = 0
+    #: Have every rank send a `Trace`, and seed each batch by its indices.
+    trace: bool = False
     #: Turn dropout off, and seed each batch by its indices.
     derandomize: bool = False
 
@@ -82,6 +102,19 @@ class Facts:
 
 
 @dataclass
+class Trace:
+    """What one rank trained on, and what became of its model."""
+
+    #: One for each step.
+    losses: list[float] = field(default_factory=list)
+    #: For each batch that a loader gave: the step in which it did, and a checksum.
+    batches: list[tuple[int, int]] = field(default_factory=list)
+    #: For each warm-up step, by quantity and then by name: a setting's value, or a tensor's sketch and by
+    #: how much its own number format may have rounded that.
+    states: list[dict[str, dict[str, Any]]] = field(default_factory=list)
+
+
+@dataclass
 class Result:
     plan: Plan
     #: `CRASHED`, `HUNG`, `OUT_OF_MEMORY` or nothing, then its cause in a line, and the end of the output.
@@ -101,10 +134,20 @@ class Result:
     #: Peak bytes.
     memory: int = 0
     facts: Facts = field(default_factory=Facts)
+    #: By rank, if the spec asked for them.
+    traces: dict[int, Trace] = field(default_factory=dict)
+
+    @property
+    def step_seconds(self) -> float:
+        """The mean of the timed turns, or before those the quickest step."""
+        return statistics.fmean(self.turns) if self.turns else min(self.warm_up)
+
+    @property
+    def what_failed(self) -> str:
+        return "ran out of memory" if self.failure == OUT_OF_MEMORY else self.failure
 
     def complaint(self, when: str) -> str:
-        what = "ran out of memory" if self.failure == OUT_OF_MEMORY else self.failure
-        return f"the command {what} {when} ({self.cause}). Its output ends with:\n{self.output}"
+        return f"the command {self.what_failed} {when} ({self.cause}). Its output ends with:\n{self.output}"
 
     @property
     def features(self) -> dict[str, dict[str, Any]]:
@@ -143,6 +186,8 @@ class Channel:
         self.spec = Spec(**json.loads((self.folder / "spec").read_text()))
         #: When the trial last stopped waiting, by `time.perf_counter`.
         self.resumed = 0.0
+        #: The steps that were allowed then.
+        self.limit = 0
 
     def allowed(self) -> int:
         return int((self.folder / "allowed").read_text())
@@ -161,7 +206,7 @@ class Channel:
             os.close(gate)
             if self.allowed() == allowed:
                 os._exit(1)  # the gate closed because the harness died
-        self.resumed = time.perf_counter()
+        self.limit, self.resumed = allowed, time.perf_counter()
 
     def send(self, kind: str, **content: object) -> None:
         record = {"kind": kind, "pid": os.getpid(), "group": os.getpgrp(), **content}

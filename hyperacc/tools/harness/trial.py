@@ -18,8 +18,9 @@ import psutil
 
 from hyperacc.hardware import limits
 from hyperacc.options.resolve import DISABLE, LAUNCHED
+from hyperacc.runtime import startup_hook
 from hyperacc.tools.harness import processes, protocol
-from hyperacc.tools.harness.protocol import ControlChannel, Facts, Plan, Result, Spec, TrialError
+from hyperacc.tools.harness.protocol import ControlChannel, Facts, Plan, Result, Spec, Trace, TrialError
 
 _SECONDS_BETWEEN_CHECKS = 0.1
 #: A command that has started no Python with our hook by then is training for real.
@@ -37,7 +38,7 @@ _NOT_LOADED = (
 def recording_variables() -> dict[str, str]:
     """The environment in which any training command reports its steps and has its options pinned."""
     ours = {LAUNCHED: "1", protocol.RECORDER_VARIABLE: "1", DISABLE: "", "WANDB_MODE": "disabled"}
-    return {"PYTHONHASHSEED": "0"} | os.environ | ours
+    return {"PYTHONHASHSEED": "0"} | os.environ | ours | startup_hook.variables()
 
 
 def turn_order(trials: Sequence[Trial], turn: int) -> Sequence[Trial]:
@@ -61,6 +62,8 @@ class Trial:
         #: The process that reports the steps, and its process group. None until start-up is over.
         self._reporter: int | None = None
         self._group: int | None = None
+        #: The ranks that send traces.
+        self._ranks = 0
         self._started = time.monotonic()
         with self.log.open("wb") as log:
             try:
@@ -97,7 +100,7 @@ class Trial:
             for record in self._channel.receive():
                 self._take(record)
                 heard = time.monotonic()
-            if self._reporter is not None and self.steps >= steps:
+            if self._reporter is not None and min(self.steps, self._traced_steps()) >= steps:
                 return
             if code is not None:
                 return self._exited(code)
@@ -131,6 +134,18 @@ class Trial:
                 result.norms.append(record["norms"])
             if "facts" in record:
                 result.facts = Facts(**record["facts"])
+        elif record["kind"] == "trace":
+            self._ranks = record["ranks"]
+            trace = result.traces.setdefault(record["rank"], Trace())
+            for name, known in vars(trace).items():
+                known += record[name]
+
+    def _traced_steps(self) -> float:
+        """The steps that every rank has traced."""
+        traces = self.result.traces.values()
+        if len(traces) < self._ranks:
+            return 0
+        return min((len(trace.losses) for trace in traces), default=math.inf)
 
     def _exited(self, code: int) -> None:
         if code == 0:

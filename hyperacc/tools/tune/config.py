@@ -18,8 +18,9 @@ from hyperacc.options import files, resolve, yaml11
 from hyperacc.options.kinds import AUTO, OFF
 from hyperacc.options.sources import Entry, plain_key
 from hyperacc.options.table import OPTIONS
-from hyperacc.tools.tune import plans, saving, summary
-from hyperacc.tools.tune.findings import KEPT, NO_EFFECT, SUGGESTED, Findings
+from hyperacc.tools.harness import saving
+from hyperacc.tools.tune import plans, summary
+from hyperacc.tools.tune.findings import IN_PLAN, NO_EFFECT, SUGGESTED, TOGETHER, Findings
 from hyperacc.tools.tune.plans import Plan
 
 #: Starts each comment of ours, so that the next run replaces it and no other.
@@ -43,12 +44,14 @@ def holds_options(path: str) -> bool:
 def write(path: str, findings: Findings) -> None:
     remarks = dict.fromkeys(plans.WAYS_IN, "only attaches to it")
     remarks |= {"version": "", "all": "whatever is not named here is off"}
-    header = [shlex.join(findings.command), summary.headline(findings)]
+    header = [shlex.join(findings.command), summary.headline(findings), *findings.warnings]
     for row in findings.rows:
         figure = f", {row.speedup}" if row.speedup else ""
-        if row.verdict == KEPT and len(row.change.keys() & OPTIONS.keys() - {plans.WORKERS, plans.MODE}) == 1:
-            remarks[next(iter(row.change))] = ", ".join(filter(None, [str(row.speedup or ""), row.note]))
-        elif row.verdict not in (KEPT, NO_EFFECT):
+        features = row.change.keys() & OPTIONS.keys() - {plans.WORKERS, plans.MODE}
+        if row.verdict in IN_PLAN and len(features) == 1:
+            evidence = TOGETHER if row.verdict == TOGETHER else str(row.speedup or "")
+            remarks[next(iter(row.change))] = ", ".join(filter(None, [evidence, row.note]))
+        elif row.verdict not in (*IN_PLAN, NO_EFFECT):
             how = f": add `{row.name}: on`" if row.verdict == SUGGESTED else ""
             header.append(f"{row.name}: {row.verdict}{figure}{how}")
     saving.write(path, _merged(path, plans.options_of(findings.plan), remarks, header))

@@ -8,6 +8,9 @@ from hyperacc.tools.tune.checking import Check
 
 KEPT, DROPPED, SUGGESTED = "kept", "dropped", "suggested"
 NO_GAIN, SLOWER, NOT_TRIED, NO_EFFECT = "no gain", "slower", "not tried", "no effect"
+#: In the plan on its group's evidence, and not on its own.
+TOGETHER = "kept together"
+IN_PLAN = (KEPT, TOGETHER)
 
 
 @dataclass
@@ -41,6 +44,8 @@ class Findings:
     took_turns: bool = False
     rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    #: Why the timings may be wrong.
+    warnings: list[str] = field(default_factory=list)
     #: Why the search ended early, if it did.
     cut_short: str = ""
     trials: int = 0
@@ -62,7 +67,7 @@ class Findings:
     def reconcile(self) -> None:
         """A change that won its own comparison may still be missing from the plan."""
         for row in self.rows:
-            if row.verdict == KEPT and not (self.plan and row.change.items() <= self.plan.items()):
+            if row.verdict in IN_PLAN and not (self.plan and row.change.items() <= self.plan.items()):
                 replaced = self.plan and row.change.keys() <= self.plan.keys()
                 row.verdict = DROPPED
                 why = "another value is faster" if replaced else "the plan that it was in did not hold up"

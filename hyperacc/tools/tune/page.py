@@ -9,10 +9,10 @@ from html import escape
 from hyperacc.tools.harness.protocol import CRASHED, HUNG, OUT_OF_MEMORY
 from hyperacc.tools.tune import plans, summary
 from hyperacc.tools.tune.checking import WRONG
-from hyperacc.tools.tune.findings import KEPT, SLOWER, SUGGESTED, Findings, Row
+from hyperacc.tools.tune.findings import KEPT, SLOWER, SUGGESTED, TOGETHER, Findings, Row
 
 _BAD = (WRONG, SLOWER, CRASHED, HUNG, OUT_OF_MEMORY)
-_TONES = {KEPT: "good", SUGGESTED: "hint"} | dict.fromkeys(_BAD, "bad")
+_TONES = {KEPT: "good", TOGETHER: "hint", SUGGESTED: "hint"} | dict.fromkeys(_BAD, "bad")
 #: A chart's size and margins, in pixels.
 _WIDTH, _HEIGHT = 520, 270
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 12, 30, 42
@@ -124,6 +124,7 @@ def render(findings: Findings, config: str) -> bytes:
 <h1>{escape(summary.headline(findings))}</h1>
 <pre>{escape(shlex.join(findings.command))}</pre>
 {_paragraphs([summary.describe_stock(findings.stock)] if findings.stock else [])}
+{_paragraphs(findings.warnings, "bad")}
 {_paragraphs(summary.advice(findings))}
 <div class="charts">{_charts(findings)}</div>
 <h2>Trials</h2>

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from hyperacc.options import FEATURES
 from hyperacc.options.kinds import AUTO, OFF
-from hyperacc.tools.harness.protocol import WAYS_IN, Plan
+from hyperacc.tools.harness.protocol import NOT_IN_TRIALS, WAYS_IN, Plan
 
 #: A plan as a key of a dict.
 Key = frozenset[tuple[str, object]]
@@ -12,7 +12,7 @@ Key = frozenset[tuple[str, object]]
 LOADER, WORKERS = "dataloader", "dataloader_workers"
 COMPILE, MODE = "compile", "compile_mode"
 
-_TUNABLE = [feature for feature in FEATURES if feature.name not in WAYS_IN]
+_TUNABLE = [feature for feature in FEATURES if feature.name not in (*WAYS_IN, *NOT_IN_TRIALS)]
 DEFAULT_SET = tuple(feature.name for feature in _TUNABLE if feature.in_default_set)
 OPT_IN = tuple(feature.name for feature in _TUNABLE if not feature.in_default_set)
 #: Features that act within the process. Forcing the others on may change the host. `recompute` only slows.

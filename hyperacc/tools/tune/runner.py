@@ -10,11 +10,14 @@ from pathlib import Path
 
 from hyperacc.hardware import limits
 from hyperacc.runtime.timing import LEAST_NOISE, LEAST_TURNS
+from hyperacc.tools.harness import schedule
+from hyperacc.tools.harness.load import HostLoad
 from hyperacc.tools.harness.protocol import CHECKED_STEPS, Comparison, Plan, Result, Spec, TrialError
+from hyperacc.tools.harness.schedule import ASSUMED_STEPS, LEAST_STEPS, Schedule
 from hyperacc.tools.harness.trial import Trial, recording_variables, turn_order
-from hyperacc.tools.tune import config, plans, schedule
+from hyperacc.tools.tune import config, plans
+from hyperacc.tools.tune.costs import CostModel
 from hyperacc.tools.tune.plans import COMPILE
-from hyperacc.tools.tune.schedule import ASSUMED_STEPS, LEAST_STEPS, CostModel, Schedule
 from hyperacc.tools.tune.summary import Progress
 
 _PROFILED_STEPS = 12
@@ -56,6 +59,7 @@ class TrialRunner:
         self.concurrency = 1
         self.steps = request.steps or ASSUMED_STEPS
         self.noise = LEAST_NOISE
+        self.load = HostLoad(progress.say)
         #: The job has run to its own end.
         self.finished = False
         #: Gives the seconds of the budget that are kept for later.
@@ -100,9 +104,7 @@ class TrialRunner:
             self.steps = schedule.most_steps(stock)
         _, available = limits.memory()
         self.concurrency = schedule.concurrency(stock, available)
-        # In the first step, an accelerator's kernels are built and tested.
-        least = 20 if stock.facts.is_host else 120
-        self._timeout = least + 2 * self.concurrency * stock.start_up + 20 * max(stock.warm_up + stock.turns)
+        self._timeout = schedule.patience(stock, self.concurrency)
         return stock
 
     def first_steps(self, plan: Plan, derandomize: bool = False) -> Result:
@@ -156,7 +158,8 @@ class TrialRunner:
                 folder = self._folder / str(self.trials)
                 trial = Trial(self.request.command, recording_variables(), plan, spec, folder)
                 trials.append(stack.enter_context(contextlib.closing(trial)))
-            yield trials
+            with self.load.watching():
+                yield trials
 
     def advance(self, trial: Trial, steps: int) -> None:
         def tick() -> None:
@@ -216,5 +219,7 @@ class TrialRunner:
         if self.steps < LEAST_STEPS:
             raise TrialError(f"the job makes only {self.steps} steps, and a trial needs {LEAST_STEPS}.")
         self._costs.learn(result)
+        if not plan and result.turns:
+            self.load.stock_took(result.step_seconds)
         if plan == plans.loader_part(plan):  # it has no kernel to choose
             self._first_steps.setdefault((plans.key(plan), False), result)

@@ -7,12 +7,12 @@ from hyperacc.options.kinds import AUTO, ON
 from hyperacc.options.table import OPTIONS, SETTINGS
 from hyperacc.runtime import timing
 from hyperacc.tools.harness.protocol import Result, TrialError
+from hyperacc.tools.harness.schedule import STEPS_PER_WORKER
 from hyperacc.tools.tune import plans, summary
 from hyperacc.tools.tune.checking import Checker
 from hyperacc.tools.tune.findings import KEPT, NO_EFFECT, NO_GAIN, NOT_TRIED, SUGGESTED, Findings, Row
 from hyperacc.tools.tune.plans import COMPILE, LOADER, MODE, WORKERS
 from hyperacc.tools.tune.runner import OutOfTime, TrialRunner
-from hyperacc.tools.tune.schedule import STEPS_PER_WORKER
 from hyperacc.tools.tune.selection import Ablation, Selector
 
 #: Workers are tried where the step waits this much for data, and before all else from the second share on.

@@ -9,7 +9,7 @@ from hyperacc.runtime.timing import Speedup
 from hyperacc.tools.harness.protocol import CHECKED_STEPS, Comparison, Plan, Result
 from hyperacc.tools.tune import plans
 from hyperacc.tools.tune.checking import WRONG, Checker
-from hyperacc.tools.tune.findings import KEPT, NO_EFFECT, NO_GAIN, NOT_TRIED, SLOWER, Findings, Row
+from hyperacc.tools.tune.findings import KEPT, NO_EFFECT, NO_GAIN, NOT_TRIED, SLOWER, TOGETHER, Findings, Row
 from hyperacc.tools.tune.plans import COMPILE
 from hyperacc.tools.tune.runner import TrialRunner
 
@@ -168,8 +168,9 @@ class Ablation:
                 if row.verdict not in (NOT_TRIED, NO_GAIN):
                     continue
                 if row.change.items() <= self._findings.plan.items():
-                    row.note = "only together with the others" if row.verdict == NO_GAIN else row.note
-                    row.verdict = KEPT
+                    if row.verdict == NO_GAIN:
+                        row.note = f"not tried alone, as {row.note}" if row.note else "within the noise alone"
+                    row.verdict = TOGETHER
                 self._findings.add(row)
 
     def _weigh(self, part: Row, comparison: Comparison, whole: Row) -> Row:

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from hyperacc.errors import ConfigError
 from hyperacc.options import is_disabled, resolve
 from hyperacc.options.resolve import DISABLE
-from hyperacc.tools.harness import processes
-from hyperacc.tools.harness.protocol import TrialError
-from hyperacc.tools.tune import config, page, plans, saving, summary
+from hyperacc.tools.harness import processes, saving
+from hyperacc.tools.harness.protocol import TrialError, ended_note
+from hyperacc.tools.harness.schedule import LEAST_STEPS
+from hyperacc.tools.tune import config, page, plans, summary
 from hyperacc.tools.tune.findings import NOT_TRIED, Findings
 from hyperacc.tools.tune.runner import Interrupted, Request, TrialRunner
-from hyperacc.tools.tune.schedule import LEAST_STEPS
 from hyperacc.tools.tune.search import search
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -78,11 +78,9 @@ def _tune(request: Request, signals: list[int]) -> Findings:
         raise TrialError(f"{findings.cut_short} before any change had been measured. Nothing was written.")
     findings.trials, findings.seconds = runner.trials, progress.elapsed
     findings.reconcile()
+    findings.warnings = runner.load.warnings(findings.noise)
     if runner.finished and not (findings.stock and findings.stock.facts.length):
-        findings.notes.append(
-            f"The job ended by itself after {runner.steps} steps in a trial, so the script's last lines ran. "
-            f"`--steps {runner.steps}` prevents that."
-        )
+        findings.notes.append(ended_note(runner.steps))
     findings.notes += _obstacles(findings, request.out)
     return findings
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import shlex
-import statistics
 import textwrap
 import time
 from typing import TextIO
@@ -27,7 +26,7 @@ _SECONDS_BETWEEN_DRAWS = 0.2
 def describe_stock(stock: Result) -> str:
     shares = sorted(stock.shares.items(), key=lambda item: -item[1])
     split = ", ".join(f"{part} {share:.0%}" for part, share in shares if share >= 0.005)
-    step = 1000 * statistics.fmean(stock.turns)
+    step = 1000 * stock.step_seconds
     return f"Stock: {step:.1f} ms a step on {stock.facts.device}" + (f" ({split})." if split else ".")
 
 
@@ -118,7 +117,7 @@ def _table(shown: list[Row]) -> list[str]:
 
 def text(findings: Findings) -> str:
     stock = [describe_stock(findings.stock)] if findings.stock else []
-    paragraphs = (stock, method(findings), [headline(findings), *advice(findings)])
+    paragraphs = (stock, method(findings), [headline(findings), *findings.warnings, *advice(findings)])
     first, *others = ("\n".join(textwrap.fill(line, _WIDTH) for line in group) for group in paragraphs)
     return "\n\n".join([first, "\n".join(_table(rows(findings))), *others])
 

@@ -14,7 +14,7 @@ def start() -> None:
     channel = Channel(os.environ[FOLDER_VARIABLE])
     spec = channel.spec
     pinning.pin(spec)
-    patches.seed(spec.derandomize)
+    patches.seed(batches=spec.derandomize or spec.trace)
     patches.silence(channel.folder / "outputs")
     when_imported("torch", lambda _: importlib.import_module(f"{__name__}.recorder").Recorder(channel))
     channel.send("started")

@@ -27,14 +27,21 @@ _RATE = re.compile(r"dropout|drop_?(prob|path|rate)|layerdrop|p?drop$")
 _DROPS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
 _edits = Edits()
-#: For each trainer that has begun to train, a function that gives its remaining steps.
-_lengths: list[Callable[[], float]] = []
+#: Each trainer that has begun to train, and a function of it that gives its remaining steps.
+_trainers: list[tuple[Any, Callable[[Any], float]]] = []
+#: Called when a trainer's end ends the process, which `atexit` does not see.
+before_exit: list[Callable[[], None]] = []
 
 
 def job_length() -> int | None:
     """The number of optimizer steps still to come, where a framework knows it."""
-    steps = _lengths[-1]() if _lengths else math.inf
+    steps = next((length(trainer) for trainer, length in reversed(_trainers)), math.inf)
     return int(steps) if 0 < steps < math.inf else None
+
+
+def trainers_models() -> list[Any]:
+    """A LightningModule has state of its own, but is often never called."""
+    return [trainer.model for trainer, _ in _trainers]
 
 
 def silence(outputs: Path) -> None:
@@ -55,8 +62,10 @@ def _skip(owner: type, *names: str) -> None:
 
 def _end_after(cls: type, name: str, length: Callable[[Any], float]) -> None:
     def train(original: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
-        _lengths.append(lambda: length(trainer))
+        _trainers.append((trainer, length))
         original(trainer, *args, **kwargs)
+        for callback in before_exit:
+            callback()
         os._exit(0)  # what follows in the script would save or publish a half-trained model
 
     _edits.wrap(cls, name, train)
@@ -108,7 +117,7 @@ def _transformers(module: ModuleType) -> None:
     _skip(module.Trainer, SAVE_CHECKPOINT.name, "save_model", "save_state", "push_to_hub")
 
 
-def seed(derandomize: bool) -> None:
+def seed(batches: bool) -> None:
     """Seed each library as it is imported. A seed that the script sets later wins."""
     number = ranks.current().rank
     numbers = itertools.count(1000 * number)
@@ -122,7 +131,7 @@ def seed(derandomize: bool) -> None:
     random.seed(number)
     when_imported("numpy.random", numpy)
     when_imported("torch", lambda torch: torch.manual_seed(number))
-    if derandomize:
+    if batches:
         when_imported("torch", _seed_batches)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from hyperacc.options import FEATURES, Options, pin_options, resolve
 from hyperacc.options.resolve import ConfigPath
 from hyperacc.options.sources import KEYWORD, Origin, Source
-from hyperacc.tools.harness.protocol import Spec
+from hyperacc.tools.harness.protocol import NOT_IN_TRIALS, Spec
 
 #: The job's own choices that would beat a config file: for each option, its value and its source.
 overrides: dict[str, tuple[Any, str]] = {}
@@ -34,11 +34,18 @@ def pin(spec: Spec) -> None:
             overrides["config"] = os.path.abspath(config), KEYWORD
         ours = resolve(spec.options, environ={}, pinned=False)
         values, sources = dict(ours.values), dict(ours.sources)
+        if spec.own_options:
+            for name in values.keys() - {*spec.options, *NOT_IN_TRIALS}:
+                if name in _FEATURES or _shapes_a_feature(name):
+                    values[name], sources[name] = theirs[name], theirs.sources[name]
+            return Options(values, sources)
         for layer in (resolve(config=spec.config, environ={}, pinned=False), theirs):
             for name in filter(_shapes_a_feature, values.keys() - spec.options.keys()):
                 if layer.was_set(name):
                     values[name], sources[name] = layer[name], layer.sources[name]
-            for name in (f.name for f in FEATURES if f.enables and layer.is_on(f.name)):
+            for name in (
+                f.name for f in FEATURES if f.enables and spec.keep_enabling and layer.is_on(f.name)
+            ):
                 values[name], sources[name] = layer[name], layer.sources[name]
                 overrides.pop(name, None)
         return Options(values, sources, skips_timing=spec.untimed)

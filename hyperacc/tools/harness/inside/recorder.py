@@ -8,12 +8,13 @@ uses those parts only once the job has made an optimizer.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +26,11 @@ from hyperacc.hardware import devices
 from hyperacc.runtime import random_state, ranks
 from hyperacc.runtime.edits import Edits
 from hyperacc.tools.harness.inside import patches, pinning
+from hyperacc.tools.harness.inside.sketches import local
 from hyperacc.tools.harness.protocol import CHECKED_STEPS, Channel, Facts
+
+if TYPE_CHECKING:
+    from hyperacc.tools.harness.inside.tracer import Tracer
 
 Call = Callable[..., Any]
 
@@ -33,29 +38,24 @@ Call = Callable[..., Any]
 _PERTURBATION = 4e-6
 
 
-def _local(tensor: Tensor) -> Tensor:
-    """The values that this rank holds."""
-    tensor = tensor.detach()
-    tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
-
-
 def _gradient_norms(parameters: Iterable[Tensor]) -> list[float]:
     def norm(grad: Tensor) -> float:
         wide = torch.promote_types(grad.dtype, torch.float32)
         return float(torch.linalg.vector_norm(grad, dtype=wide))
 
-    return [0.0 if p.grad is None else norm(_local(p.grad)) for p in parameters]
+    return [0.0 if p.grad is None else norm(local(p.grad)) for p in parameters]
 
 
-def _perturb(parameters: Iterable[Tensor]) -> None:
+def _perturb(parameters: Iterable[Tensor], times: int) -> None:
     """Disturb the weights as rounding would, alike on every rank and without the job's own generators."""
     for index, parameter in enumerate(parameters):
         if not nn.parameter.is_lazy(parameter) and not parameter.is_meta:
-            weight = _local(parameter.data)
+            weight = local(parameter.data)
             generator = torch.Generator(weight.device).manual_seed(index)
             noise = torch.randn(weight.shape, generator=generator, device=weight.device)
-            weight.mul_(noise.mul_(_PERTURBATION).add_(1))
+            # A 16-bit weight would round a smaller change away.
+            least = torch.finfo(weight.dtype).eps / 16 if weight.is_floating_point() else 0.0
+            weight.mul_(noise.mul_(max(times * _PERTURBATION, least)).add_(1))
 
 
 def _precisions(parameters: Iterable[Tensor], device: devices.Device) -> set[str]:
@@ -92,12 +92,15 @@ class Recorder:
         self._precisions: set[str] = set()
         self._fingerprints: set[int] = set()
         self._facts = Facts()
+        self._tracer: Tracer | None = None
         self._edits.wrap(Optimizer, "add_param_group", self._optimizer_made)
         self._edits.wrap(DataLoader, "__iter__", self._loader_iterated)
 
+    def _alive(self) -> list[Optimizer]:
+        return list(filter(None, (reference() for reference in self._optimizers)))
+
     def _parameters(self) -> list[Tensor]:
-        alive = filter(None, (reference() for reference in self._optimizers))
-        groups = [group for optimizer in alive for group in optimizer.param_groups]
+        groups = [group for optimizer in self._alive() for group in optimizer.param_groups]
         return list(dict.fromkeys(p for group in groups for p in group["params"]))
 
     @functools.cached_property
@@ -116,7 +119,21 @@ class Recorder:
             self._edits.wrap(torch.autograd, "backward", torch.compiler.disable(self._backward))
             steps.subscribe(self._edits, self._step_ended, break_graphs=True)
             self._watching = nn.modules.module.register_module_forward_pre_hook(self._module_called)
+            if self._spec.trace:
+                self._start_tracing()
         self._optimizers.append(weakref.ref(optimizer))
+
+    def _start_tracing(self) -> None:
+        from hyperacc.tools.harness.inside.tracer import Tracer
+
+        tracer = self._tracer = Tracer(self._channel, self._begin, self._alive)
+
+        def send_the_rest() -> None:
+            if self._steps > self._recorded:
+                tracer.send(self._step_losses()[:-1])
+
+        atexit.register(send_the_rest)
+        patches.before_exit.append(send_the_rest)
 
     def _loader_iterated(self, iterate: Call, loader: DataLoader[object], /) -> object:
         # The training loader is the one that was started last before the first step.
@@ -129,8 +146,7 @@ class Recorder:
     def _module_called(self, module: nn.Module, _: object) -> None:
         if torch.compiler.is_compiling() or get_worker_info() or next(module.parameters(), None) is None:
             return
-        if not self._began:
-            self._begin()
+        self._begin()
         if self._spec.derandomize:
             patches.derandomize_modules(module.modules())
         elif self._spec.watch_precision:
@@ -140,11 +156,13 @@ class Recorder:
 
     def _begin(self) -> None:
         """Trials start up side by side, and wait here: from the first call on, the guard times kernels."""
+        if self._began:
+            return
         self._began = True
         parameters = self._parameters()
         self._precisions |= _precisions(parameters, self._device)
         if self._spec.perturb:
-            _perturb(parameters)
+            _perturb(parameters, self._spec.perturb)
         if self._spec.derandomize:
             patches.derandomize_functions()
         self._send("ready")
@@ -161,9 +179,11 @@ class Recorder:
         roots = args[0] if args else kwargs["tensors"]
         for root in roots if isinstance(roots, list | tuple) else [roots]:
             if isinstance(root, Tensor):
-                self._losses[-1].append(_local(root).sum())
-        if self._steps < CHECKED_STEPS:
-            # Here and not at the step, by which time clipping may have made every norm the same.
+                self._losses[-1].append(local(root).sum())
+        # Here and not at the step, by which time clipping may have made every norm the same.
+        if self._tracer:
+            self._tracer.backward_ended()
+        elif self._steps < CHECKED_STEPS:
             self._norms = _gradient_norms(self._parameters())
         return result
 
@@ -172,12 +192,14 @@ class Recorder:
         if _guard_is_probing() or (self._has_losses and not self._losses[-1]):
             return
         self._has_losses = bool(self._losses[-1])
-        if not self._began:
-            self._begin()
+        self._begin()
         self._steps += 1
+        if self._tracer:
+            self._tracer.step_ended()
         if self._steps == 1:
             self._after_first_step()
-        if self._steps <= self._spec.warm_up or self._steps - self._recorded == self._spec.turn:
+        turn_ends = self._recorded + self._spec.turn if self._spec.turn else self._channel.limit
+        if self._steps <= self._spec.warm_up or self._steps == turn_ends:
             self._record()
         self._losses.append([])
 
@@ -189,11 +211,16 @@ class Recorder:
         facts.batches_per_step = max(1, len(self._losses[-1]))
         facts.length, facts.precisions = patches.job_length(), sorted(self._precisions)
 
+    def _step_losses(self) -> list[float]:
+        return [sum(map(float, step)) for step in self._losses]
+
     def _record(self) -> None:
         self._device.synchronize()
         seconds = time.perf_counter() - self._channel.resumed
         record: dict[str, object] = {"steps": self._steps, "seconds_per_step": seconds / len(self._losses)}
-        record["losses"] = [sum(map(float, step)) for step in self._losses]
+        record["losses"] = losses = self._step_losses()
+        if self._tracer:
+            self._tracer.send(losses)
         if self._steps <= CHECKED_STEPS:
             record["norms"] = self._norms or _gradient_norms(self._parameters())
             self._fingerprints.add(_random_fingerprint(self._device))
