@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PACKAGE := pyproject.toml CMakeLists.txt hyperacc_startup.pth $(wildcard csrc/*/*)
 # The tests start hundreds of processes, each of which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -10,13 +11,19 @@ setup: $(VENV)/.installed
 
 # Installing again rebuilds the C++ kernels. DeepSpeed gets a folder of its own, because Accelerate and
 # transformers would import it in every test.
-$(VENV)/.installed: pyproject.toml CMakeLists.txt hyperacc_startup.pth $(wildcard csrc/*/*)
+$(VENV)/.installed: $(PACKAGE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps --no-build-isolation --upgrade --target $(VENV)/deepspeed deepspeed
+	touch $@ $(VENV)/.demo
+
+# The demo needs neither the test tools nor the other examples' libraries.
+$(VENV)/.demo: $(PACKAGE)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[demo]"
 	touch $@
 
-demo: setup
+demo: $(VENV)/.demo
 	$(BIN)/python examples/lightning/train_llama.py
 
 test: setup

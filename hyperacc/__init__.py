@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from hyperacc import callbacks
-from hyperacc.errors import ConfigError, StrictError
+from hyperacc.errors import CheckpointError, ConfigError, StrictError
 from hyperacc.runtime.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from hyperacc.outcomes import Report
 
 __all__ = [
+    "CheckpointError",
     "ConfigError",
     "HyperAccCallback",
     "HyperAccPlugin",

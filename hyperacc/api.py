@@ -1,21 +1,25 @@
 """`optimize`, for plain loops."""
 
 import os
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
+from typing_extensions import Unpack
 
 from hyperacc import engine
 from hyperacc.hardware.devices import device_of, likely_device
 from hyperacc.options import resolve
+from hyperacc.options.keywords import Keywords
 from hyperacc.passes import Job, Phase
 
 Target = TypeVar("Target")
 
 
-def optimize(target: Target, *, config: str | os.PathLike[str] | None = None, **options: Any) -> Target:
+def optimize(
+    target: Target, *, config: str | os.PathLike[str] | None = None, **options: Unpack[Keywords]
+) -> Target:
     """Speed up a model or an optimizer in place and return it, or return a tuned copy of a DataLoader.
 
     Move a model to its device first. Optimizing a model also tunes the host. Everything stays in place

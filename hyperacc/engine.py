@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import gc
 import os
+import sys
 import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from hyperacc import compat, outcomes
-from hyperacc.diagnostics import control
-from hyperacc.errors import ConfigError, StrictError, summary
+from hyperacc.diagnostics import brief, control
+from hyperacc.errors import CheckpointError, ConfigError, StrictError, summary
 from hyperacc.options import Options
 from hyperacc.passes import Declined, Job, Pass, Phase, passes_of
 from hyperacc.runtime import ranks
@@ -113,6 +115,10 @@ class Engine:
             from hyperacc.guard import selftest
 
             selftest.run_expected()  # together, and before any forward pass
+        if phase is Phase.MODEL and self.options.any_enabled:
+            from hyperacc.passes.model import layers
+
+            layers.survey(target, self.report)
         if self._follows_loop and phase in (Phase.MODEL, Phase.OPTIMIZER):
             self.diagnostics.begin(job, self.report, target if phase is Phase.MODEL else None)
         return changed
@@ -235,9 +241,10 @@ class Engine:
             if compiled and applied.work.phase is Phase.MODEL and is_idle:
                 outcome.waiting, outcome.delegated = False, True
                 outcome.note("left to the compiler")
-        if not self.report.logged and ranks.current().rank == 0 and self.options.any_enabled:
-            self.report.logged = True
-            logger.info("HyperAcc report after the first step:\n%s", self.report)
+        for outcome in self.report.features.values():
+            outcome.step_ended()
+        if ranks.current().rank == 0 and self.options.any_enabled:
+            brief.after_first_step(self.report, self.options)
 
     def demand_effects(self) -> None:
         """Under `strict`, raise if a feature that is on has had its chance and done nothing."""
@@ -251,12 +258,21 @@ class Engine:
             self.report.write(self.options["report"], self.report.rank)
 
     def close(self) -> None:
-        """Write the report and take every edit back."""
+        """Write the report and take every edit back. Raises CheckpointError if one has been lost."""
+        try:
+            for applied in self._applied.values():
+                applied.work.finish()
+        finally:
+            self._close()
+
+    def _close(self) -> None:
         self.diagnostics.close()
         if self not in _live:
             return
         _live.remove(self)
         self.write_report()
+        if self.report.rank == 0:
+            brief.at_end(self.report, self.options)
         while self._applied:
             self._applied.popitem()[1].work.edits.undo()
         self._listening.clear()
@@ -352,14 +368,20 @@ def was_given(target: object) -> bool:
 
 
 def undo() -> None:
-    for engine in _live[::-1]:
-        engine.close()
-    control.undo()
+    with contextlib.ExitStack() as stack:  # the latest first, and all of them even if one raises
+        stack.callback(control.undo)
+        for engine in _live:
+            stack.callback(engine.close)
 
 
 @atexit.register
 def _finish() -> None:
-    for engine in _live[::-1]:
+    try:
         # Closing restores what outlives the process, such as the host's huge-page mode.
-        if engine._pid == os.getpid():
-            engine.close()
+        with contextlib.ExitStack() as stack:
+            for engine in (engine for engine in _live if engine._pid == os.getpid()):
+                stack.callback(engine.close)
+    except CheckpointError as error:
+        logger.error("%s", error)
+        sys.stdout.flush()
+        os._exit(1)  # nothing else changes the exit status by now

@@ -9,6 +9,10 @@ class StrictError(RuntimeError):
     """Raised under `strict=True` where hyperacc would have fallen back or done nothing."""
 
 
+class CheckpointError(OSError):
+    """`async_checkpoint` could not write a checkpoint in the background."""
+
+
 def summary(error: BaseException) -> str:
     """One line about an exception, for the report."""
     lines = str(error).strip().splitlines()

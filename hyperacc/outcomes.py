@@ -1,7 +1,9 @@
 """What each feature did, and the report that shows it."""
 
+import collections
 import json
 import textwrap
+import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,16 @@ from typing import Any
 from hyperacc.errors import StrictError
 from hyperacc.options import FEATURES, Options
 from hyperacc.runtime.files import write_atomically
-from hyperacc.runtime.log import logger
+from hyperacc.runtime.log import fallbacks, logger
 
 FORMAT_VERSION = 1
 STEP_PARTS = ("data", "forward", "backward", "optimizer", "gc", "other")
+#: Time that belongs to no step.
+VALIDATION, CHECKPOINT = "validation", "checkpoint"
 _MAX_REASONS = 12
+_WIDTH = 120
+_NO_STEP = "no step has run yet"
+_NO_CALL = "no step has called it: that code does not run, or runs compiled, traced or under a torch mode"
 
 
 @dataclass
@@ -39,6 +46,10 @@ class Outcome:
     reasons: list[str] = field(default_factory=list)
     #: Shown while there is no other reason.
     default_reason: str = "not enabled"
+    #: Why it is still pending.
+    waits_for: str = _NO_STEP
+    #: The classes that look like its targets but keep their own code, each with the reason.
+    left_alone: dict[str, str] = field(default_factory=dict)
     #: Extra keys of the JSON report.
     details: dict[str, Any] = field(default_factory=dict)
 
@@ -54,7 +65,13 @@ class Outcome:
 
     @property
     def reason(self) -> str:
-        return "; ".join(self.reasons) or self.default_reason
+        pending = [self.waits_for] if self.status == "pending" else []
+        return "; ".join(self.reasons + pending) or self.default_reason
+
+    def step_ended(self) -> None:
+        """The run's first step has ended."""
+        if self.waits_for == _NO_STEP:
+            self.waits_for = "it watches some steps before it acts" if self.watching else _NO_CALL
 
     def note(self, reason: str) -> None:
         if reason not in self.reasons and len(self.reasons) < _MAX_REASONS:
@@ -65,7 +82,7 @@ class Outcome:
         if reason not in self.reasons:
             self.reasons[_MAX_REASONS - 1 :] = []
             self.reasons.append(reason)
-            logger.warning("[%s] %s", self.name, reason)
+            fallbacks.warn(self.name, reason)
 
     def count(self, key: str, amount: float = 1) -> None:
         self.details[key] = self.details.get(key, 0) + amount
@@ -92,7 +109,18 @@ class Steps:
             "bottleneck": None,
             "straggler": None,
             "advice": [],
+            "samples_per_second": None,
+            "tokens_per_second": None,
+            "peak_memory_mb": None,
+            "validation_seconds": 0.0,
+            "checkpoint_seconds": 0.0,
+            "operators": [],
+            "untouched_share": None,
         }
+
+    def latest(self) -> dict[str, float]:
+        """The figures of the latest steps alone, for a chart."""
+        return {}
 
     def __str__(self) -> str:
         steps = self.to_dict()
@@ -100,7 +128,17 @@ class Steps:
             return ""
         shares = ", ".join(f"{part} {share:.0%}" for part, share in steps["shares"].items())
         head = f"Where the step goes ({steps['seconds'] * 1000:.1f} ms, mean of {steps['count']}): {shares}"
-        return "\n  ".join([head, *steps["advice"]])
+        return "\n  ".join([head, *filter(None, [_figures(steps), *steps["advice"]])])
+
+
+def _figures(steps: dict[str, Any]) -> str:
+    rates = [(steps[f"{unit}_per_second"], unit) for unit in ("samples", "tokens")]
+    found = [f"{rate:,.{0 if rate >= 100 else 2}f} {unit}/s" for rate, unit in rates if rate]
+    if steps["peak_memory_mb"]:
+        found.append(f"peak memory {steps['peak_memory_mb']:,.0f} MB")
+    pauses = {"validation": steps["validation_seconds"], "checkpoints": steps["checkpoint_seconds"]}
+    found += [f"{seconds:,.1f} s in {name}" for name, seconds in pauses.items() if seconds]
+    return ", ".join(found)
 
 
 class Report:
@@ -113,7 +151,11 @@ class Report:
         self.steps = Steps()
         #: The lines at which one step made the host wait for an accelerator, each with its count.
         self.synchronisations: list[dict[str, Any]] = []
-        self.logged = False
+        #: How many layers the models have of each class, by the features that could serve them.
+        self.layers: collections.Counter[tuple[str, tuple[str, ...]]] = collections.Counter()
+        self.surveyed: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        #: What the log has already said of this run.
+        self.logged: set[object] = set()
         #: None until this process has been given something to train.
         self.rank: int | None = None
 
@@ -140,16 +182,43 @@ class Report:
             "irreversible": list(self.irreversible),
             "steps": self.steps.to_dict(),
             "synchronisations": list(self.synchronisations),
+            "left_alone": self.left_alone(),
         }
+
+    def left_alone(self) -> list[dict[str, Any]]:
+        """The classes of layers that no kernel of ours has served, each with its count and the reason."""
+        near_misses = {
+            layer: f"{outcome.name}: {why}"
+            for outcome in self.features.values()
+            for layer, why in outcome.left_alone.items()
+        }
+        found: dict[str, dict[str, Any]] = {}
+        for (layer, features), count in self.layers.most_common():
+            if not any(self.features[name].status == "applied" for name in features):
+                idle = (
+                    f"{' and '.join(features)} did not act" if features else "hyperacc has no kernel for it"
+                )
+                found.setdefault(layer, {"layer": layer, "count": 0, "reason": near_misses.get(layer, idle)})
+                found[layer]["count"] += count
+        return sorted(found.values(), key=lambda entry: entry["layer"] not in near_misses)
+
+    def describe_left_alone(self) -> str:
+        return ", ".join(f"{entry['count']} {entry['layer']}" for entry in self.left_alone())
 
     def describe_synchronisations(self) -> list[str]:
         lines = [f"  {found['count']} x {found['line']}" for found in self.synchronisations]
         return ["In each step, the host waits for the device at:", *lines] if lines else []
 
     def __repr__(self) -> str:
+        return self.table()
+
+    def table(self, idle: bool = True) -> str:
+        """Without `idle`, it leaves out the features that are off or were skipped."""
         head = "{:<21} {:<9} {:<10} {:>7}  ".format
         lines = [head("feature", "status", "backend", "calls") + "reason"]
         for outcome in self.features.values():
+            if not idle and outcome.status in ("off", "skipped"):
+                continue
             figures = [
                 f"{key}={value}" if isinstance(value, int) else f"{key}={value:.4g}"
                 for key, value in outcome.details.items()
@@ -157,7 +226,9 @@ class Report:
             ]
             start = head(outcome.name, outcome.status, outcome.backend or "", outcome.calls or "")
             text = "; ".join([outcome.reason, *figures])
-            lines += textwrap.wrap(text, 120, initial_indent=start, subsequent_indent=" " * len(start))
+            lines += textwrap.wrap(text, _WIDTH, initial_indent=start, subsequent_indent=" " * len(start))
+        if layers := self.describe_left_alone():
+            lines += textwrap.wrap(f"left alone: {layers}", _WIDTH, subsequent_indent="  ")
         lines += [f"cannot be undone: {item}" for item in self.irreversible]
         return "\n".join(lines + str(self.steps).splitlines() + self.describe_synchronisations())
 
@@ -184,4 +255,4 @@ def current() -> Report:
 def begin() -> None:
     """The engine calls this when a run starts, and hands the report to whatever fills it."""
     global _current
-    _current = Report()
+    _current, fallbacks.count = Report(), 0

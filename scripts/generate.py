@@ -1,5 +1,5 @@
-"""Writes what follows from the table of options: the reference in docs/options.md, and what `hyperacc.ops`
-exports. Run it with `make generate`.
+"""Writes what follows from the table of options: the reference in docs/options.md, the typed keywords, and
+what `hyperacc.ops` exports. Run it with `make generate`.
 """
 
 from __future__ import annotations
@@ -8,10 +8,12 @@ import ast
 from pathlib import Path
 
 from hyperacc.options.kinds import Setting
-from hyperacc.options.table import FEATURES, MASTERS, SETTINGS
+from hyperacc.options.sections import SECTIONS
+from hyperacc.options.table import FEATURES, MASTERS, OPTIONS, SETTINGS
 
 ROOT = Path(__file__).parents[1]
 MARKER = "<!-- `make generate` writes the rest of this page from hyperacc/options/table.py. -->"
+KEYWORDS = "# `make generate` writes the rest of this file from table.py.\n"
 BEGIN, END = "# `make generate` writes this from each feature's `__all__`.\n", "# End of what it writes.\n"
 
 
@@ -52,6 +54,22 @@ def options_page(page: str) -> str:
     return page.split(MARKER)[0] + MARKER + "\n\n" + "\n".join(tables)
 
 
+def keywords_module(source: str) -> str:
+    """The source with everything after the marker written anew."""
+
+    def typed_dict(name: str, section: str) -> str:
+        lines = [f"\n\nclass {name}(TypedDict, total=False):"]
+        for option in OPTIONS.values():
+            home, _, key = option.name.rpartition(".")
+            if home == section:
+                lines.append(f"    {key}: {option.kind.annotation} | None")
+        return "\n".join(lines) + "\n"
+
+    sections = "".join(typed_dict(section.title(), section) for section in SECTIONS)
+    nested = "".join(f"    {section}: {section.title()} | None\n" for section in SECTIONS)
+    return source.split(KEYWORDS)[0] + KEYWORDS + sections + typed_dict("Keywords", "") + nested
+
+
 def _exports(module: str) -> list[str]:
     """A feature's `__all__`. Importing it would run the very file that is being written."""
     source = ROOT.joinpath(*module.split("."), "__init__.py").read_text()
@@ -71,7 +89,11 @@ def ops_package(source: str) -> str:
     return "".join([before, BEGIN, *imports, "\n__all__ = [\n", *listed, "]\n", END, after])
 
 
-GENERATED = {ROOT / "docs/options.md": options_page, ROOT / "hyperacc/ops/__init__.py": ops_package}
+GENERATED = {
+    ROOT / "docs/options.md": options_page,
+    ROOT / "hyperacc/ops/__init__.py": ops_package,
+    ROOT / "hyperacc/options/keywords.py": keywords_module,
+}
 
 if __name__ == "__main__":
     for file, render in GENERATED.items():

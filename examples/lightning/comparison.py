@@ -52,7 +52,7 @@ def train(build, arguments, accelerated):
         peak = torch.cuda.max_memory_allocated()
     ends = log.ends[WARM_UP - 1 :]
     seconds = statistics.median(b - a for a, b in itertools.pairwise(ends))
-    return seconds, peak, log.losses, str(hyperacc.report())
+    return seconds, peak, log.losses, hyperacc.report().table(idle=False)
 
 
 def compare(build, arguments):

@@ -8,12 +8,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import nn
+from typing_extensions import Unpack
 
 from hyperacc import engine
+from hyperacc.callbacks import trainer
 from hyperacc.compat.accelerate import is_prepared
 from hyperacc.diagnostics.control import as_pause
+from hyperacc.diagnostics.metrics import metrics
 from hyperacc.hardware.devices import adapter
 from hyperacc.options import Options, resolve
+from hyperacc.options.keywords import Keywords
+from hyperacc.outcomes import CHECKPOINT
 from hyperacc.passes import Job, Phase, vetoes_under
 from hyperacc.runtime import ranks
 from hyperacc.runtime.edits import Edits, Shared
@@ -24,6 +29,7 @@ AnyAccelerator = TypeVar("AnyAccelerator")
 _KNOWN = ("NO", "FSDP", "MULTI_")
 
 _attached: weakref.WeakKeyDictionary[Any, HyperAccPlugin] = weakref.WeakKeyDictionary()
+_has_logged: weakref.WeakSet[Any] = weakref.WeakSet()
 #: Plugins for every Accelerator. The last one acts, and one that a flag added stands first.
 _installed: list[HyperAccPlugin] = []
 
@@ -34,7 +40,7 @@ class HyperAccPlugin:
     `config` is a YAML or TOML file, and every option can be given as a keyword.
     """
 
-    def __init__(self, config: str | os.PathLike[str] | None = None, **options: Any) -> None:
+    def __init__(self, config: str | os.PathLike[str] | None = None, **options: Unpack[Keywords]) -> None:
         self._engine = engine.Engine(resolve(options, config))
         self._engine.diagnostics.prepare()  # an Accelerator makes the process group as it is made
 
@@ -75,6 +81,9 @@ class HyperAccPlugin:
             self._engine.run(phase, target, job)
         elif not self._engine.was_given(target):
             self._engine.take_model(target, job)
+            # After the passes, so that the wait for a background write counts as saving too.
+            _pauses.acquire(self._engine.diagnostics.edits)
+            trainer.follow(self.options, self._engine.diagnostics.edits)
         return target
 
 
@@ -130,8 +139,19 @@ def _prepare(original: Call, accelerator: Any, /, *args: Any, **kwargs: Any) -> 
     return original(accelerator, *args, **kwargs)
 
 
+def _log(original: Call, accelerator: Any, /, values: Any, *args: Any, **kwargs: Any) -> Any:
+    # Within the script's own calls, because some trackers drop whatever comes with a step that is past.
+    if (plugin := _plugin_for(accelerator)) and plugin.options["log_metrics"]:
+        _has_logged.add(accelerator)
+        values = {**values, **metrics(plugin._engine.report)}
+    return original(accelerator, values, *args, **kwargs)
+
+
 def _end_training(original: Call, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
     if plugin := _plugin_for(accelerator):
+        loop = plugin._engine.diagnostics.loop
+        if plugin.options["log_metrics"] and loop and accelerator not in _has_logged:
+            accelerator.log({}, step=loop.step)
         plugin._engine.write_report()
     return original(accelerator, *args, **kwargs)
 
@@ -143,9 +163,13 @@ def _install(edits: Edits) -> None:
     edits.wrap(cls, "prepare_model", _before(Phase.MODEL, "model"))
     edits.wrap(cls, "prepare_optimizer", _before(Phase.OPTIMIZER, "optimizer"))
     edits.wrap(cls, "prepare_data_loader", _before(Phase.LOADER, "data_loader"))
+    edits.wrap(cls, "log", _log)
     edits.wrap(cls, "end_training", _end_training)
+
+
+def _time_saving(edits: Edits) -> None:
     for name in ("save_state", "save_model"):
-        edits.wrap(cls, name, as_pause)
+        edits.wrap(_accelerator_class(), name, as_pause(CHECKPOINT))
 
 
-_patch = Shared(_install)
+_patch, _pauses = Shared(_install), Shared(_time_saving)

@@ -7,13 +7,20 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from typing_extensions import Unpack
+
 from hyperacc.callbacks import flavours
 from hyperacc.compat.lightning import LAYER_SYNC
 from hyperacc.diagnostics.control import as_pause
+from hyperacc.diagnostics.metrics import metrics
 from hyperacc.engine import PROCESS, Engine
+from hyperacc.errors import CheckpointError
 from hyperacc.hardware.devices import adapter
 from hyperacc.options import Options, resolve
+from hyperacc.options.keywords import Keywords
+from hyperacc.outcomes import CHECKPOINT, VALIDATION
 from hyperacc.passes import Job, Phase, vetoes_under
+from hyperacc.runtime.log import logger
 from hyperacc.runtime.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -66,13 +73,15 @@ class HyperAccCallback(_Callback):
 
     precedence = BY_USER
 
-    def __init__(self, config: str | os.PathLike[str] | None = None, **options: Any) -> None:
+    def __init__(self, config: str | os.PathLike[str] | None = None, **options: Unpack[Keywords]) -> None:
         self._use(resolve(options, config))
 
     def _use(self, options: Options) -> None:
         self.options = options
         self._engine = Engine(options)
         self._running = False
+        self._batch_size: int | None = None
+        self._logged_step = 0
         self._engine.diagnostics.prepare()  # Lightning makes the process group before it calls any callback
 
     def __getstate__(self) -> dict[str, Any]:
@@ -144,23 +153,44 @@ class HyperAccCallback(_Callback):
             # Every training batch comes through this class, whatever kind of iterable made it.
             for combined in flavours.classes("utilities", "CombinedLoader"):
                 loop.time_loading(combined, engine.edits)
-            engine.edits.wrap(trainer, "save_checkpoint", as_pause)
+            engine.edits.wrap(trainer, "save_checkpoint", as_pause(CHECKPOINT))
 
-    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_epoch_start(self, trainer: Any, pl_module: nn.Module) -> None:
+        self._batch_size = getattr(trainer.train_dataloader, "batch_size", None)
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: nn.Module, batch: Any, *args: Any, **kwargs: Any
+    ) -> None:
         if loop := self._loop:
-            loop.batch_begins()
+            loop.batch_begins(batch, self._batch_size)
 
     def on_validation_start(self, *args: Any) -> None:
         if loop := self._loop:
-            loop.pause(True)
+            loop.pause(VALIDATION)
 
     def on_validation_end(self, *args: Any) -> None:
         if loop := self._loop:
-            loop.pause(False)
+            loop.pause(None)
 
-    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if self._running:
             self._engine.batch_ended()
+            if (
+                self.options["log_metrics"]
+                and trainer.global_step % (trainer.log_every_n_steps or math.inf) == 0
+            ):
+                self._log_metrics(trainer)
+
+    def on_train_end(self, trainer: Any, pl_module: nn.Module) -> None:
+        if self._running and self.options["log_metrics"]:
+            self._log_metrics(trainer)
+
+    def _log_metrics(self, trainer: Any) -> None:
+        """Straight to the loggers. `self.log` would also put them into `callback_metrics`."""
+        if trainer.global_step != self._logged_step and (figures := metrics(self._engine.report)):
+            self._logged_step = trainer.global_step
+            for each in trainer.loggers:
+                each.log_metrics(figures, step=trainer.global_step - 1)  # as Lightning numbers its own
 
     def on_validation_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if loop := self._loop:
@@ -180,7 +210,10 @@ class HyperAccCallback(_Callback):
     def on_exception(self, trainer: Any, pl_module: nn.Module, exception: BaseException) -> None:
         if loop := self._loop:
             loop.failed(exception)
-        self._stop()
+        try:
+            self._stop()
+        except CheckpointError as error:  # it must not take the place of the job's own exception
+            logger.error("%s", error)
 
     def _stop(self) -> None:
         self._running = False

@@ -4,13 +4,17 @@ import functools
 import inspect
 import os
 from abc import ABCMeta
+from datetime import timedelta
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
+from typing_extensions import Unpack
 
 from hyperacc.callbacks import flavours
 from hyperacc.callbacks.lightning import BY_STRATEGY, AddedCallback
 from hyperacc.options import resolve
+from hyperacc.options.keywords import Keywords
+from hyperacc.runtime.imports import when_imported
 
 
 class _AnyDDPStrategy(flavours.Flavourless, metaclass=ABCMeta):
@@ -18,6 +22,22 @@ class _AnyDDPStrategy(flavours.Flavourless, metaclass=ABCMeta):
 
 
 flavours.inherit(_AnyDDPStrategy, "strategies", "DDPStrategy")
+
+
+class _Keywords(Keywords, total=False):
+    """With the usual arguments of `DDPStrategy` and of DDP. It takes their others too."""
+
+    process_group_backend: str | None
+    timeout: timedelta | None
+    start_method: str
+    ddp_comm_state: Any
+    ddp_comm_hook: Any
+    ddp_comm_wrapper: Any
+    broadcast_buffers: bool
+    bucket_cap_mb: int | None
+    find_unused_parameters: bool
+    gradient_as_bucket_view: bool
+    static_graph: bool
 
 
 def _ddp_arguments() -> set[str]:
@@ -43,13 +63,17 @@ class HyperAccStrategy:
 
     _plain: type
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    # `LightningCLI` reads this signature, and not that of `__init__`.
+    def __new__(
+        cls, *args: Any, config: str | os.PathLike[str] | None = None, **options: Unpack[_Keywords]
+    ) -> Any:
         # Until a Trainer takes the instance, it belongs to either package.
         return _rebuild(vars(cls).get("_plain", cls), (_AnyDDPStrategy,))
 
-    def __init__(self, config: str | os.PathLike[str] | None = None, **options: Any) -> None:
-        ddp = {name: options.pop(name) for name in _ddp_arguments() & options.keys()}
-        self.options = resolve(options, config)
+    def __init__(self, config: str | os.PathLike[str] | None = None, **options: Unpack[_Keywords]) -> None:
+        ours: dict[str, Any] = dict(options)
+        ddp = {name: ours.pop(name) for name in _ddp_arguments() & ours.keys()}
+        self.options = resolve(ours, config)
         if self.options.any_enabled:
             ddp.setdefault("gradient_as_bucket_view", True)
         super().__init__(**ddp)
@@ -72,3 +96,8 @@ class HyperAccStrategy:
         callbacks = model.trainer.callbacks
         if BY_STRATEGY not in [known.precedence for known in callbacks if isinstance(known, AddedCallback)]:
             callbacks.insert(0, AddedCallback(self.options, BY_STRATEGY))
+
+
+# `LightningCLI` takes only a subclass of `Strategy`, and this class gets its bases with each instance.
+for _package in flavours.PACKAGES:
+    when_imported(f"{_package}.strategies", lambda module: module.Strategy.register(HyperAccStrategy))

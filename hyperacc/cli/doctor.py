@@ -1,4 +1,4 @@
-"""Show versions, hardware, limits, the CPU plan and each effective option with its source."""
+"""Show the hardware and what it is fast at, a verdict, versions, limits, and the options that are set."""
 
 import argparse
 import importlib.metadata
@@ -8,10 +8,12 @@ from typing import Any
 
 from hyperacc import __version__
 from hyperacc.errors import summary
-from hyperacc.options import resolve
+from hyperacc.options import Options, is_disabled, resolve
+from hyperacc.options.resolve import DISABLE
 from hyperacc.runtime import startup_hook
 
 _PACKAGES = ("torch", "triton", "torch_npu", "lightning", "pytorch-lightning", "accelerate", "transformers")
+_FORMATS = ("float32", "bfloat16", "float16")
 
 
 def count(text: str) -> int:
@@ -24,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--config", metavar="FILE", help="a YAML or TOML file of options")
     add("--json", action="store_true", help="print JSON, for a bug report")
+    add("--all", action="store_true", help="list every option, and not only those that are set")
     add("--ranks", type=count, help="ranks on this host to plan for (default: one per device)")
 
 
@@ -37,6 +40,13 @@ def _versions() -> dict[str, str | None]:
     return found
 
 
+def _speeds() -> dict[str, float]:
+    """GFLOP/s of torch's matrix product."""
+    from hyperacc.hardware import devices, precision
+
+    return {name: round(precision.gflops(name, devices.likely_device()), 1) for name in _FORMATS}
+
+
 def _hardware() -> dict[str, object]:
     import torch
 
@@ -44,6 +54,7 @@ def _hardware() -> dict[str, object]:
 
     device = devices.likely_device()
     return {
+        "cpu": topology.cpu_model(),
         "system": platform.platform(),
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "numa_nodes": {node: topology.format_cpus(cpus) for node, cpus in topology.nodes().items()},
@@ -61,6 +72,7 @@ def _kernels() -> dict[str, object]:
         "cpu": f"C++ ({native.describe()})" if native.available() else f"reference: {native.describe()}",
         "gpu": "triton" if devices.has_triton() else "reference: Triton is not installed",
         "startup_hook": startup_hook.find(),
+        "startup_hook_runs": startup_hook.runs(),
     }
 
 
@@ -93,11 +105,54 @@ def _cpu_plan(ranks: int | None) -> dict[str, str]:
     return {f"rank {rank}": topology.format_cpus(cpus) for rank, cpus in enumerate(shares)}
 
 
+def _fast_at(speeds: dict[str, Any]) -> str:
+    if "error" in speeds:
+        return "unknown"
+    base, others = speeds["float32"], []
+    for name in _FORMATS[1:]:
+        ratio = max(speeds[name], 0.1) / base
+        others.append(f"{name} is {max(ratio, 1 / ratio):.1f}x as {'fast' if ratio >= 1 else 'slow'}")
+    fastest = max(speeds, key=speeds.__getitem__)
+    return f"{fastest}. float32 products reach {base:,.0f} GFLOP/s; {', '.join(others)}"
+
+
+def _verdict(facts: dict[str, Any], options: Options) -> str:
+    problems = [f"{section}: {found['error']}" for section, found in facts.items() if "error" in found]
+    kernels, accelerators = facts["kernels"], facts["hardware"].get("devices")
+    if is_disabled():
+        problems.append(f"{DISABLE} turns everything off")
+    if (backend := kernels.get("gpu" if accelerators else "cpu", "")).startswith("reference"):
+        problems.append(f"the kernels are missing, and operators run on their {backend}")
+    if "error" not in kernels and not kernels["startup_hook"]:
+        problems.append("the start-up hook is missing, so the launchers cannot reach a job. Install it again")
+    elif kernels.get("startup_hook_runs") is False:
+        problems.append(
+            "Python does not run the start-up hook, so use `hyperacc run`, not `accelerate --config`"
+        )
+    if options.warnings:
+        problems.append("an option is misspelled, as the last lines show")
+    if problems:
+        return f"needs attention: {'; '.join(problems)}"
+    return "ready. `hyperacc verify -- COMMAND` measures what it does for your job"
+
+
+def _opening(facts: dict[str, Any], options: Options) -> dict[str, str]:
+    from hyperacc.hardware import limits, topology
+
+    opening = {"cpu": f"{topology.cpu_model()}, {len(limits.allowed_cpus())} available"}
+    if accelerators := facts["hardware"].get("devices"):
+        opening["devices"] = ", ".join(
+            f"{accelerators.count(name)} x {name}" for name in dict.fromkeys(accelerators)
+        )
+    return opening | {"fast_at": _fast_at(facts["gflops"]), "verdict": _verdict(facts, options)}
+
+
 def main(arguments: argparse.Namespace) -> int:
     options = resolve(config=arguments.config)
     sections = {
         "versions": _versions,
         "hardware": _hardware,
+        "gflops": _speeds,
         "kernels": _kernels,
         "limits": _limits,
         "cpu_plan": lambda: _cpu_plan(arguments.ranks),
@@ -108,16 +163,26 @@ def main(arguments: argparse.Namespace) -> int:
             facts[name] = gather()
         except Exception as error:  # a broken install is when this command is needed most
             facts[name] = {"error": summary(error)}
+    opening = _opening(facts, options)
     if arguments.json:
         chosen = {
             name: {"value": value, "source": options.sources[name]} for name, value in options.values.items()
         }
-        print(json.dumps(facts | {"options": chosen, "warnings": options.warnings}, indent=2))
+        print(
+            json.dumps(
+                {"summary": opening} | facts | {"options": chosen, "warnings": options.warnings}, indent=2
+            )
+        )
         return 0
     facts["options"] = {
         name: f"{'unset' if value is None else value!s:<18} {options.sources[name]}"
         for name, value in options.values.items()
-    }
+        if arguments.all or options.was_set(name)
+    } or {"all at their defaults": "--all lists them"}
+    for name, text in opening.items():
+        print(f"{name.replace('_', ' '):<9}{text}")
+    print()
+    del facts["gflops"]
     for section, entries in facts.items():
         print(section.replace("_", " "))
         for name, value in entries.items():

@@ -1,22 +1,33 @@
-"""Adds up the steps' parts in constant memory, finds the rank that others wait for, and gives advice."""
+"""Adds up the steps' parts in constant memory, and finds the rank that others wait for."""
 
 from __future__ import annotations
 
+import copy
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from statistics import median, median_low
+from time import monotonic
 from typing import Any, NamedTuple
 
 from hyperacc.compat.torch.distributed import default_store
+from hyperacc.diagnostics.advice import Evidence, advice
+from hyperacc.diagnostics.costs import Costs
+from hyperacc.diagnostics.operators import COMPILED
+from hyperacc.diagnostics.training_loop import Loop
 from hyperacc.errors import summary
+from hyperacc.hardware import limits
 from hyperacc.options import Options
 from hyperacc.outcomes import STEP_PARTS, Report, Steps
+from hyperacc.passes import Job
+from hyperacc.passes.dataloader import rank_cpus
 from hyperacc.runtime import ranks
 from hyperacc.runtime.log import logger
 
 #: A step is judged against the others of its block.
 _BLOCK = 64
-_PROFILE = "profiling.enable_profiling=true shows the operators"
+#: The steps that a logged figure is the mean of.
+_RECENT = 32
+_MOST_OPERATORS = 10
 _STORE_KEY = "hyperacc/steps/"
 _EXCHANGE_PERIOD = 512
 #: A rank straggles if it is behind the typical other rank by this share of the step.
@@ -35,9 +46,16 @@ class Step(NamedTuple):
     gc: float = 0.0
     other: float = 0.0
     batches: int = 0
+    backwards: int = 0
+    samples: int = 0
+    tokens: int = 0
 
     def parts(self) -> dict[str, float]:
         return {part: getattr(self, part) for part in STEP_PARTS}
+
+
+def _sum(steps: list[Step]) -> Step:
+    return Step(*(sum(column) for column in zip(*steps, strict=True)))
 
 
 def _usual(block: list[Step]) -> list[Step]:
@@ -63,14 +81,22 @@ def _usual(block: list[Step]) -> list[Step]:
 
 
 class Breakdown(Steps):
-    def __init__(self, options: Options, report: Report, catch_up: Callable[[], None]) -> None:
+    def __init__(
+        self, options: Options, report: Report, job: Job, loop: Loop, catch_up: Callable[[], None]
+    ) -> None:
         #: Adds the steps that are still queued.
         self._catch_up = catch_up
         self._options, self._features = options, report.features
+        self._job, self._loop, self.costs = job, loop, Costs()
         self._count, self._sums = 0, Step()
         self._block: list[Step] = []
         #: A rank, and the part in which it loses most.
         self.straggler: tuple[int, str] | None = None
+        self._final: tuple[dict[str, Any], dict[str, float]] | None = None
+        self.start_measuring()
+
+    def start_measuring(self) -> None:
+        self._cpu_at_start = monotonic(), limits.cpu_seconds()
 
     def add(self, step: Step) -> None:
         self._block.append(step)
@@ -81,57 +107,87 @@ class Breakdown(Steps):
 
     def _totals_with(self, block: list[Step]) -> tuple[int, Step]:
         kept = _usual(block)
-        sums = [sum(column) for column in zip(self._sums, *kept, strict=True)]
-        return self._count + len(kept), Step(*sums)
+        return self._count + len(kept), _sum([self._sums, *kept])
 
     def totals(self) -> tuple[int, Step]:
         """How many steps count, and their sum."""
         self._catch_up()
         return self._totals_with(self._block)
 
-    def to_dict(self) -> dict[str, Any]:
-        count, sums = self.totals()
-        if not (total := sum(sums.parts().values())):
-            return super().to_dict()
-        shares = {name: seconds / total for name, seconds in sums.parts().items()}
-        bottleneck = max(shares, key=shares.__getitem__)
+    def _rates(self, count: int, sums: Step) -> dict[str, Any]:
+        total = sum(sums.parts().values())
+        # Without a loader, each backward pass is taken to have had a batch like the one that was looked at.
+        seen = (sums.samples, sums.tokens) if sums.batches else [n * sums.backwards for n in self.costs.batch]
         return {
-            "count": count,
             "seconds": total / count,
-            "shares": shares,
-            "bottleneck": bottleneck,
-            "straggler": self.straggler[0] if self.straggler else None,
-            "advice": list(self._advice(shares, bottleneck, sums.batches > 0)),
+            "shares": {name: seconds / total for name, seconds in sums.parts().items()},
+            "samples_per_second": seen[0] / total or None,
+            "tokens_per_second": seen[1] / total or None,
         }
 
-    def _advice(self, shares: dict[str, float], bottleneck: str, saw_loader: bool) -> Iterator[str]:
-        def unused(feature: str) -> bool:
-            return self._features[feature].status in ("off", "skipped")
+    def _whole_run(self) -> dict[str, Any]:
+        pauses = {f"{kind}_seconds": seconds for kind, seconds in self._loop.pauses.items()}
+        return {"peak_memory_mb": self._loop.device.peak_bytes() / 2**20, **pauses}
 
-        if self.straggler:
-            rank, part = self.straggler
-            yield (
-                f"The other ranks wait for rank {rank}, which takes longer in `{part}`. Check its data and "
-                f"its host, or profile it with profiling.profile_ranks=[{rank}]."
-            )
-        if shares["data"] >= 0.1:
-            tuner = self._features["dataloader"]
-            verdict = f" (dataloader: {tuner.reason})" if tuner.enabled else ", or set dataloader=True"
-            yield f"{shares['data']:.0%} of the step waits for data. Raise dataloader_workers{verdict}."
-        if shares["gc"] >= 0.03:
-            remedy = "Set gc=True" if unused("gc") else f"Raise gc_gen0 above {self._options['gc_gen0']}"
-            yield f"{shares['gc']:.0%} of the step collects garbage. {remedy}."
-        if shares["optimizer"] >= 0.15 and self._features["optimizer"].status == "off":
-            yield f"{shares['optimizer']:.0%} of the step is the optimizer. Set optimizer=True."
-        if shares["other"] >= 0.25:
-            yield f"{shares['other']:.0%} of the step is other work, such as logging; {_PROFILE}."
-        if bottleneck in ("forward", "backward") and not self.straggler:
-            remedy = (
-                "Try compile=True" if unused("compile") else "Try compile_mode=max-autotune-no-cudagraphs"
-            )
-            yield f"The model takes most of the step. {remedy}; {_PROFILE}."
-        if not saw_loader:
-            yield "No DataLoader was seen, so any time spent on making batches counts as forward."
+    def latest(self) -> dict[str, float]:
+        if self._final:
+            return self._final[1]
+        self._catch_up()
+        recent = _usual(self._block[-_RECENT:])
+        figures = self._whole_run()
+        if sum((sums := _sum(recent)).parts().values()):
+            figures |= self._rates(len(recent), sums)
+            figures["step_seconds"] = figures.pop("seconds")
+            figures |= {f"share_{part}": share for part, share in figures.pop("shares").items()}
+        return {name: value for name, value in figures.items() if value is not None}
+
+    def to_dict(self) -> dict[str, Any]:
+        if self._final:
+            return copy.deepcopy(self._final[0])
+        count, sums = self.totals()
+        steps = super().to_dict() | self._whole_run()
+        if not sum(sums.parts().values()):
+            return steps
+        steps |= self._rates(count, sums) | {"count": count}
+        steps["bottleneck"] = max(steps["shares"], key=steps["shares"].get)
+        steps["straggler"] = self.straggler[0] if self.straggler else None
+        steps |= self._operators(steps["shares"]["forward"] + steps["shares"]["backward"])
+        began, used = self._cpu_at_start
+        evidence = Evidence(
+            steps,
+            self._options,
+            self._features,
+            self._loop.device,
+            self.costs,
+            self.straggler,
+            batches=sums.batches / count,
+            backwards=sums.backwards / count,
+            cpus=rank_cpus(self._job),
+            busy=(limits.cpu_seconds() - used) / (monotonic() - began),
+        )
+        return steps | {"advice": advice(evidence)}
+
+    def _operators(self, in_model: float) -> dict[str, Any]:
+        """As shares of the whole step."""
+        if not ((measured := self.costs.operators) and measured.total):
+            return {}
+        ranked = sorted(measured.seconds.items(), key=lambda item: -item[1])[:_MOST_OPERATORS]
+        we_compile = self._features["compile"].status == "applied"
+
+        def is_ours(name: str, has_our_kernel: bool) -> bool:
+            return has_our_kernel or (name == COMPILED and we_compile)
+
+        return {
+            "operators": [
+                {"name": key[0], "share": in_model * seconds / measured.total, "ours": is_ours(*key)}
+                for key, seconds in ranked
+            ],
+            "untouched_share": in_model * measured.share(lambda *key: not is_ours(*key)),
+        }
+
+    def finish(self) -> None:
+        """What the process does after the run is not in its figures."""
+        self._final = self.to_dict(), self.latest()
 
 
 def find_straggler(means: list[dict[str, float]]) -> tuple[int, str] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import importlib.metadata
 import os
 import re
@@ -54,15 +55,15 @@ def _watch_loop(edits: Edits) -> Loop:
 _shared_loop = Shared(_watch_loop)
 
 
-def as_pause(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For `Edits.wrap`: the call's time belongs to no step."""
-    if (loop := _shared_loop.installed) is None or loop.paused:
-        return original(*args, **kwargs)
-    loop.pause(True)
-    try:
-        return original(*args, **kwargs)
-    finally:
-        loop.pause(False)
+def as_pause(kind: str) -> Callable[..., Any]:
+    """For `Edits.wrap`: the call's time is validation's or a checkpoint's, and belongs to no step."""
+
+    def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        loop = _shared_loop.installed
+        with loop.pausing(kind) if loop else contextlib.nullcontext():
+            return original(*args, **kwargs)
+
+    return around
 
 
 @atexit.register
@@ -76,7 +77,8 @@ class Diagnostics:
 
     def __init__(self, options: Options) -> None:
         self._options, self._records = options, recorder_entries(options.values) > 0
-        self._edits = Edits()
+        #: Undone before the passes are.
+        self.edits = Edits()
         self._joined: Loop | None = None
         #: Those that have stopped stay here, so that they are not started again.
         self._started: list[type[Instrument]] = []
@@ -95,18 +97,18 @@ class Diagnostics:
             if options[switch]:
                 folders.make(options, key)
         dumps = folders.make(options, folders.DUMPS) if self._records else None
-        self._edits.append(_prepared, self)
+        self.edits.append(_prepared, self)
 
         def set_variables(_: object = None) -> None:
-            collectives.preset(options, self._edits)
+            collectives.preset(options, self.edits)
             if dumps:
-                _set_recorder_variables(options, dumps, self._edits)
+                _set_recorder_variables(options, dumps, self.edits)
 
         set_variables()
         if "torch_npu" not in sys.modules:  # only it knows the product for certain
-            self._edits.on_undo(when_imported("torch_npu", set_variables))
+            self.edits.on_undo(when_imported("torch_npu", set_variables))
         if self._records or options["comm.init_timeout_seconds"]:
-            _watch_group_creation(options, self.start_flight_recorder, self._edits)
+            _watch_group_creation(options, self.start_flight_recorder, self.edits)
 
     def start_flight_recorder(self) -> None:
         """It starts before the others, because it has to see hangs before the first step too."""
@@ -148,10 +150,10 @@ class Diagnostics:
             from hyperacc.diagnostics.memory import CpuSnapshots, Snapshots
 
             self._start(CpuSnapshots(options, loop) if loop.device.is_host else Snapshots(options, loop))
-        if options["step_times"]:
+        if options["step_times"] or options["log_metrics"]:
             from hyperacc.diagnostics.steptimes import StepTimes
 
-            self._start(StepTimes(options, loop, report))
+            self._start(StepTimes(options, loop, report, job))
             if not loop.device.is_host:
                 from hyperacc.diagnostics.synchronisations import Synchronisations
 
@@ -175,22 +177,22 @@ class Diagnostics:
 
     def _join_loop(self) -> Loop:
         if self._joined is None:
-            self._joined = _shared_loop.acquire(self._edits)
+            self._joined = _shared_loop.acquire(self.edits)
         return self._joined
 
     def _start(self, instrument: Instrument) -> None:
         kind, loop = type(instrument), instrument.loop
         if kind in self._started or kind in map(type, loop.instruments):
             return
-        self._edits.append(self._started, kind)
+        self.edits.append(self._started, kind)
         if reason := compat.missing(kind.name):
             logger.warning("[%s] Not started, because %s", kind.name, reason)
         else:
-            self._edits.on_undo(instrument.edits.undo)
+            self.edits.on_undo(instrument.edits.undo)
             loop.add(instrument)
 
     def close(self) -> None:
-        self._edits.undo()
+        self.edits.undo()
         self._joined = None
 
 

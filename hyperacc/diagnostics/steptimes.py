@@ -2,21 +2,24 @@
 
 import collections
 import itertools
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import Any
 
+from hyperacc.diagnostics import operators
 from hyperacc.diagnostics.breakdown import Breakdown, Exchange, Step
+from hyperacc.diagnostics.costs import Costs, Look
+from hyperacc.diagnostics.profiler import Profiler
 from hyperacc.diagnostics.training_loop import GC, PAUSE, Instrument, Loop
 from hyperacc.options import Options
 from hyperacc.outcomes import STEP_PARTS, Report
-from hyperacc.runtime import ranks
+from hyperacc.passes import Job
 from hyperacc.runtime.gc_timer import time_collections
-from hyperacc.runtime.log import logger
 
 _WARM_UP = 2
 #: A step with more marks than this is an evaluation that never ends, or the like.
 _MAX_MARKS = 4096
-_WORTH_LOGGING = 10
+#: After these steps the next batch is looked at, until a look succeeds. Earlier ones prove their kernels.
+_LOOKS = (3, 5, 7, 9, 12, 16, 24, 48, 96)
 #: A step leaves the caches cold, so adding up this many at once is several times cheaper.
 _BLOCK = 32
 #: Watching a step costs about 0.1 ms. After `_EVERY_STEP` steps, shorter ones than this are only sampled.
@@ -29,16 +32,18 @@ Mark = tuple[str, Any, float]
 class StepTimes(Instrument):
     name = "step_times"
 
-    def __init__(self, options: Options, loop: Loop, report: Report) -> None:
+    def __init__(self, options: Options, loop: Loop, report: Report, job: Job) -> None:
         super().__init__(options, loop)
-        self._report = report
+        self._report, self._job = report, job
 
     def start(self) -> None:
-        self._breakdown = Breakdown(self.options, self._report, self._add_finished)
+        self._breakdown = Breakdown(self.options, self._report, self._job, self.loop, self._add_finished)
+        self._look: Look | None = None
+        self._has_looked, self._step_began = False, monotonic()
         self._exchange = Exchange(self._breakdown)
         self._marks: list[Mark] = []
-        #: Steps whose last event the device has not reached yet, each with its number of batches.
-        self._queued: collections.deque[tuple[list[Mark], int]] = collections.deque(maxlen=64)
+        #: Steps whose last event the device has not reached yet, each with its counts.
+        self._queued: collections.deque[tuple[list[Mark], dict[str, int]]] = collections.deque(maxlen=64)
         self._seen, self._is_measured = 0, False
         self._gc_seconds = self._block_began = 0.0
         #: torch's module for the device, where its events are the clock.
@@ -67,15 +72,38 @@ class StepTimes(Instrument):
 
     def step_ended(self) -> None:
         self._seen += 1
+        if self._seen == 1:
+            self._report.steps = self._breakdown
         if self._seen == _WARM_UP:
             self._choose_clock()
         elif self._is_measured and 1 < len(self._marks) < _MAX_MARKS:  # after a late end, a step is empty
-            self._queued.append((self._marks, self.loop.batches))
+            self._queued.append((self._marks, self.loop.counts))
             if self._runtime or len(self._queued) >= _BLOCK:
                 self._add_finished()
         self._exchange.step_ended(self._seen)
+        self._find_costs()
         if self._seen % _BLOCK == 0:
             self._sample_if_short()
+
+    def _find_costs(self) -> None:
+        self._stop_looking()
+        began, self._step_began = self._step_began, monotonic()
+        if self._seen in _LOOKS and not self._has_looked:
+            self._look = Look(self.loop, self._step_began - began, self._looked)
+        # An accelerator's profiler slows every later launch, so there only the user's own traces serve.
+        if not (self.loop.device.is_host or self._breakdown.costs.operators):
+            for other in self.loop.instruments:
+                if isinstance(other, Profiler) and hasattr(other.finished, "key_averages"):
+                    self._breakdown.costs.operators = operators.on_device(other.finished)
+
+    def _looked(self, costs: Costs) -> None:
+        costs.operators = costs.operators or self._breakdown.costs.operators
+        self._breakdown.costs, self._has_looked = costs, True
+
+    def _stop_looking(self) -> None:
+        if self._look:
+            self._look.edits.undo()
+            self._look = None
 
     def _sample_if_short(self) -> None:
         """Skip so many steps that one block is watched in the time that a block of `_SHORT` steps takes."""
@@ -95,16 +123,16 @@ class StepTimes(Instrument):
         if self._device.has_events:
             self._runtime, self._torch_device = self._device.runtime, self._device.device
         self.edits.set_attribute(self.loop, "mark", self._mark_device if self._runtime else self._mark_host)
-        self._report.steps = self._breakdown
+        self._breakdown.start_measuring()
 
     def _add_finished(self) -> None:
         while self._queued:
-            marks, batches = self._queued[0]
+            marks, counts = self._queued[0]
             _, end, _ = marks[-1]
             if self._runtime and not end.query():
                 return
             self._queued.popleft()
-            self._breakdown.add(Step(**self._seconds(marks), batches=batches))
+            self._breakdown.add(Step(**self._seconds(marks), **counts))  # type: ignore[arg-type]
 
     def _seconds(self, marks: list[Mark]) -> dict[str, float]:
         seconds = dict.fromkeys(STEP_PARTS, 0.0)
@@ -119,7 +147,6 @@ class StepTimes(Instrument):
         return seconds
 
     def _finish(self) -> None:
-        count, _ = self._breakdown.totals()
+        self._stop_looking()
+        self._breakdown.finish()
         self._queued.clear()
-        if count >= _WORTH_LOGGING and ranks.current().rank == 0:
-            logger.info("%s", self._breakdown)

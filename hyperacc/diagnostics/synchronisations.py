@@ -68,4 +68,5 @@ class Synchronisations(Instrument):
         found = self._lines.most_common(_MOST_LINES)
         self._report.synchronisations = [{"line": line, "count": count} for line, count in found]
         if found and ranks.current().rank == 0:
-            logger.info("%s", "\n".join(self._report.describe_synchronisations()))
+            others = f", and at {len(found) - 1} more lines that the report has" if found[1:] else ""
+            logger.info("In each step, the host waits for the device at %s%s.", found[0][0], others)

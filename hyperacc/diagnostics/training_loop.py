@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import io
 import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any, ClassVar
 
@@ -17,11 +19,12 @@ from torch.optim import Optimizer
 
 from hyperacc.compat.torch import steps
 from hyperacc.compat.torch.compiler import COMPILER, never_compiled, skip_frames
-from hyperacc.compat.torch.dataloader import loader_waits
+from hyperacc.compat.torch.dataloader import batch_size_of, loader_waits
 from hyperacc.errors import summary
 from hyperacc.hardware.devices import Device, device_of, host
 from hyperacc.options import Options
-from hyperacc.outcomes import STEP_PARTS
+from hyperacc.outcomes import CHECKPOINT, STEP_PARTS, VALIDATION
+from hyperacc.runtime import batches
 from hyperacc.runtime.edits import Edits
 from hyperacc.runtime.imports import when_imported
 from hyperacc.runtime.log import logger
@@ -29,6 +32,7 @@ from hyperacc.runtime.log import logger
 #: What a stretch of time was spent on: one of `STEP_PARTS`, or a pause, which belongs to no step.
 DATA, FORWARD, BACKWARD, OPTIMIZER, GC, OTHER = STEP_PARTS
 PAUSE = "pause"
+_COUNTS = ("batches", "backwards", "samples", "tokens")
 
 
 class Instrument(ABC):
@@ -67,13 +71,18 @@ class Loop:
         self.device = host()
         #: Steps that have ended, those before a resume included where the framework tells.
         self.step = 0
-        #: Batches that this step has fetched.
-        self.batches = 0
+        #: What this step has fetched and run.
+        self.counts = dict.fromkeys(_COUNTS, 0)
+        #: The seconds of each kind of pause, the kind that is under way, and since when.
+        self.pauses = {VALIDATION: 0.0, CHECKPOINT: 0.0}
+        self._timing: tuple[str | None, float] = None, 0.0
+        self.after_backward: list[Callable[[], None]] = []
         #: When the loop last ended a step or fetched a batch to evaluate.
         self.progressed = monotonic()
         #: Is told what the time since its last call was spent on.
         self.mark: Callable[[str], None] = lambda part: None
-        self.paused = False
+        #: The kind of pause that a framework has announced.
+        self.paused: str | None = None
         #: The next step is slowed by a profiler.
         self.distorted = False
         #: Steps to let pass unwatched after this one, and how many are left. Only a lone instrument may ask.
@@ -103,6 +112,7 @@ class Loop:
         backward = self._time(torch.autograd, "backward", BACKWARD, edits)
         for owner, name in loader_waits():
             self._time(owner, name, DATA, edits)
+        edits.wrap(torch, "save", self._save)
         # After a graph break, the compiler would take the wrapper for a function to compile.
         edits.on_undo(when_imported(COMPILER, lambda _: skip_frames(backward)))
 
@@ -120,27 +130,48 @@ class Loop:
 
     def time_loading(self, iterator: type, edits: Edits) -> None:
         """From a framework whose batches all come through this class."""
-        self._time(iterator, "__next__", DATA, edits)
+        self._time(iterator, "__next__", DATA, edits, counts_samples=False)
 
-    def _time(self, owner: object, name: str, part: str, edits: Edits) -> Callable[..., Any]:
+    def _save(self, save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        # Pickling a tensor saves it too, into memory.
+        in_memory = isinstance(args[1] if len(args) > 1 else kwargs.get("f"), io.BytesIO)
+        with contextlib.nullcontext() if in_memory else self.pausing(CHECKPOINT):
+            save(*args, **kwargs)
+
+    def _time(
+        self, owner: object, name: str, part: str, edits: Edits, counts_samples: bool = True
+    ) -> Callable[..., Any]:
         original, is_batch = getattr(owner, name), name == "__next__"
 
         @functools.wraps(original)
         def timed(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or self._busy or self._thread != threading.get_ident():
+            if torch.compiler.is_compiling() or self._thread != threading.get_ident():
+                return original(*args, **kwargs)
+            if self._busy:
+                if self._skipping:
+                    self._time_evaluation(part == DATA and self._evaluates(torch.is_grad_enabled()))
                 return original(*args, **kwargs)
             spent_on = self._enter(part, torch.is_grad_enabled())
             try:
                 result = original(*args, **kwargs)
                 if is_batch and spent_on == DATA:
-                    self.batches += 1
+                    self.counts["batches"] += 1
+                    if counts_samples:
+                        self._count(result, batch_size_of(args[0]))
+                self.counts["backwards"] += spent_on == BACKWARD
                 return result
+            except StopIteration:
+                self._time_evaluation(False)
+                raise
             except (RuntimeError, MemoryError) as error:
                 self.failed(error)
                 raise
             finally:
                 self._busy = False
                 self.mark(spent_on)
+                if spent_on == BACKWARD:
+                    for listener in self.after_backward[:]:
+                        listener()
 
         edits.set_attribute(owner, name, timed)
         return timed
@@ -151,32 +182,71 @@ class Loop:
             self.mark(OPTIMIZER if part == DATA else FORWARD)
             self._end_step()
         self._busy = True
-        training = getattr(self._model(), "training", True)
+        evaluating = part != BACKWARD and self._evaluates(grad_enabled)
+        self._time_evaluation(evaluating)
         if part == BACKWARD:
             self.mark(PAUSE if self.paused else FORWARD)
             self._after_backward, self._evaluating = True, False
-            self._trains_in_training_mode = training
+            self._trains_in_training_mode = getattr(self._model(), "training", True)
             return PAUSE if self.paused else BACKWARD
-        evaluating = self.paused or not grad_enabled or (self._trains_in_training_mode and not training)
         self.mark(PAUSE if evaluating or self._evaluating else OTHER)
         self._evaluating = evaluating
         if evaluating:
             self.progress()
         return PAUSE if evaluating else DATA
 
+    def _evaluates(self, grad_enabled: bool) -> bool:
+        training = getattr(self._model(), "training", True)
+        return bool(self.paused) or not grad_enabled or (self._trains_in_training_mode and not training)
+
+    def _time_evaluation(self, evaluating: bool) -> None:
+        """Where no framework announces it, validation lasts from its first batch to its loader's end."""
+        if not self.paused and (evaluating or self._timing[0]):
+            self._time_pause(VALIDATION if evaluating else None)
+
+    def _time_pause(self, kind: str | None) -> None:
+        (before, since), now = self._timing, monotonic()
+        if before:
+            self.pauses[before] += now - since
+        self._timing = kind, now
+
+    @property
+    def is_outside_steps(self) -> bool:
+        return bool(self.paused) or self._evaluating
+
+    def _count(self, batch: object, batch_size: int | None) -> None:
+        with contextlib.suppress(Exception):  # a batch may be anything
+            samples, tokens = batches.size_of(batch, batch_size)
+            self.counts["samples"] += samples
+            self.counts["tokens"] += tokens
+
     def progress(self) -> None:
         self.progressed = monotonic()
 
-    def batch_begins(self) -> None:
+    def batch_begins(self, batch: object, batch_size: int | None) -> None:
         """From a framework that knows where the forward pass starts."""
         if not self._skipping:
+            self._count(batch, batch_size)
             self.mark(PAUSE if self._evaluating else OTHER)
         self._evaluating = False
 
-    def pause(self, paused: bool) -> None:
-        """From a framework that knows when it validates or saves."""
-        self.mark(PAUSE if self.paused else OTHER)
-        self.paused, self._evaluating, self.progressed = paused, False, monotonic()
+    def pause(self, kind: str | None) -> None:
+        """From a framework that knows when it validates or saves. None ends the pause."""
+        self.mark(PAUSE if self.is_outside_steps else OTHER)
+        self._time_pause(kind)
+        self.paused, self._evaluating, self.progressed = kind, False, monotonic()
+
+    @contextlib.contextmanager
+    def pausing(self, kind: str) -> Iterator[None]:
+        if self._thread != threading.get_ident() or (self._busy and not self._skipping):
+            yield  # a dataset that fills its cache, for one
+            return
+        before = self.paused
+        self.pause(kind)
+        try:
+            yield
+        finally:
+            self.pause(before)
 
     def end_steps_outside_optimizer(self, instrument: Instrument) -> None:
         """Optimizer hooks run inside a profiler range, which must end in the recording that it began in."""
@@ -241,7 +311,7 @@ class Loop:
         self.tell("step_ended")
         self.distorted = False
         self.tell("step_begins")
-        self.batches, self.progressed = 0, monotonic()
+        self.counts, self.progressed = dict.fromkeys(_COUNTS, 0), monotonic()
 
     def failed(self, error: BaseException) -> None:
         self.tell("failed", error)

@@ -124,7 +124,7 @@ class Router(Generic[Problem]):
     """A verdict rests on a bounded sample, comes before the first result, and never changes."""
 
     def __init__(self, route: Route[Problem], policy: Policy) -> None:
-        self.route, self._policy = route, policy
+        self.route, self._policy, self.outcome = route, policy, policy.outcome
         self.has_served = False
         #: An `out=` form is tried as the operator that makes its own result.
         self._tried = route.operator.removesuffix(".out")
@@ -153,7 +153,7 @@ class Router(Generic[Problem]):
         if result is None:
             return stock(*args, **kwargs)
         self.has_served = True
-        self._policy.outcome.calls += 1
+        self.outcome.calls += 1
         if compares:
             pairs = zip(probe.as_tuple(expected), probe.as_tuple(result), strict=True)
             self._policy.compared([probe.difference(want, got) for want, got in pairs if got is not None])
@@ -161,7 +161,7 @@ class Router(Generic[Problem]):
 
     def _admits(self, problem: Problem) -> bool:
         deterministic = torch.are_deterministic_algorithms_enabled()
-        route, outcome = self.route, self._policy.outcome
+        route, outcome = self.route, self.outcome
         must_win = not route.is_exact and (self._policy.auto or route.may_lose_badly(problem))
         if self._policy.auto and (reason := route.not_worth_trying(problem)):
             if outcome.backend is None:

@@ -106,6 +106,8 @@ class Fusion:
     #: Kernels that stand in for torch's own on CPU, and whether they are useless without the C++ library.
     routes: Sequence[Route[Any]] = ()
     routes_need_kernels: bool = True
+    #: Whether its routes and operator sites reach what a layer computes. Only the report asks.
+    serves: Callable[[nn.Module], bool] = lambda layer: False
     #: A feature whose kernel does this one's work too.
     absorbed_by: str | None = None
     #: What the report says if it changes which random numbers are drawn.

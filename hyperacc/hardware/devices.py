@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from hyperacc.hardware import limits, native, topology
+from hyperacc.hardware import heap, limits, native, topology
 from hyperacc.runtime import ranks
 from hyperacc.runtime.edits import Edits
 
@@ -187,6 +187,12 @@ class Device:
         """What new tensors could take. It does not wait for the device."""
         raise NotImplementedError
 
+    def allocated_bytes(self) -> int | None:
+        """It rises and falls with the tensors that are alive. None where that cannot be told."""
+        return (
+            self.runtime.memory_allocated(self.index) if hasattr(self.runtime, "memory_allocated") else None
+        )
+
     def peak_bytes(self) -> int:
         """The most memory in use so far: an accelerator's tensors, or else the resident set."""
         if hasattr(self.runtime, "max_memory_allocated"):
@@ -204,6 +210,11 @@ class Cpu(Device):
 
     def free_bytes(self) -> int:
         return limits.memory()[1] // (ranks.current().local_size or 1)
+
+    def allocated_bytes(self) -> int | None:
+        before, trial = heap.allocated(), torch.empty(1 << 20, dtype=torch.uint8, device=self.kind)
+        has_own_allocator = (heap.allocated() or 0) - (before or 0) < len(trial) // 2  # as mimalloc builds do
+        return None if has_own_allocator else before
 
     def fingerprint(self) -> tuple[object, ...]:
         return topology.cpu_identity(), native.build(), torch.get_num_threads()

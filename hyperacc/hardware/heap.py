@@ -63,6 +63,20 @@ def release_holes() -> None:
     _libc().malloc_trim(1 << 40)
 
 
+class _MallocInfo(ctypes.Structure):
+    _names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _names.split())
+
+
+def allocated() -> int | None:
+    """The bytes that malloc has handed out. None before glibc 2.33, and under another allocator."""
+    if foreign_allocator() or not hasattr(_libc(), "mallinfo2"):
+        return None
+    _libc().mallinfo2.restype = _MallocInfo
+    info = _libc().mallinfo2()
+    return info.uordblks + info.hblkhd
+
+
 def heap_end() -> int:
     return _libc().sbrk(0)
 

@@ -20,6 +20,16 @@ def cpu_identity() -> str:
     return "\n".join([platform.machine(), *(lines or [platform.processor()])])
 
 
+def cpu_model() -> str:
+    found = re.search(r"^model name\s*: (.*)", cpu_identity(), re.M)
+    return found[1] if found else platform.processor() or platform.machine()
+
+
+def has_bfloat16_instructions() -> bool:
+    """AVX512-BF16, AMX or Arm's."""
+    return "bf16" in limits.read(Path("/proc/cpuinfo"))
+
+
 def is_intel() -> bool:
     return "GenuineIntel" in cpu_identity()
 

@@ -1,6 +1,7 @@
 """The kinds of value that options take, and how each is read from text or a Python object."""
 
 import difflib
+import json
 import math
 import numbers
 import os
@@ -21,6 +22,8 @@ class Kind:
     allowed: str
     #: Returns the value, or raises ValueError.
     parse: Callable[[object], Any]
+    #: The keyword's annotation, as source code.
+    annotation: str
     #: Spellings to suggest after a typing mistake.
     words: tuple[str, ...] = ()
 
@@ -94,7 +97,7 @@ def choice(*words: str) -> Kind:
                 return word
         raise ValueError(value)
 
-    return Kind(", ".join(words), parse, words)
+    return Kind(", ".join(words), parse, f"Literal[{', '.join(map(json.dumps, words))}]", words)
 
 
 def integer(least: int | None = None, most: int | None = None, *, nonzero: bool = False) -> Kind:
@@ -114,7 +117,7 @@ def integer(least: int | None = None, most: int | None = None, *, nonzero: bool 
         return number
 
     bounds = (f" from {least}" if least is not None else "") + (f" to {most}" if most is not None else "")
-    return Kind(f"a whole number{bounds}{' other than 0' if nonzero else ''}", parse)
+    return Kind(f"a whole number{bounds}{' other than 0' if nonzero else ''}", parse, "int")
 
 
 def _amount(value: object) -> float:
@@ -127,10 +130,10 @@ def _amount(value: object) -> float:
     return int(amount) if (amount := float(value)).is_integer() else amount
 
 
-AMOUNT = Kind("a number above 0", _amount)
-BOOLEAN = Kind(_BOOLEANS, _boolean, _TRUE + _FALSE)
-SWITCH = Kind(f"{_BOOLEANS}, auto", _switch, (*_TRUE, *_FALSE, AUTO))
-TEXT = Kind("text", _text)
-PATH = Kind("a path", _path)
-FILE_NAME = Kind("a file name without a folder", _file_name)
-RANKS = Kind("a list of ranks, or -1 for all", _ranks)
+AMOUNT = Kind("a number above 0", _amount, "float")
+BOOLEAN = Kind(_BOOLEANS, _boolean, "bool", _TRUE + _FALSE)
+SWITCH = Kind(f"{_BOOLEANS}, auto", _switch, "Switch", (*_TRUE, *_FALSE, AUTO))
+TEXT = Kind("text", _text, "str")
+PATH = Kind("a path", _path, "Path")
+FILE_NAME = Kind("a file name without a folder", _file_name, "str")
+RANKS = Kind("a list of ranks, or -1 for all", _ranks, "int | list[int]")

@@ -57,7 +57,7 @@ class Options:
     @property
     def diagnoses(self) -> bool:
         """True if a diagnostic was asked for by name."""
-        switches = ("profiling.enable_profiling", "profiling.enable_memory_snapshot")
+        switches = ("profiling.enable_profiling", "profiling.enable_memory_snapshot", "log_metrics")
         timeouts = ("comm.init_timeout_seconds", "comm.train_timeout_seconds")
         timed = self["step_times"] and self.was_set("step_times")
         return timed or recorder_entries(self.values) > 0 or any(self[name] for name in switches + timeouts)

@@ -63,6 +63,12 @@ FEATURES = (
     Feature(
         "device_prefetch", "passes.host", "Copies the next batch to the accelerator while this one runs."
     ),
+    Feature(
+        "async_checkpoint",
+        "passes.host",
+        "Writes the frameworks' checkpoints in the background.",
+        in_default_set=False,
+    ),
     Feature("lightning", "callbacks", "Adds the callback to every Trainer."),
     Feature("accelerate", "callbacks", "Adds the plugin to every Accelerator."),
     Feature("rmsnorm", "ops.transformer", "Fused RMSNorm."),
@@ -239,6 +245,9 @@ SETTINGS = (
         BOOLEAN,
         True,
         "Report where the step's time goes. Set to true, it does so even when every feature is off.",
+    ),
+    Setting(
+        "log_metrics", BOOLEAN, False, "Send hyperacc's figures to the job's loggers, under `hyperacc/`."
     ),
     *SECTION_SETTINGS,
 )

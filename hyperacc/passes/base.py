@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from hyperacc.hardware.devices import Device
 
 DETERMINISTIC = "it changes which random numbers are drawn, and deterministic algorithms are on"
+#: Lightning ships twice.
+LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
 
 
 class Phase(enum.Enum):
@@ -89,6 +91,9 @@ class Pass(ABC):
 
     def after_step(self) -> None:  # noqa: B027
         """Called when a step has ended."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Called as the run ends, before its edits are undone. It may raise CheckpointError."""
 
     def fault(self, reason: str) -> None:
         """Record a fallback. Under `strict`, raise instead."""

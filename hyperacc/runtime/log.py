@@ -27,3 +27,22 @@ logger = logging.getLogger("hyperacc")
 logger.addHandler(_handler)
 logger.setLevel(logging.INFO)
 logger.propagate = False
+
+
+class _Fallbacks:
+    """Warns of a run's first few fallbacks. A model may have one for each block, and the report has all."""
+
+    _MOST = 3
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def warn(self, feature: str, reason: str) -> None:
+        self.count += 1
+        last = " (further fallbacks are only in the report)" if self.count == self._MOST else ""
+        logger.log(
+            logging.WARNING if self.count <= self._MOST else logging.DEBUG, "[%s] %s%s", feature, reason, last
+        )
+
+
+fallbacks = _Fallbacks()

@@ -2,8 +2,11 @@
 
 import os
 import site
+import subprocess
 import sys
 from pathlib import Path
+
+from hyperacc.options.resolve import DISABLE, LAUNCHED
 
 _BOOTSTRAP = Path(__file__).parents[1] / "startup" / "bootstrap"
 
@@ -13,6 +16,13 @@ def find() -> str | None:
     folders = (*site.getsitepackages(), site.getusersitepackages(), *filter(None, sys.path))
     paths = (os.path.join(folder, "hyperacc_startup.pth") for folder in folders)
     return next(filter(os.path.exists, paths), None)
+
+
+def runs() -> bool:
+    """True if this environment's Python runs it without help."""
+    code = "import sys; sys.exit('hyperacc.startup' not in sys.modules)"
+    launched = os.environ | {LAUNCHED: "1", DISABLE: ""}
+    return not subprocess.run([sys.executable, "-c", code], env=launched, capture_output=True).returncode
 
 
 def variables() -> dict[str, str]:

@@ -139,3 +139,8 @@ def join_storage(storage: torch.UntypedStorage, dtype: torch.dtype | None) -> An
 def loader_waits() -> list[tuple[type, str]]:
     """The methods in which a loop waits for its DataLoader: for a batch, and for workers to start."""
     return [(wait.owner(), wait.name) for wait in _WAITS if wait.owner()]
+
+
+def batch_size_of(iterator: Any) -> int | None:
+    size = getattr(getattr(iterator, "_index_sampler", None), "batch_size", None)
+    return size if isinstance(size, int) else None

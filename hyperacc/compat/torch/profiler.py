@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +19,13 @@ Private("torch.cuda.memory", "_snapshot", "memory snapshots")
 _TO_SNAPSHOT = Private("torch.cuda._memory_viz", "_profile_to_snapshot")
 _START = Private("torch.autograd.profiler", "_enable_profiler")
 Private("torch.autograd.profiler", "profile.kineto_results")
+_COSTS = "operator costs"
+_PREPARE = Private("torch.autograd.profiler", "_prepare_profiler", _COSTS)
+_STATE = Private("torch._C._profiler", "ProfilerState", _COSTS)
+_EXPERIMENTAL = Private("torch._C._profiler", "_ExperimentalConfig", _COSTS)
+_START_LEGACY = Private("torch.autograd.profiler_legacy", "_enable_profiler_legacy", _COSTS)
+_STOP_LEGACY = Private("torch.autograd.profiler_legacy", "_disable_profiler_legacy", _COSTS)
+_CONFIG = Private("torch._C._profiler", "ProfilerConfig", _COSTS)
 
 #: Where torch does not tell, it answers True, since a second profiler would end the first.
 is_profiling = Private("torch.autograd", "_profiler_enabled", "profiler").get(lambda: True)
@@ -56,3 +63,37 @@ def wrap_profiler_start(wrap: Callable[..., None], around: Callable[..., Any]) -
     """Wrap the function with which torch's profilers begin to record."""
     if _START.exists:
         wrap(_START.owner(), _START.name, around)
+
+
+def before_any_profiler(wrap: Callable[..., None], action: Callable[[], None]) -> None:
+    """Call `action` before the program starts a profiler, of which a thread can have only one."""
+
+    def start(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        action()
+        return original(*args, **kwargs)
+
+    for name in (_PREPARE, _START, _START_LEGACY):
+        if name.exists:
+            wrap(name.owner(), name.name, start)
+
+
+def record_operators() -> Callable[[], Iterator[tuple[str | None, int, float]]]:
+    """Records this thread's operators until the result is called.
+
+    That gives, for each start and end: the name or None, a number that the two share, and the seconds.
+    It is the profiler from before Kineto, which starts at once, prints nothing and leaves nothing behind.
+    """
+    flags = [False] * 5
+    _START_LEGACY.require()(_CONFIG.require()(_STATE.require().CPU, *flags, _EXPERIMENTAL.require()()))
+
+    def read(threads: list[list[Any]]) -> Iterator[tuple[str | None, int, float]]:
+        own = next((events for events in threads if events and events[0].name() == "__start_profile"), [])
+        for event in own:
+            if (kind := event.kind()) in ("push", "pop"):
+                yield (
+                    event.name() if kind == "push" else None,
+                    event.handle(),
+                    own[0].cpu_elapsed_us(event) / 1e6,
+                )
+
+    return lambda: read(_STOP_LEGACY.require()())

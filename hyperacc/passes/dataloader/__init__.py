@@ -22,6 +22,7 @@ _WORKER_START = 0.05
 #: The share of free memory and shared memory for one loader. A validation loader may run beside it.
 _MEMORY_SHARE = 0.5
 _SAMPLER_STATE = "its sampler may have state, and other settings would read further ahead in it or less far"
+NO_SPARE_CPU = "no further CPU is spare"
 
 
 def copy_of(loader: object) -> object:
@@ -150,7 +151,7 @@ class Loader(Pass):
     def _why_no_more_workers(self, loader: DataLoader, affordable: int) -> str | None:
         if affordable <= loader.num_workers:
             where = " beside the model's threads" if self.device.is_host else ""
-            return f"no further CPU is spare{where}"
+            return NO_SPARE_CPU + where
         if self.must_keep_random_draws and loader.num_workers:  # nothing checks torch's own workers
             return DETERMINISTIC
         # A script that already starts processes, or runs in one, has its `__main__` guard.
@@ -167,12 +168,14 @@ def _ranks_on_host(job: Job) -> int:
     return min(job.ranks.world_size, devices) if devices else job.ranks.world_size
 
 
+def rank_cpus(job: Job) -> int:
+    share = len(limits.allowed_cpus()) // (1 if affinity.is_bound() else _ranks_on_host(job))
+    return min(share, quota // _ranks_on_host(job)) if (quota := limits.cpu_quota()) else share
+
+
 def spare_cpus(job: Job) -> int:
     """CPUs of this rank that neither the model nor the training loop needs."""
-    share = len(limits.allowed_cpus()) // (1 if affinity.is_bound() else _ranks_on_host(job))
-    if quota := limits.cpu_quota():
-        share = min(share, quota // _ranks_on_host(job))
-    return max(0, share - (torch.get_num_threads() if job.device and job.device.is_host else 1))
+    return max(0, rank_cpus(job) - (torch.get_num_threads() if job.device and job.device.is_host else 1))
 
 
 def _workers_by_memory(job: Job, measured: DryRun, prefetch_factor: int) -> dict[str, int]:

@@ -31,14 +31,14 @@ def has_children(module: nn.Module) -> bool:
     return next(module.children(), None) is not None
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
+def unwrapped(module: nn.Module) -> nn.Module:
     while is_wrapper(module) and len(children := list(module.children())) == 1:
         module = children[0]
     return module
 
 
 def _repeated_children(parent: nn.Module) -> list[nn.Module]:
-    children = [_unwrapped(child) for child in parent.children()]
+    children = [unwrapped(child) for child in parent.children()]
     found = [m for m in children if has_children(m) and next(m.parameters(), None) is not None]
     found = [m for m in found if not isinstance(m, CONTAINERS)]
     if not isinstance(parent, _LISTS):
@@ -58,7 +58,7 @@ def _outermost(parent: nn.Module) -> Iterator[nn.Module]:
     # Stages in a list differ from each other, and towers are in none. Each repeats the real block.
     are_equal = len(set(map(kind_of, repeated))) < len(repeated) and isinstance(parent, _LISTS)
     are_stages = not are_equal and any(map(_has_equal_blocks, repeated))
-    for child in map(_unwrapped, parent.children()):
+    for child in map(unwrapped, parent.children()):
         is_repeated = any(child is block for block in repeated)
         inner = [] if is_repeated and not are_stages else list(_outermost(child))
         yield from inner or ([child] if is_repeated else [])

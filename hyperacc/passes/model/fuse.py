@@ -85,7 +85,7 @@ class Fuse(Pass):
         self._overrides = [
             Override(self.name, route.operator, Router(route, self._policy)) for route in fusion.routes
         ]
-        modules, functions, left_alone = set(), set(), set()
+        modules, functions, left_alone = set(), set(), {}
         sites = self._sites(target)
         if any(isinstance(site, Site | FunctionSite) for site in sites):
             home = f"{self.feature.module}."
@@ -94,7 +94,7 @@ class Fuse(Pass):
             )
         for site in sites:
             if isinstance(site, Unknown):
-                left_alone.add(f"{site.name} (unknown variant)")
+                left_alone[site.name] = "unknown variant"
             elif isinstance(site, OperatorSite):
                 server = _Composite(site, Guard(self._policy, site.name))
                 self._overrides.append(Override(self.name, site.name, server, composite_on="CPU"))
@@ -102,14 +102,16 @@ class Fuse(Pass):
                 self._patch(site)
                 functions.add(site.label or site.name)
             elif not interception.can_intercept(site.module, site.interceptor.method):
-                left_alone.add(f"{type(site.module).__name__} (patched by other code)")
+                left_alone[type(site.module).__name__] = "patched by other code"
             elif not interception.is_intercepted(site.module, self.name, site.interceptor.method):
                 self._intercept(site)
                 modules.add(id(site.module))
         for override in self._overrides:
             self.edits.on_undo(override.remove)
             override.install()
-        notes = [f"left alone: {', '.join(sorted(left_alone))}"] if left_alone else []
+        self.outcome.left_alone |= left_alone
+        named = ", ".join(f"{layer} ({why})" for layer, why in sorted(left_alone.items()))
+        notes = [f"left alone: {named}"] if named else []
         counts = [counted(len(modules), "module")] if modules else []
         found = ", ".join([*counts, *sorted(functions)])
         supplies = self.feature.supplies and self.outcome.status in ("pending", "applied")

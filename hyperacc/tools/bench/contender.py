@@ -26,7 +26,7 @@ from hyperacc.tools.harness.protocol import FOLDER_VARIABLE, Channel
 
 class Contender:
     def __init__(
-        self, name: str, workload: str, precision: str, device: str, turns: int, options: dict[str, str]
+        self, name: str, workload: str, precision: str, device: str, turns: int, options: dict[str, Any]
     ) -> None:
         self.name, self.precision, self.options = name, precision, options
         self.device = devices.adapter(device)

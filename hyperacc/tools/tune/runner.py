@@ -128,7 +128,7 @@ class TrialRunner:
         if self.cost(others if known else contenders) > self.remaining:
             raise OutOfTime
         self.progress.begin(label)
-        spec = Spec({}, self._config, planned.warm_up, planned.turn, freeze=take_turns)
+        spec = Spec({}, self._config, warm_up=planned.warm_up, turn=planned.turn, freeze=take_turns)
         entries = [
             (plan, replace(spec, options=plans.options_of(plan), perturb=perturb and index > 0))
             for index, plan in enumerate(contenders)

@@ -123,4 +123,8 @@ class Backward(_Route):
         return inputs[0].flip(2), *inputs, out, logsumexp, 0.0, problem.causal
 
 
-FUSION = Fusion(routes=(Forward(), Backward()), find=lambda model, policy: [dropout.SITE])
+FUSION = Fusion(
+    routes=(Forward(), Backward()),
+    find=lambda model, policy: [dropout.SITE],
+    serves=lambda layer: isinstance(layer, torch.nn.MultiheadAttention),
+)

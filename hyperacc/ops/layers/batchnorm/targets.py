@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hyperacc.compat.torch.modules import BatchNormBase
 from hyperacc.guard.route import Result, Route, bucket, halved_until, randn
 from hyperacc.guard.sites import Fusion
 from hyperacc.hardware import native
@@ -116,4 +117,4 @@ class Backward(_Route):
         return grad, x, weight, None, None, weight / 8, rstd, True, 1e-5, [True] * 3
 
 
-FUSION = Fusion(routes=(Forward(), Backward()))
+FUSION = Fusion(routes=(Forward(), Backward()), serves=lambda layer: isinstance(layer, BatchNormBase))

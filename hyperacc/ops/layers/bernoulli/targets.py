@@ -41,4 +41,4 @@ def _declines(model: nn.Module, policy: Policy) -> str | None:
     return probe.in_thread(masks.obstacle)
 
 
-FUSION = Fusion(routes=(Bernoulli(),), declines=_declines)
+FUSION = Fusion(routes=(Bernoulli(),), declines=_declines, serves=lambda layer: isinstance(layer, nn.Dropout))

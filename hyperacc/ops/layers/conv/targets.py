@@ -208,4 +208,4 @@ def _added(total: Tensor | None, part: Tensor | None) -> Tensor | None:
     return part if total is None or part is None else total.add_(part)
 
 
-FUSION = Fusion(routes=(Forward(), Backward()))
+FUSION = Fusion(routes=(Forward(), Backward()), serves=lambda layer: isinstance(layer, torch.nn.Conv2d))

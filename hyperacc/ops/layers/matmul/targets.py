@@ -165,4 +165,13 @@ class _IntoOut(_Route):
 
 
 _ROUTES = Mm(), Addmm(), Bmm()
-FUSION = Fusion(routes=(*_ROUTES, *map(_IntoOut, _ROUTES)), routes_need_kernels=False)
+
+
+def _multiplies(layer: torch.nn.Module) -> bool:
+    """By its own matrix, as `nn.Linear` and GPT-2's `Conv1D` do."""
+    weight = dict(layer.named_parameters(recurse=False)).get("weight")
+    is_table = isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag)
+    return isinstance(layer, torch.nn.Linear) or (weight is not None and weight.ndim == 2 and not is_table)
+
+
+FUSION = Fusion(routes=(*_ROUTES, *map(_IntoOut, _ROUTES)), routes_need_kernels=False, serves=_multiplies)

@@ -241,4 +241,9 @@ def find(model: nn.Module, policy: Policy) -> Iterator[Found]:
         yield FunctionSite(nn.functional, "cross_entropy", _function)
 
 
-FUSION = Fusion("causal-LM loss or CrossEntropyLoss module", find, absorbed_by="linear_cross_entropy")
+FUSION = Fusion(
+    "causal-LM loss or CrossEntropyLoss module",
+    find,
+    absorbed_by="linear_cross_entropy",
+    serves=lambda layer: isinstance(layer, nn.CrossEntropyLoss),
+)

@@ -146,4 +146,4 @@ def _agrees(product: object, variant: Variant, tensors: list[Tensor]) -> bool:
     return not probe.disagreement(expected.unbind(1), product.unbind(1), 1e-5)
 
 
-FUSION = Fusion("SwiGLU or GeGLU block", find)
+FUSION = Fusion("gated MLP made of Linear layers (stacked ones are left to `experts`)", find)

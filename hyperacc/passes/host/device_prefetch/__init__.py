@@ -6,9 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from hyperacc.passes.base import Pass
+from hyperacc.passes.base import LIGHTNINGS, Pass
 
-_LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
 
 
@@ -16,7 +15,7 @@ def _has_own_hooks(module: Any) -> bool:
     """Those may write to the host's batch in ways that nothing shows, so it is not copied before they run."""
     owners = [owner for owner in (module, getattr(module.trainer, "datamodule", None)) if owner is not None]
     hooks = [getattr(owner, name) for owner in owners for name in _TRANSFER_HOOKS]
-    return not all(getattr(hook, "__module__", "").startswith(_LIGHTNINGS) for hook in hooks)
+    return not all(getattr(hook, "__module__", "").startswith(LIGHTNINGS) for hook in hooks)
 
 
 class DevicePrefetch(Pass):
@@ -45,7 +44,7 @@ class DevicePrefetch(Pass):
             return uploads.run(lambda: transfer(*args, **kwargs), looks_ahead=True)
 
         if self.report.features["lightning"].done:
-            for strategies in filter(None, (sys.modules.get(f"{name}.strategies") for name in _LIGHTNINGS)):
+            for strategies in filter(None, (sys.modules.get(f"{name}.strategies") for name in LIGHTNINGS)):
                 self.edits.wrap(strategies.Strategy, "batch_to_device", to_device)
         if self.report.features["accelerate"].done:
             self.edits.wrap(sys.modules["accelerate.data_loader"], "send_to_device", send)

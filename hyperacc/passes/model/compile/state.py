@@ -11,7 +11,7 @@ from typing import Any
 
 from hyperacc.compat.torch import checkpoint
 from hyperacc.runtime.edits import Shared
-from hyperacc.runtime.log import logger
+from hyperacc.runtime.log import fallbacks
 
 Call = Callable[..., Any]
 
@@ -48,7 +48,7 @@ class Region:
             self.place = place
             message = f"{self.label} runs eagerly, because {cause}"
             self.note(message)
-            logger.warning("[compile] %s", message)
+            fallbacks.warn("compile", message)
 
 
 @dataclass(eq=False)

@@ -16,7 +16,7 @@ from torch.utils.data import get_worker_info
 from hyperacc.compat.torch import module_calls
 from hyperacc.compat.torch.dataloader import loader_waits
 from hyperacc.guard import probe
-from hyperacc.passes.model.blocks import is_wrapper
+from hyperacc.passes.model.blocks import is_wrapper, unwrapped
 from hyperacc.runtime import batches, ranks
 from hyperacc.runtime.edits import Edits
 from hyperacc.tools.harness.inside import patches, sketches
@@ -46,12 +46,6 @@ def _is_setting(value: object) -> bool:
 def _settings_of(owner: str, attributes: dict[str, Any]) -> dict[str, Any]:
     public = (name for name in attributes if not str(name).startswith("_"))
     return {f"{owner}.{name}": attributes[name] for name in public if _is_setting(attributes[name])}
-
-
-def _unwrapped(model: nn.Module) -> nn.Module:
-    return (
-        model.module if is_wrapper(model) and isinstance(getattr(model, "module", None), nn.Module) else model
-    )
 
 
 class Tracer:
@@ -121,7 +115,7 @@ class Tracer:
         return self._nested(call, module, *args, **kwargs)
 
     def _meet(self, *models: nn.Module) -> None:
-        for model in map(_unwrapped, models):
+        for model in map(unwrapped, models):
             if id(model) in self._known:
                 continue
             name = type(model).__name__
