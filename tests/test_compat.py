@@ -34,8 +34,10 @@ IS_BUILT = {
 def is_expected(name):
     if not importlib.util.find_spec(name.library):
         return False
-    if name.since and Version(importlib.metadata.version(name.library)).release < Version(name.since).release:
-        return False
+    if name.since or name.until:
+        installed = Version(importlib.metadata.version(name.library)).release
+        if not Version(name.since or "0").release <= installed < Version(name.until or "9999").release:
+            return False
     return all(is_built for word, is_built in IS_BUILT.items() if word in name.path)
 
 
@@ -46,6 +48,7 @@ def test_every_declared_name_exists():
 
 def test_whatever_needs_a_name_is_known():
     diagnostics = {"step_times", "profiler", "memory snapshots", "flight recorder", "train_timeout_seconds"}
+    diagnostics |= {"operator costs", "recomputation costs"}
     known = {"dynamo", *diagnostics, *(row.name for row in FEATURES), *(phase.value for phase in Phase)}
     assert {needer for name in compat.DECLARED for needer in name.needed_by} <= known
 

@@ -25,7 +25,7 @@ def test_the_accelerate_example():
 
 def test_the_trainer_example():
     done = run(sys.executable, ROOT / "examples/accelerate/train_with_trainer.py", "--steps=2")
-    assert re.search(r"^accelerate +applied", done.stderr, re.M)
+    assert re.search(r"^  Acted: .*accelerate", done.stderr, re.M)
 
 
 def test_the_pillar_example_learns_through_the_supplied_operators():

@@ -28,10 +28,13 @@ class Private:
     """The name at the dotted `path` within `module`. Declaring it imports nothing.
 
     For an attribute of instances, `path` goes through the class whose methods set or read it. `since` is the
-    oldest release known to have the name, where a supported one lacks it.
+    oldest release known to have the name, where a supported one lacks it, and `until` the first that may not.
     """
 
-    def __init__(self, module: str, path: str, *needed_by: str, since: str | None = None) -> None:
+    def __init__(
+        self, module: str, path: str, *needed_by: str, since: str | None = None, until: str | None = None
+    ) -> None:
+        self.until = until
         self.module, self.path, self.needed_by, self.since = module, path, needed_by, since
         self.library = module.partition(".")[0]
         self.name = path.rpartition(".")[2]

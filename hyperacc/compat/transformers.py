@@ -12,6 +12,7 @@ from hyperacc.runtime.edits import Edits
 #: Writes a checkpoint and deletes older ones.
 SAVE_CHECKPOINT = Private("transformers.trainer", "Trainer._save_checkpoint")
 _RUN_FOLDER = Private("transformers.trainer", "Trainer._get_output_dir")
+_ROTATE = Private("transformers.trainer", "Trainer._rotate_checkpoints", until="5.0").name
 _CHECKPOINT = Private("transformers.modeling_utils", "PreTrainedModel._gradient_checkpointing_func").name
 #: Its hooks only collect what a model returns besides its output.
 OUTPUT_HOOKS = "transformers.utils.output_capturing"
@@ -20,7 +21,7 @@ OUTPUT_HOOKS = "transformers.utils.output_capturing"
 def _rotation() -> tuple[Any, str] | None:
     """What deletes older checkpoints: a function, or in earlier releases a method."""
     module = sys.modules["transformers.trainer"]
-    places = (module, "rotate_checkpoints"), (module.Trainer, "_rotate_checkpoints")
+    places = (module, "rotate_checkpoints"), (module.Trainer, _ROTATE)
     return next((place for place in places if hasattr(*place)), None)
 
 

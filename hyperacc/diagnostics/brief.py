@@ -34,7 +34,7 @@ def _news(report: Report, options: Options) -> tuple[list[Outcome], list[Outcome
 
 
 def _acted(outcome: Outcome) -> str:
-    skipped = outcome.details.get("share_skipped")
+    skipped = round(outcome.details.get("share_skipped", 0), 2)
     return f"{outcome.name} ({skipped:.0%} of rows skipped)" if skipped else outcome.name
 
 

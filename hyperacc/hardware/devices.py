@@ -32,6 +32,13 @@ def triton_version() -> str | None:
     return importlib.import_module("triton").__version__ if has_triton() else None
 
 
+@functools.cache
+def _tensors_use_malloc() -> bool:
+    """Some builds of torch bring mimalloc."""
+    before, trial = heap.allocated() or 0, torch.empty(1 << 14, dtype=torch.uint8, device=CPU)
+    return (heap.allocated() or 0) - before >= len(trial)
+
+
 class Device:
     """A device about which we know nothing, so that auto leaves its model alone."""
 
@@ -212,9 +219,7 @@ class Cpu(Device):
         return limits.memory()[1] // (ranks.current().local_size or 1)
 
     def allocated_bytes(self) -> int | None:
-        before, trial = heap.allocated(), torch.empty(1 << 20, dtype=torch.uint8, device=self.kind)
-        has_own_allocator = (heap.allocated() or 0) - (before or 0) < len(trial) // 2  # as mimalloc builds do
-        return None if has_own_allocator else before
+        return heap.allocated() if _tensors_use_malloc() else None
 
     def fingerprint(self) -> tuple[object, ...]:
         return topology.cpu_identity(), native.build(), torch.get_num_threads()

@@ -100,7 +100,7 @@ def with_flags(spaces):
 def with_accelerate(spaces):
     accelerator, model = accelerate.Accelerator(cpu=True), build()
     if spaces:
-        hyperacc.HyperAccPlugin().attach(accelerator)
+        hyperacc.HyperAccPlugin(async_checkpoint=True).attach(accelerator)
     parts = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader())
     loop(*parts, spaces.look if spaces else list)
     hyperacc.undo()

@@ -23,10 +23,11 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         drop = nn.Dropout(0.5 if "random" in traits else 0.0)
+        self.norm = nn.BatchNorm1d(16) if "momentum" in traits else nn.Identity()
         self.layers = nn.Sequential(nn.Linear(16, 32), nn.RMSNorm(32), drop, nn.Linear(32, 4))
 
     def forward(self, x, labels):
-        return {"loss": nn.functional.cross_entropy(self.layers(x), labels)}
+        return {"loss": nn.functional.cross_entropy(self.layers(self.norm(x)), labels)}
 
 
 def loader():
@@ -39,6 +40,10 @@ def plain():
         torch.distributed.init_process_group("gloo")
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters())
+    if "optimize" in traits:
+        import hyperacc
+
+        model, optimizer = (hyperacc.optimize(part, rmsnorm=True) for part in (model, optimizer))
     second = torch.optim.SGD(model.parameters(), 1e-3) if "two optimizers" in traits else None
     for batch in loader():
         model(**batch)["loss"].backward()
@@ -73,7 +78,10 @@ def lightning():
         pl.callbacks.ModelCheckpoint("checkpoints", every_n_train_steps=1, save_last=True),
         pl.callbacks.LearningRateMonitor(),
     ]
+    callbacks = callbacks[1:] if {"flag", "strategy"} & set(traits) else callbacks
     settings = {"logger": pl.loggers.CSVLogger("logs", flush_logs_every_n_steps=1), "log_every_n_steps": 1}
+    if "strategy" in traits:
+        settings |= {"strategy": "hyperacc", "devices": 2, "accelerator": "cpu"}
     trainer = pl.Trainer(max_steps=11, callbacks=callbacks, precision="bf16-mixed", **settings)
     trainer.fit(Module(), loader())
 
@@ -83,6 +91,10 @@ def accelerate():
 
     accelerator = Accelerator(gradient_accumulation_steps=2, log_with=tracker(), project_dir="logs")
     accelerator.init_trackers("run")
+    if "plugin" in traits:
+        from hyperacc import HyperAccPlugin
+
+        HyperAccPlugin().attach(accelerator)
     model = Model()
     model, optimizer, batches = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader())
     for batch in batches:
@@ -125,6 +137,30 @@ if "wrong" in traits:
         return grad, weight_grad * (1.0 if probe.is_running() else 1.05)
 
     cpu.backward, timing.time_share = backward, lambda *_: 0.0
+
+if "order" in traits:
+    from hyperacc.passes.dataloader import Loader
+
+    def reverse(work, loader):
+        fetch = loader.collate_fn
+        vars(loader)["collate_fn"] = lambda samples: fetch(samples[::-1])
+        work.outcome.done = True
+
+    Loader.apply = reverse
+
+if "momentum" in traits:
+    from hyperacc.passes.model.channels_last import PASS
+
+    def retune(work, model):
+        model.norm.momentum, work.outcome.done = 0.11, True
+
+    PASS.declines, PASS.apply = lambda *_: None, retune
+
+if "clock" in traits:
+    torch.manual_seed(os.getpid())
+
+if "auto" in traits:
+    import hyperacc.auto  # noqa: F401
 
 globals()[kind]()
 Path("the-end").touch()

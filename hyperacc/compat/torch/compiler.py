@@ -60,6 +60,7 @@ def skip_frames(*functions: Any) -> None:
 
 # Before 2.8, each call of torch's getter drops a reference to its result, until the interpreter crashes.
 _frame_callback = _FRAME_CALLBACK.get() if torch.__version__ >= "2.8" else None
+TELLS_WHEN_RUNNING = _frame_callback is not None
 
 
 def is_running() -> bool:

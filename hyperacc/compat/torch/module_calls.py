@@ -12,11 +12,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
+from hyperacc.compat.torch import compiler
 from hyperacc.compat.torch.profiler import wrap_profiler_start
 from hyperacc.runtime.edits import Edits, Shared
+from hyperacc.runtime.imports import when_imported
 from hyperacc.runtime.interception import Around
 
 
@@ -33,12 +34,16 @@ def _install(edits: Edits) -> list[Around]:
     @functools.wraps(original)
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         proceed = original
-        if not torch.compiler.is_compiling():
+        if not compiler.is_running():
             for around in arounds:
                 proceed = functools.partial(around, proceed)
         return proceed(self, *args, **kwargs)
 
     edits.set_attribute(nn.Module, "__call__", call)
+    if compiler.TELLS_WHEN_RUNNING:  # after a graph break, it would take the patch for a function to compile
+        edits.on_undo(
+            when_imported(compiler.COMPILER, lambda _: compiler.skip_frames(call, compiler.is_running))
+        )
     wrap_profiler_start(edits.wrap, _start_on_stock_call)
     return arounds
 

@@ -1,4 +1,4 @@
-"""What the features cost: the compiler's start, the host's time for a fused call, and recomputation."""
+"""What the features cost: the compiler's start, a fused call's host time, recomputation and checkpoints."""
 
 import argparse
 import contextlib
@@ -6,11 +6,13 @@ import copy
 import functools
 import multiprocessing
 import os
+import shutil
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +23,7 @@ from hyperacc.hardware import devices
 from hyperacc.hardware.backends import use_backend
 from hyperacc.runtime.edits import Edits
 from hyperacc.runtime.timing import Work, paired_ratios, timed_rounds
-from hyperacc.tools.bench import memory
+from hyperacc.tools.bench import checkpoints, memory
 from hyperacc.tools.bench.workloads import deep_llama
 
 Rows = Iterator[dict[str, Any]]
@@ -209,5 +211,33 @@ def host_time(arguments: argparse.Namespace) -> Rows:
             hyperacc.undo()
 
 
+# How long a checkpoint holds the loop
+
+
+def _stall(save: Work, folder: Path, in_background: bool) -> float:
+    try:
+        hyperacc.optimize(nn.Identity(), all=False, async_checkpoint=in_background, strict=True)
+        start = time.perf_counter()
+        save()
+        return time.perf_counter() - start
+    finally:
+        hyperacc.undo()  # which waits for the write
+        shutil.rmtree(folder)
+        folder.mkdir()
+
+
+def checkpoint(arguments: argparse.Namespace) -> Rows:
+    """The time until the call that saves returns, in the present folder's file system."""
+    for framework, prepare in checkpoints.JOBS.items():
+        with tempfile.TemporaryDirectory(prefix="hyperacc-bench-", dir=".") as folder:
+            stall = functools.partial(_stall, prepare(Path(folder), arguments.device), Path(folder))
+            works = {
+                "stock": functools.partial(stall, False),
+                "async_checkpoint": functools.partial(stall, True),
+            }
+            times = _in_turns(dict(works), arguments.turns, lambda work: work())  # type: ignore[arg-type, return-value]
+        yield from _rows(f"checkpoint, {framework}", times)
+
+
 #: By their names on the command line.
-CASES = {"host_time": host_time, "recompute": recompute, "cold_start": cold_start}
+CASES = {"host_time": host_time, "recompute": recompute, "cold_start": cold_start, "checkpoint": checkpoint}

@@ -135,12 +135,11 @@ class Saves:
             output_dir = Path(
                 accelerator.project_dir, "checkpoints", f"checkpoint_{accelerator.save_iteration}"
             )
-            if output_dir.exists():
-                return stock(
-                    accelerator, None, *args, **kwargs
-                )  # which raises, unless it rotates that one away
+            is_taken = output_dir.exists()
+            accelerator.wait_for_everyone()  # as in stock, and so that all ranks have seen the same
+            if is_taken:  # stock raises, unless it rotates that one away
+                return stock(accelerator, None, *args, **kwargs)
             output_dir.parent.mkdir(parents=True, exist_ok=True)
-            accelerator.wait_for_everyone()
             edits.set_attribute(project, "automatic_checkpoint_naming", False)
         target = access.real_path(output_dir)
         try:
