@@ -137,7 +137,7 @@ def _figures(steps: dict[str, Any]) -> str:
     if steps["peak_memory_mb"]:
         found.append(f"peak memory {steps['peak_memory_mb']:,.0f} MB")
     pauses = {"validation": steps["validation_seconds"], "checkpoints": steps["checkpoint_seconds"]}
-    found += [f"{seconds:,.1f} s in {name}" for name, seconds in pauses.items() if seconds]
+    found += [f"{seconds:,.1f} s in {name}" for name, seconds in pauses.items() if seconds >= 0.05]
     return ", ".join(found)
 
 

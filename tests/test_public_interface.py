@@ -28,6 +28,8 @@ RELEASE = json.loads((DATA / "interface.json").read_text())
 #: Documented since the release.
 LATER_OPTIONS = {"cache_dir": {"variable": "HA_CACHE_DIR", "default": None}}
 LATER_OPTIONS["memory_budget_mb"] = {"variable": "HA_MEMORY_BUDGET_MB", "default": None}
+LATER_OPTIONS["log_metrics"] = {"variable": "HA_LOG_METRICS", "default": False}
+LATER_OPTIONS["async_checkpoint"] = {"variable": "HA_USE_ASYNC_CHECKPOINT", "default": "off"}
 OPTIONS = RELEASE["options"] | LATER_OPTIONS
 
 

@@ -187,7 +187,11 @@ class Breakdown(Steps):
 
     def finish(self) -> None:
         """What the process does after the run is not in its figures."""
-        self._final = self.to_dict(), self.latest()
+        final = super().to_dict(), dict[str, float]()
+        try:
+            final = self.to_dict(), self.latest()
+        finally:  # a device that has failed must not be asked again, when the report is written
+            self._final = final
 
 
 def find_straggler(means: list[dict[str, float]]) -> tuple[int, str] | None:

@@ -181,3 +181,17 @@ def test_doctor(capsys, monkeypatch):
     assert not any("error" in section for section in facts.values())
     assert main(["doctor", "--ranks", "4000"]) == 0
     assert "skipped" in capsys.readouterr().out
+
+
+def test_doctor_opens_with_a_verdict_and_lists_only_what_is_set(capsys, monkeypatch):
+    monkeypatch.setenv("HA_GC_GEN0", "77")
+    assert main(["doctor"]) == 0
+    cpu, fast_at, verdict, *rest = (
+        line for line in capsys.readouterr().out.splitlines() if "devices" not in line
+    )
+    assert topology.cpu_model() in cpu and "GFLOP/s; bfloat16 is" in fast_at and "ready" in verdict
+    assert [line.split()[0] for line in rest[rest.index("options") + 1 :]] == ["gc_gen0"]
+    monkeypatch.setenv("HA_DISABLE", "1")
+    assert main(["doctor", "--all"]) == 0
+    printed = capsys.readouterr().out
+    assert "needs attention: HA_DISABLE" in printed and "gc_gen1" in printed

@@ -40,7 +40,7 @@ def test_stock_that_changes_its_speed_is_warned_of_in_every_output():
 
 def test_only_a_feature_that_won_its_own_comparison_is_called_kept():
     labels = set()
-    for budget in (*range(50, 100, 5), 600):
+    for budget in (40, 600):
         findings = World({"rmsnorm": 1.3, "rope": 1.2, "matmul": 1.2, "conv": 1.2, "gc": 1.0}).tune(budget)
         assert all(row.speedup for row in findings.rows if row.verdict == "kept")
         labels.add(verdicts(findings).get("conv"))

@@ -145,7 +145,7 @@ def test_a_module_s_own_timer_is_no_difference():
 def test_rounding_that_the_job_amplifies_widens_the_tolerance_and_is_said():
     verdict = judge(runs := FakeRuns({"conv": scaled(GRADIENTS, 1.1)}, drift=0.08))
     assert (verdict.name, runs.starts) == ("same", 4)
-    assert "amplifies rounding errors, so from step 1 on" in summary.text(verdict, [])
+    assert "amplifies rounding errors, so from step 1 on" in " ".join(summary.text(verdict, []).split())
     assert judge(FakeRuns({"conv": scaled(GRADIENTS, 1.1)}, drift=0.01)).name == "differs"
 
 

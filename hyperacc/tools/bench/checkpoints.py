@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -40,8 +41,9 @@ def _lightning(folder: Path, device: str) -> Save:
         def configure_optimizers(self) -> Any:
             return torch.optim.AdamW(self.parameters())
 
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     trainer = lightning.Trainer(accelerator=device, devices=1, max_steps=1, barebones=True)
-    trainer.fit(module := Module(), [torch.ones(1, WIDTH)])
+    trainer.fit(module := Module(), iter([torch.ones(1, WIDTH)]))
     module.to(device)  # the end of `fit` has moved it to the host
     return lambda: trainer.save_checkpoint(folder / "model.ckpt", weights_only=False)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from hyperacc.options.table import OPTIONS
 from hyperacc.runtime.timing import LEAST_TURNS
-from hyperacc.tools.harness.protocol import GRADIENTS, LOSSES
+from hyperacc.tools.harness.protocol import GRADIENTS, LOSSES, SAMPLES, SETTINGS
 from hyperacc.tools.verify.comparison import LATER_LOSSES, QUANTITIES, Gap
 from hyperacc.tools.verify.judge import DIFFERS, SAME, UNREPEATABLE, Verdict
 
@@ -23,6 +23,12 @@ _LOOSE = 0.25
 
 def _steps(verdict: Verdict) -> int:
     return max((gap.step for gap in verdict.gaps if gap.quantity in (LOSSES, LATER_LOSSES)), default=0)
+
+
+def _close_steps(verdict: Verdict) -> int | None:
+    """For a job that amplifies rounding: through which step its gradients could be compared closely."""
+    loose = (g.step for g in verdict.gaps if g.quantity == GRADIENTS and verdict.tolerance.of(g) > _LOOSE)
+    return next((step - 1 for step in loose), None)
 
 
 def _describe(verdict: Verdict, gap: Gap) -> str:
@@ -43,7 +49,14 @@ def _headline(verdict: Verdict) -> Iterator[str]:
     if verdict.name == SAME:
         ranks = len(verdict.timed.stock.traces)
         where = f" on {ranks} ranks" if ranks > 1 else ""
-        yield f"The same: {_steps(verdict)} steps{where} train as stock does, up to rounding."
+        if (close := _close_steps(verdict)) is None:
+            yield f"The same: {_steps(verdict)} steps{where} train as stock does, up to rounding."
+            return
+        yield (
+            f"The same, as far as can be told: {_steps(verdict)} steps{where} differ from stock no more than "
+            f"rounding makes them. This job amplifies rounding errors, so from step {close + 1} on only gross "
+            "errors would show."
+        )
         return
     first = _describe(verdict, verdict.faults[0])
     if verdict.name == UNREPEATABLE:
@@ -63,9 +76,11 @@ def _headline(verdict: Verdict) -> Iterator[str]:
 
 def _quantities(verdict: Verdict) -> dict[str, dict[str, Any]]:
     """For each, how many were compared, and the gap that comes closest to its limit or exceeds it first."""
-    found, tolerance = {}, verdict.tolerance
+    found, tolerance, close = {}, verdict.tolerance, _close_steps(verdict)
+    last = math.inf if close is None or verdict.faults else max(1, close)
     for quantity in QUANTITIES:
         own = [gap for gap in verdict.gaps if gap.quantity == quantity and tolerance.of(gap) < math.inf]
+        own = [gap for gap in own if gap.step <= last or quantity in (SAMPLES, SETTINGS)]
         faults = [gap for gap in verdict.faults if gap.quantity == quantity]
         if own:
             shown = (
@@ -113,9 +128,6 @@ def _figures(verdict: Verdict) -> Iterator[str]:
 
 
 def _notes(verdict: Verdict) -> Iterator[str]:
-    loose = [g.step for g in verdict.gaps if g.quantity == GRADIENTS and verdict.tolerance.of(g) > _LOOSE]
-    if loose and verdict.name != UNREPEATABLE:
-        yield f"This job amplifies rounding errors, so from step {loose[0]} on only gross errors would show."
     if "dataloader" in verdict.timed.accelerated.applied:
         yield "Each batch was seeded by its indices. In a real run, other workers draw other augmentations."
     yield from verdict.notes
@@ -141,6 +153,7 @@ def to_dict(verdict: Verdict, warnings: list[str]) -> dict[str, Any]:
         "culprits": verdict.culprits,
         "flags": flags(verdict),
         "steps": _steps(verdict),
+        "only_gross_errors_after_step": _close_steps(verdict),
         "ranks": len(stock.traces),
         "quantities": _quantities(verdict),
         "speedup": speed and asdict(speed.speedup) | {"turns": speed.turns, "noise": speed.noise},

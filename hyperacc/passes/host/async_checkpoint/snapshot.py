@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import mmap
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from hyperacc.hardware import limits
 Write = Callable[[], object]
 
 _ALIGNMENT = 64
+#: Or the workers that a loader forks during the write would keep the copy alive for their whole epoch.
+_MADV_WIPEONFORK = 18
 #: A copy may take this share of the memory that is available.
 _MEMORY_SHARE = 0.7
 
@@ -33,8 +36,10 @@ def _empty(sizes: Sequence[int]) -> list[memoryview]:
     if sum(padded) > _MEMORY_SHARE * limits.memory()[1]:
         raise NoRoom
     block = mmap.mmap(-1, sum(padded) or 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(AttributeError, OSError):
-        block.madvise(mmap.MADV_HUGEPAGE)
+    if sys.platform == "linux":
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+            with contextlib.suppress(OSError):
+                block.madvise(advice)
     views, start = [], 0
     for size, room in zip(sizes, padded, strict=True):
         views.append(memoryview(block)[start : start + size])
