@@ -50,6 +50,9 @@ def test_shell_snippets():
             with start(*shlex.split(line, comments=True)) as tuner:
                 assert "Wrote hyperacc.yaml" in interrupt_after(tuner, "default set: ")
             continue
+        if "verify" in line:
+            assert run("bash", "-c", line).stdout.startswith("The same: 96 steps")
+            continue
         done = run("bash", "-c", line, env={"HA_REPORT": str(report), "HA_USE_OPTIMIZER": "1"})
         assert (
             "versions" in done.stdout or json.loads(report.read_text())["features"]["optimizer"]["calls"]

@@ -9,6 +9,6 @@ def metrics(report: Report) -> dict[str, float]:
     skipped = {
         f"{name}_share_skipped": outcome.details["share_skipped"]
         for name, outcome in report.features.items()
-        if "share_skipped" in outcome.details
+        if outcome.details.get("share_skipped")
     }
     return {PREFIX + name: float(value) for name, value in (report.steps.latest() | skipped).items()}

@@ -145,6 +145,7 @@ def test_a_wrong_kernel_is_rejected_and_ctrl_c_ends_with_what_is_known(scratch):
     assert files() == ["hyperacc.yaml", "page.html"]
 
 
+@pytest.mark.slow
 def test_other_random_draws_are_compared_with_randomness_off(runner_for):
     runner = runner_for(sys.executable, JOB, "plain", "random", "short", "two optimizers")
     stock = runner.first_steps({})

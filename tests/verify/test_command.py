@@ -26,7 +26,7 @@ def verify(*command, options="rmsnorm: on", steps=12, env=None):
     ("command", "ranks", "env"),
     [
         ([*TORCHRUN, "plain", "random"], 2, {}),
-        ([*PYTHON, "lightning"], 1, {}),
+        slow([*PYTHON, "lightning"], 1, {}),
         slow([*PYTHON, "lightning", "flag"], 1, {"HA_USE_LIGHTNING": "1"}),
         slow([*PYTHON, "lightning", "strategy"], 2, {}),
         slow([*PYTHON, "accelerate", "plugin"], 1, {}),

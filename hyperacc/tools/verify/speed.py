@@ -26,9 +26,9 @@ class Speed:
     repaid_from: int | None
 
 
-def _timeline(result: Result, first_turn: int) -> list[float]:
+def _timeline(result: Result, first_turn_ends: int, first_turn: float) -> list[float]:
     """The seconds from the job's start to the end of each step before the timed ones."""
-    steps = [*result.warm_up, *result.turns[:1] * (first_turn - len(result.warm_up))]
+    steps = [*result.warm_up, *[first_turn] * (first_turn_ends - len(result.warm_up))]
     return list(itertools.accumulate(steps, initial=result.start_up))[1:]
 
 
@@ -42,8 +42,10 @@ def measure(first: Result, timed: Timed) -> Speed | None:
     if not timed.took_turns and first.turns[1:]:
         ratio = statistics.median(first.turns[1:]) / stock_step
         noise = timing.noise_of(timing.Speedup(ratio, ratio, ratio), took_turns=False)
-    timelines = (_timeline(result, timed.ends[0]) for result in (timed.accelerated, timed.stock))
-    lags = [ours - theirs for ours, theirs in zip(*timelines, strict=True)]
+    ours = _timeline(timed.accelerated, timed.ends[0], timed.accelerated.turns[0])
+    # A start varies from run to run, so stock gets the better of its two.
+    stocks = [_timeline(result, timed.ends[0], timed.stock.turns[0]) for result in (first, timed.stock)]
+    lags = [own - min(theirs) for own, *theirs in zip(ours, *stocks, strict=True)]
     repaid_from = None
     if speedup.is_gain(noise):
         behind = max((step for step, lag in enumerate(lags, start=1) if lag > 0), default=0)

@@ -54,8 +54,8 @@ def _headline(verdict: Verdict) -> Iterator[str]:
             return
         yield (
             f"The same, as far as can be told: {_steps(verdict)} steps{where} differ from stock no more than "
-            f"rounding makes them. This job amplifies rounding errors, so from step {close + 1} on only gross "
-            "errors would show."
+            f"rounding makes them. This job amplifies rounding errors, so from step {close + 1} on only "
+            "gross errors would show."
         )
         return
     first = _describe(verdict, verdict.faults[0])
