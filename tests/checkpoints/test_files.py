@@ -131,13 +131,14 @@ def test_a_full_disk_raises_in_lightning_s_loop_and_keeps_the_last_checkpoint(mo
     assert torch.load("out/step=2.ckpt")["global_step"] == 2
 
 
-def test_another_plugin_and_a_host_without_memory_write_in_the_loop(monkeypatch):
+def test_another_plugin_and_a_host_without_memory_write_in_the_loop(monkeypatch, log):
     class Own(TorchCheckpointIO):
         pass
 
     callback = hyperacc.HyperAccCallback(**ASYNC | {"strict": False})
     fit(callback, plugins=[Own()])
     assert feature("async_checkpoint")["reason"] == "written in the loop, because Own writes it"
+    assert "async_checkpoint is on but idle" in log[-1]
     monkeypatch.setattr(limits, "memory", lambda: (2**30, 10))
     fit(callback, folder="small")
     assert "no memory for a copy" in feature("async_checkpoint")["reason"]

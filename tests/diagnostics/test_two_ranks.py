@@ -45,7 +45,7 @@ def line_of(comment):
         slow("accelerate", "sleep"),
         slow("accelerate", "skip"),
         ("accelerate", "kill"),
-        ("lightning", "sleep"),
+        slow("lightning", "sleep"),
         ("lightning", "skip"),
         slow("lightning", "kill"),
     ],

@@ -35,7 +35,7 @@ class Saves:
     def _as_stock(self, reason: str) -> None:
         self._writer.wait()
         self._outcome.note(f"written in the loop, because {reason}")
-        self._outcome.waiting = False
+        self._outcome.waiting = self._outcome.watching = False
 
     def _no_room(self) -> None:
         self._outcome.note("written in the loop, because the host has no memory for a copy")
