@@ -111,3 +111,18 @@ def test_other_dropout_masks_are_compared_with_dropout_off():
 def test_what_cannot_be_compared(arguments, message, capsys):
     assert main(["verify", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_crash_in_the_middle_of_a_turn_is_blamed_on_its_feature():
+    code = """if True:
+        import os, torch, hyperacc
+        optimizer = torch.optim.SGD((model := torch.nn.Linear(4, 4)).parameters())
+        for step in range(500):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+            if step == 8 and hyperacc.report().features["optimizer"].enabled:
+                os.abort()
+    """
+    status, printed, result = verify(sys.executable, "-c", code, steps=None)
+    assert (status, result["culprits"]) == (1, ["optimizer"]) and "crashed (Aborted)" in printed

@@ -162,3 +162,11 @@ def test_the_step_from_which_start_up_is_repaid(first_step, step, repaid):
     ours = Result({}, start_up=4.0, warm_up=[first_step] + [step] * 4, turns=[step] * 7)
     measured = speed.measure(stock, Timed(stock, ours, list(range(6, 13)), True))
     assert (measured.speedup.value, measured.repaid_from) == (pytest.approx(1 / step), repaid)
+
+
+def test_a_difference_that_does_not_recur_is_blamed_on_no_feature():
+    once = iter([reordered])
+    verdict = judge(FakeRuns({"conv": lambda result: next(once, id)(result)}))
+    assert (verdict.name, verdict.culprits) == ("differs", []) and "did not recur" in summary.text(
+        verdict, []
+    )

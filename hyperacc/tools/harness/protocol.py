@@ -121,6 +121,8 @@ class Result:
     failure: str = ""
     cause: str = ""
     output: str = ""
+    #: It failed in this step or before. The steps of a turn are reported only at its end.
+    failed_by: int = 0
     #: The job came to its own end.
     ended: bool = False
     #: One for each step.

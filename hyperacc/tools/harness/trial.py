@@ -172,6 +172,7 @@ class Trial:
 
     def _fail(self, failure: str, cause: str) -> None:
         self.result.failure, self.result.cause = failure, cause.strip()[:200]
+        self.result.failed_by = self._channel.allowed()
         self.close()
 
     def close(self) -> None:

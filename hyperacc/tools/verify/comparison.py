@@ -149,10 +149,11 @@ def gaps(stock: Result, other: Result) -> list[Gap]:
         for rank, trace in stock.traces.items()
         for gap in _rank_gaps(rank, trace, other.traces.get(rank, Trace()))
     ]
-    made = traced_steps(other)
-    if (other.ended or other.failure) and made < traced_steps(stock):
-        what = f"the job {other.what_failed} ({other.cause})" if other.failure else "the job has ended"
-        found.append(Gap(LOSSES, 0, made + 1, "", math.inf, what))
+    if other.failure:
+        what = f"or before, the job {other.what_failed} ({other.cause})"
+        found.append(Gap(LOSSES, 0, max(1, other.failed_by), "", math.inf, what))
+    elif other.ended and (made := traced_steps(other)) < traced_steps(stock):
+        found.append(Gap(LOSSES, 0, made + 1, "", math.inf, "the job has ended"))
     return sorted(found, key=lambda gap: (gap.step, QUANTITIES.index(gap.quantity), gap.rank))
 
 

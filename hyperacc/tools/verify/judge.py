@@ -30,6 +30,7 @@ class Verdict:
     #: The features to turn off, and whether the job was then seen to be the same.
     culprits: list[str] = field(default_factory=list)
     is_cured: bool = False
+    recurs: bool = True
     notes: list[str] = field(default_factory=list)
 
 
@@ -115,5 +116,8 @@ class _Judge:
             return
         while high and not verdict.is_cured:
             high = bisect.bisect_left(range(high), True, low + 1, key=cures) - 1
+            if not (high or verdict.culprits) and cures(0):
+                verdict.recurs = False  # or the first suspect would be blamed for it
+                return
             verdict.culprits.append(suspects.pop(high))
             verdict.is_cured, low = cures(0), 0

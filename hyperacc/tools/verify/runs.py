@@ -156,7 +156,7 @@ class Runs:
 
     def _check(self, label: str, spec: Spec, steps: int) -> Result:
         with self._started(label, spec) as trial:
-            self._advance(trial, min(steps, self.steps))
+            self._advance(trial, min(steps, self._most_steps))
         return trial.result
 
     def stock(self, label: str, steps: int, perturb: int = 0) -> Result:

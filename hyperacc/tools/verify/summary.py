@@ -67,6 +67,9 @@ def _headline(verdict: Verdict) -> Iterator[str]:
         )
         return
     yield f"Differs: {first}."
+    if not verdict.recurs:
+        yield "It did not recur in another accelerated run, so no feature can be named."
+        return
     if not verdict.culprits:
         yield "It differs with every feature off too. HA_DISABLE=1 turns hyperacc off altogether."
         return
