@@ -109,6 +109,16 @@ def test_lightning_leaves_the_files_that_stock_does(saving):
     trainer.test(dataloaders=lightning_job.loader(), ckpt_path="best", verbose=False)
 
 
+def test_a_link_is_replaced_and_the_checkpoint_behind_it_stays():
+    Path("out").mkdir()
+    Path("old.ckpt").write_text("an earlier run's")
+    Path("out/last.ckpt").symlink_to("../old.ckpt")
+    fit(hyperacc.HyperAccCallback(**ASYNC), save_last=True, enable_version_counter=False)
+    assert (
+        Path("old.ckpt").read_text() == "an earlier run's" and torch.load("out/last.ckpt")["global_step"] == 8
+    )
+
+
 def test_lightning_trains_on_during_a_write_and_has_one_in_flight(held):
     def batch_ends(trainer, *_):
         if trainer.global_step == 3:  # both files of step 2 are still to be written

@@ -6,6 +6,7 @@ A script that reads a checkpoint, adds a file to it or deletes an older one then
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -49,12 +50,17 @@ def real_path(path: str | bytes | os.PathLike[Any]) -> Path:
     return Path(unheard(os.path.realpath, os.fsdecode(path)))
 
 
+def entry(path: str | os.PathLike[str]) -> Path:
+    """What removing or replacing acts on: the link itself, if the path ends in one."""
+    folder, last = os.path.split(os.path.abspath(path))
+    return real_path(folder) / last
+
+
 def _tell(how: str, path: object) -> None:
     if not isinstance(path, str | bytes | os.PathLike | None) or "\0" in (name := os.fsdecode(path or ".")):
         return
-    folder, last = os.path.split(os.path.abspath(name))
-    real = real_path(folder) / last if how == REMOVES else real_path(name)  # removing follows no link
-    for listener in _listeners[:]:
+    paths = {entry(name)} if how == REMOVES else {entry(name), real_path(name)}
+    for listener, real in itertools.product(_listeners[:], paths):
         listener(how, real)
 
 

@@ -73,7 +73,7 @@ class Saves:
             elif storage_options is not None or "://" in str(filepath) or str(filepath).startswith("~"):
                 self._as_stock("it goes through fsspec")
             else:
-                return self._save_file(owner, checkpoint, access.real_path(filepath))
+                return self._save_file(owner, checkpoint, access.entry(filepath))
             stock(owner, checkpoint, filepath, storage_options)
 
         def remove(stock: Call, owner: Any, /, filepath: Any) -> None:
