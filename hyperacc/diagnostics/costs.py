@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import time
@@ -63,19 +64,20 @@ class Look:
         self._events: Any = None
         self.edits = Edits()
         self.edits.append(_open, self.edits)
-        self._notice = never_compiled(self._notice_call)
         module_calls.intercept(self.edits, self._module_called)
 
     def _module_called(
         self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
         if not torch.compiler.is_compiling():
-            self._notice(module, args, kwargs)
+            self._guarded(self._notice_call, module, args, kwargs)
         return call(module, *args, **kwargs)
 
-    def _guarded(self, work: Callable[[], None]) -> None:
+    @never_compiled
+    def _guarded(self, work: Callable[..., None], *args: object) -> None:
+        """A look that fails costs only the advice."""
         try:
-            work()
+            work(*args)
         except Exception as error:
             self.edits.undo()
             logger.debug("[step_times] No operator costs: %s", summary(error))
@@ -89,7 +91,7 @@ class Look:
             trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
             if not trains or self._loop.is_outside_steps or probe.must_be_stock():
                 return
-            self._guarded(lambda: self._begin(kwargs if "input_ids" in kwargs else (*args, *kwargs.values())))
+            self._begin(kwargs if "input_ids" in kwargs else (*args, *kwargs.values()))
         if own := list(module.parameters(recurse=False)):
             self._costs.precisions |= precision.in_use(own, self._loop.device)
 
@@ -97,7 +99,7 @@ class Look:
         self._began, edits = time.monotonic(), self.edits
         is_batch = isinstance(inputs, tuple) and inputs and not isinstance(inputs[0], torch.Tensor)
         self._costs.batch = batches.size_of(inputs[0] if is_batch else inputs)
-        edits.append(self._loop.after_backward, never_compiled(lambda: self._guarded(self._end)))
+        edits.append(self._loop.after_backward, functools.partial(self._guarded, self._end))
         edits.wrap(timing, "time_share", self._give_up)
         if not compat.missing("recomputation costs"):
             checkpoint.bind_recomputation(edits, self._measured)

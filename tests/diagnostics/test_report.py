@@ -272,3 +272,9 @@ def test_nothing_that_is_on_is_advised(clock):
     options = {"profiling": {"enable_profiling": True, "profile_step_start": 2, "profile_step_end": 9}}
     steps = train(only(nn.Linear(2, 2), gc=True, optimizer=True, **options), torch.ones(12, 2), loss)
     assert steps["advice"] and not any(advised(steps, words) for words in ("=true", "=True"))
+
+
+def test_a_look_that_fails_costs_only_the_operators(monkeypatch):
+    monkeypatch.setattr(precision, "in_use", lambda *_: 1 / 0)
+    steps = train(only(nn.Linear(2, 2), **TIMED), torch.ones(8, 2))
+    assert (steps["count"] > 0, steps["operators"], torch.autograd._profiler_enabled()) == (True, [], False)
