@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
 import time
@@ -99,7 +98,7 @@ class Look:
         self._began, edits = time.monotonic(), self.edits
         is_batch = isinstance(inputs, tuple) and inputs and not isinstance(inputs[0], torch.Tensor)
         self._costs.batch = batches.size_of(inputs[0] if is_batch else inputs)
-        edits.append(self._loop.after_backward, functools.partial(self._guarded, self._end))
+        edits.append(self._loop.after_backward, lambda: self._guarded(self._end))
         edits.wrap(timing, "time_share", self._give_up)
         if not compat.missing("recomputation costs"):
             checkpoint.bind_recomputation(edits, self._measured)
