@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hyperacc.diagnostics.costs import Costs
+from hyperacc.diagnostics.costs import MOSTLY, Costs
 from hyperacc.hardware import limits, topology
 from hyperacc.hardware.devices import Device
 from hyperacc.options import Options
@@ -109,7 +109,7 @@ def _precision(found: Evidence) -> Iterator[str]:
             if name != "float64" and found.features["matmul"].status == "applied":
                 cost = ", so hyperacc converts each matrix to float32 and back"
             yield f"{name} is {1 / speed:.1f} times as slow as float32 on this CPU{cost}. Train in float32."
-        elif name not in costs.precisions and speed > 2 * _CLEARLY and products >= 0.5:
+        elif name not in costs.precisions and speed > 2 * _CLEARLY and products >= MOSTLY:
             yield f"{name} is {speed:.1f} times as fast here{cost}. Try autocast, which rounds more coarsely."
 
 

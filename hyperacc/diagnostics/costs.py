@@ -20,6 +20,7 @@ from hyperacc.diagnostics.training_loop import PAUSE, Loop
 from hyperacc.errors import summary
 from hyperacc.guard import probe, timing
 from hyperacc.hardware import precision, topology
+from hyperacc.hardware.devices import Device
 from hyperacc.runtime import batches
 from hyperacc.runtime.edits import Edits
 from hyperacc.runtime.log import logger
@@ -27,6 +28,8 @@ from hyperacc.runtime.log import logger
 _FORMATS = ("float64", "float16", "bfloat16")
 #: A look that outlasts this many steps, and this many seconds, has met an evaluation or a compilation.
 _MOST_STEPS, _LEAST_SECONDS = 3, 0.5
+#: A faster format is worth a try where products are this share of the step.
+MOSTLY = 0.5
 
 #: The looks that are under way.
 _open: list[Edits] = []
@@ -49,8 +52,29 @@ class Costs:
     #: The number formats in use, and how many times as fast as in float32 the host multiplies in others.
     precisions: set[str] = field(default_factory=set)
     speeds: dict[str, float] = field(default_factory=dict)
+    #: The formats whose speed is still to be measured.
+    untimed: set[str] = field(default_factory=set)
     #: For each region that activation checkpointing ran again: its seconds, and the bytes that it then kept.
     recomputed: list[tuple[Callable[[], float], int | None]] = field(default_factory=list)
+
+    def time_formats(self, device: Device) -> None:
+        """Between steps only, and unprofiled: its matrices belong in no step's memory and in no trace."""
+        if not self.untimed or profiler.is_profiling():
+            return
+        names, self.untimed = self.untimed, set()
+        try:
+            with probe.running():
+                base = precision.gflops("float32", device)
+                self.speeds = {name: precision.gflops(name, device) / base for name in sorted(names)}
+        except Exception as error:
+            logger.debug("[step_times] No speeds of number formats: %s", summary(error))
+
+
+def _worth_timing(costs: Costs) -> set[str]:
+    if formats := costs.precisions & set(_FORMATS):
+        return formats
+    mostly_multiplies = costs.operators is not None and costs.operators.products >= MOSTLY
+    return {"bfloat16"} if mostly_multiplies and topology.has_bfloat16_instructions() else set()
 
 
 class Look:
@@ -136,12 +160,7 @@ class Look:
             return
         if self._events is not None:
             costs.operators = operators.on_host(self._events, seconds)
-        formats = costs.precisions & set(_FORMATS)
-        if device.is_host and (formats or topology.has_bfloat16_instructions()):
-            with probe.running():
-                base = precision.gflops("float32", device)
-                costs.speeds = {
-                    name: precision.gflops(name, device) / base for name in formats or ["bfloat16"]
-                }
+        if device.is_host:
+            costs.untimed = _worth_timing(costs)
         self._loop.mark(PAUSE)
         self._done(costs)

@@ -87,6 +87,7 @@ class StepTimes(Instrument):
 
     def _find_costs(self) -> None:
         self._stop_looking()
+        self._breakdown.costs.time_formats(self.loop.device)
         began, self._step_began = self._step_began, monotonic()
         if self._seen in _LOOKS and not self._has_looked:
             self._look = Look(self.loop, self._step_began - began, self._looked)

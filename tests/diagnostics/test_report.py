@@ -1,5 +1,6 @@
 """What the log and the report say of a job: its figures, what was left alone, and advice."""
 
+import contextlib
 import time
 
 import pytest
@@ -227,6 +228,31 @@ def test_a_precision_that_is_slower_here_is_named(speed, expected, monkeypatch, 
     loss = torch.autocast("cpu", torch.bfloat16)(lambda model, x: clock(1) or model(x).sum())
     found = advised(train(only(nn.Linear(8, 8), **TIMED), torch.ones(6, 4, 8), loss), "Train in float32")
     assert found[0].startswith(expected) if expected else not found
+
+
+@pytest.mark.parametrize(("products", "instructions"), [(0.9, True), (0.9, False), (0.1, True)])
+def test_a_faster_precision_is_timed_only_where_it_may_pay(products, instructions, monkeypatch, clock):
+    timed = []
+    monkeypatch.setattr(topology, "has_bfloat16_instructions", lambda: instructions)
+    monkeypatch.setattr(operators.Operators, "products", products)
+    monkeypatch.setattr(
+        precision, "gflops", lambda name, _: timed.append(name) or 1 + 3 * (name != "float32")
+    )
+    steps = train(only(nn.Linear(8, 8), **TIMED), torch.ones(6, 4, 8), lambda m, x: clock(1) or m(x).sum())
+    pays = instructions and products > 0.5
+    assert (bool(timed), len(advised(steps, "bfloat16 is 4.0 times as fast"))) == (pays, pays)
+
+
+def test_precisions_are_timed_between_steps_and_outside_the_program_s_profile(monkeypatch):
+    model, events = only(nn.Linear(2, 2).double(), **TIMED), []
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    monkeypatch.setattr(precision, "gflops", lambda name, _: events.append(name) or 1.0)
+    for step in range(1, 7):
+        model(torch.ones(2).double()).sum().backward()
+        events.append(step)
+        with torch.profiler.profile() if step == 4 else contextlib.nullcontext():
+            optimizer.step()
+    assert events == [1, 2, 3, 4, 5, "float32", "float64", 6]
 
 
 @pytest.mark.parametrize(("busy", "expected"), [(1.0, "7 of 8 cores are idle"), (7.9, None)])
