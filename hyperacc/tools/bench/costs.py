@@ -10,10 +10,10 @@ import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -43,6 +43,11 @@ def _rows(case: str, times: dict[str, list[float]], extras: dict[str, Any] | Non
 def _in_turns(works: dict[str, Work], turns: int, seconds: Callable[[Work], float]) -> dict[str, list[float]]:
     rounds = next(found for found in timed_rounds([*works.values()], seconds) if len(found[0]) == turns)
     return dict(zip(works, rounds, strict=True))
+
+
+def _self_timed_in_turns(works: Mapping[str, Callable[[], float]], turns: int) -> dict[str, list[float]]:
+    """Each of the works returns its own seconds."""
+    return _in_turns(dict(works), turns, lambda work: cast(float, work()))
 
 
 # Training steps, each contender in a process of its own
@@ -114,7 +119,7 @@ def _contender(
 
 def _steps_in_turns(contenders: dict[str, Callable[[str], Any]], turns: int) -> dict[str, list[float]]:
     works = {name: functools.partial(ask, "step") for name, ask in contenders.items()}
-    return _in_turns(dict(works), turns, lambda work: work())  # type: ignore[arg-type, return-value]
+    return _self_timed_in_turns(works, turns)
 
 
 def cold_start(arguments: argparse.Namespace) -> Rows:
@@ -235,7 +240,7 @@ def checkpoint(arguments: argparse.Namespace) -> Rows:
                 "stock": functools.partial(stall, False),
                 "async_checkpoint": functools.partial(stall, True),
             }
-            times = _in_turns(dict(works), arguments.turns, lambda work: work())  # type: ignore[arg-type, return-value]
+            times = _self_timed_in_turns(works, arguments.turns)
         yield from _rows(f"checkpoint, {framework}", times)
 
 
