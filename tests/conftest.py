@@ -1,7 +1,9 @@
+import gc
 import importlib
 import logging
 import os
 import sys
+import types
 
 # Two test processes share the cores. Set before torch loads, and inherited by subprocesses.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -43,6 +45,16 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()
+
+
+@pytest.fixture(autouse=True)
+def short_collection(monkeypatch):
+    """The `gc` feature collects before it freezes, which takes most of a second over all that pytest imports.
+
+    Here it collects the young generations only. The processes that tests start collect in full.
+    """
+    young = types.SimpleNamespace(**vars(gc) | {"collect": lambda: gc.collect(1)})
+    monkeypatch.setattr("hyperacc.passes.host.gc.gc", young)
 
 
 @pytest.fixture

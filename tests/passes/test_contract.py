@@ -127,7 +127,8 @@ def test_the_target_is_not_kept_alive(cls):
     target = only(target_of(cls), **{cls.name: True}, **SETTINGS)
     reference = weakref.ref(target)
     del target
-    gc.collect()
+    if reference() is not None:  # a cycle holds it, perhaps
+        gc.collect()
     assert reference() is None
 
 

@@ -1,6 +1,7 @@
 import gc
 import itertools
 import json
+import weakref
 from types import SimpleNamespace
 
 import psutil
@@ -42,6 +43,18 @@ def test_gc_monitor_counts_pauses_until_undo():
     gc.collect()
     assert feature("gc")["collections"] == counted >= 2
     assert feature("gc")["pause_seconds"] > 0
+
+
+def test_gc_frees_an_earlier_model_before_it_freezes(monkeypatch):
+    monkeypatch.setattr("hyperacc.passes.host.gc.gc", gc)
+    earlier = nn.Linear(1, 1)
+    earlier.cycle = [earlier]
+    reference = weakref.ref(earlier)
+    gc.collect()  # moves it to the oldest generation
+    del earlier
+    assert reference() is not None
+    only(nn.Linear(1, 1), gc=True)
+    assert reference() is None
 
 
 def test_gc_keeps_the_programs_own_freeze():
