@@ -12,7 +12,7 @@ from accelerate import Accelerator
 
 import hyperacc
 from tests import lightning_job
-from tests.helpers import ROOT, Mixed, images, interrupt_after, run, start
+from tests.helpers import ROOT, Mixed, images, interrupt_after, run, slow, start
 
 README = (ROOT / "README.md").read_text()
 PLAIN = """
@@ -40,9 +40,14 @@ def test_python_snippets(code):
     assert hyperacc.report().features["optimizer"].calls
 
 
-def test_shell_snippets():
+@pytest.mark.parametrize(
+    "block",
+    [slow(block) if "verify" in block else block for block in blocks("sh")[1:]],
+    ids=["run", "verify"],
+)
+def test_shell_snippets(block):
     """The first block installs and tests, which is what CI itself does."""
-    for line in "".join(blocks("sh")[1:]).splitlines():
+    for line in block.splitlines():
         Path("train.py").write_text(LIGHTNING if "LIGHTNING" in line else textwrap.dedent(PLAIN))
         report = Path("report.json")
         report.unlink(missing_ok=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, needs, run
+from tests.helpers import ROOT, needs, run, slow
 
 JOB = ROOT / "tests/entry_points/job.py"
 PYTHON = [sys.executable, JOB]
@@ -76,7 +76,7 @@ ONE_RANK = {
 }
 
 
-@pytest.mark.parametrize("way", ONE_RANK)
+@pytest.mark.parametrize("way", [slow(way) if way == "run and auto, lightning" else way for way in ONE_RANK])
 def test_each_way_in_trains_like_stock_applies_everything_once_and_resumes_without_us(way):
     command, env = ONE_RANK[way]
     done = launch(command, env)
@@ -110,7 +110,7 @@ MARKS = {
     "strategy": [pytest.mark.slow],
     "lightning fsdp2": [pytest.mark.slow, needs("torch", "2.6")],
     "torchrun fsdp": [pytest.mark.slow],
-    "torchrun fsdp2": [needs("torch", "2.6")],
+    "torchrun fsdp2": [pytest.mark.slow, needs("torch", "2.6")],
 }
 
 

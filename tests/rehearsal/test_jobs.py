@@ -83,7 +83,7 @@ def dense():
     ("kind", "change", "backend"),
     [
         ("llama", None, "eager"),
-        ("llama", "lora and checkpoints", "eager"),
+        slow("llama", "lora and checkpoints", "eager"),
         slow("llama", None, "inductor"),
         slow("llama", "lora and reentrant checkpoints", "aot_eager"),
         slow("bert", None, "aot_eager"),

@@ -200,6 +200,7 @@ def test_transformers_trainer(runner_for):
     assert files() == []
 
 
+@pytest.mark.slow
 def test_torchrun(runner_for):
     runner = runner_for(
         BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", JOB, "plain"
