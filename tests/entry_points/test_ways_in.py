@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, needs, run, slow
+from tests.helpers import ROOT, needs, run
 
 JOB = ROOT / "tests/entry_points/job.py"
 PYTHON = [sys.executable, JOB]
@@ -61,6 +61,20 @@ def stock(ranks):
         return [pytest.approx(each, rel=1e-4) for each in losses]
 
 
+MARKS = {
+    "run and auto, lightning": [pytest.mark.slow],
+    "ddp_spawn": [pytest.mark.slow],
+    "strategy": [pytest.mark.slow],
+    "lightning fsdp2": [pytest.mark.slow, needs("torch", "2.6")],
+    "torchrun fsdp": [pytest.mark.slow],
+    "torchrun fsdp2": [pytest.mark.slow, needs("torch", "2.6")],
+}
+
+
+def marked(ways):
+    return [pytest.param(way, marks=MARKS.get(way, ())) for way in ways]
+
+
 ONE_RANK = {
     "callback": ([*PYTHON, "lightning", "--add", "callback"], FLAGS),
     "plugin": ([*PYTHON, "accelerate", "--add", "plugin"], FLAGS),
@@ -76,7 +90,7 @@ ONE_RANK = {
 }
 
 
-@pytest.mark.parametrize("way", [slow(way) if way == "run and auto, lightning" else way for way in ONE_RANK])
+@pytest.mark.parametrize("way", marked(ONE_RANK))
 def test_each_way_in_trains_like_stock_applies_everything_once_and_resumes_without_us(way):
     command, env = ONE_RANK[way]
     done = launch(command, env)
@@ -105,17 +119,10 @@ TWO_RANKS = {
     "torchrun fsdp": ([*RUN, *TORCHRUN, "plain", "--strategy=fsdp"], {}),
     "torchrun fsdp2": ([*RUN, *TORCHRUN, "plain", "--strategy=fsdp2"], {}),
 }
-MARKS = {
-    "ddp_spawn": [pytest.mark.slow],
-    "strategy": [pytest.mark.slow],
-    "lightning fsdp2": [pytest.mark.slow, needs("torch", "2.6")],
-    "torchrun fsdp": [pytest.mark.slow],
-    "torchrun fsdp2": [pytest.mark.slow, needs("torch", "2.6")],
-}
 
 
 @two_cpus
-@pytest.mark.parametrize("way", [pytest.param(way, marks=MARKS.get(way, ())) for way in TWO_RANKS])
+@pytest.mark.parametrize("way", marked(TWO_RANKS))
 def test_two_ranks_match_stock_on_disjoint_cpus(way):
     launch(*TWO_RANKS[way])
     for number in range(2):
