@@ -172,7 +172,7 @@ class Report:
         """Under `strict`, raise if the feature is on and has done nothing."""
         outcome = self.features[feature]
         idle = outcome.status != "applied" and not (outcome.delegated or outcome.watching)
-        if options["strict"] and options.is_on(feature) and idle:
+        if options["strict"] and options.must_act(feature) and idle:
             raise StrictError(f"{feature} is on but did nothing: {outcome.reason}")
 
     def to_dict(self) -> dict[str, Any]:

@@ -30,6 +30,8 @@ LATER_OPTIONS = {"cache_dir": {"variable": "HA_CACHE_DIR", "default": None}}
 LATER_OPTIONS["memory_budget_mb"] = {"variable": "HA_MEMORY_BUDGET_MB", "default": None}
 LATER_OPTIONS["log_metrics"] = {"variable": "HA_LOG_METRICS", "default": False}
 LATER_OPTIONS["async_checkpoint"] = {"variable": "HA_USE_ASYNC_CHECKPOINT", "default": "off"}
+for added in ("sparse_conv", "bev_pool", "rotated_boxes", "deform_conv"):
+    LATER_OPTIONS[added] = {"variable": f"HA_USE_{added.upper()}", "default": "auto"}
 OPTIONS = RELEASE["options"] | LATER_OPTIONS
 
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -68,6 +69,15 @@ Status parallel_for(i64 count, i64 grain, Body body) {
   return run_parallel(
       count, grain, [](i64 begin, i64 end, void* context) { (*static_cast<Body*>(context))(begin, end); },
       &body);
+}
+
+// Calls body(task) for each task. Threads claim them as they go, so a long one holds up no other.
+template <class Body>
+Status parallel_tasks(i64 tasks, Body body) {
+  std::atomic<i64> next{0};
+  return parallel_for(tasks, 1, [&](i64, i64) {
+    for (i64 task; (task = next++) < tasks;) body(task);
+  });
 }
 
 // Below this many elements, waking another thread costs more than it saves.

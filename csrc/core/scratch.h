@@ -13,7 +13,8 @@ class Scratch {
  public:
   explicit Scratch(i64 count) {
     const size_t bytes = (count * sizeof(T) / 64 + 1) * 64;
-    if ((data = static_cast<T*>(std::aligned_alloc(64, bytes)))) std::memset(data, 0, bytes);
+    if ((data = static_cast<T*>(std::aligned_alloc(64, bytes))))
+      std::memset(static_cast<void*>(data), 0, bytes);
   }
   Scratch(const Scratch&) = delete;
   ~Scratch() { std::free(data); }

@@ -3,7 +3,6 @@
 // Each value of C is summed in one order, however the work is split.
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <new>
 #include <numeric>
@@ -203,15 +202,13 @@ Space* workspace() {
   return own.get();
 }
 
-// Calls body(workspace, task) for each task. Threads claim them as they go, so a slow core holds up no other.
+// Calls body(workspace, task) for each task.
 template <class Space = Workspace, class Body>
 Status parallel_gemms(i64 tasks, Body body) {
   std::atomic<bool> out_of_memory{false};
-  std::atomic<i64> next{0};
-  const Status status = parallel_for(tasks, 1, [&](i64, i64) {
-    Space* space = workspace<Space>();
-    if (!space) out_of_memory = true;
-    for (i64 task; space && (task = next++) < tasks;) body(*space, task);
+  const Status status = parallel_tasks(tasks, [&](i64 task) {
+    if (Space* space = workspace<Space>()) body(*space, task);
+    else out_of_memory = true;
   });
   return out_of_memory ? kNoMemory : status;
 }

@@ -3,7 +3,6 @@
 //   alpha = min(0.99, opacity exp(-d' conic d / 2))
 //   value += alpha T (r, g, b, 1 / depth),   T *= 1 - alpha
 // A pixel skips alpha < 1/255, and stops before T would fall below 1e-4. A vector is a block 4 pixels wide.
-#include <atomic>
 
 #include "perception/gaussian_splat.h"
 
@@ -197,10 +196,7 @@ i64 blend_backward(const Lists& lists, const Tile& tile, const float* grad, cons
 template <class Body>
 Status each_tile(const Lists& lists, Body body) {
   if (!lists.are_valid()) return kBadIndex;
-  std::atomic<i64> next{0};
-  return parallel_for(lists.tiles(), 1, [&](i64, i64) {
-    for (i64 index; (index = next++) < lists.tiles();) body(index, Tile(lists, index));
-  });
+  return parallel_tasks(lists.tiles(), [&](i64 index) { body(index, Tile(lists, index)); });
 }
 
 }  // namespace

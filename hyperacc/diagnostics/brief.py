@@ -26,7 +26,7 @@ def _news(report: Report, options: Options) -> tuple[list[Outcome], list[Outcome
         if outcome.status == "applied" and (name, "acted") not in report.logged:
             report.logged.add((name, "acted"))
             acted.append(outcome)
-        needs_attention = outcome.faulted or (is_idle and options.is_on(name))
+        needs_attention = outcome.faulted or (is_idle and options.must_act(name))
         if needs_attention and (name, "attention") not in report.logged:
             report.logged.add((name, "attention"))
             attention.append(outcome)

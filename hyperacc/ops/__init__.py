@@ -5,10 +5,14 @@ import sys
 # `make generate` writes this from each feature's `__all__`.
 from hyperacc.hardware.backends import backend_for
 from hyperacc.ops.layers.syncbn import SyncBatchNorm
+from hyperacc.ops.perception.bev_pool import bev_pool
 from hyperacc.ops.perception.deform_agg import deformable_aggregation
 from hyperacc.ops.perception.deform_attn import ms_deform_attn
+from hyperacc.ops.perception.deform_conv import modulated_deform_conv2d
 from hyperacc.ops.perception.focal_loss import sigmoid_focal_loss, softmax_focal_loss
 from hyperacc.ops.perception.rasterizer import Camera, Rendering, rasterize_gaussians, soft_polygon
+from hyperacc.ops.perception.rotated_boxes import box_iou_rotated, nms_rotated
+from hyperacc.ops.perception.sparse_conv import sparse_conv, sparse_conv_pairs
 from hyperacc.ops.perception.voxel import dynamic_scatter, voxelization
 from hyperacc.ops.transformer.cross_entropy import cross_entropy
 from hyperacc.ops.transformer.dropout import dropout, dropout_add
@@ -25,6 +29,8 @@ __all__ = [
     "Rendering",
     "SyncBatchNorm",
     "backend_for",
+    "bev_pool",
+    "box_iou_rotated",
     "cross_entropy",
     "deformable_aggregation",
     "dropout",
@@ -33,7 +39,9 @@ __all__ = [
     "fast_gelu",
     "geglu",
     "linear_cross_entropy",
+    "modulated_deform_conv2d",
     "ms_deform_attn",
+    "nms_rotated",
     "rasterize_gaussians",
     "rms_norm",
     "rope",
@@ -41,6 +49,8 @@ __all__ = [
     "sigmoid_focal_loss",
     "soft_polygon",
     "softmax_focal_loss",
+    "sparse_conv",
+    "sparse_conv_pairs",
     "swiglu",
     "voxelization",
 ]

@@ -45,6 +45,7 @@ class Job(TypedDict, total=False):
 class Keywords(TypedDict, total=False):
     all_hooks: Switch | None
     all: Switch | None
+    perception: Switch | None
     gc: Switch | None
     numabind: Switch | None
     thp: Switch | None
@@ -66,6 +67,10 @@ class Keywords(TypedDict, total=False):
     voxel: Switch | None
     deform_attn: Switch | None
     deform_agg: Switch | None
+    deform_conv: Switch | None
+    sparse_conv: Switch | None
+    bev_pool: Switch | None
+    rotated_boxes: Switch | None
     rasterizer: Switch | None
     syncbn: Switch | None
     batchnorm: Switch | None

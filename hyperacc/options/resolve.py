@@ -11,7 +11,7 @@ from hyperacc.errors import ConfigError
 from hyperacc.options.kinds import AUTO, BOOLEAN, OFF, ON, Kind, suggestion
 from hyperacc.options.sections import SECTIONS, check_window, recorder_entries
 from hyperacc.options.sources import DEFAULT, KEYWORD, Entry, Origin, Source
-from hyperacc.options.table import FEATURES, OPTIONS, SETTINGS, Feature
+from hyperacc.options.table import FEATURES, OPTIONS, PERCEPTION, SETTINGS, Feature
 
 DISABLE, CONFIG = "HA_DISABLE", "HA_CONFIG"
 #: Set by `hyperacc run` and `accelerate launch --config`: load the shim, with the default set on auto.
@@ -46,6 +46,11 @@ class Options:
 
     def is_on(self, feature: str) -> bool:
         return self.values[feature] == ON
+
+    def must_act(self, feature: str) -> bool:
+        """On by its own name. No job uses all that `perception` turns on."""
+        # An older release's pickle has plain text as its sources.
+        return self.is_on(feature) and not getattr(self.sources[feature], "grouped", False)
 
     def was_set(self, setting: str) -> bool:
         return self.sources[setting] != DEFAULT
@@ -142,8 +147,7 @@ def _inherit(feature: Feature, layers: Iterable[Layer], default_set: bool) -> tu
         for master in ("all_hooks", "all") if feature.hook else ("all",):
             if master in layer:
                 value, source = layer[master]
-                text = source if source.origin is Origin.VARIABLE else f"{master} ({source})"
-                return (OFF if value == OFF else AUTO), Source(text, source.origin, inherited=True)
+                return (OFF if value == OFF else AUTO), source.through(master)
     return (AUTO if default_set else OFF), DEFAULT
 
 
@@ -197,7 +201,7 @@ def _layer(entries: Iterable[Entry]) -> Layer:
             raise ConfigError(f"{source}: unknown option {name[:80]!r}.{_hint(name)}")
         if (parsed := _parse(OPTIONS[name].kind, name, value, source)) is not None:
             layer[name] = parsed, source
-    return layer
+    return _with_group(layer)
 
 
 def _variables(environ: Mapping[str, str]) -> Layer:
@@ -206,7 +210,16 @@ def _variables(environ: Mapping[str, str]) -> Layer:
         parsed = _parse(option.kind, option.variable, environ.get(option.variable), "variable")
         if parsed is not None:
             layer[option.name] = parsed, Source(option.variable, Origin.VARIABLE)
-    return layer
+    return _with_group(layer)
+
+
+def _with_group(layer: Layer) -> Layer:
+    """`perception` stands for each of its features that this layer does not name."""
+    if PERCEPTION.name not in layer:
+        return layer
+    value, source = layer[PERCEPTION.name]
+    members = [feature.name for feature in FEATURES if feature.package == PERCEPTION.package]
+    return dict.fromkeys(members, (value, source.through(PERCEPTION.name, grouped=True))) | layer
 
 
 def _file(path: ConfigPath) -> tuple[Layer, list[str]]:

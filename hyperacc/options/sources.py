@@ -17,10 +17,19 @@ class Source(str):
     origin: Origin
     #: The value was inherited from a master switch.
     inherited: bool
+    #: The value was given for a whole group of features, by `perception`.
+    grouped: bool = False
 
     def __new__(cls, text: str, origin: Origin = Origin.FILE, *, inherited: bool = False) -> Source:
         source = super().__new__(cls, text)
         source.origin, source.inherited = origin, inherited
+        return source
+
+    def through(self, switch: str, *, grouped: bool = False) -> Source:
+        """The source of a feature that has its value from this switch."""
+        text = self if self.origin is Origin.VARIABLE else f"{switch} ({self})"
+        source = Source(text, self.origin, inherited=not grouped)
+        source.grouped = grouped
         return source
 
 

@@ -110,6 +110,10 @@ FEATURES = (
         "Sparse4D's deformable aggregation.",
         supplies=(".deformable_aggregation_ext",),
     ),
+    Feature("deform_conv", "ops.perception", "Modulated deformable convolution.", supplies=(MMCV,)),
+    Feature("sparse_conv", "ops.perception", "Sparse 3-D convolution.", supplies=(MMCV,)),
+    Feature("bev_pool", "ops.perception", "BEVFusion's pooling.", supplies=(".bev_pool_ext",)),
+    Feature("rotated_boxes", "ops.perception", "IoU and NMS of rotated boxes.", supplies=(MMCV,)),
     Feature(
         "rasterizer",
         "ops.perception",
@@ -154,6 +158,8 @@ FEATURES = (
     Feature("optimizer", "passes", "torch's fused step for Adam, AdamW and SGD."),
     Feature("dataloader", "passes", "Workers, prefetch and pinned memory.", changes_draws=True),
 )
+
+PERCEPTION = Feature("perception", "ops.perception", "Stands for every perception operator.")
 
 SETTINGS = (
     Setting(
@@ -253,6 +259,6 @@ SETTINGS = (
 )
 
 OPTIONS: dict[str, Feature | Setting] = {
-    **{feature.name: feature for feature in (*MASTERS, *FEATURES)},
+    **{feature.name: feature for feature in (*MASTERS, PERCEPTION, *FEATURES)},
     **{setting.name: setting for setting in SETTINGS},
 }

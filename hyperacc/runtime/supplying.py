@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
-from collections.abc import Callable, Iterable
+import traceback
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from hyperacc.options.table import FEATURES
+from hyperacc.options.table import FEATURES, MMCV, PERCEPTION, Feature
 from hyperacc.runtime.imports import Finder, LoaderProxy
 
 
@@ -25,19 +27,44 @@ class StubModule(ModuleType):
     __reason__ = "is not installed"
 
     def __getattr__(self, name: str) -> Any:
-        flags = ", ".join(feature.variable for feature in FEATURES if feature.supplies)
-        problem = (
-            f"{self.__name__}.{name} is not available: {self.__name__} {self.__reason__}, and hyperacc "
-            f"supplies only the operators whose flag is on ({flags}). Others need the real extension."
-        )
-        if name.startswith("_") or self.__name__ != "mmcv._ext":
-            raise AttributeError(problem)
+        if name.startswith("_"):
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        if self.__name__ != MMCV:
+            raise AttributeError(_unavailable(self, name))
 
         # mmcv checks for all its functions at import.
         def missing(*args: Any, **kwargs: Any) -> None:
-            raise NotImplementedError(problem)
+            raise NotImplementedError(_unavailable(self, name))
 
         return missing
+
+
+#: Packages that only pass a call on to an operator.
+_PASSING = ("hyperacc", "mmcv", "mmengine", "torch")
+
+
+def _caller() -> str:
+    for frame, line in traceback.walk_stack(None):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _PASSING:
+            return f"{frame.f_code.co_name} ({frame.f_code.co_filename}:{line})"
+    return "the program"
+
+
+def _unavailable(module: StubModule, name: str) -> str:
+    remedy = "hyperacc does not have this operator, so it needs the compiled extension."
+    for feature in (feature for feature in FEATURES if matches(module.__name__, feature.supplies)):
+        for extension in extensions_of(feature):
+            if matches(module.__name__, [extension.module]) and name in extension.functions:
+                remedy = f"Set {feature.variable}=1 or {PERCEPTION.variable}=1 to have hyperacc supply it."
+    return (
+        f"{module.__name__}.{name} is not available, and {_caller()} needs it. "
+        f"{module.__name__} {module.__reason__}. {remedy}"
+    )
+
+
+def extensions_of(feature: Feature) -> Sequence[Any]:
+    """What the feature answers for. This imports torch."""
+    return importlib.import_module(f"{feature.module}.targets").EXTENSIONS
 
 
 @dataclass(frozen=True, eq=False)

@@ -71,7 +71,7 @@ def facts(compiled):
 def main(target):
     rows, seen = [], set()
     for name, operator in OPERATORS.items():
-        for index, sample in enumerate(operator.module("samples").SAMPLES):
+        for index, sample in enumerate(() if operator.library else operator.module("samples").SAMPLES):
 
             def compile_instead(
                 kernel, grid, *arguments, num_warps=4, label=(name, sample.name), **constants

@@ -23,7 +23,9 @@ every_sample = pytest.mark.parametrize(
     ],
 )
 every_operator = pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)
-DIFFERENTIABLE = {name: operator for name, operator in OPERATORS.items() if name != "voxel_cells"}
+DIFFERENTIABLE = {
+    name: operator for name, operator in OPERATORS.items() if name not in ("voxel_cells", "box_iou_rotated")
+}
 #: Older torch has no second derivative of grid_sample, on which these references rest.
 SAMPLING = dict.fromkeys(("ms_deform_attn", "deformable_aggregation"), needs("torch", "2.14"))
 every_differentiable = pytest.mark.parametrize(

@@ -15,7 +15,7 @@ def test_every_kernel_compiles(target):
         sys.executable, "-m", "tests.ops.compile_kernels", target, env={"TRITON_INTERPRET": None}, timeout=600
     )
     rows = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {row["operator"] for row in rows} == set(OPERATORS)
+    assert {row["operator"] for row in rows} == {name for name, op in OPERATORS.items() if not op.library}
     assert all(row["bytes"] > 0 for row in rows)
     if target == "sm_90":
         assert [row for row in rows if row["spilled"]] == []

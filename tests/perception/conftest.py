@@ -43,6 +43,6 @@ def mmcv_ops():
     """mmcv's own Python classes, over the extension that hyperacc supplies."""
     pytest.importorskip("mmcv")
     sys.modules.update(_supplied)
-    only(nn.Identity(), voxel=True, focal_loss=True, deform_attn=True, strict=False)
+    only(nn.Identity(), perception=True, strict=False)
     yield importlib.import_module("mmcv.ops")
     _supplied.update({name: sys.modules.pop(name) for name in ("mmcv._ext", "mmcv.ops.focal_loss")})

@@ -70,12 +70,13 @@ class Operator:
     suite and the self-test, and the `BENCHMARKS`. The keywords are:
 
     - `stash`: how many more tensors `allocate` returns.
-    - `linear`: it is linear in its first argument. That is not saved, and backward gets the gradient instead.
+    - `linear`: it is linear in its first argument. That is not saved, and backward gets only its shape.
     - `residual`, with `linear`: its second argument is only added to the result. That is not saved either.
     - `dtypes`: what the kernels take. The caller casts floating-point tensors to one of them or to float64.
     - `gathers`: it reads scattered values, so the tests do not ask its Triton kernels for wide loads.
     - `atomic`: its Triton kernel adds atomically, so deterministic algorithms take the reference.
     - `opaque`: it stays a kernel under `torch.compile`, which otherwise traces the reference.
+    - `library`: the library whose kernels `cpu` calls. They serve a GPU too, so there is no `gpu` module.
     """
 
     def __init__(
@@ -92,7 +93,9 @@ class Operator:
         gathers: bool = False,
         atomic: bool = False,
         opaque: bool = False,
+        library: str | None = None,
     ) -> None:
+        self.library = library
         self.dtypes, self.gathers, self.atomic, self._opaque = dtypes, gathers, atomic, opaque
         self.name, self.package, self._linear, self._residual = name, reference.__module__, linear, residual
         hints = get_type_hints(reference).items()
@@ -178,7 +181,7 @@ class Operator:
         return self.module("gpu")
 
     def kernels(self, device: torch.device) -> ModuleType | Kernels:
-        return self._gpu if device_backend(device) == TRITON else self.cpu
+        return self._gpu if device_backend(device) == TRITON and not self.library else self.cpu
 
     def _fake_forward(self, *arguments: Any) -> Tensor | Tensors:
         outputs = self._allocate(*arguments)
@@ -208,7 +211,7 @@ class Operator:
     def _keep(self, ctx: Any, inputs: tuple[Any, ...], stash: Tensors) -> None:
         ctx.set_materialize_grads(False)  # or each stashed tensor would get a gradient of zeros
         ctx.save_for_backward(*stash, *[None] * self._unsaved, *inputs[self._unsaved : self._tensors])
-        ctx.constants = inputs[self._tensors :]
+        ctx.constants, ctx.input_shape = inputs[self._tensors :], self._linear and inputs[0].shape
 
     def _differentiate(self, ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         asked = ctx.needs_input_grad
@@ -217,7 +220,8 @@ class Operator:
         saved = list(ctx.saved_tensors)
         stash, tensors, needs = saved[: self._stash], saved[self._stash :], list(asked[: self._tensors])
         if self._linear:
-            tensors[0] = grad
+            shape = ctx.input_shape
+            tensors[0] = grad if grad.shape == shape else grad.new_zeros(()).expand(shape)
         if self._residual:
             needs[1] = False
         if not any(needs):
@@ -240,7 +244,9 @@ class Operator:
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             if self._linear:
-                tensors[0] = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device).requires_grad_()
+                tensors[0] = torch.zeros(
+                    tensors[0].shape, dtype=grad.dtype, device=grad.device, requires_grad=True
+                )
             # An alias each, so that a tensor passed twice gets each of its two gradients once.
             tensors = [t.view_as(t) if needed else t for t, needed in zip(tensors, needs, strict=True)]
             result = self.reference(*tensors, *constants)

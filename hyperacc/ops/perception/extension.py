@@ -21,6 +21,7 @@ from hyperacc.guard import Call, Guard, probe
 from hyperacc.guard.replacement import Inputs, Output, Pair, Replacement, Tensors
 from hyperacc.hardware.devices import REFERENCE, TRITON, is_out_of_memory
 from hyperacc.ops.core.operator import OPERATORS, is_ruled_out
+from hyperacc.runtime.supplying import StubModule
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,9 @@ class Binding(Replacement[Any, Unpack[Inputs]]):
     def upstream(self, module: ModuleType, /, *tensors: Unpack[Inputs]) -> Output:
         """The result through the extension."""
 
+    def check(self, *tensors: Unpack[Inputs]) -> None:
+        """Raises for bad input. The guard asks before it probes, so none of that reaches the extension."""
+
     def upstream_gradients(self, module: ModuleType, grad: Tensor, /, *tensors: Unpack[Inputs]) -> Tensors:
         """What `gradients` gives, through the extension."""
         raise NotImplementedError
@@ -70,8 +74,11 @@ class Binding(Replacement[Any, Unpack[Inputs]]):
         return [next(found) if t is not None and t.requires_grad else None for t in inputs]
 
     def backend(self, *tensors: Unpack[Inputs]) -> str | None:
-        backend = super().backend(*tensors)
-        return REFERENCE if backend == TRITON and is_ruled_out(OPERATORS[self.operators[0]]) else backend
+        self.check(*tensors)
+        backend, operator = super().backend(*tensors), OPERATORS[self.operators[0]]
+        if backend == REFERENCE or (backend == TRITON and is_ruled_out(operator)):
+            return REFERENCE
+        return operator.library or backend
 
     def original(self, module: ModuleType, /, *tensors: Unpack[Inputs]) -> Output:
         if not self.has_backward:
@@ -120,6 +127,7 @@ class Dispatch:
 
     def __init__(self, module: ModuleType, guard: Guard | None = None) -> None:
         self.module, self._guard = module, guard
+        self.is_supplied = isinstance(module, StubModule)
 
     def __call__(self, binding: Binding[Unpack[Inputs]], *tensors: Unpack[Inputs]) -> Any:
         if self._guard is None or _has_empty(tensors):  # on which extensions crash

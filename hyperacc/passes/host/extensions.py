@@ -6,7 +6,6 @@ It runs before the program imports torch, so an operator's code is loaded only w
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -36,7 +35,7 @@ class Extensions(Pass):
 
     def _loaded(self, module: ModuleType) -> None:
         try:
-            for extension in importlib.import_module(f"{self.feature.module}.targets").EXTENSIONS:
+            for extension in supplying.extensions_of(self.feature):
                 if supplying.matches(module.__name__, [extension.module]):
                     if isinstance(module, supplying.StubModule) and not self.auto:
                         self._supply(module, extension)

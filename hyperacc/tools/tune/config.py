@@ -17,7 +17,7 @@ from hyperacc.errors import ConfigError
 from hyperacc.options import files, resolve, yaml11
 from hyperacc.options.kinds import AUTO, OFF
 from hyperacc.options.sources import Entry, plain_key
-from hyperacc.options.table import OPTIONS
+from hyperacc.options.table import OPTIONS, PERCEPTION
 from hyperacc.tools.harness import saving
 from hyperacc.tools.tune import plans, summary
 from hyperacc.tools.tune.findings import IN_PLAN, NO_EFFECT, SUGGESTED, TOGETHER, Findings
@@ -88,7 +88,11 @@ def _merged(path: str, plan: Plan, remarks: dict[str, str], header: list[str]) -
     users = plans.without(old, set(marked) - set(plans.OPT_IN))
     # What tune has just measured must not be undone by the file's own switches.
     switches = {name: OFF for name in old if name in (*plans.DEFAULT_SET, "all_hooks") and name not in plan}
-    needed = (n for n in users if n in plans.ENABLING and resolve(config=path, environ={}).is_on(n))
+    own = resolve(config=path if old else "", environ={})
+    grouped = [name for name in plans.ENABLING if own.sources[name].grouped]
+    if grouped and not own.is_on(grouped[0]):
+        switches[PERCEPTION.name] = OFF
+    needed = (name for name in (*users, *grouped) if name in plans.ENABLING and own.is_on(name))
     options = plans.without({"version": files.FORMAT_VERSION} | plan | switches, needed)
     for name in old.keys() - users.keys() - options.keys():
         section = re.sub(rf"^ *{name} *:.*{MARK}.*\n", "", section, flags=re.M)

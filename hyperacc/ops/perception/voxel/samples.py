@@ -21,7 +21,7 @@ SAMPLES = (
 )
 
 
-def _sweep(make: Maker, count: int, features: int) -> Tensor:
+def lidar_sweep(make: Maker, count: int, features: int) -> Tensor:
     """Like a lidar's: dense near the sensor, and mostly on the ground."""
     distance, angle = 2 + (18 * make(count)).abs(), make.uniform(0, 2 * math.pi, count)
     height = -1.7 + 0.05 * make(count) + (make.uniform(-4, 3, count)).clamp(min=0)
@@ -36,7 +36,7 @@ def _voxels(points: int, features: int, *settings: Any) -> Callable[..., Case]:
 
     def case(make: Maker, scale: int = 1) -> Case:
         inputs, peers = (
-            [_sweep(make, points * scale, features)],
+            [lidar_sweep(make, points * scale, features)],
             mmcv("voxelization", *settings, on_cpu=True),
         )
         return Case(inputs, eager, lambda cloud: ops.voxelization(cloud, *settings), 0, peers, compiles=False)
@@ -44,7 +44,7 @@ def _voxels(points: int, features: int, *settings: Any) -> Callable[..., Case]:
     return case
 
 
-_BEVFUSION = [0.075, 0.075, 0.2], [-54, -54, -5, 54, 54, 3]
+BEVFUSION = [0.075, 0.075, 0.2], [-54, -54, -5, 54, 54, 3]
 
 
 _PILLARS = [0.25, 0.25, 8], [-50, -50, -5, 50, 50, 3]
@@ -52,7 +52,7 @@ _PILLARS = [0.25, 0.25, 8], [-50, -50, -5, 50, 50, 3]
 
 def dynamic_scatter(make: Maker, scale: int = 1) -> Case:
     """The maximum of 64 features of 300,000 points in pillars."""
-    coors = ops.voxelization(_sweep(make, 300_000 * scale, 3), *_PILLARS, -1)
+    coors = ops.voxelization(lidar_sweep(make, 300_000 * scale, 3), *_PILLARS, -1)
 
     def eager(feats: Tensor, coors: Tensor) -> Tensor:
         cells, voxel = coors.unique(dim=0, return_inverse=True)
@@ -65,7 +65,7 @@ def dynamic_scatter(make: Maker, scale: int = 1) -> Case:
 
 
 BENCHMARKS = {
-    "voxel_bevfusion": _voxels(300_000, 5, *_BEVFUSION, 10, 120_000),
+    "voxel_bevfusion": _voxels(300_000, 5, *BEVFUSION, 10, 120_000),
     "voxel_nuscenes_pillars": _voxels(300_000, 5, *_PILLARS, 64, 30_000),
     "voxel_kitti_pillars": _voxels(120_000, 4, [0.16, 0.16, 4], [0, -39.68, -3, 69.12, 39.68, 1], 32, 16_000),
     "voxel_kitti_second": _voxels(120_000, 4, [0.05, 0.05, 0.1], [0, -40, -3, 70.4, 40, 1], 5, 16_000),

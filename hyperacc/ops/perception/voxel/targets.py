@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.guard.replacement import Output, Tensors
+from hyperacc.ops.core.layout import widened
 from hyperacc.ops.perception import voxel
 from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding, UseOriginal
 from hyperacc.ops.perception.voxel import Floats, Grid, scatter
@@ -58,7 +59,7 @@ class _Spread(TensorBinding):
                 f"expected a gradient [M, C], feats [N, C], a map [N] and counts [M], got {shapes}"
             )
         return [
-            *map(scatter.widened, (grad, feats)),
+            *map(widened, (grad, feats)),
             voxel.int(),
             counts.int(),
             scatter.mode_of(self.reduce_type),
@@ -201,7 +202,7 @@ def _as_tensors(grid: Grid) -> list[Tensor]:
 
 def _grid(dispatch: Dispatch, voxel_size: Floats, coors_range: Floats, dimensions: int) -> tuple[Grid, str]:
     if dimensions != 3:
-        if isinstance(dispatch.module, StubModule):
+        if dispatch.is_supplied:
             raise ValueError(f"NDim must be 3, got {dimensions}")
         raise UseOriginal
     return Grid.of(voxel_size, coors_range), _order(dispatch.module)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.hardware.native import Kernel
-from hyperacc.ops.core.layout import described
+from hyperacc.ops.core.layout import described, widened
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 SUM, MEAN, MAX = range(3)
@@ -97,10 +97,6 @@ def mode_of(reduce_type: str) -> int:
     if reduce_type not in REDUCTIONS:
         raise ValueError(f"reduce_type must be one of {REDUCTIONS}, got {reduce_type!r}")
     return REDUCTIONS.index(reduce_type)
-
-
-def widened(feats: Tensor) -> Tensor:
-    return feats.to(torch.promote_types(feats.dtype, torch.float32))
 
 
 def scatter(

@@ -1,0 +1,162 @@
+"""Sparse convolution in `mmcv._ext`."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperacc.guard.replacement import Output, Pair, Tensors
+from hyperacc.ops.core.layout import described
+from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding, UseOriginal
+from hyperacc.ops.perception.sparse_conv import check_pairs, operator, prepare, reference, sparse_conv
+from hyperacc.ops.perception.sparse_conv.pairs import Geometry, check_sites, find_pairs
+
+
+def _in_order(indices: Tensor, pairs: Tensor, counts: Tensor) -> list[Tensor]:
+    """mmcv lists a position's pairs in the order in which its threads find them."""
+    order = pairs[:, :1].argsort(dim=2, stable=True).expand_as(pairs)
+    return [indices, pairs.gather(2, order), counts]
+
+
+@dataclass(frozen=True)
+class _Pairs(TensorBinding):
+    operators = ("sparse_conv",)
+    is_repeatable = False
+
+    geometry: Geometry = field(compare=False)
+    batch_size: int = field(compare=False)
+    #: The extension's own arguments, after the batch size.
+    arguments: tuple[Any, ...] = field(compare=False)
+
+    def cache_key(self, *tensors: Tensor) -> Hashable:
+        """All but the shapes, which may change with each batch."""
+        return tensors[0].dtype, repr(self.arguments[2:])
+
+    def check(self, *tensors: Tensor) -> None:
+        check_sites(tensors[0], self.geometry, self.batch_size)
+
+    def reference(self, *tensors: Tensor) -> Output:
+        return find_pairs(tensors[0], self.geometry, self.batch_size, by_reference=True)[:3]
+
+    def fused(self, _: object, *tensors: Tensor) -> Output:
+        return find_pairs(tensors[0], self.geometry, self.batch_size)[:3]
+
+    def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
+        return module.get_indice_pairs_3d_forward(tensors[0], self.batch_size, *self.arguments)
+
+    def comparison_pair(self, module: ModuleType, /, *tensors: Tensor) -> Pair:
+        def ordered(find: Callable[..., Any]) -> Callable[..., Output]:
+            return lambda indices: _in_order(*find(module, indices))
+
+        return ordered(self.upstream), ordered(self.fused)
+
+    def sample(self, *tensors: Tensor) -> Tensors:
+        return [tensors[0][:8192]]
+
+
+def _get_pairs(dispatch: Dispatch, indices: Tensor, batch_size: int, *arguments: Any) -> list[Tensor]:
+    out_shape, shape, kernel, stride, padding, dilation, _, submanifold, transposed = arguments
+    geometry = Geometry.of(
+        shape, kernel, stride, padding, dilation, bool(submanifold), bool(transposed), out_shape
+    )
+    if submanifold and max(dilation) > 1 and not dispatch.is_supplied:
+        raise UseOriginal  # mmcv does not centre such a filter, and a model may have learnt that
+    return list(dispatch(_Pairs(geometry, int(batch_size), arguments), indices))
+
+
+@dataclass(frozen=True)
+class _Convolution(TensorBinding):
+    operators = ("sparse_conv",)
+    has_backward = True
+
+    inverse: bool
+    submanifold: bool
+    rows: int = field(compare=False)
+
+    def _paired(self, features: Tensor, weight: Tensor, pairs: Tensor, counts: Tensor) -> Sequence[Tensor]:
+        """For a submanifold, mmcv pairs each row with itself at the position that has the most pairs.
+
+        Only repeated sites, or pairs from a filter that is not centred, make that any different.
+        """
+        if self.submanifold and pairs.shape[1:] == (2, self.rows) and counts.shape == pairs.shape[:1]:
+            centre = int(counts.argmax())
+            if counts[centre] < self.rows or not torch.equal(*pairs[centre]):
+                self.check(features, weight, pairs, counts)
+                pairs, counts = pairs.clone(), counts.clone()
+                pairs[centre], counts[centre] = torch.arange(self.rows, device=pairs.device), self.rows
+        return features, weight, pairs, counts
+
+    def cache_key(self, *tensors: Tensor) -> Hashable:
+        return tensors[0].dtype, tensors[1].dtype, tensors[1].shape
+
+    def check(self, *tensors: Tensor) -> None:
+        features, _, pairs, counts = prepare(*tensors)
+        check_pairs(features, pairs, counts, self.rows, self.inverse)
+
+    def reference(self, *tensors: Tensor) -> Output:
+        return reference(*prepare(*self._paired(*tensors)), self.rows, self.inverse).to(tensors[0].dtype)
+
+    def fused(self, _: object, *tensors: Tensor) -> Output:
+        features, weight, pairs, counts = self._paired(*tensors)
+        return sparse_conv(features, weight, pairs, counts, self.rows, self.inverse)
+
+    def gradients(self, grad: Tensor, *tensors: Tensor) -> Tensors:
+        prepared = prepare(*self._paired(*tensors))
+        found = operator.gradients(grad.to(prepared[0].dtype), *prepared, self.rows, self.inverse)
+        return *(g.view(t.shape).to(t.dtype) for g, t in zip(found[:2], tensors, strict=False)), None, None
+
+    def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
+        return module.indice_conv_forward(*tensors, self.rows, int(self.inverse), int(self.submanifold))
+
+    def upstream_gradients(self, module: ModuleType, grad: Tensor, *tensors: Tensor) -> Tensors:
+        flags = int(self.inverse), int(self.submanifold)
+        return *module.indice_conv_backward(*tensors[:2], grad, *tensors[2:], *flags), None, None
+
+    def sample(self, *tensors: Tensor) -> Tensors:
+        return tensors  # a pair may name any row
+
+
+def _forward(
+    dispatch: Dispatch,
+    features: Tensor,
+    filters: Tensor,
+    pairs: Tensor,
+    counts: Tensor,
+    rows: int,
+    inverse: int,
+    submanifold: int,
+) -> Tensor:
+    return dispatch(
+        _Convolution(bool(inverse), bool(submanifold), int(rows)), features, filters, pairs, counts
+    )
+
+
+def _backward(
+    dispatch: Dispatch,
+    features: Tensor,
+    filters: Tensor,
+    grad: Tensor,
+    pairs: Tensor,
+    counts: Tensor,
+    inverse: int,
+    submanifold: int,
+) -> list[Tensor]:
+    if grad.dim() != 2 or grad.shape[1:] != filters.shape[-1:]:
+        raise ValueError(f"filters of {list(filters.shape)} cannot have given {described(grad)}")
+    binding = _Convolution(bool(inverse), bool(submanifold), len(grad))
+    return list(dispatch.gradients(binding, grad, features, filters, pairs, counts)[:2])
+
+
+EXTENSIONS = (
+    Extension(
+        "mmcv._ext",
+        {
+            "get_indice_pairs_3d_forward": _get_pairs,
+            "indice_conv_forward": _forward,
+            "indice_conv_backward": _backward,
+        },
+    ),
+)
