@@ -51,12 +51,19 @@ void sort_by_task(const Pairs& pairs, i64 tasks, int32_t* starts, Pair* sorted) 
 
 // The filters' gradient takes so many pairs at a time, whose rows stay in L1.
 constexpr i64 kChunk = 32;
-// Vectors in a tile of that gradient.
-constexpr i64 kSums = 4 * kVectors;
 
 struct Chunk {
-  const float *source[kChunk], *target[kChunk];
-  i64 count;
+  // The rows of this chunk's `count` pairs, and after those the rows of the next.
+  const float *source[2 * kChunk], *target[2 * kChunk];
+  i64 count, fetched, known;
+
+  // Prefetches the rows of a few more of the next chunk's pairs.
+  HA_INLINE void fetch(const Sizes& s, i64 pairs) {
+    for (const i64 end = std::min(known, fetched + pairs); fetched < end; ++fetched) {
+      for (i64 i = 0; i < s.depth; i += kLine) __builtin_prefetch(source[fetched] + i, 0, 2);
+      for (i64 i = 0; i < s.width; i += kLine) __builtin_prefetch(target[fetched] + i, 0, 2);
+    }
+  }
 };
 
 // Adds the chunk's outer products to the tile of `sums` at `row` and `column`. Its last vector has `last`
@@ -82,18 +89,20 @@ HA_INLINE void add_tile(const Chunk& chunk, float* sums, i64 stride, i64 row, i6
     }
 }
 
-// The same for all rows of kWidth vectors, in the tallest tiles that fit.
-template <i64 kWidth>
-HA_INLINE void add_panel(const Sizes& s, const Chunk& chunk, float* sums, i64 column, i64 last = kLanes) {
-  constexpr i64 kTallest = kSums / kWidth;
-  i64 row = 0;
-  for (; row + kTallest <= s.depth; row += kTallest)
-    add_tile<kTallest, kWidth>(chunk, sums, s.width, row, column, last);
-  for (; row + 4 <= s.depth; row += 4) add_tile<4, kWidth>(chunk, sums, s.width, row, column, last);
-  for (; row < s.depth; ++row) add_tile<1, kWidth>(chunk, sums, s.width, row, column, last);
+// The same for all rows of kWidth vectors from `row` on, in the tallest tiles that fit.
+template <i64 kWidth, i64 kHeight = kWidth == kVectors ? kRows : 4 * kVectors / kWidth>
+HA_INLINE void add_panel(const Sizes& s, Chunk& chunk, float* sums, i64 column, i64 last = kLanes,
+                         i64 row = 0) {
+  const i64 share = ceil_div(kChunk * kHeight * kWidth * kLanes, s.depth * s.width);
+  for (; row + kHeight <= s.depth; row += kHeight) {
+    chunk.fetch(s, share);
+    add_tile<kHeight, kWidth>(chunk, sums, s.width, row, column, last);
+  }
+  if constexpr (kHeight > 1)
+    add_panel<kWidth, (kHeight > 4 ? 4 : kHeight / 2)>(s, chunk, sums, column, last, row);
 }
 
-void add_outer_products(const Sizes& s, const Chunk& chunk, float* sums) {
+void add_outer_products(const Sizes& s, Chunk& chunk, float* sums) {
   i64 column = 0;
   for (; column + kPanel <= s.width; column += kPanel) add_panel<kVectors>(s, chunk, sums, column);
   for (; column + 2 * kLanes <= s.width; column += 2 * kLanes) add_panel<2>(s, chunk, sums, column);
@@ -156,8 +165,9 @@ HA_KERNEL(ha_sparse_conv_filters, const Sizes* sizes, const float* source, const
     std::fill(sums, sums + s.depth * s.width, 0);
     Chunk chunk;
     for (i64 done = 0; done < own.count; done += kChunk) {
-      chunk.count = std::min(kChunk, own.count - done);
-      for (i64 i = 0; i < chunk.count; ++i) {
+      chunk.count = chunk.fetched = std::min(kChunk, own.count - done);
+      chunk.known = std::min(2 * kChunk, own.count - done);
+      for (i64 i = 0; i < chunk.known; ++i) {
         chunk.source[i] = source + own.source[done + i] * s.depth;
         chunk.target[i] = target + own.target[done + i] * s.width;
       }
