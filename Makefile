@@ -10,11 +10,13 @@ unexport PYTHONDONTWRITEBYTECODE
 setup: $(VENV)/.installed
 
 # Installing again rebuilds the C++ kernels. DeepSpeed gets a folder of its own, because Accelerate and
-# transformers would import it in every test.
+# transformers would import it in every test. mmdet3d is installed as docs/perception.md says.
 $(VENV)/.installed: $(PACKAGE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps --no-build-isolation --upgrade --target $(VENV)/deepspeed deepspeed
+	$(BIN)/python -m pip install --quiet --no-compile "mmcv-lite<2.2" mmdet torchvision numba pandas scikit-learn pyquaternion trimesh cachetools
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps mmdet3d nuscenes-devkit lyft-dataset-sdk
 	touch $@ $(VENV)/.demo
 
 # The demo needs neither the test tools nor the other examples' libraries.

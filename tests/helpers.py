@@ -205,6 +205,11 @@ def upstream_vectors(name):
     return json.loads((DATA / "upstream_vectors.json").read_text())[name]
 
 
+def compiled_mmcv(name):
+    """What mmcv's compiled CPU kernels gave for scripts/record_mmcv.py."""
+    return json.loads((DATA / "mmcv_compiled.json").read_text())[name]
+
+
 #: What `use_backend` takes, and the device on which each runs here.
 DEVICES = {"cpu": "cpu", "reference": "cpu"}
 if importlib.util.find_spec("triton"):

@@ -31,7 +31,7 @@ CONFIGS = {
 
 @METRICS.register_module()
 class Recall(BaseMetric):
-    """The share of objects found with a 3-D IoU of 0.25. KITTI's metric needs CUDA, and nuScenes's its tables."""
+    """Counts objects found at a 3-D IoU of 0.25. KITTI's metric needs CUDA, and nuScenes's its tables."""
 
     default_prefix = "objects"
 
@@ -97,9 +97,8 @@ def main() -> None:
         runner.message_hub.get_scalar(f"val/objects/{key}").current() for key in ("found", "all", "boxes")
     )
     print(hyperacc.report())
-    print(
-        f"{len(losses)} steps: loss {first:.3f} -> {last:.3f}; {boxes} boxes find {found} of {objects} objects"
-    )
+    print(f"{len(losses)} steps, loss {first:.3f} -> {last:.3f}")
+    print(f"{boxes} boxes find {found} of {objects} objects")
 
 
 if __name__ == "__main__":

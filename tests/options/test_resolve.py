@@ -52,6 +52,21 @@ def test_a_source_is_text_with_an_origin_and_both_survive_a_pickle(keywords, env
         assert (f"{source}", source.origin, source.inherited) == expected
 
 
+def test_perception_is_short_for_its_features_in_the_same_place():
+    def values(*args, **environ):
+        options = resolve(*args, default_set=False, environ=environ)
+        return [options[name] for name in ("voxel", "sparse_conv", "rasterizer", "conv")]
+
+    Path("a.yaml").write_text("Perception: Yes\nvoxel: off\n")
+    assert values({}, "a.yaml") == ["off", "on", "on", "off"]
+    assert values({}, "a.yaml", HA_USE_ALL="1", HA_USE_SPARSE_CONV="0") == ["off", "off", "on", "auto"]
+    assert values({"rasterizer": False}, "a.yaml", HA_USE_PERCEPTION="1") == ["on", "on", "off", "off"]
+    assert values({"perception": False, "all": True}, HA_USE_VOXEL="1") == ["off", "off", "off", "auto"]
+    options = pickle.loads(pickle.dumps(resolve({"bev_pool": True}, "a.yaml", environ={})))
+    assert options.sources["sparse_conv"] == "perception (a.yaml, line 1)"
+    assert options.must_act("bev_pool") and not options.must_act("sparse_conv")
+
+
 def test_a_pin_has_the_last_word_until_it_is_removed():
     asked, fixed = [], resolve({"lightning": True, "gc_gen0": 1})
     pin_options(lambda options, config: asked.append((options["gc_gen0"], config)) or fixed)

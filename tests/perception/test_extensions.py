@@ -1,6 +1,7 @@
 """Patching the extensions that exist, and supplying those that do not."""
 
 import importlib
+import re
 import sys
 
 import pytest
@@ -147,8 +148,8 @@ CELLS = {"xyz": [[0, 1, 2]], "zyx": [[2, 1, 0]]}
 
 @pytest.mark.parametrize("order", CELLS)
 def test_a_built_voxel_layer_is_asked_for_its_order_and_patched_where_it_was_imported(project, order):
-    project({"mmdet3d/voxel/voxelize.py": VOXELIZE, "mmdet3d/voxel/voxel_layer.py": LAYER + repr(order)})
-    module = importlib.import_module("mmdet3d.voxel.voxelize")
+    project({"fork/voxel/voxelize.py": VOXELIZE, "fork/voxel/voxel_layer.py": LAYER + repr(order)})
+    module = importlib.import_module("fork.voxel.voxelize")
     only(nn.Identity(), voxel=True)
     assert module.voxelize(POINT) == CELLS[order]
     assert ran("voxel")
@@ -159,9 +160,9 @@ def test_a_built_voxel_layer_is_asked_for_its_order_and_patched_where_it_was_imp
     [("pcd_shape = [1, 2, 3][::-1]", "zyx"), ("pcd_shape = [1, 2, 3]#[::-1]", "xyz"), ("", None)],
 )
 def test_a_missing_voxel_layer_takes_the_order_from_its_wrapper_and_never_guesses(project, line, order):
-    project({"mmdet3d/voxel/voxelize.py": VOXELIZE + line})
+    project({"fork/voxel/voxelize.py": VOXELIZE + line})
     only(nn.Identity(), voxel=True)
-    module = importlib.import_module("mmdet3d.voxel.voxelize")
+    module = importlib.import_module("fork.voxel.voxelize")
     if order:
         assert (
             module.voxelize(POINT)
@@ -191,4 +192,30 @@ def test_one_flag_makes_mmcv_lite_voxelize_and_the_rest_says_why_not():
     """
     lines = python(script, env={"HA_USE_VOXEL": "1", "HA_USE_FOCAL_LOSS": "auto"}).stdout.splitlines()
     assert lines[:2] == ["[[2, 1, 0]]", "cpu"]
-    assert lines[2].startswith("mmcv._ext.nms is not available") and "HA_USE_FOCAL_LOSS" in lines[3]
+    assert lines[2].startswith("mmcv._ext.nms is not available") and "does not have this operator" in lines[2]
+    assert "Set HA_USE_FOCAL_LOSS=1 or HA_USE_PERCEPTION=1" in lines[3]
+
+
+def test_an_operator_that_we_lack_is_named_with_its_caller(mmcv_ops):
+    class Head(nn.Module):
+        def forward(self, points):
+            return mmcv_ops.QueryAndGroup(1.0, 4)(points, points, points.mT)
+
+    caller = rf"forward \({re.escape(__file__)}:{Head.forward.__code__.co_firstlineno + 1}\)"
+    with pytest.raises(NotImplementedError, match=rf"mmcv._ext.ball_query_forward .* and {caller} needs it"):
+        Head()(torch.rand(1, 5, 3))
+
+
+def test_the_switch_supplies_everything_and_idle_operators_are_no_fault(project, log):
+    project({"fork/ops/__init__.py": SPARSE4D + "from . import bev_pool_ext"})
+    model = only(nn.Linear(2, 2), perception=True)
+    module = importlib.import_module("fork.ops")
+    assert module.bev_pool_ext.bev_pool_forward
+    with pytest.raises(AttributeError, match=r"bev_pool_v2_forward is not available, and test_the_switch"):
+        module.bev_pool_ext.bev_pool_v2_forward()
+    module.Aggregate.apply(*views())
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(2):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+    assert ran("deform_agg") and not any("idle" in line for line in log)

@@ -1,5 +1,6 @@
 """The config file, the page, and what is refused before any trial."""
 
+import copy
 import os
 import stat
 import sys
@@ -121,6 +122,15 @@ def test_other_layouts(findings, text, own, others):
     assert {key: value for key, value in loaded.items() if key.lower() != "hyperacc"} == others
     for comment in (b"# caf\xe9", b"# top", b"# mine", b"# none", b"# short"):
         assert (comment in OUT.read_bytes()) == (comment in text)
+
+
+@pytest.mark.parametrize(("own", "expected"), [("on", ["on", "on"]), ("auto", ["auto", "off"])])
+def test_a_plan_keeps_what_the_perception_switch_supplies(findings, own, expected):
+    OUT.write_text(f"hyperacc:\n  perception: {own}\n")
+    findings = copy.deepcopy(findings)
+    findings.plan["voxel"] = "auto"
+    config.write(str(OUT), findings)
+    assert [resolve(config=OUT)[name] for name in ("voxel", "sparse_conv")] == expected
 
 
 def test_a_plan_of_the_first_release_is_replaced():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import importlib.util
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,11 +32,6 @@ _SCHEMA_TYPES |= {list[int]: "int[]", list[float]: "float[]", list[bool]: "bool[
 OPERATORS: dict[str, Operator] = {}
 
 _library = torch.library.Library("hyperacc", "FRAGMENT")
-
-
-def is_ruled_out(operator: Operator) -> bool:
-    """True where the Triton kernel would make a run depend on the order of its atomic additions."""
-    return operator.atomic and torch.are_deterministic_algorithms_enabled()
 
 
 def _skips_dispatcher(x: Tensor) -> bool:
@@ -77,6 +72,7 @@ class Operator:
     - `atomic`: its Triton kernel adds atomically, so deterministic algorithms take the reference.
     - `opaque`: it stays a kernel under `torch.compile`, which otherwise traces the reference.
     - `library`: the library whose kernels `cpu` calls. They serve a GPU too, so there is no `gpu` module.
+      Where it is not installed, the reference runs.
     """
 
     def __init__(
@@ -96,6 +92,7 @@ class Operator:
         library: str | None = None,
     ) -> None:
         self.library = library
+        self._lacks_library = library is not None and importlib.util.find_spec(library) is None
         self.dtypes, self.gathers, self.atomic, self._opaque = dtypes, gathers, atomic, opaque
         self.name, self.package, self._linear, self._residual = name, reference.__module__, linear, residual
         hints = get_type_hints(reference).items()
@@ -149,7 +146,15 @@ class Operator:
             backend = device_backend(tensors[0].device) if served else REFERENCE
         else:
             backend = backend_for(*tensors)
-        return backend != REFERENCE and not (backend == TRITON and is_ruled_out(self))
+        return self.served_by(backend) != REFERENCE
+
+    def served_by(self, backend: str) -> str:
+        """What computes this operator on tensors that have this backend."""
+        # Atomic additions would make a run depend on their order.
+        is_ruled_out = backend == TRITON and self.atomic and torch.are_deterministic_algorithms_enabled()
+        if backend == REFERENCE or is_ruled_out or self._lacks_library:
+            return REFERENCE
+        return self.library or backend
 
     def gradients(
         self, grad: Tensor, *arguments: Any, stash: Sequence[Tensor] = (), constant: Sequence[int] = ()

@@ -19,8 +19,9 @@ from typing_extensions import Unpack
 
 from hyperacc.guard import Call, Guard, probe
 from hyperacc.guard.replacement import Inputs, Output, Pair, Replacement, Tensors
-from hyperacc.hardware.devices import REFERENCE, TRITON, is_out_of_memory
-from hyperacc.ops.core.operator import OPERATORS, is_ruled_out
+from hyperacc.hardware.backends import backend_for
+from hyperacc.hardware.devices import is_out_of_memory
+from hyperacc.ops.core.operator import OPERATORS
 from hyperacc.runtime.supplying import StubModule
 
 
@@ -75,10 +76,7 @@ class Binding(Replacement[Any, Unpack[Inputs]]):
 
     def backend(self, *tensors: Unpack[Inputs]) -> str | None:
         self.check(*tensors)
-        backend, operator = super().backend(*tensors), OPERATORS[self.operators[0]]
-        if backend == REFERENCE or (backend == TRITON and is_ruled_out(operator)):
-            return REFERENCE
-        return operator.library or backend
+        return OPERATORS[self.operators[0]].served_by(backend_for(*cast(Tensors, tensors)))
 
     def original(self, module: ModuleType, /, *tensors: Unpack[Inputs]) -> Output:
         if not self.has_backward:

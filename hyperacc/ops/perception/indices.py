@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def explained(check: Callable[..., None], *arguments: object) -> Iterator[None]:
+def explained(check: Callable[..., object], *arguments: object) -> Iterator[None]:
     """A C++ kernel only refuses a bad index. The slower `check` then raises an error that says which."""
     try:
         yield

@@ -104,7 +104,9 @@ operator = Operator(
 )
 
 
-def prepare(features: Tensor, weight: Tensor, pairs: Tensor, counts: Tensor) -> list[Tensor]:
+def prepare(
+    features: Tensor, weight: Tensor, pairs: Tensor, counts: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The operator's tensors, with their shapes checked."""
     if features.dim() != 2 or not features.is_floating_point():
         raise ValueError(f"features must be floating-point [N, in], got {described(features)}")
@@ -119,7 +121,7 @@ def prepare(features: Tensor, weight: Tensor, pairs: Tensor, counts: Tensor) -> 
             f"a weight of {list(weight.shape)} needs int32 pairs [{positions}, 2, P] and counts "
             f"[{positions}], got {described(pairs)} and {described(counts)}"
         )
-    return [features, filters.to(features.dtype), pairs.to(features.device), counts.to(features.device)]
+    return features, filters.to(features.dtype), pairs.to(features.device), counts.to(features.device)
 
 
 def sparse_conv(

@@ -154,7 +154,7 @@ def _reached(terms: Tensor, kernel: Sequence[int], native: bool) -> Tensor:
 def _match(
     terms: Tensor, kernel: Sequence[int], rows: Tensor, targets: Tensor, target_rows: Tensor, native: bool
 ) -> tuple[Tensor, Tensor]:
-    """`targets` are the result's sorted keys. `rows` and `target_rows` lead from sorted order back to rows."""
+    """`targets` are the result's sorted keys. `rows` and `target_rows` lead back from sorted order."""
     targets = torch.cat([targets, targets.new_full((1,), _LAST)])
     target_rows = torch.cat([target_rows, targets.new_full((1,), -1)])
     if native:

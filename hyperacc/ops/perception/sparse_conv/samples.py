@@ -10,7 +10,7 @@ from hyperacc import ops
 from hyperacc.hardware.backends import use_backend
 from hyperacc.hardware.devices import REFERENCE
 from hyperacc.ops.core.samples import Case, Maker, Sample
-from hyperacc.ops.perception.sparse_conv.pairs import SitePairs
+from hyperacc.ops.perception.sparse_conv.pairs import PerAxis, SitePairs
 from hyperacc.ops.perception.voxel.samples import BEVFUSION, lidar_sweep
 
 
@@ -68,9 +68,9 @@ class _GatherMultiplyScatter(torch.autograd.Function):
         return d_features, torch.stack(d_filters), None
 
 
-_SHAPE = (41, 1440, 1440)
+_SHAPE: tuple[int, ...] = (41, 1440, 1440)
 #: The sparse encoder of CenterPoint and BEVFusion: each stage's channels, and the padding that leads to it.
-_STAGES = ((16, None), (32, 1), (64, 1), (128, (0, 1, 1)))
+_STAGES: tuple[tuple[int, PerAxis], ...] = ((16, 0), (32, 1), (64, 1), (128, (0, 1, 1)))
 
 
 def _voxels(make: Maker, scale: int) -> Tensor:
@@ -90,7 +90,7 @@ def _stage(number: int) -> Callable[..., Case]:
         return Case(
             (make(len(indices), channels), make(27, channels, channels)),
             lambda *tensors: _GatherMultiplyScatter.apply(*tensors, found),
-            lambda *tensors: ops.sparse_conv(*tensors, found.pairs, found.counts, len(indices)),
+            lambda x, weight: ops.sparse_conv(x, weight, found.pairs, found.counts, len(indices)),
             0,
             compiles=False,
         )

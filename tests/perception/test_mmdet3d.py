@@ -1,0 +1,41 @@
+"""mmdet3d's own configs, under its own runner, with no compiled mmcv."""
+
+import importlib.util
+import re
+import sys
+
+import pytest
+
+from tests.helpers import ROOT, run, slow
+
+#: SECOND on a grid with a sixteenth of the cells.
+SMALL = """second --scenes=1 --epochs=4 --cfg-options model.test_cfg.score_thr=0.01
+model.data_preprocessor.voxel_layer.voxel_size=[0.2,0.2,0.1] model.middle_encoder.sparse_shape=[41,400,352]"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("mmdet3d"), reason="needs mmdet3d")
+@pytest.mark.parametrize(
+    ("arguments", "features"),
+    [
+        pytest.param(SMALL, ["sparse_conv"], id="small"),
+        slow("pointpillars --scenes=1 --epochs=5 --cfg-options model.test_cfg.score_thr=0.01", []),
+        slow("centerpoint-pillars --scenes=1", []),
+        slow("centerpoint-voxels --scenes=1", ["sparse_conv"]),
+    ],
+)
+def test_the_loss_falls_and_the_model_predicts(arguments, features):
+    script = ROOT / "examples/perception/train_mmdet3d.py"
+    # numba would take longer to compile the augmentations than they run.
+    printed = run(
+        sys.executable, script, *arguments.split(), env={"NUMBA_DISABLE_JIT": "1"}, timeout=900
+    ).stdout
+    first, last = map(float, re.search(r"steps, loss (\S+) -> (\S+)", printed).groups())
+    assert last < 0.9 * first
+    assert int(re.search(r"(\d+) boxes find", printed)[1]) > 0
+    for name in ("voxel", "rotated_boxes", *features):
+        assert re.search(rf"^{name} +applied +cpu ", printed, re.M)
+
+
+def test_these_tests_install_what_the_docs_say():
+    lines = re.findall(r"^pip install (.*mmdet.*)$", (ROOT / "docs/perception.md").read_text(), re.M)
+    assert len(lines) == 2 and all(f" {line}\n" in (ROOT / "Makefile").read_text() for line in lines)
