@@ -10,16 +10,6 @@ import torch
 from torch import Tensor
 
 
-def described(x: Tensor) -> str:
-    """For error messages, as in "torch.float32[2, 3]"."""
-    return f"{x.dtype}{list(x.shape)}"
-
-
-def widened(x: Tensor) -> Tensor:
-    """In float32, unless it is float64."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def memory_order(x: Tensor, fixed: int = 0) -> list[int] | None:
     """The axes from outermost to innermost, with the last `fixed` in place. None if that is their order."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or x.layout is not torch.strided or x.is_nested:

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from hyperacc.hardware.native import Argument, Kernel, struct
-from hyperacc.ops.core.layout import described, widened
+from hyperacc.ops.core.arguments import described, explained, widened
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
-from hyperacc.ops.perception.indices import explained
 
 __all__ = ["bev_pool"]
 

@@ -1,13 +1,13 @@
 """BEVFusion's `bev_pool_ext`."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 
 from torch import Tensor
 
 from hyperacc.guard.replacement import Output, Tensors
-from hyperacc.ops.core.layout import described
+from hyperacc.ops.core.arguments import described
 from hyperacc.ops.perception.bev_pool import bev_pool, locate, operator, prepare, reference
 from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding
 
@@ -21,8 +21,9 @@ class _Pool(TensorBinding):
 
     shape: tuple[int, ...]
 
-    def _prepare(self, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor, list[int]]:
-        return prepare(*tensors, self.shape)  # type: ignore[arg-type, call-arg]
+    def _prepare(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, list[int]]:
+        x, coords, lengths, starts = tensors
+        return prepare(x, coords, lengths, starts, self.shape)
 
     def cache_key(self, *tensors: Tensor) -> Hashable:
         return tensors[0].dtype, tensors[0].shape[1:]
@@ -52,9 +53,6 @@ class _Pool(TensorBinding):
         lengths, starts = lengths[:_SAMPLE_INTERVALS], starts[:_SAMPLE_INTERVALS]
         rows = int((starts + lengths).max())
         return x[:rows].contiguous(), coords[:rows], lengths, starts
-
-    def timing_sample(self, elements: int, /, *tensors: Tensor) -> Tensors:
-        return tensors[0].contiguous(), *tensors[1:]  # a part would time little but the clearing of the grid
 
 
 def _forward(

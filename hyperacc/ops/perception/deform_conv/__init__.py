@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from hyperacc.compat.torchvision import deform_conv_backward
-from hyperacc.ops.core.layout import described, widened
+from hyperacc.ops.core.arguments import PerAxis, described, per_axis, widened
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 __all__ = ["modulated_deform_conv2d"]
-
-PerAxis = int | Sequence[int]
 
 
 def positions(offset: Tensor, kernel: Sequence[int], *settings: list[int]) -> Tensor:
@@ -96,18 +94,14 @@ operator = Operator(
 )
 
 
-def _per_axis(name: str, value: PerAxis, least: int) -> list[int]:
-    values = [value] * 2 if isinstance(value, int) else [int(number) for number in value]
-    if len(values) != 2 or min(values) < least:
-        raise ValueError(f"{name} must be one or two integers of at least {least}, got {value}")
-    return values
-
-
 def prepare(
     x: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor | None, *settings: PerAxis
 ) -> list[Any]:
     """The operator's arguments, checked."""
-    stride, padding, dilation = map(_per_axis, ("stride", "padding", "dilation"), settings, (1, 0, 1))
+    stride, padding, dilation = (
+        list(per_axis(name, value, 2, least))
+        for name, value, least in zip(("stride", "padding", "dilation"), settings, (1, 0, 1), strict=True)
+    )
     if x.dim() != 4 or weight.dim() != 4 or not weight.numel() or not x.is_floating_point():
         raise ValueError(
             f"input and weight must be floating-point [B, C, H, W] and [out, C / groups, kH, kW], got "

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.guard.replacement import Output, Tensors
-from hyperacc.ops.core.layout import described
+from hyperacc.ops.core.arguments import described
 from hyperacc.ops.perception.deform_conv import operator, prepare, reference
 from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding
 

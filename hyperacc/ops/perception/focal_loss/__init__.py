@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyperacc.hardware.native import Kernel
-from hyperacc.ops.core.layout import described
+from hyperacc.ops.core.arguments import described
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 from hyperacc.ops.transformer.cross_entropy import REDUCTIONS
 

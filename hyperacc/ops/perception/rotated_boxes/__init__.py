@@ -13,7 +13,7 @@ from torch import Tensor
 from hyperacc.hardware.backends import backend_for
 from hyperacc.hardware.devices import CPU
 from hyperacc.hardware.native import Kernel
-from hyperacc.ops.core.layout import described, widened
+from hyperacc.ops.core.arguments import described, widened
 from hyperacc.ops.core.operator import Kernels, Operator, Tensors
 
 __all__ = ["box_iou_rotated", "nms_rotated"]

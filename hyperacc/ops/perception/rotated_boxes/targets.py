@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.guard.replacement import Output, Tensors
-from hyperacc.ops.core.layout import described
+from hyperacc.ops.core.arguments import described
 from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding
 from hyperacc.ops.perception.rotated_boxes import operator, prepare, reference, suppress
 

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from hyperacc.hardware.native import Kernel, Struct, struct
-from hyperacc.ops.core.layout import described, widened
+from hyperacc.ops.core.arguments import described, explained, widened
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
-from hyperacc.ops.perception.indices import explained
 from hyperacc.ops.perception.sparse_conv.pairs import sparse_conv_pairs
 
 __all__ = ["sparse_conv", "sparse_conv_pairs"]
@@ -38,7 +37,7 @@ def reference(
     with torch.autocast(features.device.type, enabled=False):
         for weight, both, count in zip(filters, pairs, counts.cpu(), strict=True):
             sources, targets = both[int(inverse), : int(count)], both[int(not inverse), : int(count)]
-            result = result.index_add(0, targets, features.index_select(0, sources) @ weight)
+            result.index_add_(0, targets, features.index_select(0, sources) @ weight)
     return result
 
 

@@ -14,9 +14,7 @@ from torch import Tensor
 from hyperacc.hardware.backends import backend_for
 from hyperacc.hardware.devices import CPU
 from hyperacc.hardware.native import Kernel, struct
-from hyperacc.ops.core.layout import described
-
-PerAxis = int | Sequence[int]
+from hyperacc.ops.core.arguments import PerAxis, described, per_axis
 
 #: A site's key is its index in the dense tensor, and this stands for none. Three of them still fit in int64.
 _NOWHERE = -(2**61)
@@ -31,13 +29,6 @@ class SitePairs(NamedTuple):
     #: [K]: how many pairs each position has. The rest of its row in `pairs` is -1.
     counts: Tensor
     spatial_shape: tuple[int, ...]
-
-
-def _per_axis(name: str, value: PerAxis, least: int) -> tuple[int, ...]:
-    values = (value,) * 3 if isinstance(value, int) else tuple(map(int, value))
-    if len(values) != 3 or min(values) < least:
-        raise ValueError(f"{name} must be one or three integers of at least {least}, got {value}")
-    return values
 
 
 @dataclass(frozen=True)
@@ -65,9 +56,12 @@ class Geometry:
         transposed: bool,
         out_shape: Sequence[int] | None = None,
     ) -> Geometry:
-        shape, kernel = _per_axis("spatial_shape", spatial_shape, 1), _per_axis("kernel_size", kernel_size, 1)
-        strides, pads = _per_axis("stride", stride, 1), _per_axis("padding", padding, 0)
-        dilations = _per_axis("dilation", dilation, 1)
+        shape, kernel = (
+            per_axis("spatial_shape", spatial_shape, 3, 1),
+            per_axis("kernel_size", kernel_size, 3, 1),
+        )
+        strides, pads = per_axis("stride", stride, 3, 1), per_axis("padding", padding, 3, 0)
+        dilations = per_axis("dilation", dilation, 3, 1)
         if submanifold:
             centred = tuple(k // 2 * d for k, d in zip(kernel, dilations, strict=True))
             return cls(shape, shape, kernel, (1, 1, 1), centred, dilations, True, False)
@@ -75,7 +69,7 @@ class Geometry:
             reaches = [d * (k - 1) + 1 - 2 * p for k, p, d in zip(kernel, pads, dilations, strict=True)]
             axes = zip(shape, strides, reaches, strict=True)
             out_shape = [(n - 1) * s + reach if transposed else (n - reach) // s + 1 for n, s, reach in axes]
-        out_shape = _per_axis("the result's shape", out_shape, 1)
+        out_shape = per_axis("the result's shape", out_shape, 3, 1)
         return cls(shape, out_shape, kernel, strides, pads, dilations, False, transposed)
 
 

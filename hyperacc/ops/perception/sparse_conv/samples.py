@@ -9,8 +9,9 @@ from torch import Tensor
 from hyperacc import ops
 from hyperacc.hardware.backends import use_backend
 from hyperacc.hardware.devices import REFERENCE
+from hyperacc.ops.core.arguments import PerAxis
 from hyperacc.ops.core.samples import Case, Maker, Sample
-from hyperacc.ops.perception.sparse_conv.pairs import PerAxis, SitePairs
+from hyperacc.ops.perception.sparse_conv.pairs import SitePairs
 from hyperacc.ops.perception.voxel.samples import BEVFUSION, lidar_sweep
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.guard.replacement import Output, Pair, Tensors
-from hyperacc.ops.core.layout import described
+from hyperacc.ops.core.arguments import described
 from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding, UseOriginal
 from hyperacc.ops.perception.sparse_conv import check_pairs, operator, prepare, reference, sparse_conv
 from hyperacc.ops.perception.sparse_conv.pairs import Geometry, check_sites, find_pairs
@@ -116,7 +116,12 @@ class _Convolution(TensorBinding):
         return *module.indice_conv_backward(*tensors[:2], grad, *tensors[2:], *flags), None, None
 
     def sample(self, *tensors: Tensor) -> Tensors:
-        return tensors  # a pair may name any row
+        """All rows, since a pair may name any, but few pairs. The fullest position has to stay so."""
+        *others, counts = tensors
+        return *others, torch.where(counts == counts.max(), counts, counts.clamp(max=4096))
+
+    def timing_sample(self, elements: int, /, *tensors: Tensor) -> Tensors:
+        return tensors
 
 
 def _forward(

@@ -14,7 +14,7 @@ from torch import Tensor
 from hyperacc.hardware.backends import backend_for
 from hyperacc.hardware.devices import CPU
 from hyperacc.hardware.native import Kernel, struct
-from hyperacc.ops.core.layout import described
+from hyperacc.ops.core.arguments import described
 from hyperacc.ops.core.operator import Kernels, Operator, Tensors
 from hyperacc.ops.perception.voxel.scatter import dynamic_scatter
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.guard.replacement import Output, Tensors
-from hyperacc.ops.core.layout import widened
+from hyperacc.ops.core.arguments import widened
 from hyperacc.ops.perception import voxel
 from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding, UseOriginal
 from hyperacc.ops.perception.voxel import Floats, Grid, scatter

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hyperacc.compat.torch.tensors import read_address
 from hyperacc.hardware.native import Kernel
-from hyperacc.ops.core.layout import described
+from hyperacc.ops.core.arguments import described
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 __all__ = ["cross_entropy"]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.compat.torch.modes import is_batched, is_transformed
-from hyperacc.ops.core.layout import described
+from hyperacc.ops.core.arguments import described
 from hyperacc.ops.transformer.experts.combine import combine
 from hyperacc.ops.transformer.experts.gate import SWIGLU, Gate, activate
 from hyperacc.ops.transformer.experts.grouped import Groups, grouped_linear

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from hyperacc.hardware.native import Kernel
 from hyperacc.ops.core import layout
-from hyperacc.ops.core.layout import as_rows, described
+from hyperacc.ops.core.arguments import described
+from hyperacc.ops.core.layout import as_rows
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors, like_input
 
 __all__ = ["geglu", "swiglu"]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyperacc.ops.core.layout import described
+from hyperacc.ops.core.arguments import described
 
 
 @dataclass(frozen=True, eq=False)

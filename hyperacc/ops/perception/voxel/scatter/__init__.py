@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.hardware.native import Kernel
-from hyperacc.ops.core.layout import described, widened
+from hyperacc.ops.core.arguments import described, widened
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 SUM, MEAN, MAX = range(3)
