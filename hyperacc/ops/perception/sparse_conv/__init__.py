@@ -47,8 +47,8 @@ def allocate(features: Tensor, filters: Tensor, pairs: Tensor, counts: Tensor, r
 
 _conv_kernel = Kernel("ha_sparse_conv")
 _filters_kernel = Kernel("ha_sparse_conv_filters")
-#: Each position's share of the filters' gradient is summed in so many parts, which threads take in turn.
-_PARTS = 4
+#: The filters' gradient is summed in parts, each over rows that stay in the last cache for all positions.
+_PART_BYTES, _FEWEST_PARTS = 16 << 20, 4
 
 
 def _sizes(pairs: Tensor, reversed_pairs: bool, source: Tensor, target: Tensor) -> Struct:
@@ -90,8 +90,9 @@ def _cpu_backward(
             d_features, sizes = torch.empty_like(features), _sizes(pairs, not inverse, grad, features)
             _conv_kernel(sizes, grad, filters, True, pairs, counts, torch.empty_like(pairs), d_features)
         if needs[1]:
-            parts, sizes = filters.new_empty((_PARTS, *filters.shape)), _sizes(pairs, inverse, features, grad)
-            _filters_kernel(sizes, features, grad, pairs, counts, _PARTS, parts)
+            count = max(_FEWEST_PARTS, (features.nbytes + grad.nbytes) // _PART_BYTES)
+            parts, sizes = filters.new_empty((count, *filters.shape)), _sizes(pairs, inverse, features, grad)
+            _filters_kernel(sizes, features, grad, pairs, counts, count, parts)
             d_filters = parts.sum(0)
     return d_features, d_filters, None, None
 
