@@ -85,7 +85,9 @@ def _cpu_backward(
 
 #: Binds csrc/perception/bev_pool.cpp.
 cpu = Kernels(_cpu_forward, _cpu_backward)
-operator = Operator("bev_pool", reference, allocate, cpu, linear=True, dtypes=(torch.float32,), opaque=True)
+operator = Operator(
+    "bev_pool", reference, allocate, cpu, linear=True, dtypes=(torch.float32,), gathers=True, opaque=True
+)
 
 
 def _as_int32(values: Tensor) -> Tensor:
