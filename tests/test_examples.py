@@ -3,6 +3,8 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.helpers import ROOT, run
 
 
@@ -15,6 +17,7 @@ def test_the_demo_runs_and_follows_stock():
     assert all(re.search(rf"^{name} +applied ", printed, re.M) for name in ("padding", "ignored_labels"))
 
 
+@pytest.mark.slow
 def test_the_accelerate_example():
     folder = ROOT / "examples/accelerate"
     done = run("accelerate", "launch", "--config", folder / "hyperacc.yaml", folder / "train.py", "--steps=3")
@@ -28,6 +31,7 @@ def test_the_trainer_example():
     assert re.search(r"^  Acted: .*accelerate", done.stderr, re.M)
 
 
+@pytest.mark.slow
 def test_the_pillar_example_learns_through_the_supplied_operators():
     printed = run(sys.executable, ROOT / "examples/perception/train_pillars.py", "--steps=200").stdout
     assert float(re.findall(r"IoU (\S+)", printed)[-1]) > 0.6

@@ -44,7 +44,7 @@ def line_of(comment):
     [
         slow("accelerate", "sleep"),
         slow("accelerate", "skip"),
-        ("accelerate", "kill"),
+        slow("accelerate", "kill"),
         slow("lightning", "sleep"),
         ("lightning", "skip"),
         slow("lightning", "kill"),

@@ -63,6 +63,8 @@ def stock(ranks):
 
 MARKS = {
     "run and auto, lightning": [pytest.mark.slow],
+    "run, callback and strategy": [pytest.mark.slow],
+    "run and plugin": [pytest.mark.slow],
     "ddp_spawn": [pytest.mark.slow],
     "strategy": [pytest.mark.slow],
     "lightning fsdp2": [pytest.mark.slow, needs("torch", "2.6")],

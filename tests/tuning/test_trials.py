@@ -136,6 +136,7 @@ def test_a_killed_tuner_leaves_nothing(scratch):
     assert os.listdir(scratch) == []
 
 
+@pytest.mark.slow
 def test_a_wrong_kernel_is_rejected_and_ctrl_c_ends_with_what_is_known(scratch):
     with tuner(scratch, sys.executable, JOB, "plain", "wrong") as process:
         printed = interrupt_after(process, "rmsnorm: wrong")
@@ -168,6 +169,7 @@ def test_other_random_draws_are_compared_with_randomness_off(runner_for):
         assert (check.fault, check.derandomized) == ("", True)
 
 
+@pytest.mark.slow
 def test_lightning_with_its_own_callback_and_variables(runner_for, monkeypatch):
     monkeypatch.setenv("HA_USE_RMSNORM", "1")
     monkeypatch.setenv("HA_USE_ALL", "1")
@@ -184,6 +186,7 @@ def test_lightning_with_its_own_callback_and_variables(runner_for, monkeypatch):
     assert files() == []
 
 
+@pytest.mark.slow
 def test_accelerate_launch_with_a_config_of_its_own(runner_for):
     Path("own.yaml").write_text("distributed_type: 'NO'\nnum_processes: 1\nhyperacc:\n  optimizer: on\n")
     runner = runner_for(BIN / "accelerate", "launch", "--config", "own.yaml", JOB, "accelerate")
