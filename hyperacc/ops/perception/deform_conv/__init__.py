@@ -15,18 +15,19 @@ __all__ = ["modulated_deform_conv2d"]
 
 def positions(offset: Tensor, kernel: Sequence[int], *settings: list[int]) -> Tensor:
     """The row and the column of each sample, [B, offset groups, taps, 2, H, W]."""
-    stride, padding, dilation = settings
+    stride, padding, dilation = torch.tensor(settings, device=offset.device)
     taps = torch.cartesian_prod(*(torch.arange(size, device=offset.device) for size in kernel))
     axes = (torch.arange(size, device=offset.device) for size in offset.shape[2:])
     pixels = torch.stack(torch.meshgrid(*axes, indexing="ij"))
-    origins = taps * taps.new_tensor(dilation) - taps.new_tensor(padding)
-    starts = origins[..., None, None] + pixels * taps.new_tensor(stride)[:, None, None]
+    origins = taps * dilation - padding
+    starts = origins[..., None, None] + pixels * stride[:, None, None]
     return offset.unflatten(1, (-1, len(taps), 2)) + starts
 
 
 def _is_near(x: Tensor, places: Tensor) -> Tensor:
     """False for a sample that is a whole pixel or more off the image. It has no value, and no slope."""
-    return ((places > -1) & (places < places.new_tensor(x.shape[2:])[:, None, None])).all(3, keepdim=True)
+    size = torch.tensor(x.shape[2:], device=x.device)[:, None, None]
+    return ((places > -1) & (places < size)).all(3, keepdim=True)
 
 
 def reference(
