@@ -208,6 +208,8 @@ def in_float32(function: Callable[..., object], like: Callable[..., object]) -> 
 
 def difference(expected: Tensor, actual: Tensor) -> float:
     """The largest absolute difference. Equal infinities and NaNs agree; unequal ones differ infinitely."""
+    if expected.shape != actual.shape:  # as where two suppressions keep different boxes
+        return math.inf
     expected, actual = expected.detach().float(), actual.detach().float()
     if expected.numel() and math.isfinite(gap := float((expected - actual).abs_().max())):
         return gap

@@ -1,4 +1,5 @@
 import math
+import sys
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from hyperacc import ops
 from hyperacc.hardware.backends import use_backend
 from hyperacc.ops.core.samples import Maker
 from hyperacc.ops.perception.rotated_boxes import samples
-from tests.helpers import DEVICES, close, compiled_mmcv, on_threads, ran
+from tests.helpers import DEVICES, close, compiled_mmcv, feature, on_threads, only, ran
 
 shapely = pytest.importorskip("shapely")
 
@@ -105,6 +106,17 @@ def test_mmcvs_functions_give_what_its_compiled_kernels_give(mmcv_ops, case):
         )
     assert mmcv_ops.nms_rotated(boxes, scores, 0.2, scores % 3)[1].tolist() == recorded["kept_with_labels"]
     assert ran("rotated_boxes")
+
+
+def test_shift_compare_reports_a_suppression_that_keeps_other_boxes(monkeypatch):
+    built = type(sys)("mmcv._ext")
+    # Right on the guard's sample, but it gives up after 256 boxes.
+    built.nms_rotated = lambda boxes, scores, *rest: ops.nms_rotated(boxes[:256], scores[:256], rest[3])
+    monkeypatch.setitem(sys.modules, "mmcv._ext", built)
+    only(torch.nn.Identity(), rotated_boxes=True, shift_compare=True, strict=False)
+    boxes, order = samples.boxes(Maker(torch.float32), 300, 50), torch.arange(300)
+    kept = built.nms_rotated(boxes, -order.float(), order, boxes, order[:0], 0.3, False)
+    assert kept.max() > 256 and feature("rotated_boxes")["max_difference"] == math.inf
 
 
 def test_no_boxes(mmcv_ops):

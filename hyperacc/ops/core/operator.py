@@ -216,7 +216,7 @@ class Operator:
     def _keep(self, ctx: Any, inputs: tuple[Any, ...], stash: Tensors) -> None:
         ctx.set_materialize_grads(False)  # or each stashed tensor would get a gradient of zeros
         ctx.save_for_backward(*stash, *[None] * self._unsaved, *inputs[self._unsaved : self._tensors])
-        ctx.constants, ctx.input_shape = inputs[self._tensors :], self._linear and inputs[0].shape
+        ctx.constants, ctx.input_shape = inputs[self._tensors :], inputs[0].shape
 
     def _differentiate(self, ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         asked = ctx.needs_input_grad
@@ -249,9 +249,8 @@ class Operator:
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             if self._linear:
-                tensors[0] = torch.zeros(
-                    tensors[0].shape, dtype=grad.dtype, device=grad.device, requires_grad=True
-                )
+                zeros = torch.zeros(tensors[0].shape, dtype=grad.dtype, device=grad.device)
+                tensors[0] = zeros.requires_grad_()
             # An alias each, so that a tensor passed twice gets each of its two gradients once.
             tensors = [t.view_as(t) if needed else t for t, needed in zip(tensors, needs, strict=True)]
             result = self.reference(*tensors, *constants)

@@ -56,10 +56,8 @@ class Geometry:
         transposed: bool,
         out_shape: Sequence[int] | None = None,
     ) -> Geometry:
-        shape, kernel = (
-            per_axis("spatial_shape", spatial_shape, 3, 1),
-            per_axis("kernel_size", kernel_size, 3, 1),
-        )
+        shape = per_axis("spatial_shape", spatial_shape, 3, 1)
+        kernel = per_axis("kernel_size", kernel_size, 3, 1)
         strides, pads = per_axis("stride", stride, 3, 1), per_axis("padding", padding, 3, 0)
         dilations = per_axis("dilation", dilation, 3, 1)
         if submanifold:
