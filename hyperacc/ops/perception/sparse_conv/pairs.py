@@ -15,6 +15,7 @@ from hyperacc.hardware.backends import backend_for
 from hyperacc.hardware.devices import CPU
 from hyperacc.hardware.native import Kernel, struct
 from hyperacc.ops.core.arguments import PerAxis, described, per_axis
+from hyperacc.ops.perception.keys import from_keys, to_keys
 
 #: A site's key is its index in the dense tensor, and this stands for none. Three of them still fit in int64.
 _NOWHERE = -(2**61)
@@ -88,22 +89,6 @@ def check_sites(indices: Tensor, geometry: Geometry, batch_size: int | None = No
         raise ValueError(f"a batch of {limits[0]} with shape {list(max(shapes))} has too many sites")
 
 
-def _keys(indices: Tensor, shape: Sequence[int]) -> Tensor:
-    keys = indices[:, 0].long()
-    for axis, size in enumerate(shape, 1):
-        keys = torch.add(indices[:, axis], keys, alpha=size)
-    return keys
-
-
-def _sites(keys: Tensor, shape: Sequence[int]) -> Tensor:
-    columns = []
-    for size in reversed(shape):
-        rest = keys // size
-        columns.append(keys - rest * size)
-        keys = rest
-    return torch.stack([keys, *reversed(columns)], 1).int()
-
-
 def _terms(sites: Tensor, geometry: Geometry) -> Tensor:
     """For each axis in turn and each tap along it, its share [N] of the key that each site reaches."""
     shares = []
@@ -170,16 +155,14 @@ def find_pairs(
 ) -> SitePairs:
     check_sites(indices, geometry, batch_size)
     native = not by_reference and backend_for(indices) == CPU
-    keys, rows = _keys(indices, geometry.shape).sort(stable=True)
+    keys, rows = to_keys(indices, geometry.shape).sort(stable=True)
     terms = _terms(indices.index_select(0, rows), geometry)
     if geometry.submanifold:
         sites, targets, target_rows = indices.int(), keys, rows
     else:
         targets = _reached(terms, geometry.kernel, native).sort().values.unique_consecutive()
-        sites, target_rows = (
-            _sites(targets, geometry.out_shape),
-            torch.arange(len(targets), device=keys.device),
-        )
+        sites = from_keys(targets, geometry.out_shape).int()
+        target_rows = torch.arange(len(targets), device=keys.device)
     pairs, counts = _match(terms, geometry.kernel, rows, targets, target_rows, native)
     return SitePairs(sites, pairs, counts, geometry.out_shape)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from hyperacc.hardware.native import Kernel
 from hyperacc.ops.core.arguments import described, widened
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
+from hyperacc.ops.perception.keys import from_keys, to_keys
 
 SUM, MEAN, MAX = range(3)
 
@@ -80,17 +81,11 @@ def group(coors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         distinct, inverse, counts = coors[valid].unique(dim=0, return_inverse=True, return_counts=True)
         voxel = torch.full_like(valid, -1, dtype=torch.int64).masked_scatter(valid, inverse)
         return distinct, voxel.int(), counts.int()
-    # As one integer a row, which sorts many times faster than rows do.
-    keys = coors[:, 0].long()
-    for column, extent in zip(coors.unbind(1)[1:], extents[1:], strict=True):
-        keys = torch.add(column, keys, alpha=extent)
-    keys, voxel, counts = torch.where(valid, keys, -1).unique(return_inverse=True, return_counts=True)
+    keys = torch.where(valid, to_keys(coors, extents[1:]), -1)
+    keys, voxel, counts = keys.unique(return_inverse=True, return_counts=True)
     dropped = int(keys[0] < 0)
-    keys, columns = keys[dropped:], []
-    for extent in extents[::-1]:
-        columns.append(keys % extent)
-        keys = keys // extent
-    return torch.stack(columns[::-1], 1).to(coors.dtype), (voxel - dropped).int(), counts[dropped:].int()
+    distinct = from_keys(keys[dropped:], extents[1:]).to(coors.dtype)
+    return distinct, (voxel - dropped).int(), counts[dropped:].int()
 
 
 def mode_of(reduce_type: str) -> int:
