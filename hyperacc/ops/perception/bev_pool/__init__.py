@@ -103,7 +103,11 @@ def prepare(
         raise ValueError(f"x must be floating-point [N, C], got {described(x)}")
     if coords.shape != (len(x), 4) or coords.is_floating_point():
         raise ValueError(f"coords must be integers [{len(x)}, 4], got {described(coords)}")
-    if lengths.dim() != 1 or lengths.shape != starts.shape or (lengths + starts).is_floating_point():
+    if (
+        lengths.dim() != 1
+        or lengths.shape != starts.shape
+        or any(map(torch.is_floating_point, (lengths, starts)))
+    ):
         raise ValueError(
             f"lengths and starts must both be integers [I], got {described(lengths)} and {described(starts)}"
         )
