@@ -6,16 +6,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from hyperacc.ops.core.arguments import widened
+
 #: The rows of `stats`, which is [4, channels]. The variance is the unbiased one.
 VARIANCE, MEAN, RSTD, COUNT = range(4)
 
 
 def values_per_channel(x: Tensor) -> int:
     return x.shape[0] * math.prod(x.shape[2:])
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _total(x: Tensor) -> Tensor:
@@ -40,7 +38,7 @@ def forward(
 ) -> Tensor:
     """`average` turns this rank's sums into means over all ranks."""
     average = average or (lambda sums: sums / max(1, values_per_channel(x)))
-    wide = _wide(x)
+    wide = widened(x)
     centred = wide - _along(x, average(_total(wide)))
     return _scaled(centred, torch.rsqrt(average(_total(centred.square())) + eps), weight, bias).to(x.dtype)
 
@@ -58,7 +56,7 @@ class Steps:
     """Kernels override the steps. For them `x` is contiguous or channels_last, and `grad` is like it."""
 
     def moments(self, x: Tensor, eps: float) -> Tensor:
-        wide, count = _wide(x), values_per_channel(x)
+        wide, count = widened(x), values_per_channel(x)
         mean = _total(wide) / max(1, count)
         return _stats(mean, _total((wide - _along(x, mean)).square()), mean.new_full((1,), count), eps)
 
@@ -76,7 +74,7 @@ class Steps:
 
     def sums(self, grad: Tensor, x: Tensor, stats: Tensor) -> Tensor:
         """[2, channels]: the sums of `grad` and of `grad * (x - mean)`."""
-        return torch.stack([_total(_wide(grad)), _total(grad * (x - _along(x, stats[MEAN])))])
+        return torch.stack([_total(widened(grad)), _total(grad * (x - _along(x, stats[MEAN])))])
 
     def input_grad(
         self, grad: Tensor, x: Tensor, stats: Tensor, weight: Tensor | None, sums: Tensor

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyperacc.hardware.native import Kernel
-from hyperacc.ops.core.arguments import described
+from hyperacc.ops.core.arguments import described, widened
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 from hyperacc.ops.transformer.cross_entropy import REDUCTIONS
 
@@ -22,7 +22,7 @@ def _power(base: Tensor, gamma: float) -> Tensor:
 def reference(
     logits: Tensor, target: Tensor, weight: Tensor | None, gamma: float, alpha: float, softmax: bool
 ) -> Tensor:
-    x, classes = logits.to(torch.promote_types(logits.dtype, torch.float32)), logits.shape[1]
+    x, classes = widened(logits), logits.shape[1]
     if target.is_floating_point():
         return _binary(x, target.to(x.dtype), gamma, alpha)
     is_class, beyond = (target >= 0) & (target < classes), target >= classes + (not softmax)

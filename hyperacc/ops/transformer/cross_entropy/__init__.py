@@ -5,14 +5,14 @@ from torch import Tensor
 
 from hyperacc.compat.torch.tensors import read_address
 from hyperacc.hardware.native import Kernel
-from hyperacc.ops.core.arguments import described
+from hyperacc.ops.core.arguments import described, widened
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 __all__ = ["cross_entropy"]
 
 
 def reference(logits: Tensor, target: Tensor, ignore_index: int, smoothing: float) -> Tensor:
-    logs = logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
+    logs = widened(logits).log_softmax(-1)
     losses = torch.nn.functional.nll_loss(logs, target, ignore_index=ignore_index, reduction="none")
     if not smoothing:
         return losses

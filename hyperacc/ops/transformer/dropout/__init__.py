@@ -6,6 +6,7 @@ from torch import Tensor
 from hyperacc.hardware.backends import is_plain
 from hyperacc.hardware.native import Kernel
 from hyperacc.ops.core import layout
+from hyperacc.ops.core.arguments import widened
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors, like_input
 
 __all__ = ["dropout", "dropout_add"]
@@ -27,7 +28,7 @@ def reference(x: Tensor, residual: Tensor | None, seed: Tensor, p: float) -> Ten
     h = (((index ^ seed) & _LOW) * 0xED5AD4BB) & _LOW
     h = (((h ^ (h >> 16)) + (seed >> 32) + (index >> 32)) * 0xAC4C1B51) & _LOW
     hashed = ((h ^ (h >> 15)) * 0x31848BAB) & _LOW
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = widened(x)
     dropped = wide * (hashed >> 1 >= threshold(p)) * (1 / (1 - p))
     return (dropped if residual is None else dropped + residual).to(x.dtype)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hyperacc.hardware.native import Kernel
 from hyperacc.ops.core import layout
-from hyperacc.ops.core.arguments import described
+from hyperacc.ops.core.arguments import described, widened
 from hyperacc.ops.core.layout import as_rows
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors, like_input
 
@@ -13,7 +13,7 @@ __all__ = ["geglu", "swiglu"]
 
 
 def reference(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
-    wide = gate.to(torch.promote_types(gate.dtype, torch.float32))
+    wide = widened(gate)
     # Not F.gelu, which may be patched to lead to our own kernel.
     activated = torch.ops.aten.gelu(wide, approximate="tanh") if gelu else torch.nn.functional.silu(wide)
     return (activated * up).to(gate.dtype)

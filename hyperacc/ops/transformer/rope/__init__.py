@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.hardware import native
+from hyperacc.ops.core.arguments import widened
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 __all__ = ["rope"]
@@ -18,7 +19,7 @@ Axes = tuple[int, ...]
 
 def reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, keep_layout: bool) -> Tensor:
     width = cos.shape[-1]
-    head = x[..., :width].to(torch.promote_types(x.dtype, torch.float32))
+    head = widened(x[..., :width])
     if interleaved:
         turned = torch.stack((-head[..., 1::2], head[..., 0::2]), -1).flatten(-2)
     else:

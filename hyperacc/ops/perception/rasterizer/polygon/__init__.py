@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyperacc.hardware.native import Kernel
-from hyperacc.ops.core.arguments import described
+from hyperacc.ops.core.arguments import described, widened
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 BOUNDARY, MASK, HARD_MASK = range(3)
@@ -163,7 +163,7 @@ def soft_polygon(
     check(vertices, width, height, inv_smoothness)
     if mode not in MODES:
         raise ValueError(f"mode must be one of {MODES}, got {mode!r}")
-    vertices = vertices.to(torch.promote_types(vertices.dtype, torch.float32))
+    vertices = widened(vertices)
     draw = operator if width and height else reference
     settings = int(width), int(height), float(inv_smoothness), MODES.index(mode), upstream_gradient
     return draw(vertices, *settings)

@@ -13,6 +13,7 @@ from torch import Tensor
 from hyperacc.guard import probe
 from hyperacc.guard.replacement import Output, Pair, Tensors
 from hyperacc.hardware.devices import REFERENCE
+from hyperacc.ops.core.arguments import widened
 from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding
 from hyperacc.ops.perception.rasterizer import polygon
 from hyperacc.ops.perception.rasterizer.polygon import distance_to, draw, upstream_slope
@@ -115,7 +116,7 @@ def _checked(vertices: Tensor, settings: tuple[Any, ...], **images: Tensor) -> t
                 f"{name} must be {[len(vertices), height, width]} on {vertices.device}, "
                 f"got {list(image.shape)} on {image.device}"
             )
-    wide = vertices.detach().to(torch.promote_types(vertices.dtype, torch.float32))
+    wide = widened(vertices.detach())
     return wide, (int(width), int(height), float(tau), int(mode))
 
 

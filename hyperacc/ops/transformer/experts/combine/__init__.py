@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from hyperacc.hardware.native import Kernel
+from hyperacc.ops.core.arguments import widened
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 
 def reference(rows: Tensor, weights: Tensor | None, positions: Tensor, count: Tensor) -> Tensor:
     """`positions` [tokens, choices] names each row once. Rows from `count` on may hold anything."""
-    chosen = rows[positions].to(torch.promote_types(rows.dtype, torch.float32))
+    chosen = widened(rows[positions])
     chosen = torch.where((positions < count)[..., None], chosen, 0)
     return (chosen if weights is None else chosen * weights[..., None]).sum(1).to(rows.dtype)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.hardware.native import Kernel
+from hyperacc.ops.core.arguments import widened
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 
@@ -28,7 +29,7 @@ GEGLU = Gate(linear=2 * math.sqrt(2 / math.pi), cubic=0.044715 * 2 * math.sqrt(2
 def reference(
     x: Tensor, interleaved: bool, linear: float, cubic: float, limit: float, offset: float
 ) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = widened(x)
     gate, up = (wide[:, 0::2], wide[:, 1::2]) if interleaved else wide.tensor_split(2, 1)
     gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return (gate * torch.sigmoid(gate * (linear + cubic * gate * gate)) * (up + offset)).to(x.dtype)
