@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -22,14 +21,15 @@ from hyperacc.outcomes import CHECKPOINT
 from hyperacc.passes import Job, Phase, vetoes_under
 from hyperacc.runtime import ranks
 from hyperacc.runtime.edits import Edits, Shared
+from hyperacc.runtime.weak import WeakIdDict, WeakIdSet
 
 Call = Callable[..., Any]
 AnyAccelerator = TypeVar("AnyAccelerator")
 
 _KNOWN = ("NO", "FSDP", "MULTI_")
 
-_attached: weakref.WeakKeyDictionary[Any, HyperAccPlugin] = weakref.WeakKeyDictionary()
-_has_logged: weakref.WeakSet[Any] = weakref.WeakSet()
+_attached: WeakIdDict[Any, HyperAccPlugin] = WeakIdDict()
+_has_logged: WeakIdSet[Any] = WeakIdSet()
 #: Plugins for every Accelerator. The last one acts, and one that a flag added stands first.
 _installed: list[HyperAccPlugin] = []
 

@@ -170,7 +170,7 @@ def _profiled_tensors(profile: torch.profiler.profile, entries: int) -> dict[str
 
 
 def _live_tensors(known: list[Any], error: BaseException | None, entries: int) -> dict[str, Any]:
-    """The tensors that Python can reach now. `known` adds those that `gc.freeze` hides."""
+    """The tensors that Python can reach now. `known` adds those that the program's `gc.freeze` hides."""
     found: dict[int, tuple[int, int, Frames]] = {}
     for tensor in (*known, *gc.get_objects()):
         plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter

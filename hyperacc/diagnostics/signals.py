@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import signal
 import socket
@@ -13,16 +14,17 @@ from types import FrameType
 from typing import Any
 
 from hyperacc.runtime.edits import Edits
+from hyperacc.runtime.forks import around_forks
 
 #: Launchers end the other ranks with the first. The second only asks for a dump.
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR2)
 #: The action may itself hang on a broken device, and must not keep the process from ending.
 _PATIENCE = 10.0
+_SIGSET_BYTES = 128
 
 _listening: list[Edits] = []
 #: Never freed, because whoever replaces a handler may still call it.
 _terminators: list[Any] = []
-_forking = threading.local()
 
 
 def _die_of(number: int) -> None:
@@ -118,27 +120,29 @@ def listen(action: Callable[[str], None], edits: Edits) -> None:
     for number in before:
         signal.signal(number, handler)
     threading.Thread(target=wait, name="hyperacc-signals", daemon=True).start()
+    if not _listening:
+        _block_during_forks(own)
     own.on_undo(restore)
     own.append(_listening, own)
     edits.on_undo(own.undo)
 
 
-# A forked child shares the socket, so a signal to it would look like one to us.
-
-
-def _block() -> None:
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS) if _listening else None
-
-
-def _unblock() -> None:
-    if (mask := getattr(_forking, "mask", None)) is not None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+def _block_during_forks(edits: Edits) -> None:
+    """A forked child shares the socket, so until it has left, a signal to it would look like one to us."""
+    libc = ctypes.PyDLL(None)  # keeps the GIL, so that no other thread forks in between
+    blocked, before = (ctypes.create_string_buffer(_SIGSET_BYTES) for _ in range(2))
+    for number in _SIGNALS:
+        libc.sigaddset(blocked, number)
+    unblock = functools.partial(libc.pthread_sigmask, int(signal.SIG_SETMASK), before, None)
+    block = functools.partial(libc.pthread_sigmask, int(signal.SIG_BLOCK), blocked, before)
+    around_forks(edits, block, unblock)
+    owner = os.getpid()
+    edits.on_undo(lambda: unblock() if os.getpid() != owner else None)
 
 
 def _leave() -> None:
     for edits in _listening[::-1]:
         edits.undo()
-    _unblock()
 
 
-os.register_at_fork(before=_block, after_in_parent=_unblock, after_in_child=_leave)
+os.register_at_fork(after_in_child=_leave)

@@ -13,7 +13,7 @@ from hyperacc.diagnostics.training_loop import GC, PAUSE, Instrument, Loop
 from hyperacc.options import Options
 from hyperacc.outcomes import STEP_PARTS, Report
 from hyperacc.passes import Job
-from hyperacc.runtime.gc_timer import time_collections
+from hyperacc.runtime.gc_timer import SECONDS, time_collections
 
 _WARM_UP = 2
 #: A step with more marks than this is an evaluation that never ends, or the like.
@@ -45,18 +45,16 @@ class StepTimes(Instrument):
         #: Steps whose last event the device has not reached yet, each with its counts.
         self._queued: collections.deque[tuple[list[Mark], dict[str, int]]] = collections.deque(maxlen=64)
         self._seen, self._is_measured = 0, False
-        self._gc_seconds = self._block_began = 0.0
+        self._block_began = 0.0
+        self._collector: dict[str, float] = {}
         #: torch's module for the device, where its events are the clock.
         self._runtime: Any = None
-        time_collections(self.edits, self._collected)
+        time_collections(self.edits, self._collector)
         self.edits.on_undo(self._finish)
-
-    def _collected(self, seconds: float) -> None:
-        self._gc_seconds += seconds
 
     def _mark_host(self, part: str) -> None:
         if len(self._marks) < _MAX_MARKS:
-            self._marks.append((part, perf_counter(), self._gc_seconds))
+            self._marks.append((part, perf_counter(), self._collector[SECONDS]))
 
     def _mark_device(self, part: str) -> None:
         # The host runs ahead of the device, so only events on the stream show what the job waited for.
@@ -66,7 +64,7 @@ class StepTimes(Instrument):
             elif len(self._marks) < _MAX_MARKS:
                 event = self._runtime.Event(enable_timing=True)
                 event.record(self._runtime.current_stream(self._torch_device))
-                self._marks.append((part, event, self._gc_seconds))
+                self._marks.append((part, event, self._collector[SECONDS]))
         except Exception as error:
             self.loop.drop(self, error)
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 import sys
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -30,6 +29,7 @@ from hyperacc.ops.core.samples import Maker
 from hyperacc.outcomes import Report
 from hyperacc.passes.base import Pass
 from hyperacc.runtime.edits import Shared
+from hyperacc.runtime.weak import WeakIdDict
 
 #: A parameter, its gradient and its state, one entry for each of the lists. None stands for a role that
 #: is not in use, and for a momentum buffer that SGD has yet to make.
@@ -66,10 +66,9 @@ class _Plan:
 
 
 #: The optimizers that are served, each with the function that updates its groups.
-_updaters: weakref.WeakKeyDictionary[Optimizer, Callable[[Optimizer, Group, Lists], None]]
-_updaters = weakref.WeakKeyDictionary()
+_updaters: WeakIdDict[Optimizer, Callable[[Optimizer, Group, Lists], None]] = WeakIdDict()
 #: All optimizers of a run share their self-tests.
-_self_tests: weakref.WeakKeyDictionary[Report, dict[tuple[Any, ...], _SelfTest]] = weakref.WeakKeyDictionary()
+_self_tests: WeakIdDict[Report, dict[tuple[Any, ...], _SelfTest]] = WeakIdDict()
 
 
 def _on_group(optimizer: Optimizer, group: Group, lists: Lists) -> None:

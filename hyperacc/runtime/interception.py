@@ -9,14 +9,15 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.fx
 from torch import nn
 
-from hyperacc.runtime.edits import Edits
+from hyperacc.runtime.edits import Edits, Shared
+from hyperacc.runtime.weak import popping_ref
 
 #: `around(proceed, module, *args, **kwargs)`, where `proceed` takes the module too.
 Around = Callable[..., Any]
@@ -64,7 +65,8 @@ class _Method:
     """One replaced method or property of one class."""
 
     def __init__(self, cls: type, name: str) -> None:
-        original = vars(cls)[name]
+        self.cls, self.name, self.original = cls, name, vars(cls)[name]
+        original = self.original
         own_name = types.CellType(original)
         self.stock = _with_own_name(original.fget if isinstance(original, property) else original, own_name)
         #: For each instance's id, its interceptors by feature, innermost first.
@@ -72,14 +74,15 @@ class _Method:
         #: The compiler cannot tell instances apart without compiling each, so these act for the whole class.
         self.traced: list[Traced] = []
         self.edits = Edits()
-        self._chains: dict[int, Callable[..., Any]] = {}
+        self.chains: dict[int, Callable[..., Any]] = {}
         method = own_name.cell_contents = self._replacement(f"{cls.__name__}.{name}")
         self.installed = original.getter(method) if isinstance(original, property) else method
         self.edits.set_attribute(cls, name, self.installed)
+        _fx_patch.acquire(self.edits)
 
     def _replacement(self, name: str) -> Any:
         # It gets the original's globals, so it must use none of its own.
-        stock, traced, chains = self.stock, self.traced, self._chains
+        stock, traced, chains = self.stock, self.traced, self.chains
         is_compiling, identity = torch.compiler.is_compiling, id
 
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,13 +99,33 @@ class _Method:
         chain = self.stock
         for around in self.interceptors[instance].values():
             chain = functools.partial(around, chain)
-        self._chains[instance] = chain
+        self.chains[instance] = chain
         if chain is self.stock:
-            del self._chains[instance], self.interceptors[instance]
+            del self.chains[instance], self.interceptors[instance]
 
 
 #: The methods that are in place, by the id of what the class holds.
 _methods: dict[int, _Method] = {}
+
+
+def _trace_originals(trace: Callable[..., Any], tracer: Any, /, root: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.fx` reads and rewrites a method's code object, so it must find the model's own methods.
+
+    The compiler traces functions, and must find our replacements where they were.
+    """
+    originals = Edits()
+    try:
+        if isinstance(root, nn.Module) and not torch.compiler.is_compiling():
+            classes = {cls for module in root.modules() for cls in type(module).__mro__}
+            for method in list(_methods.values()):
+                if method.cls in classes and vars(method.cls).get(method.name) is method.installed:
+                    originals.set_attribute(method.cls, method.name, method.original)
+        return trace(tracer, root, *args, **kwargs)
+    finally:
+        originals.undo()
+
+
+_fx_patch = Shared(lambda edits: edits.wrap(torch.fx.Tracer, "trace", _trace_originals))
 
 
 def definition(cls: type, name: str) -> tuple[type, Any]:
@@ -138,18 +161,15 @@ def intercept(
     if traced:
         method.traced.append(traced)
 
-    def forget() -> None:
-        del method.interceptors[instance][feature]
-        method.link(instance)
-        if traced:
-            method.traced.remove(traced)
-
-    # Another object may get the id of a module that has died.
-    forget_once = weakref.finalize(module, forget)
-    forget_once.atexit = False
+    # Another object may get the id of a module that has died, so its entries go with it.
+    references = [popping_ref(module, table) for table in (method.interceptors, method.chains)]
 
     def undo() -> None:
-        forget_once()
+        if references[0]() is not None:
+            del method.interceptors[instance][feature]
+            method.link(instance)
+        if traced:
+            method.traced.remove(traced)
         if not method.interceptors and id(method.installed) in _methods:
             del _methods[id(method.installed)]
             method.edits.undo()

@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from hyperacc.runtime.weak import WeakIdSet
+
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
@@ -27,11 +29,11 @@ class StepClock:
         #: An optimizer has stepped inside a compiled graph, where nobody was told. The reader resets it.
         self.stepped_in_graph = False
         #: The optimizers of the present step, the latest of them, and whether the step's end has been told.
-        self._members: weakref.WeakSet[object] = weakref.WeakSet()
+        self._members: WeakIdSet[object] = WeakIdSet()
         self._latest: Callable[[], object] = lambda: None
         self._told = True
         #: Optimizers after which another one has stepped on the same gradients.
-        self._followed: weakref.WeakSet[object] = weakref.WeakSet()
+        self._followed: WeakIdSet[object] = WeakIdSet()
         #: How many graph nodes had been made at the latest optimizer's step. None if that is not known.
         self._graph_nodes: int | None = None
 

@@ -119,14 +119,3 @@ show()
 """
     features, _ = script(code, HA_USE_ACCELERATE="1")
     assert [features[name]["status"] for name in ("accelerate", "gc", "channels_last")] == ["applied"] * 3
-
-
-def test_start_up_objects_are_frozen_before_the_first_step_and_not_during_it():
-    code = """
-        import gc, hyperacc.auto, torch
-        layer = torch.nn.Linear(2, 2)
-        before = gc.get_freeze_count()
-        layer(torch.ones(2))
-        print(before < 1000 < gc.get_freeze_count())
-    """
-    assert python(code, env={"HA_USE_ALL": "1"}).stdout == "True\n"

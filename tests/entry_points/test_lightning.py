@@ -209,7 +209,7 @@ def test_every_way_to_pass_a_loader_is_tuned_from_the_first_epoch(way):
 
 def process_state(module):
     classes = [id(type(m)) for m in module.modules()]
-    return gc.get_threshold(), gc.get_freeze_count() > 1000, "view" in vars(torch.Tensor), classes
+    return gc.get_threshold(), "view" in vars(torch.Tensor), classes
 
 
 class Failing(Module):

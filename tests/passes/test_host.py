@@ -23,16 +23,15 @@ def step():
 
 
 @pytest.mark.parametrize(
-    ("mode", "enabled", "frozen"),
-    [("reduce_frequency", True, True), ("custom", True, False), ("disable", False, False)],
+    ("mode", "enabled"), [("reduce_frequency", True), ("custom", True), ("disable", False)]
 )
-def test_gc_modes(mode, enabled, frozen):
-    before = gc.get_threshold()
+def test_gc_modes(mode, enabled):
+    before, frozen = gc.get_threshold(), gc.get_freeze_count()
     only(nn.Linear(1, 1), gc=True, gc_mode=mode, gc_gen0=1234)
     assert gc.get_threshold()[:2] == ((1234, 20) if enabled else before[:2])
-    assert (gc.isenabled(), gc.get_freeze_count() > 1000) == (enabled, frozen)
+    assert gc.isenabled() == enabled and gc.get_freeze_count() <= frozen
     hyperacc.undo()
-    assert (gc.get_threshold(), gc.isenabled(), gc.get_freeze_count() > 1000) == (before, True, False)
+    assert (gc.get_threshold(), gc.isenabled()) == (before, True)
 
 
 def test_gc_monitor_counts_pauses_until_undo():
@@ -45,26 +44,17 @@ def test_gc_monitor_counts_pauses_until_undo():
     assert feature("gc")["pause_seconds"] > 0
 
 
-def test_gc_frees_an_earlier_model_before_it_freezes(monkeypatch):
+def test_gc_frees_the_former_stage_s_model_when_the_next_one_comes(monkeypatch):
     monkeypatch.setattr("hyperacc.passes.host.gc.gc", gc)
-    earlier = nn.Linear(1, 1)
-    earlier.cycle = [earlier]
-    reference = weakref.ref(earlier)
-    gc.collect()  # moves it to the oldest generation
-    del earlier
+    former = only(nn.Linear(1, 1), gc=True)
+    former.cycle = [former]
+    reference = weakref.ref(former)
+    step()
+    gc.collect(1)  # moves it to the oldest generation
+    del former
     assert reference() is not None
     only(nn.Linear(1, 1), gc=True)
     assert reference() is None
-
-
-def test_gc_keeps_the_programs_own_freeze():
-    gc.freeze()
-    try:
-        only(nn.Linear(1, 1), gc=True)
-        hyperacc.undo()
-        assert gc.get_freeze_count() > 1000
-    finally:
-        gc.unfreeze()
 
 
 def test_thp_changes_the_host_only_when_on(host):

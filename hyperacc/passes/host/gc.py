@@ -1,43 +1,36 @@
-"""`gc`: fewer pauses of Python's cycle collector."""
+"""`gc`: fewer pauses of Python's cycle collector.
+
+It does not call `gc.freeze`, because a frozen model that refers to itself could never be freed.
+"""
 
 import gc
+from time import monotonic
 
 from hyperacc.passes.base import Pass
 from hyperacc.runtime.gc_timer import time_collections
 
-#: Python 3.12 starts with a few hundred frozen objects of its own.
-_FROZEN_BY_PYTHON = 1000
+#: Collections between stages take at most this share of the time, however short the stages are.
+_MOST_TIME_SHARE = 0.05
 
 
 class Collector(Pass):
+    _has_stepped = False
+    _next_collection = 0.0
+
     def declines(self, target: object) -> str | None:
         return "the program has disabled the collector" if self.auto and not gc.isenabled() else None
 
     def apply(self, target: object) -> None:
-        mode = self.options["gc_mode"]
-        if mode == "disable":
+        if self.options["gc_mode"] == "disable":
             if gc.isenabled():
                 gc.disable()
                 self.edits.on_undo(gc.enable)
             self.outcome.note("automatic collection disabled")
         else:
             self._set_thresholds()
-        # At import, most start-up objects are still to come.
-        self._freeze_due = mode == "reduce_frequency"
-        if self.job.device:
-            self.job_found()
         if self.options["gc_monitor"]:
-            self._monitor()
+            time_collections(self.edits, self.outcome.details)
         self.outcome.done = True
-
-    def job_found(self) -> None:
-        due, self._freeze_due = self._freeze_due, False
-        # Unfreezing is all or nothing, so objects that the program froze rule ours out.
-        if due and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
-            gc.collect()  # frozen garbage, such as an earlier model, would never be freed
-            gc.freeze()
-            self.edits.on_undo(gc.unfreeze)
-            self.outcome.note("start-up objects frozen")
 
     def _set_thresholds(self) -> None:
         before = gc.get_threshold()
@@ -47,14 +40,18 @@ class Collector(Pass):
         self.edits.on_undo(lambda: gc.set_threshold(*before) if gc.get_threshold() == ours else None)
         self.outcome.note(f"thresholds {', '.join(map(str, wanted))}")
 
-    def _monitor(self) -> None:
-        def collected(seconds: float) -> None:
-            self.outcome.count("collections")
-            self.outcome.count("pause_seconds", seconds)
+    def after_step(self) -> None:
+        self._has_stepped = True
 
-        self.outcome.count("collections", 0)
-        self.outcome.count("pause_seconds", 0.0)
-        time_collections(self.edits, collected)
+    def job_found(self) -> None:
+        """A model that comes after a step may begin a new stage or fold.
+
+        Only a full collection frees the former model if it refers to itself, and our thresholds put that off.
+        """
+        if self._has_stepped and gc.isenabled() and (began := monotonic()) >= self._next_collection:
+            gc.collect()
+            self._has_stepped = False
+            self._next_collection = began + (monotonic() - began) / _MOST_TIME_SHARE
 
 
 PASS = Collector
