@@ -10,6 +10,7 @@ from typing import Any
 
 from hyperacc.errors import StrictError
 from hyperacc.options import FEATURES, Options
+from hyperacc.options.table import ALIASES
 from hyperacc.runtime.files import write_atomically
 from hyperacc.runtime.log import fallbacks, logger
 
@@ -37,9 +38,9 @@ class Outcome:
     faulted: bool = False
     #: The whole feature was taken back, even though it may have run before.
     withdrawn: bool = False
-    #: Never called because another feature does its work: the compiler, or a step that skips rows eagerly.
+    #: Never called because another feature does its work: the compiler, or `ignored_labels`.
     delegated: bool = False
-    #: It has found something to act on, and must watch a step before it may.
+    #: Its occasion may come in a later step, so being idle is no fault.
     watching: bool = False
     calls: int = 0
     backend: str | None = None
@@ -161,6 +162,8 @@ class Report:
 
     def expect(self, options: Options) -> None:
         """Give each feature the reason that stands until something happens to it."""
+        for alias in filter(options.enabled, ALIASES):
+            self.features[alias] = self.features[ALIASES[alias]]
         for name, outcome in self.features.items():
             if options.enabled(name):
                 outcome.enabled = True
@@ -216,7 +219,7 @@ class Report:
         """Without `idle`, it leaves out the features that are off or were skipped."""
         head = "{:<21} {:<9} {:<10} {:>7}  ".format
         lines = [head("feature", "status", "backend", "calls") + "reason"]
-        for outcome in self.features.values():
+        for name, outcome in self.features.items():
             if not idle and outcome.status in ("off", "skipped"):
                 continue
             figures = [
@@ -224,7 +227,7 @@ class Report:
                 for key, value in outcome.details.items()
                 if not isinstance(value, list)
             ]
-            start = head(outcome.name, outcome.status, outcome.backend or "", outcome.calls or "")
+            start = head(name, outcome.status, outcome.backend or "", outcome.calls or "")
             text = "; ".join([outcome.reason, *figures])
             lines += textwrap.wrap(text, _WIDTH, initial_indent=start, subsequent_indent=" " * len(start))
         if layers := self.describe_left_alone():

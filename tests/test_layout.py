@@ -26,7 +26,7 @@ def test_every_feature_has_code_under_its_own_name():
     applied = {row.name for phase in Phase for row, _ in passes_of(phase)}
     for row in FEATURES:
         assert importlib.util.find_spec(row.module), row.module
-        assert row.name in applied or row.package == "callbacks"
+        assert row.name in applied or row.package == "callbacks" or row.stands_for
 
 
 def test_generated_files_are_current():

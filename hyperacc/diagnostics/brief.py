@@ -21,7 +21,8 @@ def _lines(label: str, text: str, most: int) -> list[str]:
 def _news(report: Report, options: Options) -> tuple[list[Outcome], list[Outcome]]:
     """The features that have acted, and those that need attention, of which the log has not yet told."""
     acted, attention = [], []
-    for name, outcome in report.features.items():
+    for outcome in report.features.values():
+        name = outcome.name  # an alias has the row of the feature that it stands for
         is_idle = outcome.status != "applied" and not (outcome.delegated or outcome.watching)
         if outcome.status == "applied" and (name, "acted") not in report.logged:
             report.logged.add((name, "acted"))

@@ -145,10 +145,6 @@ class Device:
         """Starts to copy a tensor of the host's."""
         raise NotImplementedError
 
-    def download(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-        """Queues a copy to the host. The result waits for that, and not for later work."""
-        return tensor.cpu
-
     def warn_of_synchronisations(self, edits: Edits) -> bool:
         """Has each call that waits for the device give a warning, until undone. False if it cannot."""
         return False
@@ -283,16 +279,6 @@ class Cuda(Accelerator):
             current = torch.cuda.current_stream(self.index)
             current.wait_event(arrived)
             copy.record_stream(current)  # or its memory could be reused while that stream reads it
-            return copy
-
-        return finish
-
-    def download(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-        copy = tensor.to("cpu", non_blocking=True)
-        arrived = torch.cuda.current_stream(self.index).record_event()
-
-        def finish() -> torch.Tensor:
-            arrived.synchronize()
             return copy
 
         return finish

@@ -11,7 +11,7 @@ from hyperacc.errors import ConfigError
 from hyperacc.options.kinds import AUTO, BOOLEAN, OFF, ON, Kind, suggestion
 from hyperacc.options.sections import SECTIONS, check_window, recorder_entries
 from hyperacc.options.sources import DEFAULT, KEYWORD, Entry, Origin, Source
-from hyperacc.options.table import FEATURES, OPTIONS, PERCEPTION, SETTINGS, Feature
+from hyperacc.options.table import ALIASES, FEATURES, OPTIONS, PERCEPTION, SETTINGS, Feature
 
 DISABLE, CONFIG = "HA_DISABLE", "HA_CONFIG"
 #: Set by `hyperacc run` and `accelerate launch --config`: load the shim, with the default set on auto.
@@ -36,7 +36,10 @@ class Options:
         # An older release pickled its sources as plain text, and lacked some options. Those stay off.
         older = _options(_defaults() | {feature.name: (OFF, DEFAULT) for feature in FEATURES})
         vars(self).update(state)
-        vars(self).update(values={**older.values, **self.values}, sources={**older.sources, **self.sources})
+        aliased = {feature: self.values.get(alias, OFF) for alias, feature in ALIASES.items()}
+        vars(self).update(
+            values={**older.values, **aliased, **self.values}, sources={**older.sources, **self.sources}
+        )
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
@@ -113,7 +116,8 @@ def resolve(
         variables = _variables(environ)
         file, warnings = _file(config if config is not None else environ.get(CONFIG, "").strip())
         inherited = {f.name: _inherit(f, (given, file, variables), default_set) for f in FEATURES}
-        options = _options(_defaults() | inherited | file | variables | given, *warnings, *_typos(environ))
+        chosen = _with_aliases(_defaults() | inherited, file, variables, given)
+        options = _options(chosen, *warnings, *_typos(environ))
         check_window(options.values, options.sources)
     return _pin(options, config) if _pin and pinned else options
 
@@ -220,6 +224,17 @@ def _with_group(layer: Layer) -> Layer:
     value, source = layer[PERCEPTION.name]
     members = [feature.name for feature in FEATURES if feature.package == PERCEPTION.package]
     return dict.fromkeys(members, (value, source.through(PERCEPTION.name, grouped=True))) | layer
+
+
+def _with_aliases(*layers: Layer) -> Layer:
+    """Merges the layers, weakest first. An alias that is on counts as its feature, in the alias's layer."""
+    chosen = {name: entry for layer in layers for name, entry in layer.items()}
+    for alias, feature in ALIASES.items():
+        value, source = chosen[alias]
+        strongest = next(layer for layer in reversed(layers) if alias in layer or feature in layer)
+        if value != OFF and feature not in strongest:
+            chosen[feature] = value, source.through(alias)
+    return chosen
 
 
 def _file(path: ConfigPath) -> tuple[Layer, list[str]]:

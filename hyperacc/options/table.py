@@ -28,6 +28,8 @@ class Feature:
     rescues: bool = False
     #: It may change which random numbers are drawn.
     changes_draws: bool = False
+    #: It changes no model itself, and is another name for this feature.
+    stands_for: str | None = None
 
     @property
     def enables(self) -> bool:
@@ -87,8 +89,9 @@ FEATURES = (
     Feature(
         "linear_cross_entropy",
         "ops.transformer",
-        "Output layer and loss without materialising the logits.",
+        "Turns on `ignored_labels`.",
         in_default_set=False,
+        stands_for="ignored_labels",
     ),
     Feature(
         "focal_loss",
@@ -143,8 +146,8 @@ FEATURES = (
     Feature(
         "compile", "passes.model", "`torch.compile` in place. Auto: on GPUs, not on CPU.", changes_draws=True
     ),
-    Feature("padding", "passes.model", "Leaves out positions that cannot reach the loss."),
-    Feature("shared_prefix", "passes.model", "Computes once what several rows of a causal batch begin with."),
+    Feature("padding", "passes.model", "On CPU, backward leaves out rows whose gradient is zero."),
+    Feature("shared_prefix", "passes.model", "Valid, but every copy of a prefix is computed."),
     Feature(
         "ignored_labels",
         "passes.model",
@@ -158,6 +161,8 @@ FEATURES = (
     Feature("optimizer", "passes", "torch's fused step for Adam, AdamW and SGD."),
     Feature("dataloader", "passes", "Workers, prefetch and pinned memory.", changes_draws=True),
 )
+
+ALIASES = {feature.name: feature.stands_for for feature in FEATURES if feature.stands_for}
 
 PERCEPTION = Feature("perception", "ops.perception", "Stands for every perception operator.")
 

@@ -13,11 +13,12 @@ import transformers
 import hyperacc
 from hyperacc.guard import timing
 from hyperacc.ops.layers.attention import flash
-from tests.helpers import assert_same, observe
-from tests.skipping.jobs import follows, own_loss, skipped
+from hyperacc.passes.model.padding import zero_rows
+from tests.helpers import assert_same, feature, observe
+from tests.skipping.jobs import follows, own_loss
 
 OPERATORS = ("rmsnorm", "rope", "gated_mlp", "experts", "fast_gelu", "cross_entropy")
-SKIPPING = ("ignored_labels", "padding", "shared_prefix")
+SKIPPING = ("ignored_labels", "padding")
 COLUMNS = *OPERATORS, *SKIPPING
 SIZES = {
     "vocab_size": 99,
@@ -120,11 +121,15 @@ def check(model, call, tolerance=2e-4):
 
 
 def check_padded(model):
-    """Trains beside stock on padded batches with a system prompt. Returns the features that skipped rows."""
-    with mock.patch.object(timing, "time_share", return_value=0.5), mock.patch.object(flash, "MIN_SCORES", 1):
-        pair = follows(model, own_loss(shared=8), steps=2, tolerance=3e-4, all=True, log_level="ERROR")
-        pair.follow(own_loss(side="left"), steps=2, tolerance=3e-4)
-    return [name for name in SKIPPING if skipped(name)]
+    """Trains beside stock on padded batches. Returns the features that left rows out."""
+    with (
+        mock.patch.object(timing, "time_share", return_value=0.5),
+        mock.patch.object(flash, "MIN_SCORES", 1),
+        mock.patch.object(zero_rows, "_LEAST_MULTIPLIES", 1),
+    ):
+        pair = follows(model, own_loss(rows=6), steps=1, tolerance=3e-4, all=True, log_level="ERROR")
+        pair.follow(own_loss(side="left"), steps=1, tolerance=3e-4)
+    return [name for name in SKIPPING if feature(name)["calls"]]
 
 
 def row(name):
@@ -133,7 +138,7 @@ def row(name):
     if name in TEXT_MODELS:
         ran += check_padded(build(name)[0])
         hyperacc.undo()
-    return f"| {name} | {' | '.join('yes' if feature in ran else '' for feature in COLUMNS)} |"
+    return f"| {name} | {' | '.join('yes' if column in ran else '' for column in COLUMNS)} |"
 
 
 if __name__ == "__main__":

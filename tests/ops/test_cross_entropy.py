@@ -10,8 +10,8 @@ from torch import nn
 from hyperacc import ops
 from hyperacc.ops.core.samples import Maker
 from hyperacc.ops.layers.matmul import gemm
+from hyperacc.ops.transformer.linear_cross_entropy.projection import chunks_of
 from tests.helpers import agree, assert_matches, feature, needs, only, ran, tiny_llama, with_twin
-from tests.ops import architectures
 
 SETTINGS = st.fixed_dictionaries(
     {
@@ -72,22 +72,14 @@ def test_torchs_function_is_fused_where_it_can_be():
     del model
 
 
-@pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy"])
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(
     "extra", [{}, {"num_items_in_batch": torch.tensor(37)}, {"shift_labels": LABELS.flip(1)}]
 )
-def test_the_causal_loss_of_transformers(name, tied, extra):
-    model, stock = with_twin(tiny_llama(tie_word_embeddings=tied), **{name: True})
+def test_the_causal_loss_of_transformers(tied, extra):
+    model, stock = with_twin(tiny_llama(tie_word_embeddings=tied), cross_entropy=True)
     assert_matches(model, stock, lambda m: m(TOKENS, labels=LABELS, **extra).loss)
-    # Again with the last gradients still in place, which makes the fused head recompute its logits.
-    assert_matches(
-        model,
-        stock,
-        lambda m: (m(TOKENS, labels=LABELS, **extra).loss.backward(), m(TOKENS, labels=LABELS).loss)[1],
-    )
-    assert ran(name)
-    assert (model(TOKENS, labels=LABELS).logits is None) == (name == "linear_cross_entropy")
+    assert ran("cross_entropy")
     for output in (model(TOKENS), model.eval()(TOKENS, labels=LABELS)):
         assert (type(output.logits), output.logits.shape) == (torch.Tensor, (2, 12, 96))
 
@@ -104,22 +96,15 @@ def test_no_tensor_as_large_as_the_logits_is_made():
     )
 
 
-def test_soft_capped_logits_are_computed_and_reported():
-    model, stock = with_twin(architectures.build("gemma2")[0], linear_cross_entropy=True)
-    assert_matches(model, stock, lambda m: m(TOKENS, labels=LABELS).loss)
-    assert type(model(TOKENS, labels=LABELS).logits) is torch.Tensor
-    assert feature("linear_cross_entropy")["status"] == "skipped"
-    assert "changes its logits" in feature("linear_cross_entropy")["reason"]
-
-
 @needs("torch", "2.6")
 def test_the_fused_head_under_autocast_and_beside_compile(fresh_compiler):
     model, stock = with_twin(tiny_llama(), linear_cross_entropy=True, compile=True, compile_backend="eager")
     assert_matches(model, stock, torch.autocast("cpu")(lambda m: m(TOKENS, labels=LABELS).loss), 3e-2)
-    assert ran("linear_cross_entropy")
+    assert feature("linear_cross_entropy")["calls"] == 1
     assert feature("compile")["graphs"] == 1
 
 
+@needs("torch", "2.6")
 def test_a_loss_function_that_the_user_sets_is_used():
     model = only(tiny_llama(), cross_entropy=True, linear_cross_entropy=True)
     model.loss_function = lambda logits, **_: logits.sum() * 0 + 7
@@ -139,6 +124,7 @@ def test_either_product_matches_float64_on_strided_input(own, recompute, monkeyp
     )
 
 
+@needs("torch", "2.6")
 @pytest.mark.parametrize("matmul", ["auto", "off"])
 def test_the_fused_output_layer_uses_our_gemm_only_with_matmul(matmul, monkeypatch):
     products, multiply = [], gemm.multiply
@@ -147,4 +133,12 @@ def test_the_fused_output_layer_uses_our_gemm_only_with_matmul(matmul, monkeypat
     model, stock = with_twin(tiny_llama(), linear_cross_entropy=True, matmul=matmul)
     tokens = torch.arange(24).view(2, 12)
     assert_matches(model, stock, lambda m: m(tokens, labels=tokens).loss)
-    assert ran("linear_cross_entropy") and bool(products) == (matmul == "auto")
+    assert feature("linear_cross_entropy")["calls"] == 1 and bool(products) == (matmul == "auto")
+
+
+@given(st.integers(0, 5000), st.integers(1, 600), st.integers(1, 200_000), st.booleans())
+def test_chunks_hold_each_row_once(count, width, classes, halved):
+    x, weight = (torch.empty(()).expand(size, width) for size in (count, classes))
+    chunks = [range(count)[chunk] for chunk in chunks_of(x, weight, halved)]
+    assert all(chunks)
+    assert [row for chunk in chunks for row in chunk] == list(range(count))

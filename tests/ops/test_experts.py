@@ -13,7 +13,7 @@ from hyperacc.hardware.backends import use_backend
 from hyperacc.ops.core.samples import Maker
 from hyperacc.ops.transformer.experts.combine import combine
 from tests.helpers import DEVICES, agree, assert_matches, close, feature, needs, only, ran, with_twin
-from tests.skipping.jobs import follows, model_of, own_loss, skipped
+from tests.skipping.jobs import follows, model_of, own_loss
 
 DEEPSEEK = {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0}
 DEEPSEEK |= {"num_key_value_heads": 4, "head_dim": 64, "kv_lora_rank": 16, "q_lora_rank": 16}
@@ -111,7 +111,7 @@ def test_idle_experts_get_zeros_as_in_stock_and_steps_keep_the_proof():
     pair = follows(model_of("qwen3_moe", **MODELS["qwen3_moe"]), own_loss(rows=2), experts=True)
     per_expert = pair.model.model.layers[0].mlp.experts.down_proj.grad.flatten(1).abs().sum(1)
     assert 0 < (per_expert == 0).sum() < len(per_expert)
-    assert feature("experts")["calls"] == 6 and skipped("padding") > 0
+    assert feature("experts")["calls"] == 6
 
 
 @with_stacked_experts

@@ -264,3 +264,34 @@ def test_the_users_error_passes_even_after_good_calls(mistake):
     with pytest.raises(theirs.type) as ours:
         mistake(model)
     assert str(ours.value) == str(theirs.value)
+
+
+@given(
+    st.integers(0, 1000),
+    st.integers(1, 3),
+    st.integers(1, 150),
+    st.sampled_from([3, 16, 40]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_attention_over_spans(seed, batch, length, head_dim, causal, sparse):
+    torch.manual_seed(seed)
+    spans = torch.randint(length + 1, (batch, 2, 2)).sort(2).values.flatten(1)
+    q, k, v = (torch.randn(batch, heads, length, head_dim, requires_grad=True) for heads in (4, 2, 2))
+    positions = torch.arange(length)
+    inside = (spans[:, ::2, None] <= positions) & (positions < spans[:, 1::2, None])
+    visible = (inside[:, 0, :, None] & inside[:, 1, None]).tril(0 if causal else length)[:, None]
+    # The kernel leaves out the queries at either end whose gradient is zero.
+    is_read = (torch.rand(batch, 1, length, 1) < 0.05) | (not sparse)
+
+    def scaled(attend):
+        """Gives gradients that are exactly zero a scale."""
+        return lambda q, k, v: attend(q, k, v) * is_read + q + k.repeat(1, 2, 1, 1)
+
+    def plain(q, k, v):
+        k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+        weights = (q @ k.mT * 0.3).masked_fill(~visible, -1e9).softmax(-1) * visible
+        return weights @ v
+
+    settings = flash.Settings(causal, 0.3, spans=spans)
+    agree(scaled(lambda *inputs: flash.attend(settings, *inputs)), scaled(plain), q, k, v, tolerance=3e-5)

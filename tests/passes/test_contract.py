@@ -16,6 +16,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, TensorDataset
 
 import hyperacc
+from hyperacc import compat
 from hyperacc.ops.layers.bernoulli import masks
 from hyperacc.passes import Phase, passes_of
 from hyperacc.passes.host.extensions import Extensions
@@ -45,12 +46,10 @@ MODELS["syncbn"] = (lambda: nn.SyncBatchNorm.convert_sync_batchnorm(Mixed()), MI
 MODELS |= dict.fromkeys(("deform_attn", "focal_loss"), (Detector, lambda model: model(images()[0])))
 TOKENS = torch.arange(24).view(2, 12)
 LLAMA = tiny_llama, lambda model: model(TOKENS, labels=TOKENS).loss
-MODELS |= dict.fromkeys(("rope", "gated_mlp", "cross_entropy", "linear_cross_entropy"), LLAMA)
+MODELS |= dict.fromkeys(("rope", "gated_mlp", "cross_entropy"), LLAMA)
 MODELS["ignored_labels"] = MODELS["recompute"] = LLAMA
 MODELS["experts"] = (lambda: model_of("mixtral"), LLAMA[1])
-MODELS |= dict.fromkeys(
-    ("padding", "shared_prefix"), (tiny_llama, lambda model: own_loss(shared=4)(model, 0))
-)
+MODELS["padding"] = tiny_llama, lambda model: own_loss()(model, 0)
 MODELS |= {"fast_gelu": MIXED, "dropout": (lambda: nn.Sequential(Mixed(), nn.Dropout()), MIXED[1])}
 MODELS |= dict.fromkeys(
     ("attention", "bernoulli"),
@@ -66,14 +65,16 @@ OTHERS = {
 }
 SETTINGS = {"compile_backend": "eager", "dataloader_workers": 1}
 
-#: These act only on an accelerator or on an extension. Their own tests check their undo.
+#: These act only on an accelerator or on an extension, or change nothing. Their own tests check them.
 Case = collections.namedtuple("Case", "name phase")
 PASSES = [
     Case(row.name, phase)
     for phase in Phase
     for row, cls in passes_of(phase)
-    if row.name not in ("collectives", "device_prefetch") and cls is not Extensions
+    if row.name not in ("collectives", "device_prefetch", "shared_prefix") and cls is not Extensions
 ]
+if compat.missing("ignored_labels"):
+    PASSES = [cls for cls in PASSES if cls.name != "ignored_labels"]
 if masks.obstacle():
     PASSES = [cls for cls in PASSES if cls.name != "bernoulli"]
 model_passes = pytest.mark.parametrize("name", [cls.name for cls in PASSES if cls.phase is Phase.MODEL])

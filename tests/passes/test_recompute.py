@@ -11,7 +11,7 @@ import hyperacc
 from hyperacc.hardware import devices
 from hyperacc.tools.bench.memory import peak
 from tests.helpers import as_stock, assert_same, feature, needs, only, with_twin
-from tests.skipping.jobs import Pair, model_of, one_step, own_loss, skipped, with_lora
+from tests.skipping.jobs import Pair, model_of, one_step, own_loss, with_lora
 
 pytestmark = needs("torch", "2.7")
 MB = 2**20
@@ -167,12 +167,10 @@ def test_what_a_second_run_would_not_repeat_is_left_alone():
 def test_language_models_with_their_cache_and_the_default_set(kind, compiles, fresh_compiler):
     model = model_of(kind.split()[0], num_hidden_layers=4)
     options = {"all": True, "compile": compiles, "compile_backend": "aot_eager", "padding": not compiles}
-    pair = Pair(
-        with_lora(model, 0.1) if "lora" in kind else model, **options, recompute=True, shared_prefix=False
-    )
+    pair = Pair(with_lora(model, 0.1) if "lora" in kind else model, **options, recompute=True)
     pair.follow(own_loss(), tolerance=5e-4)
     assert feature("recompute")["calls"] == 12
-    assert feature("compile")["calls"] > 0 if compiles else skipped("padding") > 0
+    assert feature("compile")["calls"] > 0 if compiles else feature("padding")["calls"] > 0
 
 
 def test_the_cache_is_written_once_and_a_dropped_graph_is_freed():

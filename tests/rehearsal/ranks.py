@@ -61,7 +61,7 @@ WAYS = {
     "ddp": (ddp, {}),
     "fsdp2": (fsdp2, {}),
     "fsdp2_first": (fsdp2_first, {}),
-    "fsdp2_fused_head": (fsdp2, {"linear_cross_entropy": True, "compile": False}),
+    "fsdp2_eager": (fsdp2, {"compile": False}),
 }
 
 dist.init_process_group("gloo")

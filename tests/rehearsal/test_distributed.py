@@ -17,12 +17,11 @@ DEEPSPEED = Path(sys.prefix, "deepspeed")
 @needs("torch", "2.10")
 def test_ddp_and_fsdp2_compile_every_block_and_fuse_the_head_and_the_optimizer():
     # The first way must be the first to shard a Llama, because FSDP2 keeps the subclass that it makes.
-    runs = {"fsdp2": 9, "ddp": 9, "fsdp2_first": 18, "fsdp2_fused_head": 0}
+    runs = {"fsdp2": 9, "ddp": 9, "fsdp2_first": 18, "fsdp2_eager": 0}
     run(*TORCHRUN, ROOT / "tests/rehearsal/ranks.py", *runs, env={"CUDA_VISIBLE_DEVICES": ""})
     for way, rank in ((way, rank) for way in runs for rank in range(2)):
         report = json.loads(Path(f"{way}{rank}.json").read_text())
-        head = "linear_cross_entropy" if way == "fsdp2_fused_head" else "ignored_labels"
-        assert (report[head]["calls"], report["optimizer"]["calls"]) == (3, 3), way
+        assert (report["ignored_labels"]["calls"], report["optimizer"]["calls"]) == (3, 3), way
         assert (report["runs"].get("training", 0), report["compile"].get("graphs", 1)) == (runs[way], 1), way
 
 

@@ -1,4 +1,4 @@
-"""Batches are copied early, nothing of ours waits for the device, and the job's own waits are named."""
+"""Batches are copied early, we wait for the device only if that pays, and the job's own waits are named."""
 
 import inspect
 import time
@@ -13,10 +13,9 @@ from torch.utils.data import DataLoader, _utils
 
 import hyperacc
 from hyperacc.passes.model.ignored_labels import labelled
-from hyperacc.passes.model.skipping.readback import Readback
 from tests.helpers import feature, only
 from tests.rehearsal import gpu
-from tests.skipping.jobs import causal_loss, model_of
+from tests.skipping.jobs import causal_loss, model_of, needs_lazy_logits
 
 OPTIONS = {"all": False, "device_prefetch": True, "strict": True}
 DATA = torch.arange(48.0).view(12, 4)
@@ -88,16 +87,16 @@ def test_a_plain_loop_is_told_why_not():
     assert feature("device_prefetch")["reason"] == "a plain loop copies its batches itself"
 
 
+@needs_lazy_logits
 @pytest.mark.parametrize("has_own_loss", [False, True])
 def test_a_plain_loop_with_nothing_to_skip_soon_stops_waiting(has_own_loss, monkeypatch):
-    waits, read, exactly = [], Readback.read, labelled._exactly
-    monkeypatch.setattr(Readback, "read", lambda self, given=(): waits.append(1) or read(self, given))
+    waits, exactly = [], labelled._exactly
     monkeypatch.setattr(labelled, "_exactly", lambda has_label: waits.append(1) or exactly(has_label))
     model = hyperacc.optimize(model_of("llama", num_hidden_layers=1).to(gpu.DEVICE), compile=False)
     for step in range(60):
         if step == 40:
             waits.clear()
-        tokens = torch.arange(3, 27, device=gpu.DEVICE).view(2, 12)
+        tokens = torch.arange(3, 67, device=gpu.DEVICE).view(2, 32)
         output = model(
             tokens, attention_mask=torch.ones_like(tokens), labels=None if has_own_loss else tokens
         )

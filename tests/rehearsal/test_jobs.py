@@ -9,7 +9,7 @@ import torchvision
 from torch.utils.data import DataLoader
 
 import hyperacc
-from hyperacc.passes.model.skipping import readback
+from hyperacc.passes.model.ignored_labels import labelled
 from tests.helpers import as_stock, assert_same, close, feature, needs, ran, slow
 from tests.perception.models import Detector
 from tests.rehearsal import gpu
@@ -74,7 +74,7 @@ def own_loss(model, batch):
 def dense():
     """Lengths vary, and the last batch is short."""
     generator = torch.Generator().manual_seed(0)
-    shapes = (4, 12), (4, 15), (4, 13), (3, 14)
+    shapes = (4, 14), (4, 15), (4, 13), (3, 18)
     batches = [torch.randint(3, 96, shape, generator=generator) for shape in shapes]
     return [{"input_ids": tokens, "labels": tokens} for tokens in batches]
 
@@ -107,24 +107,15 @@ def test_every_block_of_every_step_runs_a_shared_graph(kind, change, backend, mo
     assert kind not in ("llama", "qwen3_moe") or feature("rmsnorm")["calls"] == STEPS + 5
 
 
-def test_fine_tuning_skips_rows_compiles_what_is_row_wise_and_never_waits(monkeypatch):
-    waits, read = [], readback.Readback.read
+def test_fine_tuning_compiles_its_blocks_and_waits_once_a_batch_for_the_count_of_labels(monkeypatch):
+    waits, exactly = [], labelled._exactly
     monkeypatch.setattr(gpu, "inner", "eager")
-    monkeypatch.setattr(
-        readback.Readback, "read", lambda self, given=(): waits.append(len(given)) or read(self, given)
-    )
-    rehearse(model_of("llama"), own_loss, [batch_of(step, shared=10) for step in range(6)])
-    assert len([count for count in waits if count]) == 1, (
-        "only the first batch, for the positions that it makes"
-    )
-    assert all(skipped(name) > 0 for name in ("padding", "shared_prefix", "ignored_labels"))
-    assert gpu.runs["training"] == 2 * 6 and ran("rope", gpu.KERNELS)
-
-
-def test_a_bidirectional_model_never_shares_while_its_verdict_is_on_the_way():
-    model = model_of("bert", "MaskedLM", hidden_dropout_prob=0, attention_probs_dropout_prob=0)
-    rehearse(model, own_loss, [batch_of(step, shared=10) for step in range(6)], compile=False)
-    assert skipped("shared_prefix") == 0 < skipped("padding")
+    monkeypatch.setattr(labelled, "_exactly", lambda has_label: waits.append(1) or exactly(has_label))
+    batches = [batch_of(step) for step in range(4)]
+    rehearse(model_of("llama"), own_loss, batches)
+    assert len(waits) == 4 and gpu.runs["training"] == 2 * 4
+    assert skipped("ignored_labels") == sum(int((batch["labels"] < 0).sum()) for batch in batches)
+    assert "would make the host wait" in feature("padding")["reason"]
 
 
 def test_a_budget_recomputes_compiled_blocks():

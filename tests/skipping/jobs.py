@@ -7,10 +7,11 @@ import torch
 import transformers
 from torch import nn
 
-from tests.helpers import as_stock, assert_same, feature, only
+from tests.helpers import as_stock, assert_same, feature, needs, only
 
 #: With these, a feature that finds nothing to do is no error, and a check that fails still is.
-AUTO = dict.fromkeys(("ignored_labels", "padding", "shared_prefix", "attention", "cross_entropy"), "auto")
+AUTO = dict.fromkeys(("ignored_labels", "padding", "attention", "cross_entropy"), "auto")
+needs_lazy_logits = needs("torch", "2.6")
 SIZES = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 
 
@@ -101,10 +102,6 @@ def follows(model, loss_of, steps=3, tolerance=1e-4, **options):
 def skipped(name):
     """The rows that a feature has left out."""
     return feature(name).get("rows_skipped", 0)
-
-
-def masked_in(steps, **settings):
-    return sum(int((batch_of(step, **settings)["attention_mask"] == 0).sum()) for step in steps)
 
 
 class Encoder(nn.Module):

@@ -32,12 +32,12 @@ def step_of(model, optimizer, step):
     output.loss.backward()
     grads = [p.grad.clone() if sys.argv[1] == "ddp" else p.grad.full_tensor() for p in model.parameters()]
     optimizer.step()
-    return (output.loss, grads, []), output.logits[batch["attention_mask"] == 1]
+    return (output.loss, grads, []), output.logits
 
 
 dist.init_process_group("gloo")
 mesh = dist.init_device_mesh("cpu", (2,))
-models = wrapped(hyperacc.optimize(model_of("llama"), strict=True)), wrapped(model_of("llama"))
+models = wrapped(hyperacc.optimize(model_of("llama"), strict=True, padding=True)), wrapped(model_of("llama"))
 optimizers = [torch.optim.SGD(model.parameters(), 0.02) for model in models]
 for step in range(5):
     result, logits = step_of(models[0], optimizers[0], step)

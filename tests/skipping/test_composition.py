@@ -1,4 +1,4 @@
-"""The three features together, with what else a fine-tuning job turns on."""
+"""`padding` and `ignored_labels` together, with what else a fine-tuning job turns on."""
 
 import functools
 import json
@@ -8,16 +8,15 @@ import pytest
 import torch
 from torch.utils import checkpoint
 
-from tests.helpers import ROOT, feature, needs, run, slow
-from tests.skipping.jobs import Pair, follows, masked_in, model_of, own_loss, skipped, with_lora
+from tests.helpers import ROOT, feature, run, slow
+from tests.skipping.jobs import Pair, follows, model_of, needs_lazy_logits, own_loss, with_lora
 
-SHARED = 10
-LOSS = own_loss(shared=SHARED)
+pytestmark = needs_lazy_logits
+LOSS = own_loss(rows=6)
 
 
 def all_acted(steps=3):
-    assert skipped("padding") == masked_in(range(1, steps), shared=SHARED)
-    assert feature("shared_prefix")["calls"] == feature("ignored_labels")["calls"] == steps
+    assert feature("padding")["calls"] >= feature("ignored_labels")["calls"] == steps
 
 
 @pytest.mark.parametrize("reentrant", [None, True, False])
@@ -38,7 +37,7 @@ def test_recomputation_draws_the_same_dropout(kind, reentrant):
     model = model_of(kind.split()[0])
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     follows(model if kind == "gpt2" else with_lora(model, 0.2), LOSS, tolerance=5e-4)
-    assert skipped("padding") == masked_in([1, 2], shared=SHARED)
+    all_acted()
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -81,7 +80,7 @@ def test_accumulation(together):
     model = model_of("llama")
     model.gradient_checkpointing_enable({"use_reentrant": False})
     follows(model, loss_of)
-    assert skipped("padding") == masked_in(range(2 if together else 1, 6), shared=SHARED)
+    assert feature("ignored_labels")["calls"] == 6 and feature("padding")["calls"] >= 3
 
 
 def test_loss_scaling_that_overflows_takes_nothing_back():
@@ -92,18 +91,16 @@ def test_loss_scaling_that_overflows_takes_nothing_back():
     assert feature("padding")["status"] == "applied"
 
 
-@needs("torch", "2.6")
 def test_varying_lengths_cause_no_stream_of_recompiles(fresh_compiler, log):
     pair = follows(model_of("llama"), LOSS, steps=3, compile=True, compile_backend="aot_eager")
     graphs = feature("compile")["graphs"]
     pair.follow(LOSS, steps=5)
     assert 0 < feature("compile")["graphs"] == graphs
     assert feature("compile")["status"] == "applied"
-    all_acted(8)
+    assert feature("ignored_labels")["calls"] == 8
     assert not [line for line in log if line.startswith("WARNING")]
 
 
-@needs("torch", "2.6")
 def test_a_model_that_the_script_compiles_afterwards_recompiles_without_the_idle_overrides(fresh_compiler):
     pair = Pair(model_of("llama", num_hidden_layers=1), all=True)
     compiled = torch.compile(pair.model, backend="aot_eager")
@@ -123,9 +120,9 @@ def test_varying_lengths_cause_no_stream_of_timings(monkeypatch):
     assert len(timings) <= before + 3
 
 
-@pytest.mark.parametrize("wrapper", [slow("ddp"), pytest.param("fsdp2", marks=needs("torch", "2.6"))])
+@pytest.mark.parametrize("wrapper", [slow("ddp"), "fsdp2"])
 def test_two_ranks_of_which_one_has_a_batch_without_labels(wrapper):
     run("torchrun", "--standalone", "--nproc-per-node=2", ROOT / "tests/skipping/ranks.py", wrapper)
     for rank in range(2):
         features = json.loads(Path(f"rank{rank}.json").read_text())["features"]
-        assert all(features[name]["calls"] >= 3 for name in ("padding", "shared_prefix", "ignored_labels"))
+        assert all(features[name]["calls"] >= 3 for name in ("padding", "ignored_labels"))

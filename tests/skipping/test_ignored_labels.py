@@ -1,18 +1,30 @@
 import copy
 import io
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-import hyperacc
+from hyperacc.options import resolve
 from hyperacc.tools.bench import memory
-from tests.helpers import as_stock, close, feature, needs, only, ran, slow
-from tests.skipping.jobs import Pair, batch_of, follows, model_of, own_loss, skipped, unlabelled, with_lora
+from tests.helpers import as_stock, close, feature, only, ran, slow, with_twin
+from tests.skipping.jobs import (
+    Pair,
+    batch_of,
+    follows,
+    model_of,
+    needs_lazy_logits,
+    own_loss,
+    skipped,
+    unlabelled,
+    with_lora,
+)
 
-ALONE = {"ignored_labels": True, "cross_entropy": True, "padding": False, "shared_prefix": False}
+ALONE = {"ignored_labels": True, "cross_entropy": True, "padding": False}
+pytestmark = needs_lazy_logits
 
 
 def unscored(steps):
@@ -99,7 +111,7 @@ def test_losses_that_the_script_computes(name, half):
     def loss(z, y):
         result = LAZY[name](z, y)
         is_left_to_torch = half and name == "less logsumexp"
-        assert type(z) is torch.Tensor or z.family.uses.was_read == is_left_to_torch
+        assert type(z) is torch.Tensor or z.family.was_read == is_left_to_torch
         return result
 
     loss_of = torch.autocast("cpu", enabled=half)(with_logits(loss))
@@ -122,7 +134,7 @@ def test_several_chunks_of_which_backward_reuses_some(name):
 @pytest.mark.parametrize("name", ["gathered", "less logsumexp"])
 def test_scores_of_which_none_has_a_gradient(name):
     follows(Small(), with_logits(lambda z, y: 0 * LAZY[name](z, y)), ignored_labels=True)
-    assert skipped("ignored_labels") > 0
+    assert feature("ignored_labels")["calls"] == 3
 
 
 def test_an_inner_layer_as_wide_as_the_vocabulary_is_no_head():
@@ -203,8 +215,9 @@ def test_logits_that_are_read_after_the_update_have_their_own_steps_weights(name
     torch.optim.SGD(pair.model.parameters(), 10.0).step()
     pair.model.lm_head.weight.data.zero_()
     assert isinstance(output.logits, torch.Tensor)
-    close(READS[name](output.logits), READS[name](expected.logits))
     assert skipped("ignored_labels") == unscored([0])
+    close(READS[name](output.logits), READS[name](expected.logits))
+    assert skipped("ignored_labels") == (unscored([0]) if name == "geometry" else 0)
 
 
 def test_the_gradient_of_the_logits_can_be_retained():
@@ -216,7 +229,6 @@ def test_the_gradient_of_the_logits_can_be_retained():
     close(outputs[0].logits.grad, outputs[1].logits.grad)
 
 
-@needs("torch", "2.6")
 @pytest.mark.parametrize("backend", ["aot_eager", slow("inductor")])
 def test_a_loss_that_the_script_compiles_as_one_graph(backend, fresh_compiler):
     compiled = torch.compile(flat, backend=backend, fullgraph=True)
@@ -263,14 +275,31 @@ def test_a_job_that_always_reads_its_logits_soon_gets_plain_ones():
     assert sum(kinds[1::2]) >= 8
 
 
-def test_linear_cross_entropy_still_gives_no_logits():
-    model = hyperacc.optimize(model_of("llama"), linear_cross_entropy=True)
-    for step in range(3):
-        output = model(**batch_of(step))
-        output.loss.backward()
-        assert output.logits is None
-    assert skipped("padding") > 0
-    assert feature("ignored_labels")["status"] == "skipped"
+@pytest.mark.parametrize("way", ["keyword", "variable", "file"])
+def test_linear_cross_entropy_is_a_name_for_it(way, monkeypatch):
+    Path("old.yaml").write_text("hyperacc: {linear_cross_entropy: true}")
+    monkeypatch.setenv("HA_USE_LINEAR_CROSS_ENTROPY", "1" if way == "variable" else "")
+    options = {"keyword": {"linear_cross_entropy": True}, "file": {"config": "old.yaml"}}.get(way, {})
+    model, stock = with_twin(model_of("llama"), **options)
+    output = model(**batch_of(0))
+    output.loss.backward()
+    assert feature("linear_cross_entropy") == feature("ignored_labels")
+    assert skipped("ignored_labels") == unscored([0])
+    close(output.logits, as_stock(stock, **batch_of(0)).logits)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "variables", "expected"),
+    [
+        ({"linear_cross_entropy": False}, {}, "auto"),
+        ({"linear_cross_entropy": False, "all": False}, {"HA_USE_LINEAR_CROSS_ENTROPY": "1"}, "off"),
+        ({"linear_cross_entropy": True}, {"HA_USE_IGNORED_LABELS": "0"}, "on"),
+        ({"ignored_labels": False}, {"HA_USE_LINEAR_CROSS_ENTROPY": "1"}, "off"),
+        ({"linear_cross_entropy": True, "ignored_labels": False}, {}, "off"),
+    ],
+)
+def test_the_two_names_follow_the_usual_precedence(keywords, variables, expected):
+    assert resolve(keywords, environ=variables)["ignored_labels"] == expected
 
 
 def test_generation_is_stocks():
@@ -293,7 +322,6 @@ def test_the_logits_never_exist_whole(name):
     assert memory.peak("cpu", step) < tokens.numel() * 4096 * 4 / 2
 
 
-@needs("torch", "2.6")
 def test_the_head_of_llama_3_8b_fits_in_three_and_a_half_gigabytes():
     peaks = {row["contender"]: row["peak_bytes"] for row in memory.large_head()}
     assert peaks.pop("stock") > 14e9

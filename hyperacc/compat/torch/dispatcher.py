@@ -62,6 +62,11 @@ def override_composite(name: str, around: Kernel, backend: str = "CPU") -> Calla
     return _register(name, f"Autograd{backend}", around, functools.partial(_decompose, operator(name)))
 
 
+def override_for_subclasses(name: str, around: Kernel) -> Callable[[], None]:
+    """The same on every device, and only for calls in which a subclass or a mode dispatches in Python."""
+    return _register(name, "PythonTLSSnapshot", around, functools.partial(_decompose, operator(name)))
+
+
 def _decompose(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
 

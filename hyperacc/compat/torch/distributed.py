@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from hyperacc.compat import Private
-from hyperacc.compat.torch.tensors import BASE
 
 _C10D = "torch.distributed.distributed_c10d"
 _DEFAULT_STORE = Private(_C10D, "_get_default_store")
@@ -44,14 +43,6 @@ def all_gather(gathered: torch.Tensor, own: torch.Tensor, group: Any) -> None:
 def is_fsdps(hook: object) -> bool:
     """FSDP's hooks gather and free parameters. They look at no output and no gradient."""
     return getattr(getattr(hook, "func", hook), "__module__", "").startswith("torch.distributed")
-
-
-def is_asked_by_fsdp(function: Any, args: Any) -> bool:
-    """Whether this torch function is among those that FSDP2's hooks call on a module's output."""
-    if function is torch.Tensor.register_hook:
-        return is_fsdps(args[1])
-    member = getattr(function, "__self__", function)  # a property comes as its `__get__`
-    return getattr(member, "__name__", "") in ("requires_grad", BASE.name, "dtype", "is_floating_point")
 
 
 def default_store() -> Any:

@@ -44,6 +44,10 @@ def forward_hooks(module: torch.nn.Module) -> list[Any]:
     return [hook for name in _FORWARD_HOOKS for hook in getattr(module, name, {}).values()]
 
 
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(_own_hooks(module)[-1] or _shared_hooks(torch.nn.modules.module)[-1])
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """True if calling the module does more than its class's `forward`."""
     try:

@@ -1,50 +1,101 @@
-"""What a tensor subclass without storage needs."""
+"""What a tensor subclass needs whose memory comes later."""
 
-from contextlib import nullcontext
-from typing import Any
+import contextlib
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from hyperacc.compat import Private
+from hyperacc.compat.torch import compiler, modes
 
-_MAKE = Private("torch", "Tensor._make_wrapper_subclass", "ignored_labels")
-_SCHEMA = Private("torch._ops", "OpOverload._schema", "ignored_labels", "padding", "shared_prefix")
-_GUARD_POINTER = Private("torch._C", "_set_throw_on_mutable_data_ptr").get(lambda tensor: None)
-_SET_STORAGE = Private("torch", "_functionalize_unsafe_set", since="2.5").get(lambda tensor, source: None)
+T = TypeVar("T", bound=Tensor)
+
+
+def _needed(module: str, path: str, since: str | None = None) -> Private:
+    return Private(module, path, "ignored_labels", since=since)
+
+
+_MAKE = _needed("torch", "Tensor._make_wrapper_subclass")
+_SCHEMA = _needed("torch._ops", "OpOverload._schema")
+_SET_ADDRESS_ERROR = _needed("torch._C", "_set_storage_data_ptr_access_error_msg", since="2.6")
+_STORAGE_ID = _needed("torch", "UntypedStorage._cdata")
+_NO_DISPATCH = _needed("torch._C", "_DisableTorchDispatch")
+_FIX_WEAKREF = Private("torch", "Tensor._fix_weakref")
+_SCRIPTS = [_needed("torch._C", name) for name in ("ScriptFunction", "ScriptMethod")]
 
 #: A context in which torch's functions treat a subclass as a plain tensor, down to the dispatcher.
-as_base_class = Private("torch._C", "DisableTorchFunctionSubclass", "ignored_labels").get(nullcontext)
+as_base_class = _needed("torch._C", "DisableTorchFunctionSubclass").get(contextlib.nullcontext)
 #: The operators behind `log_softmax`, `to` and a copying `reshape`.
 LOG_SOFTMAX, TO_COPY, UNSAFE_VIEW = (
-    Private("torch", f"ops.aten.{name}.default", "ignored_labels").get()
+    _needed("torch", f"ops.aten.{name}.default").get()
     for name in ("_log_softmax", "_to_copy", "_unsafe_view")
 )
-_PRIVATE_OPERATORS = {"_softmax", "_log_softmax", "_to_copy", "_unsafe_view", "_fused_rms_norm"}
-for _name in _PRIVATE_OPERATORS:  # without one, a layer that uses its successor only counts as mixing rows
-    Private("torch", f"ops.aten.{_name}", since="2.9")
+#: The operator with which `a.data = b` checks the two tensors, before it takes the memory of b.
+DATA_CHECK = _needed("torch", "ops.aten._has_compatible_shallow_copy_type").name
+#: FSDP2 and version checks ask every output for these.
+VIEW_PROPERTIES = [Private("torch", f"Tensor.{name}").name for name in ("_base", "_is_view", "_version")]
 
 
-def name_of(op: Any) -> str:
-    """An ATen operator's name, without the underscore of those private ones that we know."""
-    name = op.overloadpacket.__name__
-    return name[1:] if name in _PRIVATE_OPERATORS else name
+class NoViewToCompiler(Tensor):
+    """The compiler fails on views of a subclass once their shapes vary, so it is not told of the base."""
+
+    def _is_view(self) -> bool:
+        return not compiler.is_running() and super()._is_view()
 
 
-def without_storage(cls: type, like: Tensor, dtype: torch.dtype, device: torch.device) -> Any:
-    """An instance with the shape and strides of `like`. Compiled code that asks for its address raises."""
+def without_memory(cls: type, like: Tensor, device: torch.device, address_error: str | None) -> Any:
+    """An instance with the dtype, shape and strides of `like`. Asking for its address raises that error."""
     geometry = {"strides": like.stride(), "storage_offset": like.storage_offset()}
-    tensor = _MAKE.require()(cls, like.shape, dtype=dtype, device=device, **geometry)
-    _GUARD_POINTER(tensor)
+    tensor = _MAKE.require()(cls, like.shape, dtype=like.dtype, device=device, **geometry)
+    if address_error:
+        with as_base_class():
+            _SET_ADDRESS_ERROR.require()(_STORAGE_ID.of(tensor.untyped_storage()), address_error)
     return tensor
 
 
-def lend_storage(tensor: Tensor, values: Tensor) -> None:
-    """Gives such an instance the memory of real values, if they are laid out as it is."""
-    with as_base_class():
-        is_alike = (tensor.stride(), tensor.storage_offset()) == (values.stride(), values.storage_offset())
-        if type(values) is Tensor and is_alike:
-            _SET_STORAGE(tensor, values)
+def share_memory(tensor: Tensor, values: Tensor) -> None:
+    """Gives such an instance the memory and geometry of real values. The compiler's fake ones have none."""
+    if type(values) is Tensor and not values.is_meta:
+        with as_base_class(), _NO_DISPATCH.require()():
+            tensor.data = values
+
+
+def plain_alias(tensor: Tensor) -> Tensor:
+    """A plain tensor on the memory of an instance that has some."""
+    with as_base_class(), _NO_DISPATCH.require()():
+        return tensor.data
+
+
+@contextlib.contextmanager
+def outside_the_job(like: Tensor) -> Iterator[None]:
+    """For a late computation on this tensor's device, which must not depend on the modes of its reader."""
+    kind = "cpu" if like.is_meta else like.device.type
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(kind, enabled=False),
+        modes.no_dispatch_modes(),
+        modes.no_transforms(),
+    ):
+        yield
+
+
+def revived(tensor: T) -> T:
+    """For a tensor from a weak reference, which C++ alone may have kept alive.
+
+    Older releases need this: https://github.com/pytorch/pytorch/pull/56017
+    """
+    if _FIX_WEAKREF.exists:
+        with as_base_class():
+            _FIX_WEAKREF.of(tensor)()
+    return tensor
+
+
+def script_callables() -> list[type]:
+    """TorchScript's functions and methods."""
+    return [cls.require() for cls in _SCRIPTS]
 
 
 def written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

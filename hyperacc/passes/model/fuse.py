@@ -48,7 +48,9 @@ class _Composite:
 
 
 def fusion_of(feature: Feature) -> Fusion | None:
-    """None for a feature that only answers for extensions."""
+    """None for a feature that only answers for extensions, or is another's alias."""
+    if feature.stands_for:
+        return None
     return getattr(importlib.import_module(f"{feature.module}.targets"), "FUSION", None)
 
 

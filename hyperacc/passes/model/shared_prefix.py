@@ -1,26 +1,17 @@
-"""`shared_prefix`: what several sequences of a causal batch begin with is computed once."""
+"""`shared_prefix`: a valid option that merges no rows.
+
+Rows with equal values may still differ in their gradients and in what reads them, so merging needs a proof.
+"""
 
 from torch import nn
 
-from hyperacc.passes.model.skipping.feature import Skipping
-from hyperacc.passes.model.skipping.prefixes import Prefixes
+from hyperacc.passes.base import Declined, Pass
 
 
-class SharedPrefix(Skipping):
-    def declines(self, target: nn.Module) -> str | None:
-        if not any(isinstance(module, nn.Embedding) for module in target.modules()):
-            return "the model embeds no tokens"
-        return self.against_skipping(target) or (None if self.device.is_host else self.needs_history())
-
+class SharedPrefix(Pass):
     def apply(self, target: nn.Module) -> None:
-        skipper = self.skipper(target)
-        skipper.prefixes = Prefixes(self, skipper.readback)
-        self.edits.on_undo(lambda: setattr(skipper, "prefixes", None))
-        self.outcome.default_reason = "no batch of tokens was seen"
-        self.outcome.waiting = True
-
-    def after_step(self) -> None:
-        self.outcome.waiting = self.outcome.watching
+        self.outcome.count_rows(0, 0)
+        raise Declined("this release computes every copy of a prefix")
 
 
 PASS = SharedPrefix

@@ -14,17 +14,12 @@ import hyperacc
 from hyperacc.compat.torch.modes import OwnDispatchMode
 from hyperacc.compat.torch.profiler import raw_events
 from hyperacc.hardware import devices
-from hyperacc.ops import linear_cross_entropy
 from hyperacc.tools.bench.workloads import LARGE_VOCABULARY, WORKLOADS, Workload
 
 Rows = Iterator[dict[str, Any]]
 
 _MEASURED = "measured"
-_CONTENDERS: dict[str, dict[str, bool]] = {
-    "stock": {"all": False},
-    "default set": {},
-    "with linear_cross_entropy": {"linear_cross_entropy": True},
-}
+_CONTENDERS: dict[str, dict[str, bool]] = {"stock": {"all": False}, "default set": {}}
 
 
 def peak(device: str, work: Callable[[], object], prepare: Callable[[], object] = lambda: None) -> int:
@@ -144,11 +139,8 @@ def large_head(device: str = "meta") -> Rows:
         hidden.grad = model.head.weight.grad = None
         hyperacc.optimize(model, **options, log_level="WARNING", compile=False)
         with _MetaMemory() as counted:
-            if options.get("linear_cross_entropy"):  # whose feature looks for a model of transformers
-                linear_cross_entropy(hidden, model.head.weight, labels).backward()
-            else:
-                loss, _logits = model(hidden, labels)  # a training loop holds both during backward
-                loss.backward()
+            loss, _logits = model(hidden, labels)  # a training loop holds both during backward
+            loss.backward()
         return counted.peak
 
     return _rows("large_head", count)

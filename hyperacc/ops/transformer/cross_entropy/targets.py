@@ -244,6 +244,5 @@ def find(model: nn.Module, policy: Policy) -> Iterator[Found]:
 FUSION = Fusion(
     "causal-LM loss or CrossEntropyLoss module",
     find,
-    absorbed_by="linear_cross_entropy",
     serves=lambda layer: isinstance(layer, nn.CrossEntropyLoss),
 )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from hyperacc.compat.torch.modes import is_batched
 from hyperacc.ops.transformer.linear_cross_entropy.projection import (
+    BlockSums,
     Part,
     Pick,
     Projection,
@@ -49,8 +50,6 @@ class Scoring:
     own_gemm: bool = True
     #: `score` is no fused kernel, and makes several temporaries of the logits' size.
     is_wasteful: bool = False
-    #: Is told how many rows backward has left out, because their gradient was zero.
-    skipped: Callable[[int], None] = lambda rows: None
 
     def whole(self, terms: Sequence[Term], target: Tensor) -> list[Tensor]:
         """What `score` takes, for all the rows at once, through autograd."""
@@ -115,6 +114,20 @@ def _joined(scores: list[Tensor], x: Tensor) -> Tensor:
     return torch.cat(scores) if scores else x.new_empty(0, dtype=wide(x))
 
 
+def _total(scoring: Scoring, like: Tensor, is_weight: bool) -> Tensor | BlockSums:
+    if is_weight and like.itemsize < 4 and like.numel() and not scoring.picks:
+        return BlockSums(like)
+    return like.new_empty(like.shape, dtype=wide(like))
+
+
+def _rounded(total: Tensor | BlockSums, dtype: torch.dtype, factor: Tensor | None = None) -> Tensor:
+    if isinstance(total, BlockSums):
+        return total.rounded(dtype, 1.0 if factor is None else factor)
+    if factor is None:
+        return total.to(dtype)
+    return total.mul_(factor) if total.dtype == dtype else scaled(total, factor, dtype)
+
+
 def _gradients(
     scoring: Scoring,
     target: Tensor,
@@ -124,9 +137,7 @@ def _gradients(
     kept: _Kept | None = None,
 ) -> tuple[Tensor, list[Any]]:
     """The scores of the rows that it visits, and the gradients in `needs`: without `grad`, of their sum."""
-    totals = [
-        t.new_empty(t.shape, dtype=wide(t)) if need else None for t, need in zip(tensors, needs, strict=True)
-    ]
+    totals = [_total(scoring, t, i % 3 == 1) if needs[i] else None for i, t in enumerate(tensors)]
     projections, scores = _projections(scoring, target, tensors, totals), []
 
     def add(part: Part, logits: list[Tensor]) -> None:
@@ -143,7 +154,6 @@ def _gradients(
     is_due = grad != 0 if grad is not None and grad.is_cpu else None
     with _outside_the_job(target):
         if is_due is not None:
-            scoring.skipped(int((~is_due).sum()))
             while kept:
                 rows, logits = kept.pop()
                 if (is_live := is_due[rows]).sum() < _LEAST_LIVE * len(rows):
@@ -182,7 +192,7 @@ class _Chunked(torch.autograd.Function):
             scores, totals = _gradients(scoring, target, tensors, needs)
             # bfloat16 has float32's range, so it can be rounded before it is scaled.
             narrow = tensors[0].dtype == torch.bfloat16
-            ctx.totals = [t.bfloat16() if narrow and t is not None else t for t in totals]
+            ctx.totals = [_rounded(t, torch.bfloat16) if narrow and t is not None else t for t in totals]
         else:
             if scoring.may_keep and any(needs) and not scoring.is_summed and _are_small(*tensors[:2]):
                 ctx.kept = []
@@ -204,13 +214,15 @@ class _Chunked(torch.autograd.Function):
         if totals is None:
             weights = None if ctx.scoring.is_summed else grad
             _, totals = _gradients(ctx.scoring, target, tensors, needs, weights, kept)
-        grads, factor = [], grad / ctx.scoring.likely_grad
-        needs_scaling = ctx.scoring.is_summed and not (factor.is_cpu and factor == 1)
-        for t, total in zip(tensors, totals, strict=True):
-            if total is not None and needs_scaling:
-                total = total.mul_(factor) if total.dtype == t.dtype else scaled(total, factor, t.dtype)
-            grads.append(None if total is None else total.to(t.dtype))
-        return None, None, *grads
+        factor: Tensor | None = grad / ctx.scoring.likely_grad
+        if not ctx.scoring.is_summed or (grad.is_cpu and factor == 1):
+            factor = None
+        pairs = zip(tensors, totals, strict=True)
+        return (
+            None,
+            None,
+            *(None if total is None else _rounded(total, t.dtype, factor) for t, total in pairs),
+        )
 
 
 def _through_autograd(

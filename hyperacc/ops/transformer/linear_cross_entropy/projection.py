@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -53,10 +53,23 @@ def scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return result
 
 
+class BlockSums:
+    """The float32 sum of a 16-bit weight's gradient. Its blocks are freed one by one as it is rounded."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.blocks = [
+            (rows, weight.new_zeros(weight[rows].shape, dtype=wide(weight))) for rows in _blocks(weight)
+        ]
+
+    def rounded(self, dtype: torch.dtype, factor: Tensor | float = 1.0) -> Tensor:
+        """The sum times the factor. This uses the sum up."""
+        return torch.cat([self.blocks.pop(0)[1].mul_(factor).to(dtype) for _ in range(len(self.blocks))])
+
+
 class Projection:
     """Makes one term's logits, and adds their gradient to those of `totals` that are not None."""
 
-    def __init__(self, term: Term, totals: Sequence[Tensor | None], own_gemm: bool) -> None:
+    def __init__(self, term: Term, totals: Sequence[Any], own_gemm: bool) -> None:
         x = term.x
         if x.is_cpu and x.element_size() == 2 and not cpu_multiplies(x.dtype):
             term = Term(x.float(), term.weight.float(), None if term.bias is None else term.bias.float())
@@ -84,7 +97,14 @@ class Projection:
         if dbias is not None:
             dbias += grad.sum(0, dtype=dbias.dtype)
 
-    def _add_to_weight(self, total: Tensor, grad: Tensor, rows: Tensor) -> None:
+    def _add_to_weight(self, total: Tensor | BlockSums, grad: Tensor, rows: Tensor) -> None:
+        if isinstance(total, BlockSums):
+            for block, part in total.blocks:
+                if self._own:
+                    gemm.multiply(grad[block], rows, add_to=part)
+                else:
+                    part.add_(grad[block] @ rows)
+            return
         if grad.dtype == total.dtype and not self._own:
             total.addmm_(grad, rows, beta=0 if self._is_first else 1)
             self._is_first = False
@@ -98,7 +118,7 @@ class Projection:
 
     def finish(self) -> None:
         """The weight's total is cleared only if no chunk has overwritten it."""
-        if self._is_first and self._totals[1] is not None:
+        if self._is_first and isinstance(self._totals[1], Tensor):
             self._totals[1].zero_()
         self._is_first = False
 

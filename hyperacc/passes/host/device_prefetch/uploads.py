@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hyperacc.compat.torch import dataloader, modes
 from hyperacc.compat.torch.tensors import version_counter
-from hyperacc.hardware import devices, mirrors
+from hyperacc.hardware import devices
 from hyperacc.outcomes import Outcome
 from hyperacc.runtime.edits import Edits
 
@@ -87,9 +87,7 @@ class Uploads(modes.OwnMode):
         else:
             finish = self._device.upload(original)
         self._has_sent = True
-        copy = finish(not kwargs.get("non_blocking"))
-        mirrors.remember(copy, original)
-        return copy
+        return finish(not kwargs.get("non_blocking"))
 
     def _is_ours(self, target: str | torch.device) -> bool:
         target = torch.device(target)

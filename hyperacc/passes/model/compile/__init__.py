@@ -22,7 +22,6 @@ from hyperacc.passes.model.compile import cache_slots, regions, state
 from hyperacc.passes.model.compile.backend import Backend
 from hyperacc.passes.model.compile.regions import Role
 from hyperacc.passes.model.compile.state import Call, Place, Region, thread
-from hyperacc.passes.model.skipping import batch
 from hyperacc.runtime import interception
 from hyperacc.runtime.edits import Edits, Shared
 from hyperacc.runtime.log import logger
@@ -170,7 +169,7 @@ class Compile(Pass):
             self._trained.add((site.owner, site.name))
         if site.role is Role.PARENT or (site.role is Role.ENTRY and thread.place is not Place.OUTSIDE):
             return Place.BETWEEN
-        if batch.must_run_eagerly() or _defers_logits(module):
+        if _defers_logits(module):
             self._stood_back = True
             return Place.BETWEEN
         cache = None if has_grad or site.cache_slot is None else cache_slots.find(args, kwargs)
@@ -187,8 +186,7 @@ class Compile(Pass):
         return region if region.place is Place.COMPILED else region.place
 
     def _region(self, site: _Site, module: nn.Module, has_grad: bool) -> Region:
-        in_layer = batch.is_in_layer()
-        key = site.kind, site.name, site.inner, in_layer, has_grad
+        key = site.kind, site.name, site.inner, has_grad
         if key not in self._regions:
             if self.device.is_host and self._backend.name == "inductor":
                 compiler.probe_cpu_meanwhile()
@@ -197,7 +195,7 @@ class Compile(Pass):
                 _entry(site, label),
                 backend=self._backend,
                 fullgraph=self.options["compile_fullgraph"],
-                dynamic=in_layer or self.options["compile_dynamic"],
+                dynamic=self.options["compile_dynamic"],
             )
             self._regions[key] = Region(label, compiled, self.outcome.note)
         return self._regions[key]
@@ -236,9 +234,7 @@ class Compile(Pass):
         self.outcome.waiting = False
         if not self._entered and self._stood_back:
             self.outcome.delegated = True
-            self.outcome.note(
-                "steps that skip rows compile only their row-wise blocks, and the model has none"
-            )
+            self.outcome.note("modules around lazy logits stay eager, and the model has no others")
         elif not self._entered:
             self.outcome.note("the first step reached no compiled module")
             logger.warning("[compile] The first step reached no compiled module.")

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from torch import nn
 
 from hyperacc.passes.model import blocks
-from hyperacc.runtime import interception
 
 #: Libraries whose base classes bring methods that are not part of the model's maths.
 _FRAMEWORKS = ("torch.", "lightning", "pytorch_lightning", "peft.", "transformers.modeling_utils")
@@ -74,9 +73,7 @@ def roles(root: nn.Module, threshold: int, always_by_block: bool) -> list[tuple[
             return
         seen.add(id(module))
         is_passive = isinstance(module, blocks.CONTAINERS) or blocks.is_wrapper(module)
-        # The fused output layer and loss run outside any graph, or the logits would be materialised.
-        has_head = any(interception.is_intercepted(m, "linear_cross_entropy") for m in module.modules())
-        if is_passive or has_head or is_split(module):
+        if is_passive or is_split(module):
             role = Role.PARENT
         elif not blocks.has_children(module):
             role = Role.ENTRY

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import threading
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,18 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from hyperacc.compat.torch import compiler, modes
-from hyperacc.compat.torch.modules import has_hooks, is_scripted
+from hyperacc.compat.torch.modules import has_backward_hooks, is_scripted
 from hyperacc.guard import Guard, Policy, probe, selftest
-from hyperacc.hardware.backends import autocast_dtype, is_plain
+from hyperacc.hardware.backends import is_plain
+from hyperacc.outcomes import Outcome
 from hyperacc.passes.base import Declined, Pass
+from hyperacc.passes.model.ignored_labels import addresses, lazy
 from hyperacc.passes.model.ignored_labels.labelled import LabelledRows
-from hyperacc.passes.model.ignored_labels.lazy import Family, Uses, defer
+from hyperacc.passes.model.ignored_labels.lazy import Family
 from hyperacc.passes.model.ignored_labels.losses import Scorer
 from hyperacc.runtime import interception
 
 #: An output layer may have a few classes more or fewer than there are tokens, as for a mask token.
 _SLACK = 8
 _LONGEST_PAUSE = 256
+#: All lazy logits together may hold this many bytes more than stock's would.
+_ALLOWANCE = 1 << 20
 
 
 def _heads(model: nn.Module) -> list[nn.Linear]:
@@ -43,27 +47,21 @@ def _heads(model: nn.Module) -> list[nn.Linear]:
     return found
 
 
-class _Thread(threading.local):
-    #: How many of the modules around an output layer are being called, and the logits deferred within.
-    depth = 0
-    family: Family | None = None
-
-
-_thread = _Thread()
-
-
-class _Habit:
+class _BackOff:
     """Where a job reads its logits at every step, deferring them only computes some rows twice."""
 
     def __init__(self) -> None:
-        self.latest: Uses | None = None
-        self._reads = self._pause = 0
+        self.latest: Family | None = None
+        self._reads = 0
+        self._pause: float = 0
 
     def defers(self) -> bool:
         latest, self.latest = self.latest, None
         if latest:
             self._reads = self._reads + 1 if latest.was_read else 0
             self._pause = min(2**self._reads, _LONGEST_PAUSE) if self._reads > 1 else 0
+            if latest.was_compiled:  # every change between lazy and plain logits could compile it again
+                self._pause = math.inf
         # Under deterministic algorithms, a step must compute alike whether or not the job was resumed.
         if self._pause and not torch.are_deterministic_algorithms_enabled():
             self._pause -= 1
@@ -71,10 +69,12 @@ class _Habit:
         return True
 
 
+def _pass_through(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return proceed(*args, **kwargs)
+
+
 class IgnoredLabels(Pass):
     def declines(self, target: nn.Module) -> str | None:
-        if any(interception.is_intercepted(module, "linear_cross_entropy") for module in target.modules()):
-            return "`linear_cross_entropy` computes the output layer"
         if self.auto and self.device.dispatch_key is None:
             return f"no gain is known on {self.device.kind}; set ignored_labels=True"
         return "the model is already compiled" if compiler.is_compiled(target) else None
@@ -89,15 +89,20 @@ class IgnoredLabels(Pass):
         self._guard = Guard(policy, "chunks of the output layer") if policy.outcome.enabled else None
         if self._guard:
             selftest.expect(["cross_entropy"], policy)
-        self._labelled = LabelledRows(self)
+        self._labelled = LabelledRows(self.device)
         #: Then a frozen layer's logits may be added to trained ones.
         self._has_adapter = len(heads) > 1
+        #: Those whose values may not exist yet, oldest first.
+        self._families: list[Family] = []
+        addresses.patches.acquire(self.edits)
+        self.edits.on_undo(self._compute_survivors)
         ids = set(map(id, heads))
         for module in target.modules():
+            around: Callable[..., Any]
             if id(module) in ids:
-                around = functools.partial(self._head, _Habit())
+                around = functools.partial(self._head, _BackOff())
             elif not is_scripted(module) and any(id(inner) in ids for inner in module.modules()):
-                around = functools.partial(self._around_head)
+                around = _pass_through  # it tells `compile` to leave this module eager
             else:
                 continue
             if interception.can_intercept(module) and not interception.is_intercepted(module, self.name):
@@ -106,60 +111,65 @@ class IgnoredLabels(Pass):
         self.outcome.default_reason = "no loss was computed from the output layer's lazy logits"
         self.outcome.waiting = True
 
-    def _around_head(
-        self, proceed: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        if compiler.is_running():
-            return proceed(module, *args, **kwargs)
-        _thread.depth += 1
-        try:
-            return proceed(module, *args, **kwargs)
-        finally:
-            _thread.depth -= 1
-            _leave(module)
-
     def _head(
-        self, habit: _Habit, proceed: Callable[..., Any], head: Any, /, *args: Any, **kwargs: Any
+        self, back_off: _BackOff, proceed: Callable[..., Any], head: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if len(args) != 1 or kwargs or not self._may_defer(args[0]) or not habit.defers():
+        if len(args) != 1 or kwargs or not self._may_defer(args[0]) or has_backward_hooks(head):
             return proceed(head, *args, **kwargs)
         x, weight, bias = args[0], head.weight, head.bias
         if not (is_plain((x, weight, bias)) or _are_meta(x, weight)):
             self.outcome.note("the output layer's tensors are not plain ones")
             return proceed(head, x)
-        given = weight
-        if (dtype := autocast_dtype(x)) and torch.float64 not in (x.dtype, weight.dtype):
-            x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-        is_valid = x.shape[-1] == weight.shape[1] and all(
-            t is None or t.dtype == x.dtype for t in (weight, bias)
-        )
+        self._bound_memory()
         is_trained = x.requires_grad or weight.requires_grad or self._has_adapter
-        if not (is_valid and x.is_floating_point() and is_trained):
-            return proceed(head, *args)
-        if _thread.family is None or _thread.family.uses.was_read:
-            own_gemm = self.report.features["matmul"].enabled
-            guard = None if x.is_meta else self._guard
-            _thread.family = Family(
-                Scorer(self.outcome, guard, self._labelled.finder(x), own_gemm, head.training)
-            )
-        family = _thread.family
-        habit.latest = family.uses
-        logits = defer(family, x, weight, bias, owns_weight=weight is not given)
-        if not given.is_leaf:  # as under FSDP, which frees it in a wrapper that we do not see
-            family.keep_weights()
-        _leave(head)
-        return logits
+        if not (is_trained and _fit(x, weight, bias) and self._saves_memory(x, weight) and back_off.defers()):
+            return proceed(head, x)
+        own_gemm = self.report.features["matmul"].enabled
+        guard = None if x.is_meta else self._guard
+        scorer = Scorer(self.outcome, guard, self._labelled.finder(x), own_gemm, head.training)
+        back_off.latest = family = Family(scorer, self._was_read)
+        self._families.append(family)
+        return lazy.linear(family, x, weight, bias)
 
     def _may_defer(self, x: object) -> bool:
         if not torch.is_grad_enabled() or self.outcome.withdrawn or compiler.is_running():
             return False
-        # A recomputation could not tell what its forward pass did.
-        if modes.in_backward() or modes.in_checkpoint():
+        # A recomputation could not tell what its forward pass did, and a CUDA graph's replay runs no Python.
+        if modes.in_backward() or modes.in_checkpoint() or self.device.is_capturing():
             return False
         # Meta tensors are there to be watched by a mode, which counts their memory.
         return isinstance(x, Tensor) and x.dim() > 1 and (x.is_meta or not probe.must_be_stock())
 
+    def _saves_memory(self, x: Tensor, weight: Tensor) -> bool:
+        """Lazy logits hold copies of the layer's input, weight and bias. Those must not outweigh them."""
+        (classes, width), rows = weight.shape, x.shape[:-1].numel()
+        held = (rows + classes) * width + classes
+        if held <= rows * classes or (not self.auto and held * x.itemsize <= _ALLOWANCE):
+            return True
+        if not self.outcome.calls:
+            self.outcome.default_reason = "the logits are smaller than the output layer's weight and input"
+        return False
+
+    def _bound_memory(self) -> None:
+        """Computes the logits of which the job has kept so little that their values take less room."""
+        self._families = [f for f in self._families if not f.was_read and next(f.members(), None) is not None]
+        excess = 0
+        for family in reversed(self._families):
+            excess += max(0, family.excess_bytes())
+            if excess > _ALLOWANCE and family.excess_bytes() > 0:
+                family.compute()
+
+    def _compute_survivors(self) -> None:
+        """Logits that outlive the run must not depend on its patches."""
+        self.outcome = Outcome(self.name)  # the job has read nothing, so its report stays as it is
+        while self._families:
+            self._families.pop().compute()
+
+    def _was_read(self, family: Family) -> None:
+        self.outcome.count_rows(0, -family.skipped)
+
     def after_step(self) -> None:
+        self._bound_memory()
         self.outcome.waiting = False
         if self.outcome.calls:
             self.outcome.backend = self.report.features["cross_entropy"].backend
@@ -169,12 +179,12 @@ def _are_meta(x: Tensor, weight: Tensor) -> bool:
     return type(x) is Tensor and x.is_meta and weight.is_meta
 
 
-def _leave(module: nn.Module) -> None:
-    """Logits that outlive the model's call keep their weights. FSDP frees those in a module's hooks."""
-    if (family := _thread.family) is not None and (not _thread.depth or has_hooks(module)):
-        family.keep_weights()
-        if not _thread.depth:
-            _thread.family = None
+def _fit(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Otherwise torch's own call decides, and raises its own error."""
+    tensors = [t for t in (x, weight, bias) if t is not None]
+    if not all(t.is_floating_point() and t.numel() and t.device == x.device for t in tensors):
+        return False
+    return weight.shape[1:] == x.shape[-1:] and (bias is None or bias.shape == weight.shape[:1])
 
 
 PASS = IgnoredLabels

@@ -18,7 +18,8 @@ from hyperacc.ops.transformer.cross_entropy import REDUCTIONS, cross_entropy, in
 from hyperacc.ops.transformer.cross_entropy.targets import Loss, unless_out_of_range
 from hyperacc.ops.transformer.linear_cross_entropy.chunks import Scoring, as_terms, in_chunks
 from hyperacc.outcomes import Outcome
-from hyperacc.passes.model.ignored_labels.lazy import UNCHANGED, Formula, LazyLogits, Recipe, Uses, as_plain
+from hyperacc.passes.model.ignored_labels.lazy import Family, LazyLogits, as_plain
+from hyperacc.passes.model.ignored_labels.recipes import UNCHANGED, Formula, Recipe
 
 #: Gives the numbers of the labelled rows, and perhaps of some others, or None for all the rows.
 Labelled = Callable[[Tensor], Tensor | None]
@@ -103,7 +104,8 @@ class Scorer:
         chosen = self.labelled(labels != ignore_index)
         scoring = self._row_losses(formula, ignore_index, float(label_smoothing))
         if reduction != "none":
-            scoring = replace(scoring, is_summed=True, is_eager=self.is_training and torch.is_grad_enabled())
+            is_eager = self.is_training and torch.is_grad_enabled() and _has_room_for_gradients(lazy, recipe)
+            scoring = replace(scoring, is_summed=True, is_eager=is_eager)
         # In float16, a mean's gradient would underflow.
         if (
             reduction == "mean"
@@ -185,9 +187,7 @@ class Scorer:
         return replace(self._scoring(losses), in_place=in_place)
 
     def _scoring(self, score: Callable[[Sequence[Tensor], Tensor], Tensor]) -> Scoring:
-        skipped = functools.partial(self.outcome.count_rows, 0)
-        is_wasteful = self.guard is None
-        return Scoring(score, may_keep=True, own_gemm=self.own_gemm, is_wasteful=is_wasteful, skipped=skipped)
+        return Scoring(score, may_keep=True, own_gemm=self.own_gemm, is_wasteful=self.guard is None)
 
     def _score(
         self,
@@ -209,18 +209,27 @@ class Scorer:
         with torch.set_grad_enabled(torch.is_grad_enabled() and lazy.requires_grad):
             result = in_chunks(scoring, terms, target)
             if result.requires_grad:
-                detour = _Detour(lazy.family.uses, recipe.formula, plain, lazy.shape, recipe.axis)
+                detour = _Detour(lazy.family, recipe.formula, plain, lazy.shape, recipe.axis)
                 result = _Switch.apply(
                     detour, result, lazy, target, chosen, *(t for term in terms for t in term)
                 )
-        if not lazy.family.uses.was_scored:
-            lazy.family.uses.was_scored = True
+        self._count(lazy.family, offered, 0 if scoring.picks else len(rows))
+        return result
+
+    def _count(self, family: Family, offered: int, computed: int) -> None:
+        if not family.was_scored:
+            family.was_scored, family.skipped = True, offered
             self.outcome.calls += 1
             self.outcome.count_rows(offered, offered)
             self.outcome.default_reason = "the output layer and the loss, in chunks"
-        if not scoring.picks:
-            self.outcome.count_rows(0, -min(len(rows), self.outcome.details["rows_skipped"]))
-        return result
+        computed = min(computed, family.skipped)
+        family.skipped -= computed
+        self.outcome.count_rows(0, -computed)
+
+
+def _has_room_for_gradients(lazy: LazyLogits, recipe: Recipe) -> bool:
+    """Early gradients and the weights' copies must fit into the log-probabilities that stock keeps."""
+    return sum(2 * s.term.weight.nbytes for s in recipe.sources if s.term.weight.requires_grad) <= lazy.nbytes
 
 
 def _before_log_softmax(formula: Formula) -> Formula | None:
@@ -233,7 +242,7 @@ def _at_columns(values: Tensor, columns: Tensor) -> Tensor:
 
 def _can_bypass(lazy: LazyLogits, recipe: Recipe) -> bool:
     needs_grad = torch.is_grad_enabled() and lazy.requires_grad
-    if not lazy.numel() or (needs_grad and (not recipe.is_recorded or lazy.family.uses.is_watched)):
+    if not lazy.numel() or (needs_grad and (not recipe.is_recorded or lazy.family.is_watched)):
         return False
     # A recomputation might find the logits computed, and take another path.
     return not (modes.in_checkpoint() or modes.in_backward() or (probe.must_be_stock() and not lazy.is_meta))
@@ -255,7 +264,7 @@ def _is_class_axis(dim: object, lazy: LazyLogits, recipe: Recipe) -> bool:
 class _Detour:
     """What it takes to find the gradient of the lazy tensor itself. It holds no tensor."""
 
-    uses: Uses
+    family: Family
     formula: Formula
     score: _Plain
     shape: torch.Size
@@ -274,7 +283,7 @@ class _Switch(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         detour, rest = ctx.detour, [None] * (len(ctx.needs_input_grad) - 3)
-        if not detour.uses.is_watched:
+        if not detour.family.needs_gradient():
             return None, grad, None, *rest
         (target, chosen, *tensors), again = ctx.saved_tensors, torch.is_grad_enabled()
         with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):

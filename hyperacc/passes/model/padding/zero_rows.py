@@ -16,7 +16,6 @@ from torch import Tensor
 from hyperacc.compat.torch import modes
 from hyperacc.guard import probe
 from hyperacc.passes.base import Pass
-from hyperacc.passes.model.skipping.masks import Masks
 
 #: With a smaller share of zero rows, or on auto fewer multiplications, copying the others costs too much.
 _LEAST_SHARE, _LEAST_MULTIPLIES = 1 / 4, 1 << 22
@@ -43,23 +42,21 @@ class ZeroRows:
         self.has_served = False
         self._outcome = work.outcome
         self._least_multiplies = _LEAST_MULTIPLIES if work.auto else 1
-        #: The backward pass that was counted last, and the rows that it was counted with.
-        self._pass, self._skipped = -1, 0
+        #: The backward pass that was counted last.
+        self._pass = -1
 
     def __call__(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
-        return self._multiply(stock, *args, **kwargs)
-
-    def _multiply(self, stock: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
+        a, b = args
         if not modes.in_backward() or torch.is_grad_enabled() or not self._fits(a, b):
             return stock(a, b)
         if (rows := _live_rows(a)) is not None:
             if not _is_finite(b):
                 return stock(a, b)
-            self._count(len(a), len(rows))
+            self._count()
             return a.new_zeros((len(a), b.shape[1])).index_copy_(0, rows, stock(a.index_select(0, rows), b))
         for grad, other in ((a.t(), b), (b, a.t())) if a.stride(0) == 1 else ():
             if (rows := _live_rows(grad)) is not None and _is_finite(other):
-                self._count(len(b), len(rows))
+                self._count()
                 return stock(a.t().index_select(0, rows).t(), b.index_select(0, rows))
         return stock(a, b)
 
@@ -70,17 +67,10 @@ class ZeroRows:
         is_large = a.numel() * b.shape[1] >= self._least_multiplies
         return is_valid and is_large and not (self._outcome.withdrawn or probe.is_running())
 
-    def _count(self, rows: int, live: int) -> None:
-        """A batch counts once: by forward if that skipped rows, or else by the product that skipped least."""
-        self.has_served, outcome = True, self._outcome
-        offered, masked = Masks.latest_rows
-        if masked or not live:
-            return
+    def _count(self) -> None:
+        """Each backward pass counts once."""
+        self.has_served = True
         if self._pass != modes.graph_task_id():
-            self._pass, self._skipped = modes.graph_task_id(), rows - live
-            outcome.calls += 1
-            outcome.count_rows(max(0, rows - offered), self._skipped)
-            outcome.default_reason = "rows whose gradient is zero"
-        elif rows - live < self._skipped:
-            outcome.count_rows(0, rows - live - self._skipped)
-            self._skipped = rows - live
+            self._pass = modes.graph_task_id()
+            self._outcome.calls += 1
+            self._outcome.default_reason = "backward only: rows whose gradient is zero"

@@ -26,7 +26,6 @@ from hyperacc.runtime import interception
 Call = Callable[..., Any]
 
 _MB = 1 << 20
-_CHUNKING = ("ignored_labels", "linear_cross_entropy")
 #: The share of the free memory that activations may take. The rest is for the allocator's gaps.
 _USABLE = 0.9
 #: A step that needs less than this share of its budget is not followed, until an input grows.
@@ -105,7 +104,7 @@ class Recompute(Pass):
         layers = [m for m in model.modules() if isinstance(m, nn.Linear) and id(m) not in inside]
         if heads := [m for m in layers if m.out_features in tables and m.in_features]:
             head = heads[-1]
-            in_chunks = any(interception.is_intercepted(head, name) for name in _CHUNKING)
+            in_chunks = interception.is_intercepted(head, "ignored_labels")
             self._planner.expect_head(head.in_features, head.out_features, in_chunks)
 
     def _budget(self) -> float:
