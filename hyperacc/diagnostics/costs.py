@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
 import torch
 from torch import nn
 
 from hyperacc import compat
-from hyperacc.compat.torch import checkpoint, module_calls, profiler
+from hyperacc.compat.torch import checkpoint, module_calls, optim, profiler
 from hyperacc.compat.torch.compiler import never_compiled
-from hyperacc.diagnostics import operators
+from hyperacc.diagnostics import operators, recording
 from hyperacc.diagnostics.training_loop import PAUSE, Loop
 from hyperacc.errors import summary
 from hyperacc.guard import probe, timing
@@ -30,18 +29,8 @@ _FORMATS = ("float64", "float16", "bfloat16")
 _MOST_STEPS, _LEAST_SECONDS = 3, 0.5
 #: A faster format is worth a try where products are this share of the step.
 MOSTLY = 0.5
-
-#: The looks that are under way.
-_open: list[Edits] = []
-
-
-def _end_looks() -> None:
-    """A loader's worker would go on recording for ever."""
-    while _open:
-        _open[-1].undo()
-
-
-os.register_at_fork(after_in_child=_end_looks)
+#: A backward pass through more nodes than this is not recorded, because C++ code cannot be muted midway.
+_MOST_NODES = 10_000
 
 
 @dataclass
@@ -78,23 +67,28 @@ def _worth_timing(costs: Costs) -> set[str]:
 
 
 class Look:
-    """It begins with the next call of a model that trains. If it reaches its end, `done` gets the costs."""
+    """It begins with the next call of a model that trains.
 
-    def __init__(self, loop: Loop, step_seconds: float, done: Callable[[Costs], None]) -> None:
+    If it reaches its end, `done` gets the costs, and whether no recording had to be given up.
+    """
+
+    def __init__(self, loop: Loop, step_seconds: float, done: Callable[[Costs, bool], None]) -> None:
         self._loop, self._done, self._costs = loop, done, Costs()
         self._patience = max(_LEAST_SECONDS, _MOST_STEPS * step_seconds)
         self._thread, self._began = threading.get_ident(), 0.0
-        self._events: Any = None
-        self.edits = Edits()
-        self.edits.append(_open, self.edits)
-        module_calls.intercept(self.edits, self._module_called)
+        self._nodes_before = optim.graph_nodes_made()
+        self._recording: recording.Recording | None = None
+        self._in_call = self._is_closed = False
+        self._edits = Edits()
+        module_calls.intercept(self._edits, self._module_called)
 
-    def _module_called(
-        self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not torch.compiler.is_compiling():
-            self._guarded(self._notice_call, module, args, kwargs)
-        return call(module, *args, **kwargs)
+    def close(self) -> None:
+        """Where the profiler cannot be stopped, as inside backward, the recorded call's end does the rest."""
+        self._is_closed = True
+        if self._recording:
+            self._recording.give_up()
+        if self._recording is None or self._recording.stop():
+            self._edits.undo()
 
     @never_compiled
     def _guarded(self, work: Callable[..., None], *args: object) -> None:
@@ -102,14 +96,28 @@ class Look:
         try:
             work(*args)
         except Exception as error:
-            self.edits.undo()
+            self.close()
             logger.debug("[step_times] No operator costs: %s", summary(error))
 
+    def _module_called(
+        self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if torch.compiler.is_compiling() or threading.get_ident() != self._thread or probe.is_running():
+            return call(module, *args, **kwargs)
+        in_call = self._in_call
+        try:
+            self._in_call = True
+            self._guarded(self._notice_call, module, args, kwargs)
+            return call(module, *args, **kwargs)
+        finally:
+            self._in_call = in_call
+            if not in_call:
+                self._guarded(self._call_ended)
+
     def _notice_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if threading.get_ident() != self._thread or probe.is_running():
-            return
-        if self._began and (self._loop.is_outside_steps or time.monotonic() - self._began > self._patience):
-            return self.edits.undo()
+        is_late = self._began and (self._loop.is_outside_steps or monotonic() - self._began > self._patience)
+        if is_late or self._is_closed:
+            return self.close()
         if not self._began:
             trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
             if not trains or self._loop.is_outside_steps or probe.must_be_stock():
@@ -117,26 +125,45 @@ class Look:
             self._begin(kwargs if "input_ids" in kwargs else (*args, *kwargs.values()))
         if own := list(module.parameters(recurse=False)):
             self._costs.precisions |= precision.in_use(own, self._loop.device)
+        if self._recording and torch.is_grad_enabled():
+            self._recording.start()
+
+    def _call_ended(self) -> None:
+        if self._is_closed:
+            self.close()
+        elif self._recording:
+            self._recording.stop()
 
     def _begin(self, inputs: Any) -> None:
-        self._began, edits = time.monotonic(), self.edits
+        self._began, edits = monotonic(), self._edits
         is_batch = isinstance(inputs, tuple) and inputs and not isinstance(inputs[0], torch.Tensor)
         self._costs.batch = batches.size_of(inputs[0] if is_batch else inputs)
+        edits.append(self._loop.before_backward, lambda: self._guarded(self._backward_begins))
         edits.append(self._loop.after_backward, lambda: self._guarded(self._end))
         edits.wrap(timing, "time_share", self._give_up)
         if not compat.missing("recomputation costs"):
             checkpoint.bind_recomputation(edits, self._measured)
-        if self._loop.device.is_host and not (profiler.is_profiling() or compat.missing("operator costs")):
-            operators.mark_our_kernels(edits)
-            stop = profiler.record_operators()
-            edits.on_undo(lambda: setattr(self, "_events", stop()))
-            profiler.before_any_profiler(edits.wrap, edits.undo)
+        if self._loop.device.is_host and recording.is_possible() and not compat.missing("operator costs"):
+            self._recording = recording.Recording(edits, self._patience)
+
+    def _backward_begins(self) -> None:
+        if self._recording and optim.graph_nodes_made() - self._nodes_before > _MOST_NODES:
+            self._recording.give_up()
+            self._recording.stop()
+        elif self._recording:
+            self._recording.start()
 
     def _give_up(self, time_share: Callable[..., float], /, *args: Any, **kwargs: Any) -> float:
         """The guard has met a new size. A recording would distort its timing, and its timing the costs."""
         if threading.get_ident() == self._thread:
-            self.edits.undo()
-        return time_share(*args, **kwargs)
+            self.close()
+        if not (self._recording and profiler.is_recording_operators()):
+            return time_share(*args, **kwargs)
+        profiler.report_operators(False)  # inside backward, the profiler is still on
+        try:
+            return time_share(*args, **kwargs)
+        finally:
+            profiler.report_operators(True)
 
     def _measured(self, recompute: Callable[..., Any]) -> Callable[..., Any]:
         device = self._loop.device
@@ -154,13 +181,16 @@ class Look:
         return measured
 
     def _end(self) -> None:
-        seconds, costs, device = time.monotonic() - self._began, self._costs, self._loop.device
-        self.edits.undo()
-        if seconds > self._patience:
+        seconds, costs, recorded = monotonic() - self._began, self._costs, self._recording
+        is_whole = recorded is None or (recorded.stop() and recorded.is_whole)
+        was_closed = self._is_closed
+        self.close()
+        if was_closed or seconds > self._patience:
             return
-        if self._events is not None:
-            costs.operators = operators.on_host(self._events, seconds)
-        if device.is_host:
+        if recorded and is_whole:
+            costs.operators = recorded.operators
+            costs.operators.total = seconds
+        if self._loop.device.is_host:
             costs.untimed = _worth_timing(costs)
         self._loop.mark(PAUSE)
-        self._done(costs)
+        self._done(costs, is_whole)

@@ -77,9 +77,9 @@ class _Range:
     children: float = 0.0
 
 
-def on_host(events: Iterable[tuple[str | None, int, float]], total: float) -> Operators:
+def add_on_host(found: Operators, events: Iterable[tuple[str | None, int, float]]) -> None:
     """An operator counts with all that it calls. An `autograd.Function` counts for the rest of its time."""
-    found, stack = Operators(total), [_Range("", -1, 0.0, False, False)]
+    stack = [_Range("", -1, 0.0, False, False)]
     for name, handle, now in events:
         if name is not None:
             is_operator = bool(_OPERATOR.match(name)) or name.startswith(_COMPILED)
@@ -97,7 +97,6 @@ def on_host(events: Iterable[tuple[str | None, int, float]], total: float) -> Op
                 found.add(ended.name, ended.has_ours, seconds)
             elif ended.name.isidentifier():
                 found.add(ended.name, False, seconds - ended.children)
-    return found
 
 
 def on_device(profile: Any) -> Operators:

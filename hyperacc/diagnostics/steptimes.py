@@ -95,13 +95,16 @@ class StepTimes(Instrument):
                 if isinstance(other, Profiler) and hasattr(other.finished, "key_averages"):
                     self._breakdown.costs.operators = operators.on_device(other.finished)
 
-    def _looked(self, costs: Costs) -> None:
-        costs.operators = costs.operators or self._breakdown.costs.operators
-        self._breakdown.costs, self._has_looked = costs, True
+    def _looked(self, costs: Costs, is_whole: bool) -> None:
+        former = self._breakdown.costs
+        costs.operators = costs.operators or former.operators
+        if former.speeds:
+            costs.speeds, costs.untimed = former.speeds, set()
+        self._breakdown.costs, self._has_looked = costs, is_whole
 
     def _stop_looking(self) -> None:
         if self._look:
-            self._look.edits.undo()
+            self._look.close()
             self._look = None
 
     def _sample_if_short(self) -> None:

@@ -76,6 +76,8 @@ class Loop:
         #: The seconds of each kind of pause, the kind that is under way, and since when.
         self.pauses = {VALIDATION: 0.0, CHECKPOINT: 0.0}
         self._timing: tuple[str | None, float] = None, 0.0
+        #: Called around the loop's own backward passes, in its thread. The latter also if the pass fails.
+        self.before_backward: list[Callable[[], None]] = []
         self.after_backward: list[Callable[[], None]] = []
         #: When the loop last ended a step or fetched a batch to evaluate.
         self.progressed = monotonic()
@@ -153,6 +155,9 @@ class Loop:
                 return original(*args, **kwargs)
             spent_on = self._enter(part, torch.is_grad_enabled())
             try:
+                if spent_on == BACKWARD:
+                    for listener in self.before_backward[:]:
+                        listener()
                 result = original(*args, **kwargs)
                 if is_batch and spent_on == DATA:
                     self.counts["batches"] += 1

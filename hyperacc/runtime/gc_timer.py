@@ -39,7 +39,8 @@ def time_collections(edits: Edits, totals: dict[str, Any]) -> None:
     class Phases:
         start, stop = _advancing(starts), _advancing(stops)
 
-    edits.append(gc.callbacks, partial(getattr, Phases()))  # `info` becomes the default of `getattr`
+    callback: Any = partial(getattr, Phases())  # `info` becomes the default of `getattr`
+    edits.append(gc.callbacks, callback)
 
 
 def _advancing(iterator: Iterator[None]) -> property:

@@ -175,7 +175,8 @@ class Sleep(torch.autograd.Function):
 def test_the_operators_of_a_real_step_are_named_and_ours_are_told_apart(monkeypatch):
     monkeypatch.setattr(breakdown, "_MOST_OPERATORS", 99)
     model = only(nn.Sequential(nn.Linear(64, 64), nn.RMSNorm(64)), rmsnorm=True, matmul=True)
-    steps = train(model, torch.randn(6, 256, 64), lambda model, x: Sleep.apply(model(x).sort().values).sum())
+    model.register_forward_hook(lambda _, args, output: Sleep.apply(output.sort().values))
+    steps = train(model, torch.randn(6, 256, 64))
     ours = {entry["name"]: entry["ours"] for entry in steps["operators"]}
     assert [ours[name] for name in ("aten::sort", "Sleep", "aten::linear", "aten::mm")] == [
         False,
@@ -199,7 +200,7 @@ def test_nested_and_unmatched_ranges_add_up():
     ]
     events += [(None, 2, 3), (None, 1, 4), ("Own", 4, 4), ("aten::sort", 5, 5), ("gloo:all_reduce", 6, 5)]
     events += [(None, 5, 8), (None, 4, 10)]
-    found = operators.on_host(events, 20)
+    operators.add_on_host(found := operators.Operators(20), events)
     assert found.seconds == {("aten::linear", True): 4, ("aten::sort", False): 3, ("Own", False): 3}
     assert found.products == 0.2
 
@@ -263,7 +264,7 @@ def test_idle_cores_are_named(busy, expected, monkeypatch, clock):
     monkeypatch.setattr(breakdown, "monotonic", time.monotonic)
     monkeypatch.setattr(topology, "cores", list)
     monkeypatch.setattr(
-        operators.Operators, "add", lambda self, *_: setattr(self, "in_large_calls", self.total)
+        operators.Operators, "add", lambda self, *_: setattr(self, "in_large_calls", float("inf"))
     )
     steps = train(only(nn.Linear(8, 8), **TIMED), torch.ones(6, 4, 8), lambda m, x: clock(1) or m(x).sum())
     found = advised(steps, "OMP_NUM_THREADS")

@@ -26,6 +26,10 @@ _EXPERIMENTAL = Private("torch._C._profiler", "_ExperimentalConfig", _COSTS)
 _START_LEGACY = Private("torch.autograd.profiler_legacy", "_enable_profiler_legacy", _COSTS)
 _STOP_LEGACY = Private("torch.autograd.profiler_legacy", "_disable_profiler_legacy", _COSTS)
 _CONFIG = Private("torch._C._profiler", "ProfilerConfig", _COSTS)
+_ACTIVE = Private("torch._C", "_autograd._profiler_type", _COSTS)
+_KINDS = Private("torch._C._profiler", "ActiveProfilerType", _COSTS)
+_REPORT = Private("torch.autograd", "_enable_record_function", _COSTS)
+_CLEAR = Private("torch._C", "_autograd._clear_callbacks", _COSTS)
 
 #: Where torch does not tell, it answers True, since a second profiler would end the first.
 is_profiling = Private("torch.autograd", "_profiler_enabled", "profiler").get(lambda: True)
@@ -77,23 +81,33 @@ def before_any_profiler(wrap: Callable[..., None], action: Callable[[], None]) -
             wrap(name.owner(), name.name, start)
 
 
-def record_operators() -> Callable[[], Iterator[tuple[str | None, int, float]]]:
-    """Records this thread's operators until the result is called.
-
-    That gives, for each start and end: the name or None, a number that the two share, and the seconds.
-    It is the profiler from before Kineto, which starts at once, prints nothing and leaves nothing behind.
-    """
+def record_operators() -> None:
+    """Starts the profiler from before Kineto, which is quick, prints nothing and leaves nothing behind."""
     flags = [False] * 5
     _START_LEGACY.require()(_CONFIG.require()(_STATE.require().CPU, *flags, _EXPERIMENTAL.require()()))
 
-    def read(threads: list[list[Any]]) -> Iterator[tuple[str | None, int, float]]:
-        own = next((events for events in threads if events and events[0].name() == "__start_profile"), [])
-        for event in own:
-            if (kind := event.kind()) in ("push", "pop"):
-                yield (
-                    event.name() if kind == "push" else None,
-                    event.handle(),
-                    own[0].cpu_elapsed_us(event) / 1e6,
-                )
 
-    return lambda: read(_STOP_LEGACY.require()())
+def is_recording_operators() -> bool:
+    """True while this thread has that profiler, and not another."""
+    return _ACTIVE.require()() == _KINDS.require().LEGACY
+
+
+def stop_recording_operators() -> Iterator[tuple[str | None, int, float]]:
+    """For each start and end: the name or None, a number that the two share, and the seconds."""
+    threads = _STOP_LEGACY.require()()
+    own = next((events for events in threads if events and events[0].name() == "__start_profile"), [])
+    return (
+        (event.name() if kind == "push" else None, event.handle(), own[0].cpu_elapsed_us(event) / 1e6)
+        for event in own
+        if (kind := event.kind()) in ("push", "pop")
+    )
+
+
+def report_operators(enabled: bool) -> None:
+    """Whether this thread tells profilers of its operators."""
+    _REPORT.require()(enabled)
+
+
+def drop_callbacks() -> None:
+    """A profiler that was stopped inside backward leaves its callback, which would corrupt the next one."""
+    _CLEAR.require()()
