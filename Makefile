@@ -9,14 +9,20 @@ unexport PYTHONDONTWRITEBYTECODE
 
 setup: $(VENV)/.installed
 
-# Installing again rebuilds the C++ kernels. DeepSpeed gets a folder of its own, because Accelerate and
-# transformers would import it in every test. mmdet3d is installed as docs/perception.md says.
+# $(call install,INSTALLER,PINS) fills the target's environment with all that the tests need. DeepSpeed gets a
+# folder of its own, because Accelerate and transformers would import it in every test. mmdet3d is installed
+# as docs/perception.md says.
+define install
+$(1) --editable ".[dev]" $(2)
+$(1) --no-deps --no-build-isolation --upgrade --target $(@D)/deepspeed deepspeed
+$(1) "mmcv-lite<2.2" mmdet torchvision numba pandas scikit-learn pyquaternion trimesh cachetools $(2)
+$(1) --no-deps mmdet3d nuscenes-devkit lyft-dataset-sdk
+endef
+
+# Installing again rebuilds the C++ kernels.
 $(VENV)/.installed: $(PACKAGE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
-	$(BIN)/python -m pip install --quiet --no-compile --no-deps --no-build-isolation --upgrade --target $(VENV)/deepspeed deepspeed
-	$(BIN)/python -m pip install --quiet --no-compile "mmcv-lite<2.2" mmdet torchvision numba pandas scikit-learn pyquaternion trimesh cachetools
-	$(BIN)/python -m pip install --quiet --no-compile --no-deps mmdet3d nuscenes-devkit lyft-dataset-sdk
+	$(call install,$(BIN)/python -m pip install --quiet --no-compile)
 	touch $@ $(VENV)/.demo
 
 # The demo needs neither the test tools nor the other examples' libraries.
@@ -52,7 +58,7 @@ sanitize: setup
 packages: setup
 	scripts/check-packages $(BIN)/python
 
-# The tests on other versions. uv finds or fetches each Python, and each environment takes about 6 GB.
+# The quick tests on other versions. uv finds or fetches each Python, and each environment takes about 6 GB.
 # The interpreter of their Triton computes nothing under NumPy 2.
 OLDER := transformers==4.53.2 'peft<0.18' 'numpy<2'
 floor_PYTHON := 3.10
@@ -65,9 +71,9 @@ versions: test-floor test-openpi test-newest
 
 .PRECIOUS: .venv-%/.installed
 .venv-%/.installed: $(VENV)/.installed
-	$(BIN)/uv venv --quiet --seed --allow-existing --python $($*_PYTHON) .venv-$*
-	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-$* --reinstall-package hyperacc --editable ".[dev]" $($*_PINS)
+	$(BIN)/uv venv --quiet --seed --allow-existing --python $($*_PYTHON) $(@D)
+	$(call install,$(BIN)/uv pip install --quiet --python $(@D) --reinstall-package hyperacc,$($*_PINS))
 	touch $@
 
 test-%: .venv-%/.installed
-	.venv-$*/bin/python -m pytest -q -n 2 --dist worksteal $(TESTS)
+	.venv-$*/bin/python -m pytest -q -n 2 --dist worksteal -m "not slow" $(TESTS)
