@@ -89,16 +89,17 @@ def test_other_random_draws_pass_but_do_not_hide_a_wrong_kernel():
 
 
 def test_opt_in_features_are_only_suggested():
-    world = World(
-        {"dropout": 1.2, "linear_cross_entropy": 1.5}, {"dropout": "random", "linear_cross_entropy": "wrong"}
-    )
-    findings = world.tune()
-    assert findings.plan == {}
-    assert [verdicts(findings)[name] for name in ("dropout", "linear_cross_entropy")] == [
-        "suggested",
-        "wrong",
-    ]
+    findings = World({"dropout": 1.2}, {"dropout": "random"}).tune()
+    assert (findings.plan, verdicts(findings)["dropout"]) == ({}, "suggested")
     assert re.search(r"`dropout: on` would add 1\.[12]", summary.text(findings))
+    assert verdicts(World({"dropout": 1.2}, {"dropout": "wrong"}).tune())["dropout"] == "wrong"
+
+
+def test_an_alias_and_a_feature_that_does_nothing_get_no_trial():
+    world = World({"malloc": 1.4})
+    assert "workers" not in summary.text(world.tune())
+    tried = set().union(*world.started)
+    assert {"ignored_labels", "dropout"} <= tried and not {"linear_cross_entropy", "shared_prefix"} & tried
 
 
 def test_what_auto_declines_is_tried_on_but_never_a_host_setting():
@@ -109,8 +110,11 @@ def test_what_auto_declines_is_tried_on_but_never_a_host_setting():
 def test_a_waiting_job_gets_workers_first_and_more_once_it_computes_faster():
     world = World({"malloc": 2.0}, {"dataloader": "random"}, compute=0.05, loading=0.17)
     findings = world.tune()
-    assert next(filter(None, world.started)) == {"dataloader": "auto", "dataloader_workers": 5}
-    assert findings.plan == {"dataloader": "auto", "dataloader_workers": 10, "malloc": "auto"}
+    assert next(filter(None, world.started)) == {"dataloader": "on", "dataloader_workers": 5}
+    assert findings.plan == {"dataloader": "on", "dataloader_workers": 10, "malloc": "auto"}
+    assert (
+        "draw other random numbers, hold a copy of the dataset and read ahead" in summary.advice(findings)[0]
+    )
     assert verdicts(findings)["dataloader_workers=5"] == "dropped"
     assert findings.speedup.value == pytest.approx(true_speedup(world, findings), rel=0.05)
 

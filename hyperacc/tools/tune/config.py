@@ -15,7 +15,7 @@ from ruamel.yaml.nodes import MappingNode, Node
 
 from hyperacc.errors import ConfigError
 from hyperacc.options import files, resolve, yaml11
-from hyperacc.options.kinds import AUTO, OFF
+from hyperacc.options.kinds import OFF, ON
 from hyperacc.options.sources import Entry, plain_key
 from hyperacc.options.table import OPTIONS, PERCEPTION
 from hyperacc.tools.harness import saving
@@ -32,7 +32,7 @@ def check(path: str) -> None:
     if files.is_toml(path) or path.lower().endswith(".json"):
         raise ConfigError(f"{path}: tune writes YAML. Give --out a name that ends in .yaml.")
     saving.check_writable(path)
-    _merged(path, plans.options_of({plans.LOADER: AUTO, plans.WORKERS: 1}), {}, ["a trial edit"])
+    _merged(path, plans.options_of({plans.LOADER: ON, plans.WORKERS: 1}), {}, ["a trial edit"])
 
 
 def holds_options(path: str) -> bool:
@@ -54,6 +54,8 @@ def write(path: str, findings: Findings) -> None:
         elif row.verdict not in (*IN_PLAN, NO_EFFECT):
             how = f": add `{row.name}: on`" if row.verdict == SUGGESTED else ""
             header.append(f"{row.name}: {row.verdict}{figure}{how}")
+    if plans.WORKERS in findings.plan:
+        remarks[plans.WORKERS] = "workers draw other random numbers, copy the dataset and read ahead"
     saving.write(path, _merged(path, plans.options_of(findings.plan), remarks, header))
 
 

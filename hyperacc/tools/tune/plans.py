@@ -15,6 +15,8 @@ COMPILE, MODE = "compile", "compile_mode"
 _TUNABLE = [feature for feature in FEATURES if feature.name not in (*WAYS_IN, *NOT_IN_TRIALS)]
 DEFAULT_SET = tuple(feature.name for feature in _TUNABLE if feature.in_default_set)
 OPT_IN = tuple(feature.name for feature in _TUNABLE if not feature.in_default_set)
+#: Another name for `ignored_labels`, and a feature that does nothing. Files may name them, but no trial does.
+UNTRIED = ("linear_cross_entropy", "shared_prefix")
 #: Features that act within the process. Forcing the others on may change the host. `recompute` only slows.
 HOOKS = tuple(feature.name for feature in _TUNABLE if feature.hook and feature.name != "recompute")
 #: Where the user has turned one of these on, the job may need it, so it stays on throughout.
@@ -30,6 +32,10 @@ def options_of(plan: Plan) -> Plan:
 def without(plan: Plan, names: Iterable[str]) -> Plan:
     dropped = set(names)
     return {name: value for name, value in plan.items() if name not in dropped}
+
+
+def tried(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name not in UNTRIED]
 
 
 def loader_part(plan: Plan) -> Plan:

@@ -67,7 +67,10 @@ class _Search:
         # On an accelerator, compiling is too likely to pay to be left without time.
         self._stage("default set", self._default_set, spare=0.0 if is_host else 0.5)
         self._stage("more workers" if WORKERS in self._findings.plan else LOADER, self._loader)
-        later = [(", ".join(plans.OPT_IN), self._opt_in), ("features that auto declines", self._forced)]
+        later = [
+            (", ".join(plans.tried(plans.OPT_IN)), self._opt_in),
+            ("features that auto declines", self._forced),
+        ]
         later.insert(len(later) if is_host else 0, (COMPILE, self._compile))
         for name, stage in later:
             self._stage(name, stage)
@@ -96,7 +99,7 @@ class _Search:
                 self._selector.record(Row(name, NOT_TRIED, _NO_TIME))
 
     def _default_set(self) -> None:
-        features = dict.fromkeys((name for name in plans.DEFAULT_SET if name not in (LOADER, COMPILE)), AUTO)
+        features = {name: AUTO for name in plans.tried(plans.DEFAULT_SET) if name not in (LOADER, COMPILE)}
         self._on_auto = Ablation(self._selector, "default set", features, self._stock.shares)
         self._on_auto.run()
 
@@ -107,7 +110,7 @@ class _Search:
             Ablation(self._selector, "features that auto declines", features, self._stock.shares, "=on").run()
 
     def _opt_in(self) -> None:
-        best, waiting = self._findings.plan, list(plans.OPT_IN)
+        best, waiting = self._findings.plan, plans.tried(plans.OPT_IN)
         while waiting:
             others = {name: best | {name: ON} for name in waiting}
             for name, comparison in self._selector.compare_some("with", best, others).items():
@@ -143,7 +146,7 @@ class _Search:
         return min(_MOST_WORKERS, self._runner.steps // STEPS_PER_WORKER)
 
     def _try_workers(self, count: int) -> str:
-        return self._selector.attempt(f"{WORKERS}={count}", {LOADER: AUTO, WORKERS: count}).verdict
+        return self._selector.attempt(f"{WORKERS}={count}", {LOADER: ON, WORKERS: count}).verdict
 
     def _climb(self, count: int) -> str:
         """Double the workers while that pays. Returns the first verdict."""

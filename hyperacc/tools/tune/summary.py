@@ -21,6 +21,11 @@ _WIDTH = 110
 _LONGEST_NAME = 30
 _BAR = 20
 _SECONDS_BETWEEN_DRAWS = 0.2
+_ABOUT_WORKERS = (
+    "The plan adds DataLoader workers, as `num_workers` would. They draw other random numbers, hold a copy "
+    "of the dataset and read ahead. So an edit to the dataset may reach them late or never, and what the "
+    "dataset changes in itself is lost. The trials checked only the first steps."
+)
 
 
 def describe_stock(stock: Result) -> str:
@@ -83,6 +88,8 @@ def advice(findings: Findings) -> list[str]:
         for row in findings.rows
         if row.verdict == SUGGESTED
     ]
+    if plans.WORKERS in findings.plan:
+        lines.append(_ABOUT_WORKERS)
     overrides = findings.stock.facts.overrides if findings.stock else {}
     wanted = dict.fromkeys(plans.DEFAULT_SET + plans.OPT_IN, OFF) | findings.plan
     sources = dict.fromkeys(
