@@ -90,6 +90,17 @@ def _limits() -> dict[str, object]:
     }
 
 
+def _trials() -> dict[str, str]:
+    from hyperacc.tools.harness import sandbox
+    from hyperacc.tools.harness.protocol import TrialError
+
+    try:
+        with sandbox.best() as chosen:
+            return {"sandbox": chosen.name}
+    except TrialError:
+        return {"sandbox": "none, so verify and tune need --allow-writes"}
+
+
 def _cpu_plan(ranks: int | None) -> dict[str, str]:
     from hyperacc.hardware import affinity, locate, topology
     from hyperacc.hardware.affinity import plan
@@ -155,6 +166,7 @@ def main(arguments: argparse.Namespace) -> int:
         "gflops": _speeds,
         "kernels": _kernels,
         "limits": _limits,
+        "trials": _trials,
         "cpu_plan": lambda: _cpu_plan(arguments.ranks),
     }
     facts: dict[str, Any] = {}

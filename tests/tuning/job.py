@@ -163,4 +163,4 @@ if "auto" in traits:
     import hyperacc.auto  # noqa: F401
 
 globals()[kind]()
-Path("the-end").touch()
+Path("the-end").write_text("reached")

@@ -12,6 +12,7 @@ from unittest import mock
 from hyperacc.hardware import limits
 from hyperacc.options import FEATURES
 from hyperacc.tools.harness.protocol import Facts, Result
+from hyperacc.tools.harness.sandbox import Sandbox
 from hyperacc.tools.tune import runner
 from hyperacc.tools.tune.findings import Findings
 from hyperacc.tools.tune.search import search
@@ -47,7 +48,7 @@ class World:
         progress = Progress(findings, budget, io.StringIO())
         with (
             mock.patch.object(
-                runner, "Trial", lambda command, variables, plan, spec, folder: Trial(self, plan, spec)
+                runner, "Trial", lambda command, variables, plan, spec, *_: Trial(self, plan, spec)
             ),
             mock.patch.object(runner, "time", types.SimpleNamespace(monotonic=lambda: self.now)),
             mock.patch.object(limits, "memory", lambda: (2**36, 2**36)),
@@ -55,7 +56,7 @@ class World:
         ):
             request = runner.Request(["train"], budget, 96)
             try:
-                search(runner.TrialRunner(request, Path(), progress, self.signals), findings)
+                search(runner.TrialRunner(request, Sandbox(Path()), progress, self.signals), findings)
             except runner.Interrupted:
                 findings.cut_short = "the search was interrupted"
         findings.reconcile()

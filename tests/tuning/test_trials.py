@@ -12,6 +12,7 @@ import pytest
 
 from hyperacc.cli import main
 from hyperacc.options import resolve
+from hyperacc.tools.harness import sandbox
 from hyperacc.tools.harness.protocol import FOLDER_VARIABLE, Spec
 from hyperacc.tools.tune import plans, summary
 from hyperacc.tools.tune.checking import Checker
@@ -19,16 +20,18 @@ from hyperacc.tools.tune.findings import Findings
 from hyperacc.tools.tune.runner import OutOfTime, Request, TrialRunner
 from hyperacc.tools.tune.summary import Progress
 from tests.helpers import interrupt_after, start
+from tests.tuning.hosts import sandbox_or_skip
 
 JOB = str(Path(__file__).with_name("job.py"))
 BIN = Path(sys.executable).parent
-#: Leaves a child in another session that ignores polite signals, and one without our variables.
+#: Leaves a child in another session that ignores polite signals, and one without our variables. Both
+#: are named after the trial's folder.
 STUBBORN = """
 import os, signal, subprocess, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-children = [subprocess.Popen(["sleep", "600"], **how) for how in ({"start_new_session": True}, {"env": {}})]
-print(os.getpid(), *(child.pid for child in children), file=open("pids.new", "w"), flush=True)
-os.rename("pids.new", "pids")
+for how in ({"start_new_session": True}, {"env": {}}):
+    subprocess.Popen([os.environ["HYPERACC_TRIAL_FOLDER"], "600"], executable="/bin/sleep", **how)
+print("children are running", flush=True)
 """
 
 
@@ -45,21 +48,25 @@ def scratch(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("trials")
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     yield folder
-    found = psutil.process_iter(["environ"])
-    left = [
-        p.pid for p in found if (p.info["environ"] or {}).get(FOLDER_VARIABLE, "").startswith(str(folder))
-    ]
-    left += map(int, Path("pids").read_text().split()) if Path("pids").exists() else []
-    assert not list(filter(is_alive, left))
+    for process in psutil.process_iter(["environ", "cmdline"]):
+        marks = (process.info["environ"] or {}).get(FOLDER_VARIABLE, ""), *(process.info["cmdline"] or [])[:1]
+        assert not (any(mark.startswith(str(folder)) for mark in marks) and is_alive(process.pid))
 
 
 @pytest.fixture
-def runner_for(scratch):
+def runner_for(scratch, request):
+    """With an overlay, or with the sandbox that a test passes as a parameter."""
+    chosen = sandbox_or_skip(getattr(request, "param", sandbox.Overlay), scratch)
+
     def make(*command, budget=600, timeout=None):
         request = Request(list(map(str, command)), budget, 96, timeout)
-        return TrialRunner(request, scratch, Progress(Findings([]), budget, io.StringIO()), [])
+        return TrialRunner(request, chosen, Progress(Findings([]), budget, io.StringIO()), [])
 
     return make
+
+
+#: There, a trial fails if its framework writes anything outside the scratch folder.
+under_landlock = pytest.mark.parametrize("runner_for", [sandbox.Landlock], indirect=True)
 
 
 def tuner(scratch, *command):
@@ -128,7 +135,7 @@ def test_a_command_that_does_not_train(command, message, capsys, scratch):
 
 def test_a_killed_tuner_leaves_nothing(scratch):
     with tuner(scratch, sys.executable, "-c", STUBBORN + "time.sleep(600)") as process:
-        while not Path("pids").exists():
+        while not any(log.read_text() for log in scratch.glob("*/1/output")):
             with pytest.raises(subprocess.TimeoutExpired):
                 process.wait(0.05)
         process.kill()
@@ -153,7 +160,7 @@ def test_other_random_draws_are_compared_with_randomness_off(runner_for):
     checker = Checker(runner.first_steps, stock, [stock])
     fused = runner.first_steps({"dropout": "on"})
     # Its workers must stand still while it waits.
-    workers = {"dataloader": "auto", "dataloader_workers": 2}
+    workers = {"dataloader": "on", "dataloader_workers": 2}
     with runner.running([(workers, Spec(plans.options_of(workers), freeze=True))]) as (trial,):
         runner.advance(trial, 5)
         running = [p for p in psutil.Process().children(recursive=True) if p.status() != psutil.STATUS_ZOMBIE]
@@ -170,6 +177,7 @@ def test_other_random_draws_are_compared_with_randomness_off(runner_for):
 
 
 @pytest.mark.slow
+@under_landlock
 def test_lightning_with_its_own_callback_and_variables(runner_for, monkeypatch):
     monkeypatch.setenv("HA_USE_RMSNORM", "1")
     monkeypatch.setenv("HA_USE_ALL", "1")
@@ -187,6 +195,7 @@ def test_lightning_with_its_own_callback_and_variables(runner_for, monkeypatch):
 
 
 @pytest.mark.slow
+@under_landlock
 def test_accelerate_launch_with_a_config_of_its_own(runner_for):
     Path("own.yaml").write_text("distributed_type: 'NO'\nnum_processes: 1\nhyperacc:\n  optimizer: on\n")
     runner = runner_for(BIN / "accelerate", "launch", "--config", "own.yaml", JOB, "accelerate")
@@ -196,6 +205,7 @@ def test_accelerate_launch_with_a_config_of_its_own(runner_for):
     assert files() == ["own.yaml"]
 
 
+@under_landlock
 def test_transformers_trainer(runner_for):
     result = runner_for(sys.executable, JOB, "trainer").first_steps({"rmsnorm": "on"})
     assert result.applied == ["rmsnorm"], result.output
@@ -204,6 +214,7 @@ def test_transformers_trainer(runner_for):
 
 
 @pytest.mark.slow
+@under_landlock
 def test_torchrun(runner_for):
     runner = runner_for(
         BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", JOB, "plain"

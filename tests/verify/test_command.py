@@ -80,7 +80,9 @@ def test_one_planted_fault_is_found_in_the_default_set(trait, reason):
 
 
 def test_a_job_that_seeds_itself_anew_differs_from_itself():
+    Path("the-end").write_text("an earlier run's")
     status, printed, result = verify(*PYTHON, "plain", "clock", "short", steps=None)
+    assert Path("the-end").read_text() == "an earlier run's" and result["sandbox"] == "overlay"
     assert (status, result["verdict"], result["culprits"], result["steps"]) == (
         2,
         "differs from itself",

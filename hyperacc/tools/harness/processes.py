@@ -45,9 +45,9 @@ def kill(folder: Path, session: int | None = None) -> None:
 
 
 @contextlib.contextmanager
-def workspace() -> Iterator[Path]:
+def workspace(parent: str | None = None) -> Iterator[Path]:
     """A folder for trials. A janitor process clears up when our end of its pipe closes, however we end."""
-    folder = tempfile.mkdtemp(prefix="hyperacc-trials-")
+    folder = os.path.realpath(tempfile.mkdtemp(prefix="hyperacc-", dir=parent))
     with subprocess.Popen(
         [sys.executable, "-m", __name__, folder], stdin=subprocess.PIPE, cwd=os.sep, start_new_session=True
     ):
@@ -57,9 +57,19 @@ def workspace() -> Iterator[Path]:
             _clear(Path(folder))
 
 
+def remove(folder: Path) -> None:
+    """Also the folders in it that their owner may not enter, as an overlay leaves them."""
+    for parent, names, _ in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            with contextlib.suppress(OSError):
+                if not path.is_symlink():
+                    path.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def _clear(folder: Path) -> None:
     kill(folder)
-    shutil.rmtree(folder, ignore_errors=True)
+    remove(folder)
 
 
 if __name__ == "__main__":

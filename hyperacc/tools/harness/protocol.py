@@ -24,6 +24,8 @@ from hyperacc.runtime.files import write_atomically
 FOLDER_VARIABLE = "HYPERACC_TRIAL_FOLDER"
 #: Makes the start-up hook load the recorder, for a command that does not report its steps itself.
 RECORDER_VARIABLE = "HYPERACC_TRIAL"
+#: Names the folder that all trials share for their caches, because they cannot write the real ones.
+CACHES_VARIABLE = "HYPERACC_TRIAL_CACHES"
 #: Losses and gradients are compared over this many steps, which are never timed.
 CHECKED_STEPS = 5
 #: The options that set a trial apart from stock.
@@ -121,6 +123,8 @@ class Result:
     failure: str = ""
     cause: str = ""
     output: str = ""
+    #: If the sandbox refused it a write: what the user can do about that.
+    advice: str = ""
     #: It failed in this step or before. The steps of a turn are reported only at its end.
     failed_by: int = 0
     #: The job came to its own end.
@@ -149,7 +153,8 @@ class Result:
         return "ran out of memory" if self.failure == OUT_OF_MEMORY else self.failure
 
     def complaint(self, when: str) -> str:
-        return f"the command {self.what_failed} {when} ({self.cause}). Its output ends with:\n{self.output}"
+        what = f"the command {self.what_failed} {when} ({self.cause})."
+        return " ".join(filter(None, [what, self.advice, f"Its output ends with:\n{self.output}"]))
 
     @property
     def features(self) -> dict[str, dict[str, Any]]:

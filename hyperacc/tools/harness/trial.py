@@ -21,14 +21,22 @@ from hyperacc.options.resolve import DISABLE, LAUNCHED
 from hyperacc.runtime import startup_hook
 from hyperacc.tools.harness import processes, protocol
 from hyperacc.tools.harness.protocol import ControlChannel, Facts, Plan, Result, Spec, Trace, TrialError
+from hyperacc.tools.harness.sandbox import Sandbox
 
 _SECONDS_BETWEEN_CHECKS = 0.1
+_LAST_LINES, _LONGEST_PATH = 25, 4096
 #: A command that has started no Python with our hook by then is training for real.
 _SECONDS_TO_LOAD = 30
 #: A trial is ended before it takes the last of the job's memory.
 _LAST_MEMORY = 0.02
 _NO_MEMORY_LEFT = "it was about to take the last of the host's memory"
 _ERROR = re.compile(r"^(?:\[rank\d+\]: )?((?:\w+\.)*\w*(?:Error|Exception)(?:: .*)?)$", re.M)
+#: A line that tells of a write which Landlock, a read-only mount or an overlay has refused.
+_REFUSAL = re.compile(
+    "Permission denied|Read-only file system|Value too large for defined|Invalid cross-device link"
+    "|readonly database|File .* cannot be opened",
+    re.I,
+)
 _NOT_LOADED = (
     "the command did not load hyperacc. It must run the Python of an environment that hyperacc is installed "
     "in, on this host, with the variables that it is given."
@@ -50,7 +58,13 @@ class Trial:
     """`folder` must lie in a `processes.workspace()`, and `close` must be called."""
 
     def __init__(
-        self, command: list[str], variables: Mapping[str, str], plan: Plan, spec: Spec, folder: Path
+        self,
+        command: list[str],
+        variables: Mapping[str, str],
+        plan: Plan,
+        spec: Spec,
+        folder: Path,
+        sandbox: Sandbox | None = None,
     ) -> None:
         self.result = Result(plan)
         self.steps = 0
@@ -64,20 +78,22 @@ class Trial:
         self._group: int | None = None
         #: The ranks that send traces.
         self._ranks = 0
-        self._started = time.monotonic()
+        self._sandbox = sandbox or Sandbox(folder.parent)
         with self.log.open("wb") as log:
             try:
-                self._process = subprocess.Popen(
+                self._process = self._sandbox.start(
                     command,
+                    {**variables, protocol.FOLDER_VARIABLE: str(folder)},
+                    folder,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
-                    env={**variables, protocol.FOLDER_VARIABLE: str(folder)},
                     start_new_session=True,
                 )
             except OSError as error:
                 self._channel.close()
                 raise TrialError(f"cannot run {command[0]!r}: {error.strerror}.") from None
+        self._started = time.monotonic()
         self._reaper = threading.Thread(target=self._ring_at_exit, daemon=True)
         self._reaper.start()
 
@@ -154,7 +170,14 @@ class Trial:
             if not self._loaded:
                 raise TrialError(_NOT_LOADED)
             return
-        errors = _ERROR.findall(self._end_of_log())
+        log = self._end_of_log()
+        errors = _ERROR.findall(log)
+        # Where Python did not fail itself, a program has told why shortly before the end.
+        by_program = not errors or "CalledProcessError" in errors[0]
+        refusals = list(filter(_REFUSAL.search, log.splitlines()[-_LAST_LINES:] if by_program else errors))
+        if refusals and code > 0 and self._sandbox.advice:
+            self.result.advice = self._sandbox.advice
+            return self._fail(protocol.CRASHED, refusals[0], longest=_LONGEST_PATH)
         if errors:
             cause = errors[0]  # launchers add their own after it
         elif code < 0:
@@ -170,8 +193,8 @@ class Trial:
             log.seek(max(0, self.log.stat().st_size - 50_000))
             return log.read().decode(errors="replace")
 
-    def _fail(self, failure: str, cause: str) -> None:
-        self.result.failure, self.result.cause = failure, cause.strip()[:200]
+    def _fail(self, failure: str, cause: str, longest: int = 200) -> None:
+        self.result.failure, self.result.cause = failure, cause.strip()[:longest]
         self.result.failed_by = self._channel.allowed()
         self.close()
 
@@ -186,6 +209,7 @@ class Trial:
                 result.memory += sum(worker.memory_full_info().uss for worker in workers)
         processes.kill(self._channel.folder, self._process.pid)
         self._reaper.join()
+        self._sandbox.discard(self._channel.folder)
         self._channel.close()
         self.is_live = False
-        result.output = "\n".join(self._end_of_log().splitlines()[-25:])
+        result.output = "\n".join(self._end_of_log().splitlines()[-_LAST_LINES:])

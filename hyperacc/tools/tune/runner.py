@@ -6,13 +6,13 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from hyperacc.hardware import limits
 from hyperacc.runtime.timing import LEAST_NOISE, LEAST_TURNS
 from hyperacc.tools.harness import schedule
 from hyperacc.tools.harness.load import HostLoad
 from hyperacc.tools.harness.protocol import CHECKED_STEPS, Comparison, Plan, Result, Spec, TrialError
+from hyperacc.tools.harness.sandbox import Sandbox
 from hyperacc.tools.harness.schedule import ASSUMED_STEPS, LEAST_STEPS, Schedule
 from hyperacc.tools.harness.trial import Trial, recording_variables, turn_order
 from hyperacc.tools.tune import config, plans
@@ -49,11 +49,12 @@ class Request:
     timeout: float | None = None
     #: The config file to write. If it exists, its other settings apply.
     out: str = ""
+    allow_writes: bool = False
 
 
 class TrialRunner:
-    def __init__(self, request: Request, folder: Path, progress: Progress, signals: list[int]) -> None:
-        self.request, self.progress, self._folder, self._signals = request, progress, folder, signals
+    def __init__(self, request: Request, sandbox: Sandbox, progress: Progress, signals: list[int]) -> None:
+        self.request, self.progress, self._sandbox, self._signals = request, progress, sandbox, signals
         self.trials = 0
         #: How many trials may be alive at once, and the most steps of each.
         self.concurrency = 1
@@ -155,8 +156,8 @@ class TrialRunner:
             trials = []
             for plan, spec in entries:
                 self.trials += 1
-                folder = self._folder / str(self.trials)
-                trial = Trial(self.request.command, recording_variables(), plan, spec, folder)
+                folder = self._sandbox.folder / str(self.trials)
+                trial = Trial(self.request.command, recording_variables(), plan, spec, folder, self._sandbox)
                 trials.append(stack.enter_context(contextlib.closing(trial)))
             with self.load.watching():
                 yield trials

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from hyperacc.errors import ConfigError
 from hyperacc.options import is_disabled, resolve
 from hyperacc.options.resolve import DISABLE
-from hyperacc.tools.harness import processes, saving
+from hyperacc.tools.harness import sandbox, saving
 from hyperacc.tools.harness.protocol import TrialError, ended_note
 from hyperacc.tools.harness.schedule import LEAST_STEPS
 from hyperacc.tools.tune import config, page, plans, summary
@@ -62,14 +62,15 @@ def _request(command: list[str], arguments: argparse.Namespace) -> Request:
         saving.check_writable(arguments.html)
         if os.path.realpath(os.path.expanduser(arguments.html)) == out:
             raise ConfigError(f"{arguments.html}: --html and --out name the same file.")
-    return Request(command, arguments.budget, arguments.steps, arguments.timeout, out)
+    return Request(command, arguments.budget, arguments.steps, arguments.timeout, out, arguments.allow_writes)
 
 
 def _tune(request: Request, signals: list[int]) -> Findings:
     findings = Findings(request.command)
     progress = summary.Progress(findings, request.budget, sys.stderr)
-    with processes.workspace() as folder, contextlib.closing(progress):
-        runner = TrialRunner(request, folder, progress, signals)
+    with sandbox.best(request.allow_writes) as chosen, contextlib.closing(progress):
+        progress.say(chosen.description)
+        runner = TrialRunner(request, chosen, progress, signals)
         try:
             search(runner, findings)
         except Interrupted:

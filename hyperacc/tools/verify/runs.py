@@ -7,7 +7,6 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from hyperacc.hardware import limits
 from hyperacc.options.kinds import OFF
@@ -17,6 +16,7 @@ from hyperacc.runtime.timing import LEAST_TURNS
 from hyperacc.tools.harness import schedule
 from hyperacc.tools.harness.load import HostLoad
 from hyperacc.tools.harness.protocol import CHECKED_STEPS, Result, Spec, TrialError
+from hyperacc.tools.harness.sandbox import Sandbox
 from hyperacc.tools.harness.trial import Trial, recording_variables, turn_order
 from hyperacc.tools.verify.comparison import traced_steps
 
@@ -43,10 +43,10 @@ class Runs:
         command: list[str],
         steps: int | None,
         config: str | None,
-        folder: Path,
+        sandbox: Sandbox,
         say: Callable[[str], None],
     ) -> None:
-        self._command, self._folder, self._say = command, folder, say
+        self._command, self._sandbox, self._say = command, sandbox, say
         self._variables = recording_variables()
         if config:
             self._variables[CONFIG] = os.path.abspath(os.path.expanduser(config))
@@ -63,9 +63,12 @@ class Runs:
         self.starts += 1
         self._say(label)
         flags = {OPTIONS[name].variable: "0" for name in spec.options} if spec.own_options else {}
-        trial = Trial(self._command, self._variables | flags, {}, spec, self._folder / str(self.starts))
+        folder = self._sandbox.folder / str(self.starts)
+        trial = Trial(self._command, self._variables | flags, {}, spec, folder, self._sandbox)
         with contextlib.closing(trial):
             yield trial
+        if trial.result.advice:  # the sandbox ended it, which says nothing about hyperacc
+            raise TrialError(trial.result.complaint("at a write"))
 
     def _accelerated(self, without: Sequence[str] = ()) -> Spec:
         return replace(self._stock, options=dict.fromkeys(without, OFF), own_options=True)

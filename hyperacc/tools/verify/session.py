@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from hyperacc.options import resolve
-from hyperacc.tools.harness import processes, saving
+from hyperacc.tools.harness import sandbox, saving
 from hyperacc.tools.harness.protocol import TrialError
 from hyperacc.tools.harness.trial import recording_variables
 from hyperacc.tools.verify import summary
@@ -30,14 +30,18 @@ def run(command: list[str], arguments: argparse.Namespace) -> int:
         with contextlib.suppress(OSError):
             print(f"[{time.monotonic() - started:4.0f} s] {event}", file=sys.stderr, flush=True)
 
+    runs: Runs | None = None
+
     def save(found: dict[str, Any]) -> None:
         if arguments.json is not None:
-            record = {"version": summary.FORMAT_VERSION, "command": command, "starts": runs.starts} | found
+            starts = runs.starts if runs else 0
+            record = {"version": summary.FORMAT_VERSION, "command": command, "starts": starts} | found
             saving.write(arguments.json, (json.dumps(record, indent=2) + "\n").encode())
 
     try:
-        with processes.workspace() as folder:
-            runs = Runs(command, arguments.steps, arguments.config, folder, say)
+        with sandbox.best(arguments.allow_writes) as chosen:
+            say(chosen.description)
+            runs = Runs(command, arguments.steps, arguments.config, chosen, say)
             verdict = judge(runs)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -46,7 +50,7 @@ def run(command: list[str], arguments: argparse.Namespace) -> int:
         save({"verdict": "not compared", "reason": str(error)})
         return _NOT_COMPARED
     warnings = runs.load.warnings(verdict.speed.noise) if verdict.speed else []
-    save(summary.to_dict(verdict, warnings))
+    save(summary.to_dict(verdict, warnings) | {"sandbox": chosen.name})
     with contextlib.suppress(BrokenPipeError):  # the status must still tell the verdict
         print(summary.text(verdict, warnings).encode(errors="backslashreplace").decode(), flush=True)
     return _STATUS.get(verdict.name, _NOT_COMPARED)

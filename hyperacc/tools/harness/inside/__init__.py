@@ -6,7 +6,7 @@ import os
 
 from hyperacc.runtime.imports import when_imported
 from hyperacc.tools.harness.inside import patches, pinning
-from hyperacc.tools.harness.protocol import FOLDER_VARIABLE, Channel
+from hyperacc.tools.harness.protocol import CACHES_VARIABLE, FOLDER_VARIABLE, Channel
 
 
 @functools.cache  # a virtual environment runs .pth lines twice
@@ -16,5 +16,7 @@ def start() -> None:
     pinning.pin(spec)
     patches.seed(batches=spec.derandomize or spec.trace)
     patches.silence(channel.folder / "outputs")
+    if caches := os.environ.get(CACHES_VARIABLE):
+        patches.share_verdicts(caches)
     when_imported("torch", lambda _: importlib.import_module(f"{__name__}.recorder").Recorder(channel))
     channel.send("started")

@@ -1,4 +1,8 @@
-"""Patches the job for a trial: no checkpoints or loggers, fixed seeds, and if asked no randomness at all."""
+"""Patches the job for a trial: no checkpoints or loggers, fixed seeds, and if asked no randomness at all.
+
+The sandbox is what protects files. The frameworks' output is off because it would upload, take time, and
+end the trial under Landlock.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +55,34 @@ def silence(outputs: Path) -> None:
     for package in ("lightning.fabric", "lightning_fabric"):
         when_imported(package, lambda fabric: _skip(fabric.Fabric, "save", "log_dict"))
     when_imported("accelerate", _accelerate)
-    when_imported("transformers.trainer", _transformers)
+    when_imported("transformers.trainer", functools.partial(_transformers, str(outputs)))
+    when_imported("torch", lambda torch: _edits.wrap(torch, "save", _save_naming_file))
+
+
+def _save_naming_file(save: Call, obj: object, f: object, *args: Any, **kwargs: Any) -> None:
+    """torch's message for a file that it may not write does not say which file."""
+    try:
+        save(obj, f, *args, **kwargs)
+    except RuntimeError as error:
+        if "open file failed" not in str(error):
+            raise
+        raise RuntimeError(f"{error}: '{f}'") from None
+
+
+def share_verdicts(folder: str) -> None:
+    """The guard reads its own cache as in a real run, and keeps new verdicts where later trials find them."""
+
+    def patch(module: ModuleType) -> None:
+        shared = module.Cache(Path(folder, "verdicts"))
+
+        def get(original: Call, cache: object, /, *key: Any) -> bool | None:
+            verdict = original(cache, *key)
+            return original(shared, *key) if verdict is None else verdict
+
+        _edits.wrap(module.Cache, "get", get)
+        _edits.wrap(module.Cache, "put", lambda original, _, *entry: original(shared, *entry))
+
+    when_imported("hyperacc.guard.cache", patch)
 
 
 def _skip(owner: type, *names: str) -> None:
@@ -90,23 +121,26 @@ def _lightning(outputs: str, package: ModuleType) -> None:
         package.Trainer, "fit", lambda trainer: trainer.estimated_stepping_batches - trainer.global_step
     )
     _skip(package.Trainer, "save_checkpoint")
-    # The callback stays, because scripts refer to it. Its hooks would also delete older checkpoints.
+    # The callback stays, because scripts refer to it.
     checkpoint = package.callbacks.ModelCheckpoint
     _skip(checkpoint, *(name for name in vars(checkpoint) if name.startswith("on_")))
-    _skip(package.strategies.Strategy, "remove_checkpoint")
 
 
 def _accelerate(package: ModuleType) -> None:
     _skip(package.Accelerator, "save_state", "save_model", "save", "init_trackers")
 
 
-def _transformers(module: ModuleType) -> None:
-    def init(original: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
-        if settings := kwargs.get("args", args[1] if len(args) > 1 else None):
-            settings.push_to_hub = False
-        original(trainer, *args, **kwargs)
-        if not SAVE_CHECKPOINT.exists:  # a trial must not overwrite or delete a real checkpoint
-            trainer.args.save_strategy = type(trainer.args.save_strategy)("no")
+def _transformers(outputs: str, module: ModuleType) -> None:
+    def init(
+        original: Call, trainer: Any, /, model: Any = None, args: Any = None, *rest: Any, **kwargs: Any
+    ) -> None:
+        settings = args or module.TrainingArguments(outputs)
+        settings.push_to_hub = False
+        try:
+            os.makedirs(settings.output_dir, exist_ok=True)
+        except OSError:  # the Trainer insists on this folder, and Landlock refuses to make it
+            settings.output_dir = outputs
+        original(trainer, model, settings, *rest, **kwargs)
         for callback in list(trainer.callback_handler.callbacks):
             if any(cls.__module__.startswith("transformers.integrations") for cls in type(callback).__mro__):
                 trainer.remove_callback(callback)
