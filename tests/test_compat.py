@@ -49,7 +49,7 @@ def test_every_declared_name_exists():
 def test_whatever_needs_a_name_is_known():
     diagnostics = {"step_times", "profiler", "memory snapshots", "flight recorder", "train_timeout_seconds"}
     diagnostics |= {"operator costs", "recomputation costs"}
-    known = {"dynamo", *diagnostics, *(row.name for row in FEATURES), *(phase.value for phase in Phase)}
+    known = {*diagnostics, *(row.name for row in FEATURES), *(phase.value for phase in Phase)}
     assert {needer for name in compat.DECLARED for needer in name.needed_by} <= known
 
 
@@ -138,13 +138,6 @@ def test_no_kernel_is_put_in_that_could_not_be_taken_out(without):
     with pytest.raises(AttributeError, match=r"needs torch\.library\.Library\._destroy"):
         without("_destroy", "dispatcher").override_below_autograd("mm", print)
     assert torch.library._impls == before
-
-
-def test_without_the_compilers_callbacks_replacements_stand_back(without, monkeypatch):
-    reasons = []
-    monkeypatch.setattr(modes, "stand_back", reasons.append)
-    without("callback_handler", "tensors").before_compiling(print)()
-    assert len(reasons) == 1 and "callback_handler" in reasons[0]
 
 
 def test_without_any_name_a_job_trains_as_stock():

@@ -1,8 +1,5 @@
 """The layout is used between convolutions, and whatever could tell finds stock's."""
 
-import copy
-import threading
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,6 +26,7 @@ class Net(nn.Module):
 
 def used():
     assert feature("channels_last")["status"] == "applied"
+    assert "not across" not in feature("channels_last")["reason"]
     return feature("channels_last")["calls"]
 
 
@@ -70,24 +68,6 @@ def write_to_the_whole(x):
     return x.add_(1) * second.sum()
 
 
-class Flatten(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.shape = x.shape
-        return x.view(len(x), -1) * 2
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad.view(ctx.shape) * 2
-
-
-def in_a_thread(x):
-    results = []
-    thread = threading.Thread(target=lambda: results.append(x.view(len(x), -1)))
-    thread.start(), thread.join()
-    return results[0]
-
-
 USES = {
     "view": lambda x: x.view(len(x), -1),
     "view after in place": lambda x: x.relu_().view(-1),
@@ -111,8 +91,6 @@ USES = {
     "scatter into a like": scatter_into_a_like,
     "checkpoint": lambda x: checkpoint(lambda t: t.view(4, -1).sin(), x, use_reentrant=False),
     "reentrant checkpoint": lambda x: checkpoint(lambda t: t.view(4, -1).sin(), x, use_reentrant=True),
-    "vmap": lambda x: torch.vmap(lambda t: t.view(-1))(x),
-    "func.grad": lambda x: torch.func.grad(lambda t: t.view(-1).sin().sum())(x),
 }
 
 
@@ -130,74 +108,25 @@ def test_every_use_is_as_in_stock_and_nothing_runs_twice(use):
         assert_matches(model, stock, lambda m: m(images()[0]), 1e-4)
     assert model.norm.num_batches_tracked == 2
     assert used() == 4
-    if "checkpoint" not in use and use != "func.grad":
+    if "checkpoint" not in use:
         with torch.inference_mode():
             ours, theirs = ((torch.manual_seed(0), m(images()[0]))[1] for m in (model, stock))
         close(ours, theirs, 1e-4)
         assert ours.stride() == theirs.stride()
 
 
-class Keeper:
-    """Hides a function from the inspection of the model's code."""
-
-    def __init__(self, function):
-        self.functions = iter(lambda: function, None)
-
-    def __call__(self, x):
-        return next(self.functions)(x)
-
-
-def flat(x):
-    return x.view(x.size(0), -1) * 2
-
-
-UNSEEN = {
-    "custom function": lambda: Flatten.apply,
-    "script": lambda: torch.jit.script(flat),
-    "compiled": lambda: torch.compile(flat, backend="aot_eager", fullgraph=True),
-}
-
-
-@pytest.mark.parametrize("hidden", [False, True])
-@pytest.mark.parametrize("kind", UNSEEN)
-def test_code_that_no_mode_sees_gets_stocks_layout(kind, hidden, fresh_compiler):
-    if kind == "script" and not hasattr(torch.jit, "script"):
-        pytest.skip("this torch has no TorchScript")
-    function, stock = UNSEEN[kind](), Net(flat)
-    model = copy.deepcopy(stock)
-    model.between = Keeper(function) if hidden else function
-    only(model, channels_last=True)
-    for _ in range(3):
-        assert_matches(model, stock, lambda m: m(images()[0]), 1e-4)
-
-
-@pytest.mark.parametrize("late", [False, True])
-def test_another_thread_gets_stocks_layout(late):
-    model, stock = Net(), Net()
-    stock.load_state_dict(model.state_dict())
-    if late:
-        only(model, channels_last=True)(images()[0]), stock(images()[0])
-    for net in (model, stock):
-        net.second.register_forward_hook(lambda _, __, y: in_a_thread(y))
-    assert_matches(only(model, channels_last=True), stock, lambda m: m(images()[0]), 1e-4)
-
-
 def test_whatever_leaves_the_model_has_stocks_strides():
     def strides(model):
-        left = []
-        model.between = lambda x: (left.append(x * 2), setattr(model, "kept", x + 1), {"out": [x]})[2]
-        model.norm.register_forward_hook(lambda _, inputs, output: left.extend([*inputs, output]))
-        model.second.register_forward_hook(
-            lambda _, __, y: y.register_hook(lambda g: left.append(g)) and None
-        )
-        model.second.register_full_backward_hook(lambda _, ins, outs: left.extend([*ins, *outs]))
         x = images()[0].requires_grad_()
-        y = model(x)["out"][0]
-        grads = torch.autograd.grad(y.square().sum(), (x, *model.parameters()))
-        return [t.stride() for t in (y, model.kept, *left, *grads)]
+        y, (double,) = model(x).values()
+        left = []
+        for t in (x, y, *model.parameters()):
+            t.register_hook(left.append)
+        grads = torch.autograd.grad((y * double).sum(), (x, *model.parameters()))
+        return [t.stride() for t in (y, double, *left, *grads)]
 
-    model, stock = with_twin(Net(), channels_last=True)
-    assert strides(model) == as_stock(strides, stock) and used()
+    model, stock = with_twin(Net(lambda x: {"out": x, "more": [x * 2]}), channels_last=True)
+    assert strides(model) == as_stock(strides, stock) and used() == 2
 
 
 def test_an_exception_carries_stocks_layout_out():
@@ -228,18 +157,6 @@ def test_the_users_own_channels_last_stays():
 def test_the_users_own_errors_pass(mistake, message):
     with pytest.raises(RuntimeError, match=message):
         only(Net(mistake), channels_last=True)(images()[0])
-
-
-def test_a_tensor_subclass_still_recognises_torchs_methods():
-    view = torch.Tensor.view
-
-    class Handled(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, function, types, args=(), kwargs=None):
-            return "handled" if function is view else NotImplemented
-
-    model = only(Net(lambda x: torch.zeros(4).as_subclass(Handled).view(2, 2)), channels_last=True)
-    assert model(images()[0]) == "handled" and used()
 
 
 def test_conv3d_beside_conv2d():

@@ -49,7 +49,7 @@ def test_each_route_matches_float64_and_has_torchs_strides(layer, batch, size, l
     exact = copy.deepcopy(layer).double()
     x = torch.randn(batch, layer.in_channels, *size)
     x = (x.to(memory_format=torch.channels_last) if last else x).requires_grad_()
-    stock = probe.evaluate(layer, (x,))
+    stock = probe.evaluate(lambda x, _: layer(x), (x, layer.weight))
     ours, theirs = only(layer, conv=True)(x), exact(x.double())
     grad = torch.randn(ours.shape)
     close(ours.double(), theirs)
@@ -58,7 +58,7 @@ def test_each_route_matches_float64_and_has_torchs_strides(layer, batch, size, l
     )
     for got, want in zip(*grads, strict=True):
         close(got, want.float())
-    results = probe.evaluate(layer, (x,))
+    results = probe.evaluate(lambda x, _: layer(x), (x, layer.weight))
     assert [t.squeeze().stride() for t in results] == [t.squeeze().stride() for t in stock]
     assert ours.stride() == stock[0].stride()
     assert ran("conv")

@@ -1,4 +1,4 @@
-"""Who refers to a tensor, copies that cost nothing, and the calls through which one leaves Python unseen."""
+"""Who refers to a tensor, its version counter, and copies that cost nothing."""
 
 import functools
 import itertools
@@ -10,9 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperacc.compat import Private, missing
-from hyperacc.compat.torch import modes
-from hyperacc.compat.torch.compiler import COMPILER
+from hyperacc.compat import Private
 
 _LARGE = 1 << 18
 
@@ -20,10 +18,6 @@ _USE_COUNT = Private("torch", "Tensor._use_count")
 _FIX_WEAKREF = Private("torch", "Tensor._fix_weakref")
 _VERSION = Private("torch", "Tensor._version", "model", "optimizer", "dataloader")
 BASE = Private("torch", "Tensor._base", "compile")
-_SCRIPTS = [Private("torch._C", name, "channels_last") for name in ("ScriptFunction", "ScriptMethod")]
-# Looking these up imports the compiler, so they are checked only once the job has done that.
-_COMPILED_MARK = Private(COMPILER, "eval_frame._TorchDynamoContext._torchdynamo_orig_callable", "dynamo")
-_CALLBACKS = Private("torch._dynamo.callback", "callback_handler", "dynamo")
 _ever_rising = itertools.count()
 
 
@@ -77,25 +71,6 @@ def copy_on_write(tensor: Tensor) -> Tensor:
         if storage.nbytes() == tensor.nbytes and storage.resizable() and not storage.is_shared():
             return _lazy_clone(tensor)
     return tensor.clone()
-
-
-def script_callables() -> list[type]:
-    """TorchScript's functions and methods, whose calls no function mode sees."""
-    return [cls.get() for cls in _SCRIPTS if cls.exists]
-
-
-def is_compiled_function(value: Any) -> bool:
-    return _COMPILED_MARK.name in getattr(value, "__dict__", ())
-
-
-def before_compiling(callback: Callable[..., None]) -> Callable[[], None]:
-    """Have the imported compiler call this before it looks at a frame. Returns the inverse."""
-    if reason := missing("dynamo"):
-        modes.stand_back(reason)  # an error would end the job's own import
-        return lambda: None
-    handler = _CALLBACKS.get()
-    handler.register_start_callback(callback)
-    return lambda: handler.remove_start_callback(callback) if callback in handler.start_callbacks else None
 
 
 def base_of(view: Tensor) -> Tensor | None:

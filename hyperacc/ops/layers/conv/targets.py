@@ -21,6 +21,7 @@ from hyperacc.ops.layers.conv.kernels import (
     Pointwise,
     pixels,
 )
+from hyperacc.ops.layers.conv.weight_gradient import in_torchs_layout
 from hyperacc.ops.layers.conv.winograd import Winograd
 from hyperacc.ops.layers.transpose import copy_image
 
@@ -193,8 +194,8 @@ class Backward(_Route):
             dbias = _added(dbias, pixels(grads).sum(0) if problem.needs_dbias else None)
             if output is not None and target is not None and target is not output:
                 copy_image(output, target)
-        if dweight is not None and filters is not weight:
-            dweight = dweight.contiguous(memory_format=torch.channels_last)
+        if dweight is not None:
+            dweight = in_torchs_layout(dweight, problem.channels_last)
         return dx, dweight, dbias
 
     def sample(self, problem: Convolution) -> tuple[object, ...]:

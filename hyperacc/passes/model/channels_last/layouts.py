@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from hyperacc.compat.torch import modes, tensors
+from hyperacc.compat.torch import tensors
+from hyperacc.ops.layers.conv import weight_gradient
 from hyperacc.ops.layers.transpose import copy_image
 
 SEQUENCES = (list, tuple)
@@ -43,10 +44,16 @@ def contiguous_gradient(grad: Tensor | None) -> Tensor | None:
     return grad.reshape(-1).view(grad.shape)
 
 
-def contiguous_weight_gradient(
+def keep_weight_gradient_contiguous(node: torch.autograd.graph.Node) -> None:
+    """For a convolution whose input is converted. Our own kernel can then spare itself two transpositions."""
+    node.register_prehook(lambda _: weight_gradient.prefer_contiguous(True))
+    node.register_hook(_contiguous_weight_gradient)
+
+
+def _contiguous_weight_gradient(
     grads: tuple[Tensor | None, ...], _: object
 ) -> tuple[Tensor | None, ...] | None:
-    """A hook for a convolution's node."""
+    weight_gradient.prefer_contiguous(False)
     if (weight := contiguous_gradient(grads[1])) is grads[1]:
         return None
     return grads[0], weight, *grads[2:]
@@ -68,11 +75,19 @@ class Record:
     origins: frozenset[Hashable]
     #: A function has read it in channels_last, so its gradient will come in that layout.
     was_used: bool = False
+    #: The function that made it ran in stock's layout.
+    starts_chain: bool = False
     #: For a part of a split: the whole, and the strides and offset that stock's part has.
     whole: Record | None = None
     stock_strides: tuple[int, ...] = ()
     stock_offset: int = 0
     parts: list[weakref.ref[Tensor]] = field(default_factory=list)
+
+    def mark_used(self) -> None:
+        tensor = self.tensor()
+        if self.starts_chain and not self.was_used and tensor is not None and tensor.requires_grad:
+            tensor.register_hook(contiguous_gradient)
+        self.was_used = True
 
 
 class LayoutTracker:
@@ -115,10 +130,9 @@ class LayoutTracker:
 
     def restore_all(self) -> None:
         """Those that only autograd still holds can stay as they are."""
-        with modes.no_transforms():
-            for record in list(self.records.values()):
-                if tensors.held_by_python(record.tensor) is not None:
-                    self.restore(record)
+        for record in list(self.records.values()):
+            if tensors.held_by_python(record.tensor) is not None:
+                self.restore(record)
         self.records.clear()
 
     def _forget(self, record: Record) -> Tensor | None:

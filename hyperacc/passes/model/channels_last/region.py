@@ -1,7 +1,7 @@
 """One call of a module, within which activations may be in channels_last.
 
-A function mode sees each use of a converted tensor. One that is not known to be layout-agnostic finds the
-tensor restored, and so does whoever holds one when the call ends.
+The call has passed its audit, so a function mode sees each use of a converted tensor. A use that is not known
+to be layout-agnostic finds the tensor restored, and so does whoever holds one when the call ends.
 """
 
 from collections.abc import Callable, Collection, Hashable
@@ -70,21 +70,13 @@ class Region(modes.OwnMode):
         self.chain_starts: set[Hashable] = set()
         #: Those from which the layout reached another convolution.
         self.useful_starts: set[Hashable] = set()
-        #: Code is running that would be given a converted tensor unseen.
-        self.is_suspended = False
         self._outcome, self._useless_starts = outcome, useless_starts
-
-    def suspend(self) -> None:
-        self.is_suspended = True
-        self.tracker.restore_all()
 
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or not (self.tracker.records or function in _CONVOLUTIONS):
+        if not (self.tracker.records or function in _CONVOLUTIONS):
             return function(*args, **kwargs)
-        if self.is_suspended:
-            return function(*args, **kwargs)
-        if modes.in_custom_function() or modes.is_transformed():
+        if modes.in_custom_function():
             self.tracker.restore_all()
             return function(*args, **kwargs)
         if function in _METADATA or _is_inactive_dropout(function, kwargs):
@@ -129,7 +121,7 @@ class Region(modes.OwnMode):
     def _call_in_layout(self, function: Function, args: Any, kwargs: Kwargs, records: list[Record]) -> Any:
         origins = records[0].origins
         for record in records:
-            record.was_used = True
+            record.mark_used()
             if record.origins is not origins:
                 origins |= record.origins
         if function in _SPLITS:
@@ -158,7 +150,7 @@ class Region(modes.OwnMode):
         self._outcome.calls += 1
         result = function(*args, **kwargs)
         if result.grad_fn is not None:
-            result.grad_fn.register_hook(layouts.contiguous_weight_gradient)
+            layouts.keep_weight_gradient_contiguous(result.grad_fn)
         return result
 
     def _start_chain(self, output: Any, weight: Tensor) -> None:
@@ -171,9 +163,7 @@ class Region(modes.OwnMode):
         self.chain_starts.add(start)
         if start not in self._useless_starts:
             layouts.set_layout(output, torch.channels_last)
-            if output.requires_grad:
-                output.register_hook(layouts.contiguous_gradient)
-            self.tracker.add(output, frozenset([start]))
+            self.tracker.add(output, frozenset([start])).starts_chain = True
             self._outcome.calls += 1
 
 
