@@ -13,7 +13,7 @@ from hyperacc.hardware import limits, topology
 from hyperacc.hardware.devices import Device
 from hyperacc.options import Options
 from hyperacc.outcomes import Outcome
-from hyperacc.passes.dataloader import NO_SPARE_CPU
+from hyperacc.passes.dataloader import ASK_FOR_WORKERS
 
 _MB = 1 << 20
 #: A format counts as slower, or as faster, from this ratio on.
@@ -71,10 +71,10 @@ def _data(found: Evidence) -> Iterator[str]:
         return
     tuner, cost = found.features["dataloader"], f"{share:.0%} of the step waits for data."
     if found.busy > 0.85 * found.cpus:
-        yield f"{cost} Every CPU is busy, so more dataloader_workers would not help. Make loading cheaper."
-    elif not tuner.enabled:
-        yield f"{cost} Set dataloader=True, with dataloader_workers if it adds too few."
-    elif tuner.status == "applied" or NO_SPARE_CPU in tuner.reason:
+        yield f"{cost} Every CPU is busy, so dataloader=True or more dataloader_workers would not help."
+    elif not tuner.enabled or ASK_FOR_WORKERS in tuner.reason:
+        yield f"{cost} Set dataloader=True (HA_USE_DATALOADER=1) or dataloader_workers for torch's workers."
+    elif tuner.status == "applied" or "limited by" in tuner.reason:
         above = f" above {workers}" if (workers := tuner.details.get("workers")) else ""
         yield f"{cost} CPUs are idle meanwhile, so raise dataloader_workers{above}."
     else:

@@ -1,19 +1,20 @@
 """The private names of torch's DataLoader that added workers need. Where one is missing, none is added."""
 
-import functools
 import queue
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
-from hyperacc.compat import Private, missing
+from hyperacc.compat import Private
 
 _LOADER = "torch.utils.data.dataloader"
 _GET_ITERATOR = Private(_LOADER, "DataLoader._get_iterator", "dataloader").name
-_WORKER_INFO = Private("torch.utils.data._utils.worker", "WorkerInfo", "dataloader")
+_WORKER_INFO = Private("torch.utils.data._utils.worker", "_worker_info", "dataloader")
+_PIN = Private("torch.utils.data._utils.pin_memory", "pin_memory", "dataloader")
+_COLLATORS = Private("torch.utils.data._utils.collate", "default_collate_fn_map", "dataloader")
+_STOP_WATCHING = Private("torch.utils.data._utils.signal_handling", "_remove_worker_pids", "dataloader")
 _WAITS = [
     Private(_LOADER, "_BaseDataLoaderIter.__next__", "step_times"),
     Private(_LOADER, "_MultiProcessingDataLoaderIter.__init__", "step_times"),
@@ -21,10 +22,8 @@ _WAITS = [
 for _name in ("_dataset_fetcher", "_sampler_iter", "_index_sampler", "_base_seed", "_pin_memory"):
     Private(_LOADER, f"_SingleProcessDataLoaderIter.{_name}", "dataloader")
 Private(_LOADER, "DataLoader._iterator", "dataloader")
-Private("torch.utils.data._utils.worker", "_worker_info", "dataloader")
-Private("torch", "TypedStorage._untyped_storage", "dataloader")
-Private("torch", "TypedStorage._internal", "dataloader")
-_NEXT_DATA = Private(_LOADER, "_MultiProcessingDataLoaderIter._next_data", "device_prefetch")
+Private(_LOADER, "_MultiProcessingDataLoaderIter._worker_pids_set", "dataloader")
+_NEXT_DATA = Private(_LOADER, "_MultiProcessingDataLoaderIter._next_data", "device_prefetch", "dataloader")
 _QUEUE, _ARRIVED, _NEXT_INDEX = (
     Private(_LOADER, f"_MultiProcessingDataLoaderIter.{_name}", "device_prefetch")
     for _name in ("_data_queue", "_task_info", "_rcvd_idx")
@@ -32,10 +31,6 @@ _QUEUE, _ARRIVED, _NEXT_INDEX = (
 
 #: Gives the class whose `fetch(indices)` loads a batch of a map-style dataset, in whichever process.
 map_fetcher = Private("torch.utils.data._utils.fetch", "_MapDatasetFetcher", "dataloader").get
-
-
-def is_supported() -> bool:
-    return missing("dataloader") is None
 
 
 def makes_own_iterator(loader: Any) -> bool:
@@ -46,6 +41,11 @@ def makes_own_iterator(loader: Any) -> bool:
 def wrap_iterator_factory(wrap: Callable[..., None], around: Callable[..., Any]) -> None:
     """Wrap the method, of `(loader)`, that chooses between loading in this process and in workers."""
     wrap(DataLoader, _GET_ITERATOR, around)
+
+
+def wrap_pinning(wrap: Callable[..., None], around: Callable[..., Any]) -> None:
+    """Wrap the function that pins a batch, and that calls itself for each of the batch's parts."""
+    wrap(_PIN.owner(), _PIN.name, around)
 
 
 def follow_ready_batches(wrap: Callable[..., None]) -> Callable[[], Any]:
@@ -77,17 +77,20 @@ def forget_persistent_workers(loader: Any) -> None:
         loader._iterator = None
 
 
-def new_fetcher(loader: Any) -> Any:
-    """An object whose `fetch(index)` loads and collates a batch as this loader does."""
-    batched = loader.batch_sampler is not None
-    return map_fetcher()(loader.dataset, batched, loader.collate_fn, loader.drop_last)
+def default_collate_functions() -> list[Any]:
+    """Those to which `default_collate` hands each type. torch invites users to add their own."""
+    return list(_COLLATORS.get().values())
+
+
+def fetch(dataset: Any, collate_fn: Callable[..., Any], indices: list[Any]) -> Any:
+    """Load and collate a batch as a DataLoader does."""
+    return map_fetcher()(dataset, True, collate_fn, False).fetch(indices)
 
 
 def fetcher_of(iterator: Any) -> Any:
     """The fetcher of a single-process iterator over a map-style dataset, or None for any other iterator."""
     fetcher = getattr(iterator, "_dataset_fetcher", None)
-    known = all(hasattr(iterator, name) for name in ("_sampler_iter", "_index_sampler", "_base_seed"))
-    return fetcher if known and type(fetcher) is map_fetcher() else None
+    return fetcher if type(fetcher) is map_fetcher() else None
 
 
 def set_fetcher(iterator: Any, fetcher: Any) -> None:
@@ -95,8 +98,12 @@ def set_fetcher(iterator: Any, fetcher: Any) -> None:
 
 
 def sampler_of(iterator: Any) -> tuple[Any, Iterator[Any]]:
-    """The sampler that yields an index for each batch, and its running iterator."""
+    """The sampler that yields the indices of each batch, and its running iterator."""
     return iterator._index_sampler, iterator._sampler_iter
+
+
+def set_indices(iterator: Any, indices: Iterator[Any]) -> None:
+    iterator._sampler_iter = indices
 
 
 def base_seed(iterator: Any) -> int:
@@ -104,36 +111,28 @@ def base_seed(iterator: Any) -> int:
     return iterator._base_seed
 
 
-def pinning_setup(iterator: Any) -> Callable[[], None] | None:
-    """What another thread must call before it pins this iterator's memory. None if it must not pin."""
-    accelerator = getattr(torch, "accelerator", None)
-    if not getattr(iterator, "_pin_memory", False):
-        return None
-    if torch.cuda.is_available():
-        return functools.partial(torch.cuda.set_device, torch.cuda.current_device())
-    if accelerator is not None and hasattr(accelerator, "set_device_index"):
-        return functools.partial(accelerator.set_device_index, accelerator.current_device_index())
-    return None
+def pins_memory(iterator: Any) -> bool:
+    return iterator._pin_memory
 
 
-def become_worker(number: int, count: int, seed: int, dataset: Any) -> None:
-    """Make `get_worker_info()` answer in this process."""
-    info = _WORKER_INFO.get()(id=number, num_workers=count, seed=seed, dataset=dataset)
-    _WORKER_INFO.owner()._worker_info = info
+def start_workers(loader: Any) -> Any:
+    """An iterator for `next_batch`. Neither passes the hooks that count and time a job's own batches.
+
+    A worker's death raises only in `next_batch`. torch's signal handler would raise it anywhere in the loop.
+    """
+    iterator = loader._get_iterator()
+    _STOP_WATCHING.get()(id(iterator))
+    iterator._worker_pids_set = False
+    return iterator
 
 
-def split_storage(value: Any) -> tuple[torch.UntypedStorage, torch.dtype | None] | None:
-    """The bytes and the dtype of a storage, as pickling a tensor meets it. None for any other object."""
-    if type(value) is torch.UntypedStorage:
-        return value, None
-    if type(value) is torch.TypedStorage:
-        return value._untyped_storage, value.dtype
-    return None
+def next_batch(iterator: Any) -> Any:
+    return iterator._next_data()
 
 
-def join_storage(storage: torch.UntypedStorage, dtype: torch.dtype | None) -> Any:
-    """The inverse of `split_storage`. Unpickling a tensor expects a typed storage in either case."""
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype or torch.uint8, _internal=True)
+def forget_worker_info() -> None:
+    """Make `get_worker_info()` answer in this worker as it does in the training process."""
+    setattr(_WORKER_INFO.owner(), _WORKER_INFO.name, None)
 
 
 def loader_waits() -> list[tuple[type, str]]:

@@ -1,32 +1,16 @@
-"""Learns which indices a sampler will yield, without advancing it: a forked copy runs ahead instead."""
+"""Which samplers may be read ahead, and how to learn a sampler's next indices without advancing it."""
 
-import contextlib
-import mmap
-import multiprocessing
-import os
-import random
-import sys
-from collections.abc import Iterator
-from multiprocessing.connection import Connection
+import copy
+import inspect
 from typing import Any
 
 import torch
 from torch.utils import data
 
-from hyperacc.passes.dataloader import transport, workers
-from hyperacc.passes.dataloader.object_graph import ObjectGraph, is_array
+from hyperacc.passes.dataloader import known
 
-#: Seconds to wait for an index. A copy that calls a collective never answers.
-_TIMEOUT = 10.0
-#: Audit events at which the copy ends, before their effect.
-_OUTSIDE_EFFECTS = (
-    *("os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.system", "os.truncate"),
-    *("socket.connect", "socket.sendto", "sqlite3.connect", "subprocess.Popen"),
-)
-
-
-class PredictionError(Exception):
-    """The sampler cannot run in another process."""
+_SEQUENCES = (list, tuple, range)
+_DRAWN_AT_ONCE = (data.DistributedSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
 def index_sampler(loader: data.DataLoader) -> Any:
@@ -34,77 +18,38 @@ def index_sampler(loader: data.DataLoader) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
-def has_fixed_order(sampler: object) -> bool:
-    """True if the sampler's order is fixed at its first index, so that reading further changes nothing."""
-    if type(sampler) is data.BatchSampler:
-        return has_fixed_order(sampler.sampler)
-    if type(sampler) is data.RandomSampler:
-        return sampler.generator is None  # it draws from a given one until its end
-    drawn_at_once = (data.DistributedSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
-    return type(sampler) in (data.SequentialSampler, *drawn_at_once, list, tuple, range)
+def has_fixed_order(sampler: Any, trusting: bool = False, batched: bool = False) -> bool:
+    """True if the sampler's order is fixed at its first index, so that reading further changes nothing.
+
+    `trusting` is for workers that the user has asked for. It also admits torch's samplers with a generator
+    of their own, and a sampler of the user's whose `__iter__` returns its order instead of yielding it.
+    """
+    cls = type(sampler)
+    if cls is data.BatchSampler:
+        return has_fixed_order(sampler.sampler, trusting, batched=True)
+    if cls is data.RandomSampler:
+        return trusting or sampler.generator is None  # it draws from a given one until its end
+    if cls in (data.SequentialSampler, *_DRAWN_AT_ONCE, *_SEQUENCES):
+        return True
+    if not trusting or hasattr(cls, "__next__") or hasattr(cls, "state_dict"):
+        return False
+    method = getattr(cls, "__iter__", None)
+    if any(method is base.__iter__ for base in (data.RandomSampler, *_DRAWN_AT_ONCE)):
+        return True
+    # With workers, torch calls `__iter__` twice an epoch. A BatchSampler passes only one call on.
+    return batched and not inspect.isgeneratorfunction(method)
 
 
-def _is_shared_memory(value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
-        return value.is_cpu and value.layout is torch.strided and value.is_shared()
-    if is_array(value):
-        return value.flags.writeable and _is_shared_memory(value.base)
-    return isinstance(value, mmap.mmap | memoryview) or type(value).__module__.startswith("multiprocessing")
-
-
-def _end_before_outside_effects(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _OUTSIDE_EFFECTS or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
-        os._exit(0)
-
-
-def _isolate(kept: int) -> None:
-    """Keep the copy from doing a second time what the sampler does to files and connections."""
-    null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        if descriptor not in (kept, null):
-            os.dup2(null, descriptor)
-    sys.dont_write_bytecode = True
-    sys.addaudithook(_end_before_outside_effects)
-
-
-def _run_ahead(
-    sender: Connection, sampler: object, indices: Iterator[object], dataset: object, state: tuple[Any, ...]
-) -> None:
-    with contextlib.suppress(BaseException):
-        workers.prepare_process()
-        random.setstate(state)  # Python seeds it anew in a fork
-        _isolate(sender.fileno())
-        objects = [] if has_fixed_order(sampler) else ObjectGraph(sampler, excluding=dataset).objects
-        if not any(map(_is_shared_memory, objects)):  # through which the copy would advance the real sampler
-            for index in indices:
-                sender.send(transport.dumps(index))
-            sender.send(None)
-    os._exit(0)
-
-
-class IndexPredictor:
-    """It may be wrong, so the caller compares each index with the one that the real sampler yields."""
-
-    def __init__(self, sampler: object, indices: Iterator[object], dataset: object) -> None:
-        self._process, self._receiver = workers.start_process(
-            multiprocessing.get_context("fork"), _run_ahead, sampler, indices, dataset, random.getstate()
-        )
-        self._ended = False
-
-    def next(self) -> list[bytes] | None:
-        """The next index, as `transport.dumps` gives it, or None after the last."""
-        if self._ended:
-            return None
-        if not self._receiver.poll(_TIMEOUT):
-            raise PredictionError
-        try:
-            index = self._receiver.recv()
-        except EOFError:
-            raise PredictionError from None
-        self._ended = index is None
-        return index
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.join()
-        self._receiver.close()
+def copy_of(sampler: Any, dataset: object) -> Any:
+    """A sampler that shares no state with this one. Raises UnknownError unless all of it is listed."""
+    if isinstance(sampler, torch.Generator):
+        return torch.Generator(sampler.device).set_state(sampler.get_state())
+    is_value = sampler is None or type(sampler) in (bool, int, float, torch.Tensor, *_SEQUENCES)
+    if is_value or sampler is dataset or type(sampler).__module__ == "numpy":
+        return sampler  # the listed samplers only read these
+    known.require(known.SAMPLERS, sampler)
+    twin = copy.copy(sampler)
+    # Lightning leaves the constructor's arguments on a sampler, under names that begin with two underscores.
+    parts = {name: part for name, part in vars(sampler).items() if not name.startswith("__")}
+    vars(twin).update({name: copy_of(part, dataset) for name, part in parts.items()})
+    return twin
