@@ -67,18 +67,25 @@ def _ranks(found: Evidence) -> Iterator[str]:
 
 
 def _data(found: Evidence) -> Iterator[str]:
-    if (share := found.steps["shares"]["data"]) < 0.1:
-        return
-    tuner, cost = found.features["dataloader"], f"{share:.0%} of the step waits for data."
-    if found.busy > 0.85 * found.cpus:
-        yield f"{cost} Every CPU is busy, so dataloader=True or more dataloader_workers would not help."
-    elif not tuner.enabled or ASK_FOR_WORKERS in tuner.reason:
-        yield f"{cost} Set dataloader=True (HA_USE_DATALOADER=1) or dataloader_workers for torch's workers."
-    elif tuner.status == "applied" or "limited by" in tuner.reason:
+    if line := about_data(
+        found.steps["shares"]["data"], found.features["dataloader"], found.busy / max(1, found.cpus)
+    ):
+        yield line
+
+
+def about_data(share: float, tuner: Outcome, load: float) -> str | None:
+    """For the share of the step that waits for data. `load` is the share of the rank's CPUs that is busy."""
+    if share < 0.1:
+        return None
+    cost = f"{share:.0%} of the step waits for data."
+    if load > 0.85:
+        return f"{cost} Every CPU is busy, so dataloader=True or more dataloader_workers would not help."
+    if not tuner.enabled or ASK_FOR_WORKERS in tuner.reason:
+        return f"{cost} Set dataloader=True (HA_USE_DATALOADER=1) or dataloader_workers for torch's workers."
+    if tuner.status == "applied" or "limited by" in tuner.reason:
         above = f" above {workers}" if (workers := tuner.details.get("workers")) else ""
-        yield f"{cost} CPUs are idle meanwhile, so raise dataloader_workers{above}."
-    else:
-        yield f"{cost} No workers were added (dataloader: {tuner.reason})."
+        return f"{cost} CPUs are idle meanwhile, so raise dataloader_workers{above}."
+    return f"{cost} No workers were added (dataloader: {tuner.reason})."
 
 
 def _host(found: Evidence) -> Iterator[str]:

@@ -108,9 +108,11 @@ def test_tuning_loads_no_sample_and_runs_no_sampler():
 def test_asked_for_workers_keep_the_order(sampler):
     def job(tune):
         loader = tune(DataLoader(Numbers(), 6, sampler=sampler()))
-        return [batch[:, 0].tolist() for _ in range(2) for batch in loader]
+        other = tune(DataLoader(Numbers(), None, sampler=Listed()))
+        pairs = [pair for _ in range(2) for pair in zip(loader, other, strict=False)]
+        return [batch[..., 0].tolist() for pair in pairs for batch in pair]
 
-    assert_as_stock(job, lambda loader: asked(loader, dataloader_workers=2, strict=True))
+    assert_as_stock(job, lambda loader: asked(loader, dataloader_workers=1, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -118,7 +120,6 @@ def test_asked_for_workers_keep_the_order(sampler):
     [
         (lambda: {"sampler": FollowsTraining()}, "sampler"),
         (lambda: {"sampler": Resumable()}, "sampler"),
-        (lambda: {"batch_sampler": Listed()}, "sampler"),
         (lambda: {"dataset": Stream()}, "iterable"),
         (lambda: {"dataset": Numbers({"transform": [np.random.default_rng(0)]})}, "own random generator"),
         (lambda: {"dataset": Numbers(torch.Generator())}, "own random generator"),

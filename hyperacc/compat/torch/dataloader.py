@@ -1,13 +1,16 @@
 """The private names of torch's DataLoader that added workers need. Where one is missing, none is added."""
 
+import copy
+import functools
 import queue
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
-from hyperacc.compat import Private
+from hyperacc.compat import Private, missing
 
 _LOADER = "torch.utils.data.dataloader"
 _GET_ITERATOR = Private(_LOADER, "DataLoader._get_iterator", "dataloader").name
@@ -22,7 +25,8 @@ _WAITS = [
 for _name in ("_dataset_fetcher", "_sampler_iter", "_index_sampler", "_base_seed", "_pin_memory"):
     Private(_LOADER, f"_SingleProcessDataLoaderIter.{_name}", "dataloader")
 Private(_LOADER, "DataLoader._iterator", "dataloader")
-Private(_LOADER, "_MultiProcessingDataLoaderIter._worker_pids_set", "dataloader")
+for _name in ("_worker_pids_set", "_shutdown_workers"):
+    Private(_LOADER, f"_MultiProcessingDataLoaderIter.{_name}", "dataloader")
 _NEXT_DATA = Private(_LOADER, "_MultiProcessingDataLoaderIter._next_data", "device_prefetch", "dataloader")
 _QUEUE, _ARRIVED, _NEXT_INDEX = (
     Private(_LOADER, f"_MultiProcessingDataLoaderIter.{_name}", "device_prefetch")
@@ -31,6 +35,10 @@ _QUEUE, _ARRIVED, _NEXT_INDEX = (
 
 #: Gives the class whose `fetch(indices)` loads a batch of a map-style dataset, in whichever process.
 map_fetcher = Private("torch.utils.data._utils.fetch", "_MapDatasetFetcher", "dataloader").get
+
+
+def is_supported() -> bool:
+    return missing("dataloader") is None
 
 
 def makes_own_iterator(loader: Any) -> bool:
@@ -115,6 +123,18 @@ def pins_memory(iterator: Any) -> bool:
     return iterator._pin_memory
 
 
+def hand_to_workers(iterator: Any, loader: Any, count: int) -> None:
+    """Have torch's workers serve a single-process iterator, with its running sampler and from its seed.
+
+    They start at the first batch. Lightning makes its first iterator before the epoch's hooks have run.
+    """
+    twin, indices = copy.copy(loader), (index for index in iterator._sampler_iter)
+    vars(twin).update(num_workers=count, generator=torch.Generator().manual_seed(iterator._base_seed))
+    vars(twin)["sampler" if loader.batch_sampler is None else "batch_sampler"] = indices
+    workers = functools.cache(twin._get_iterator)
+    iterator._next_data = lambda: workers()._next_data()
+
+
 def start_workers(loader: Any) -> Any:
     """An iterator for `next_batch`. Neither passes the hooks that count and time a job's own batches.
 
@@ -128,6 +148,10 @@ def start_workers(loader: Any) -> Any:
 
 def next_batch(iterator: Any) -> Any:
     return iterator._next_data()
+
+
+def stop_workers(iterator: Any) -> None:
+    iterator._shutdown_workers()
 
 
 def forget_worker_info() -> None:

@@ -38,6 +38,8 @@ class Loader(Pass):
             return f"{type(target).__name__} is not a torch DataLoader"
         if worker_count.is_tuned(target):
             return "a loader built from a tuned one shares its workers' settings"
+        if not private.is_supported():
+            return "this version of torch has a DataLoader that we do not know"
         return None
 
     @property

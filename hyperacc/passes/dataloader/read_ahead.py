@@ -16,7 +16,6 @@ import os
 import threading
 import time
 import types
-import weakref
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -32,6 +31,7 @@ from hyperacc.passes.base import DETERMINISTIC, Job
 from hyperacc.passes.dataloader import budget, recipes, samplers
 from hyperacc.passes.dataloader.known import UnknownError
 from hyperacc.runtime import batches
+from hyperacc.runtime.weak import WeakIdSet
 
 DRAWS_DIFFER = "random augmentation, and later draws, may differ from stock"
 #: Ends each reason for which only auto adds no workers.
@@ -58,7 +58,7 @@ class ReadAhead:
     prefetch_factor: int
     job: Job
     outcome: Outcome
-    epochs: weakref.WeakSet[_Fetcher] = field(default_factory=weakref.WeakSet)
+    epochs: WeakIdSet[_Fetcher] = field(default_factory=WeakIdSet)
 
     def serve(self, iterator: Any) -> None:
         if private.fetcher_of(iterator):
@@ -254,5 +254,8 @@ class _Fetcher:
         except Exception as error:
             self._outcome.fault(f"workers stopped for an epoch ({summary(error)})")
             return None, None
-        self._workers = workers if self._requests else None
+        if self._requests:
+            self._workers = workers
+        else:
+            private.stop_workers(workers)  # their destructor would do so too, but would swallow a Ctrl-C
         return recipe, answer

@@ -18,7 +18,7 @@ def index_sampler(loader: data.DataLoader) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
-def has_fixed_order(sampler: Any, trusting: bool = False, batched: bool = False) -> bool:
+def has_fixed_order(sampler: Any, trusting: bool = False) -> bool:
     """True if the sampler's order is fixed at its first index, so that reading further changes nothing.
 
     `trusting` is for workers that the user has asked for. It also admits torch's samplers with a generator
@@ -26,7 +26,7 @@ def has_fixed_order(sampler: Any, trusting: bool = False, batched: bool = False)
     """
     cls = type(sampler)
     if cls is data.BatchSampler:
-        return has_fixed_order(sampler.sampler, trusting, batched=True)
+        return has_fixed_order(sampler.sampler, trusting)
     if cls is data.RandomSampler:
         return trusting or sampler.generator is None  # it draws from a given one until its end
     if cls in (data.SequentialSampler, *_DRAWN_AT_ONCE, *_SEQUENCES):
@@ -34,10 +34,8 @@ def has_fixed_order(sampler: Any, trusting: bool = False, batched: bool = False)
     if not trusting or hasattr(cls, "__next__") or hasattr(cls, "state_dict"):
         return False
     method = getattr(cls, "__iter__", None)
-    if any(method is base.__iter__ for base in (data.RandomSampler, *_DRAWN_AT_ONCE)):
-        return True
-    # With workers, torch calls `__iter__` twice an epoch. A BatchSampler passes only one call on.
-    return batched and not inspect.isgeneratorfunction(method)
+    is_torchs = any(method is base.__iter__ for base in (data.RandomSampler, *_DRAWN_AT_ONCE))
+    return is_torchs or not inspect.isgeneratorfunction(method)
 
 
 def copy_of(sampler: Any, dataset: object) -> Any:

@@ -86,15 +86,18 @@ def _iterate(original: Callable[[DataLoader], Any], loader: DataLoader) -> Any:
     if loader.persistent_workers and loader is tuning.tuned:
         tuning.tuned = None  # the cycle would keep a dropped loader's workers until the next collection
     # A script may have given this count to a loader of another dataset.
-    is_stocks = tuning.read_ahead or isinstance(loader.dataset, IterableDataset)
-    plain = count.stock if is_stocks else int(count)
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    starts_late = not (count.stock or is_stream or tuning.read_ahead or loader.persistent_workers)
+    plain = count.stock if is_stream or tuning.read_ahead or starts_late else int(count)
     before = {name: attributes[name] for name in ("num_workers", "timeout")}
     attributes.update(num_workers=plain, timeout=loader.timeout if plain else 0)
     try:
         iterator = original(loader)
     finally:
         attributes.update(before)
-    if tuning.read_ahead and loader.batch_sampler is not None:
+    if starts_late:
+        private.hand_to_workers(iterator, loader, int(count))
+    elif tuning.read_ahead and loader.batch_sampler is not None:
         tuning.read_ahead.serve(iterator)
     return iterator
 
