@@ -7,10 +7,10 @@ from hyperacc.ops.layers.bernoulli import targets as bernoulli
 from hyperacc.ops.layers.conv import targets as conv
 from hyperacc.ops.layers.matmul import gemm
 from hyperacc.ops.layers.matmul import targets as matmul
+from hyperacc.passes.model.padding import zero_rows
 
 
-@pytest.fixture(autouse=True)
-def everything_wins(monkeypatch):
+def serve_small_tensors(monkeypatch):
     """At the sizes of these tests, auto would otherwise keep most originals."""
     monkeypatch.setattr(timing, "time_share", lambda *_: 0.5)
     monkeypatch.setattr(gemm, "torch_is_at_its_best", lambda: False)
@@ -20,5 +20,11 @@ def everything_wins(monkeypatch):
         (batchnorm, "_MIN_VALUES"),
         (bernoulli, "_MIN_VALUES"),
         (flash, "MIN_SCORES"),
+        (zero_rows, "_LEAST_MULTIPLIES"),
     ]:
         monkeypatch.setattr(module, name, 1)
+
+
+@pytest.fixture(autouse=True)
+def everything_wins(monkeypatch):
+    serve_small_tensors(monkeypatch)

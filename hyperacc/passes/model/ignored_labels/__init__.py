@@ -152,7 +152,7 @@ class IgnoredLabels(Pass):
 
     def _bound_memory(self) -> None:
         """Computes the logits of which the job has kept so little that their values take less room."""
-        self._families = [f for f in self._families if not f.was_read and next(f.members(), None) is not None]
+        self._families = [f for f in self._families if not f.was_read and f.members()]
         excess = 0
         for family in reversed(self._families):
             excess += max(0, family.excess_bytes())

@@ -7,8 +7,7 @@ lazy logits again. Anything else computes the values first, and the tensor then 
 from __future__ import annotations
 
 import threading
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from hyperacc.compat.torch.distributed import is_fsdps
 from hyperacc.ops.transformer.linear_cross_entropy.projection import Term
 from hyperacc.passes.model.ignored_labels import recipes
 from hyperacc.passes.model.ignored_labels.recipes import Promise, Recipe, Source
+from hyperacc.runtime.weak import WeakIdSet
 
 aten = torch.ops.aten
 
@@ -64,13 +64,14 @@ class Family:
         self.is_watched = False
         #: The rows that the report has counted as skipped.
         self.skipped = 0
-        self._members: weakref.WeakValueDictionary[int, LazyLogits] = weakref.WeakValueDictionary()
+        self._members: WeakIdSet[LazyLogits] = WeakIdSet()
 
-    def members(self) -> Iterator[LazyLogits]:
-        return map(subclass.revived, list(self._members.values()))
+    def members(self) -> list[LazyLogits]:
+        return [*map(subclass.revived, self._members)]
 
     def add(self, lazy: LazyLogits) -> None:
-        lazy.family, self._members[id(lazy)] = self, lazy
+        lazy.family = self
+        self._members.add(lazy)
 
     def absorb(self, other: Family) -> bool:
         """Joins two, as for the sum of a layer and its adapter. Refuses if a loss already refers to one."""

@@ -1,0 +1,137 @@
+"""Draws a whole training job from a seed, runs it, and records all that its script can observe."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from hyperacc.options import FEATURES
+from tests.generative.habits import HABITS, LOSSES
+from tests.generative.layers import SETTINGS
+from tests.generative.models import BATCHES, CLASSES, MODELS, draw_model
+
+STEPS = 4
+#: Where a gradient is almost zero, a small `eps` would turn its rounding error into a full step.
+OPTIMIZERS = {
+    "sgd": lambda weights: torch.optim.SGD(weights, 0.02, 0.9),
+    "adamw": lambda weights: torch.optim.AdamW(weights, 1e-3, eps=0.05),
+}
+#: `dropout` is left out, because it draws other masks on purpose.
+SWITCHES = [
+    feature.name
+    for feature in FEATURES
+    if feature.package in ("ops.transformer", "ops.layers", "passes.model", "passes")
+    and feature.name not in ("dropout", "compile", "dataloader")
+]
+
+
+@dataclass
+class Job:
+    model: tuple
+    batches: str
+    #: None for the model's own.
+    loss: str | None
+    optimizer: str
+    accumulation: int
+    autocast: bool
+    #: Each has its moment, its name, the steps in which it acts, and the number of its layer.
+    habits: list
+    options: dict
+
+
+def draw_job(seed, compiles=False):
+    draw = random.Random(seed)
+    model, batches = draw_model(draw)
+    habits = []
+    for moment in draw.choices(list(HABITS), (5, 4, 1, 2), k=draw.randint(0, 6)):
+        first = draw.randrange(STEPS)
+        steps = [first] if moment == "before forward" or draw.random() < 0.5 else [*range(first, STEPS)]
+        habits.append((moment, draw.choice(list(HABITS[moment])), steps, draw.randrange(100)))
+    options = {name: draw.random() < 0.5 for name in draw.sample(SWITCHES, draw.choice([0, 0, 2, 5]))}
+    if compiles:
+        options |= {"compile": True, "compile_backend": draw.choice(["eager", "aot_eager"])}
+    loss = None if model[0] == "transformers" and draw.random() < 0.5 else draw.choice(list(LOSSES))
+    optimizer, accumulation = draw.choice(list(OPTIMIZERS)), draw.choice([1, 1, 1, 2])
+    return Job(model, batches, loss, optimizer, accumulation, draw.random() < 0.2, habits, options)
+
+
+def tensors_in(value):
+    if isinstance(value, tuple | list):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if value is None or isinstance(value, torch.Tensor) else []
+
+
+class Run:
+    """One run of a job. `seen` has a label and a value for all that it has observed."""
+
+    def __init__(self, job, optimize):
+        torch.manual_seed(0)
+        SETTINGS["mixing"] = 0.0
+        self.job, self.step = job, 0
+        self.model = optimize(MODELS[job.model[0]](*job.model[1:]))
+        self.optimizer = optimize(OPTIMIZERS[job.optimizer](self.model.parameters()))
+        self.loader = optimize(
+            DataLoader([*map(BATCHES[job.batches], range(STEPS * job.accumulation))], None)
+        )
+        self.layers = list(self.model.modules())[1:]
+        self.head = [m for m in self.layers if isinstance(m, nn.Linear) and m.out_features == CLASSES][-1]
+        self.seen, self.kept, self.handles, self.after_backward, self.bank = [], [], [], [], None
+
+    def see(self, label, value):
+        for tensor in tensors_in(value):
+            facts = None if tensor is None else (tensor.dtype, tensor.shape, strides_of(tensor))
+            self.seen.append((f"step {self.step}: {label}", facts, facts and tensor.detach().clone()))
+
+    def keep(self, label, value):
+        """It is read only when training has ended."""
+        self.kept.append((f"{label} of step {self.step}", value))
+
+    def act(self, moment):
+        for when, name, steps, layer in self.job.habits:
+            if when == moment and self.step in steps:
+                HABITS[when][name](self, self.layers[layer % len(self.layers)])
+
+    def train(self):
+        try:
+            batches = iter(self.loader)
+            for self.step in range(STEPS):
+                self.one_step(batches)
+        except RuntimeError as error:  # such as an impossible view, or a write to something that was saved
+            self.seen.append((f"step {self.step}: an error", (type(error), str(error)[:40]), None))
+            return self.seen
+        for label, value in self.kept:
+            self.see(label, value)
+        for name, tensor in self.model.state_dict().items():
+            self.see(name, tensor)
+        versions = [weight._version for weight in self.model.parameters()]
+        self.seen.append(("classes and versions", ([*map(type, self.model.modules())], versions), None))
+        return self.seen
+
+    def one_step(self, batches):
+        for _ in range(self.job.accumulation):
+            self.batch = next(batches)
+            self.act("before forward")
+            with torch.autocast("cpu", enabled=self.job.autocast):
+                self.output = self.model(**self.batch)
+                loss_of = LOSSES.get(self.job.loss)
+                self.loss = loss_of(self.output.logits, self.batch["labels"]) if loss_of else self.output.loss
+            self.act("after forward")
+            (self.loss / self.job.accumulation).backward()
+            self.see("the loss", self.loss)
+            while self.after_backward:
+                self.after_backward.pop()()
+        for name, weight in self.model.named_parameters():
+            self.see(f"the gradient of {name}", weight.grad)
+        self.act("after backward")
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.act("after the update")
+        self.see("buffers", [*self.model.buffers()])
+        self.see("the random state", torch.get_rng_state())
+
+
+def strides_of(tensor):
+    """An axis of one entry has no stride that matters."""
+    return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]

@@ -1,0 +1,37 @@
+"""Compares new random jobs with stock for a while, and prints each that differs."""
+
+import argparse
+import itertools
+import sys
+import time
+import traceback
+
+import pytest
+import torch
+
+from tests.generative.jobs import draw_job
+from tests.generative.test_random_jobs import difference
+from tests.invisible.conftest import serve_small_tensors
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--minutes", type=float, default=15)
+parser.add_argument("--seed", type=int, default=1000, help="of the first job")
+parser.add_argument("--compile-every", type=int, default=50, metavar="N", help="compile every Nth job")
+arguments = parser.parse_args()
+
+serve_small_tensors(pytest.MonkeyPatch())
+torch.set_num_threads(1)
+end, failures = time.monotonic() + 60 * arguments.minutes, 0
+for seed in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count(arguments.seed)):
+    job = draw_job(seed, compiles=(seed + 1) % arguments.compile_every == 0)
+    if "compile" in job.options:
+        torch.compiler.reset()
+    try:
+        found = difference(job)
+    except Exception:
+        found = traceback.format_exc()
+    if found:
+        failures += 1
+        print(f"seed {seed}: {found}\n{job}", flush=True)
+print(f"{failures} of the jobs with seeds {arguments.seed} to {seed} differ")
+sys.exit(failures > 0)

@@ -1,0 +1,66 @@
+"""A random model, batch, script and set of features give all that stock gives.
+
+A failure names its seed. `python -m tests.generative.soak` draws new jobs for as long as you like.
+"""
+
+import collections
+
+import pytest
+
+import hyperacc
+from hyperacc import compat, outcomes
+from tests.generative.jobs import Run, draw_job
+from tests.helpers import needs
+
+#: Relative to a tensor's largest value.
+TOLERANCE, TOLERANCE_UNDER_AUTOCAST = 1e-3, 0.25
+
+
+def difference(job):
+    """The first thing that the job observes differently with hyperacc, or None."""
+    hyperacc.undo(), outcomes.begin()
+    expected = Run(job, lambda target: target).train()
+    settings = {"log_level": "ERROR", "malloc": False, "thp": False, "step_times": False} | job.options
+    actual = Run(job, lambda target: hyperacc.optimize(target, **settings)).train()
+    tolerance = TOLERANCE_UNDER_AUTOCAST if job.autocast else TOLERANCE
+    # A gradient that is zero in exact arithmetic holds only the rounding errors of the others.
+    grads = [want for label, _, want in expected if "gradient of" in label and want is not None]
+    least = 0.02 * max((largest(grad) for grad in grads), default=0.0)
+    for (label, facts, got), (expected_label, expected_facts, want) in zip(actual, expected, strict=False):
+        if (label, facts) != (expected_label, expected_facts):
+            return f"{label} is {facts}, but stock has {expected_label} as {expected_facts}"
+        if want is None or got.equal(want):
+            continue
+        gap = largest((got.double() - want.double()).masked_fill(got.isnan() & want.isnan(), 0))
+        if not want.is_floating_point() or not gap <= tolerance * max(largest(want.nan_to_num()), least):
+            return f"{label} differs by {gap:.3g}, where values reach {largest(want):.3g}"
+    return None if len(actual) == len(expected) else "one run observed more than the other"
+
+
+def largest(tensor):
+    return float(tensor.abs().max()) if tensor.numel() else 0.0
+
+
+def check(seeds, compiles=False):
+    """Returns how often each feature acted."""
+    calls = collections.Counter()
+    for seed in seeds:
+        job = draw_job(seed, compiles)
+        found = difference(job)
+        assert found is None, f"seed {seed}: {found}\n{job}"
+        calls.update({name: outcome.calls for name, outcome in hyperacc.report().features.items()})
+    return calls
+
+
+@pytest.mark.parametrize("first", [0, 50])
+def test_random_jobs_observe_what_stock_does(first):
+    calls = check(range(first, first + 50))
+    served = "matmul conv batchnorm attention bernoulli rmsnorm rope gated_mlp fast_gelu cross_entropy"
+    for name in f"{served} channels_last padding ignored_labels optimizer".split():
+        assert calls[name] or compat.missing(name), name
+
+
+@pytest.mark.slow
+@needs("torch", "2.10")
+def test_random_compiled_jobs_observe_what_stock_does(fresh_compiler):
+    assert check(range(6), compiles=True)["compile"]
