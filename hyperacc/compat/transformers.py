@@ -7,43 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hyperacc.compat import Private
-from hyperacc.runtime.edits import Edits
 
 #: Writes a checkpoint and deletes older ones.
 SAVE_CHECKPOINT = Private("transformers.trainer", "Trainer._save_checkpoint")
-_RUN_FOLDER = Private("transformers.trainer", "Trainer._get_output_dir")
-_ROTATE = Private("transformers.trainer", "Trainer._rotate_checkpoints", until="5.0").name
 _CHECKPOINT = Private("transformers.modeling_utils", "PreTrainedModel._gradient_checkpointing_func").name
 #: Its hooks only collect what a model returns besides its output.
 OUTPUT_HOOKS = "transformers.utils.output_capturing"
-
-
-def _rotation() -> tuple[Any, str] | None:
-    """What deletes older checkpoints: a function, or in earlier releases a method."""
-    module = sys.modules["transformers.trainer"]
-    places = (module, "rotate_checkpoints"), (module.Trainer, _ROTATE)
-    return next((place for place in places if hasattr(*place)), None)
-
-
-def can_redirect_checkpoints() -> bool:
-    return SAVE_CHECKPOINT.exists and _RUN_FOLDER.exists and _rotation() is not None
-
-
-def run_folder(trainer: Any, trial: Any) -> str:
-    return _RUN_FOLDER.of(trainer)(trial=trial)
-
-
-@contextlib.contextmanager
-def saving_into(trainer: Any, folder: str, around_rotation: Callable[..., None]) -> Iterator[None]:
-    """Within, the Trainer takes `folder` for its run's."""
-    edits = Edits()
-    edits.wrap(trainer, _RUN_FOLDER.name, lambda *args, **kwargs: folder)
-    if rotation := _rotation():
-        edits.wrap(*rotation, around_rotation)
-    try:
-        yield
-    finally:
-        edits.undo()
 
 
 def checkpoints_itself(layer: Any, owner: type, method: str) -> bool:

@@ -31,16 +31,14 @@ class Model(nn.Linear):
 
 def interrupt():
     from hyperacc.compat.torch import serialization
-    from hyperacc.passes.host.async_checkpoint.staging import Staging
 
-    saves, publish, write = [], Staging.publish, serialization.write
+    writes, write = [], serialization.write
 
     def cut_short(records, file):
-        if len(saves) == 2 and "full" in ending:
-            with open("/dev/full", "wb", buffering=0) as full:
-                full.write(b".")
-        elif len(saves) == 2:
-            saves.append("signalled")
+        writes.append(file)
+        if "ranks" in ending:
+            time.sleep(0.3)  # so that the other rank would find no file if it did not wait
+        elif len(writes) == 2:
             write(records[:2], file)
             os.kill(os.getpid(), getattr(signal, ending[0]))
             time.sleep(0.3)
@@ -48,36 +46,11 @@ def interrupt():
                 file.seek(0), file.truncate()
         write(records, file)
 
-    Staging.publish, serialization.write = lambda self: saves.append(self) or publish(self), cut_short
+    serialization.write = cut_short
 
 
-def accelerate():
-    from accelerate import Accelerator
-    from accelerate.utils import ProjectConfiguration
-
-    from hyperacc.passes.host.async_checkpoint import peers
-
-    peers._GRACE = 2
-    project = ProjectConfiguration("out", automatic_checkpoint_naming=True, total_limit=1)
-    accelerator = hyperacc.HyperAccPlugin(**OPTIONS).attach(Accelerator(cpu=True, project_config=project))
-    model, optimizer = accelerator.prepare(model := Model(), torch.optim.AdamW(model.parameters()))
-    if Path("out").exists() and "ranks" not in ending:
-        accelerator.load_state()
-        project.iteration = 1 + int(max(os.listdir("out/checkpoints"))[-1])
-    for batch in DATA[accelerator.save_iteration : 2 if "full" in ending else 3]:
-        optimizer.zero_grad()
-        accelerator.backward(model(batch)["loss"])
-        optimizer.step()
-        accelerator.save_state()
-    if "ranks" in ending:
-        accelerator.load_state()
-        project.automatic_checkpoint_naming = False
-        if accelerator.is_main_process:
-            accelerator.save_state("alone")
-        accelerator.wait_for_everyone()
-        accelerator.load_state("alone")
-        accelerator.end_training()
-    return accelerator.unwrap_model(model)
+def slowly(function):
+    return lambda *args: time.sleep(0.5) or function(*args)
 
 
 def lightning():
@@ -89,16 +62,19 @@ def lightning():
             self.model = Model()
 
         def training_step(self, _):
+            self.log("rank", self.global_rank)
             return self.model(DATA[self.global_step])
 
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
 
-    saver = pl.callbacks.ModelCheckpoint("out", "{step}", every_n_train_steps=1)
+    name = "{step}-{rank:.0f}" if "ranks" in ending else "{step}"  # each rank makes another name of it
+    saver = pl.callbacks.ModelCheckpoint("out", name, every_n_train_steps=1)
     callbacks, devices = [hyperacc.HyperAccCallback(**OPTIONS), saver], 2 if "ranks" in ending else 1
     last = None if "ranks" in ending else max(Path().glob("out/*.ckpt"), default=None)
     trainer = pl.Trainer(max_steps=3, callbacks=callbacks, logger=False, accelerator="cpu", devices=devices)
     trainer.fit(module := Module(), range(9), ckpt_path=last)
+    assert torch.load(max(Path().glob("out/*.ckpt")))["global_step"] == 3
     return module.model
 
 
@@ -110,12 +86,15 @@ def trainer():
         "out", max_steps=3, save_steps=1, save_total_limit=1, use_cpu=True, per_device_train_batch_size=1
     )
     resumes = "ranks" not in ending and any(Path().glob("out/checkpoint-*"))
+    if "ranks" in ending:  # rank 0 defers a save only if it is the last to finish its part
+        transformers.TrainerState.save_to_json = slowly(transformers.TrainerState.save_to_json)
     job = transformers.Trainer(model := Model(), settings, train_dataset=[{"x": x} for x in DATA])
     job.train(resume_from_checkpoint=resumes)
+    torch.load("out/checkpoint-3/optimizer.pt")
     return model
 
 
-if set(ending) - {"stock", "ranks"}:
+if set(ending) - {"stock"}:
     interrupt()
 weight = globals()[framework]().weight
 print("weights", weight.double().sum().item(), hyperacc.report().features["async_checkpoint"].calls)

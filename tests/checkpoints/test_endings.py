@@ -1,6 +1,7 @@
-"""Real processes that end while a checkpoint is being written, and two ranks that write one together."""
+"""Real processes that end while a checkpoint is being written, and jobs of two ranks."""
 
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -11,8 +12,8 @@ import torch
 from tests.helpers import ROOT, run, slow
 
 JOB = ROOT / "tests/checkpoints/job.py"
-NAMES = {"accelerate": "checkpoints/checkpoint_{}", "lightning": "step={}.ckpt", "trainer": "checkpoint-{}"}
-frameworks = pytest.mark.parametrize("framework", ["accelerate", slow("lightning"), slow("trainer")])
+NAMES = {"lightning": "step={}.ckpt", "trainer": "checkpoint-{}"}
+frameworks = pytest.mark.parametrize("framework", ["lightning", slow("trainer")])
 
 
 def job(*arguments):
@@ -25,7 +26,7 @@ def checkpoints():
 
 
 def after(step, framework):
-    return [NAMES[framework].format(step - (framework == "accelerate"))]
+    return [NAMES[framework].format(step)]
 
 
 def weights_after_three_steps():
@@ -42,7 +43,7 @@ def weights_after_three_steps():
 @frameworks
 def test_a_killed_job_resumes_from_the_checkpoint_before(framework):
     assert job(framework, "SIGKILL").returncode == -signal.SIGKILL
-    assert checkpoints() == after(1, framework) and list(Path("out").glob(".hyperacc-partial/*/*"))
+    assert checkpoints() == after(1, framework) and list(Path("out").glob(".hyperacc-partial-*"))
     resumed = job(framework)
     weights, saves = resumed.stdout.split("weights ")[1].split()
     kept = after(1, framework) if framework == "lightning" else []  # it never deletes what it resumed from
@@ -55,7 +56,7 @@ def test_a_killed_job_resumes_from_the_checkpoint_before(framework):
         assert float(weights) == pytest.approx(weights_after_three_steps(), abs=1e-7)
 
 
-@frameworks
+@pytest.mark.parametrize("framework", [slow("lightning"), "trainer"])
 def test_sigterm_waits_for_the_write(framework):
     done = job(framework, "SIGTERM")
     assert done.returncode == -signal.SIGTERM or framework == "lightning", done.stderr
@@ -63,17 +64,13 @@ def test_sigterm_waits_for_the_write(framework):
     assert checkpoints() in (after(2, framework), after(3, framework))
 
 
-def test_a_last_write_that_fails_changes_the_exit_status():
-    done = job("accelerate", "full")
-    assert done.returncode == 1 and "No space left on device" in done.stderr
-    assert checkpoints() == after(1, "accelerate")
-
-
 @frameworks
 def test_two_ranks(framework):
     launcher = "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
     done = run(*launcher, JOB, framework, "ranks", env={"GLOO_SOCKET_IFNAME": "lo"})
-    assert done.stdout.count("weights") == 2 and checkpoints() == after(3, framework)
-    assert not list(Path().rglob(".hyperacc*"))
-    if framework != "lightning":
-        assert len(list(Path("out").rglob("r*_state*_[01].p*"))) == 2
+    saves = sorted(re.findall(r"weights \S+ (\d)", done.stdout))
+    assert saves == ["0", "3"] and not list(Path().rglob(".hyperacc*"))
+    if framework == "lightning":
+        assert checkpoints() == ["step=3-rank=0.ckpt"]
+    else:
+        assert checkpoints() == ["checkpoint-3"] and len(list(Path("out").rglob("rng_state_[01].pth"))) == 2

@@ -1,33 +1,34 @@
 """Checkpoints that are written in the background, against those of stock."""
 
 import errno
+import fcntl
 import os
 import shutil
 import signal
 import threading
+import time
 import types
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 import transformers
 from accelerate import Accelerator
-from accelerate.utils import ProjectConfiguration
 from hypothesis import given
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import Checkpoint, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
+from transformers.trainer_utils import get_last_checkpoint
 
 import hyperacc
 from hyperacc.compat.torch import serialization
 from hyperacc.hardware import limits
-from hyperacc.passes.host.async_checkpoint import snapshot
-from hyperacc.passes.host.async_checkpoint.staging import Staging
+from hyperacc.passes.host.async_checkpoint import hooks, snapshot
 from tests import lightning_job
-from tests.helpers import Mixed, feature, images, tiny_llama
+from tests.helpers import feature, tiny_llama
 
-ASYNC = {"all": False, "async_checkpoint": True, "strict": True}
+ASYNC = {"all": False, "async_checkpoint": True}
 
 
 def contents(folder):
@@ -39,23 +40,31 @@ def contents(folder):
 @pytest.fixture
 def held(monkeypatch):
     """No write begins until the event is set. `order` has each write's start and end."""
-    gate, publish = threading.Event(), Staging.publish
+    gate, write = threading.Event(), serialization.write
     gate.order = []
 
-    def gated(staging):
+    def gated(records, file):
         gate.order.append("start")
         assert gate.wait(60)
-        publish(staging)
+        write(records, file)
         gate.order.append("end")
 
-    monkeypatch.setattr(Staging, "publish", gated)
+    monkeypatch.setattr(serialization, "write", gated)
     yield gate
     gate.set()
 
 
+@pytest.fixture
+def slow_disk(monkeypatch):
+    """Code that does not wait for a write runs before its end."""
+    write = serialization.write
+    monkeypatch.setattr(serialization, "write", lambda *args: time.sleep(0.05) or write(*args))
+
+
 def fill_disk(monkeypatch):
-    def write(records, file, real=serialization.write):
-        real(records, "/dev/full")
+    def write(records, file):
+        with open("/dev/full", "wb", buffering=0) as full:
+            full.write(b".")
 
     monkeypatch.setattr(serialization, "write", write)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=0))
@@ -74,38 +83,57 @@ tensors = st.builds(
 @given(st.dictionaries(st.text(max_size=3), st.one_of(tensors, st.integers(), st.lists(st.text()))))
 def test_a_snapshot_writes_the_bytes_that_torch_would_have(state):
     torch.save(state, "state.pt")
-    expected, write = Path("state.pt").read_bytes(), snapshot.of_torch_save(state, Path("state.pt"))
+    expected, write = Path("state.pt").read_bytes(), snapshot.of_torch_save(state)
     for value in state.values():
         if isinstance(value, torch.Tensor):
             value.zero_()
         elif isinstance(value, list):
             value.append(None)
-    write()
+    write(Path("state.pt"))
     assert Path("state.pt").read_bytes() == expected
 
 
 # Lightning
 
 
-def fit(*callbacks, folder="out", plugins=None, **saving):
-    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=2, **saving)
-    trainer = lightning_job.trainer(*callbacks, saver, enable_checkpointing=True, plugins=plugins)
-    trainer.fit(lightning_job.Module(), lightning_job.loader(), lightning_job.loader())
+def fit(
+    *callbacks, module=lightning_job.Module, saver=ModelCheckpoint, settings=None, name="{step}", **saving
+):
+    saver = saver("out", name, every_n_train_steps=2, **saving)
+    trainer = lightning_job.trainer(saver, *callbacks, enable_checkpointing=True, **settings or {})
+    trainer.fit(module(), lightning_job.loader(), lightning_job.loader())
     return trainer
+
+
+def acting_at(step, action):
+    """A module that acts within that training step, which does not wait for a write."""
+
+    class Acting(lightning_job.Module):
+        def training_step(self, batch):
+            if self.global_step == step:
+                action()
+            return super().training_step(batch)
+
+    return Acting
 
 
 @pytest.mark.parametrize(
     "saving",
-    [{"save_top_k": -1}, {"save_last": True}, {"save_last": "link"}, {"monitor": "loss", "save_top_k": 2}],
+    [
+        {"save_top_k": -1, "name": "same"},
+        {"save_last": True},
+        {"save_last": "link"},
+        {"monitor": "loss", "save_top_k": 2},
+    ],
     ids=str,
 )
-def test_lightning_leaves_the_files_that_stock_does(saving):
+def test_lightning_leaves_the_files_that_stock_does(saving, slow_disk):
     fit(**saving)
-    expected, before = contents("out"), (os.stat, torch.save, signal.getsignal(signal.SIGTERM))
+    expected, before = contents("out"), signal.getsignal(signal.SIGTERM)
     shutil.rmtree("out")
     trainer = fit(hyperacc.HyperAccCallback(**ASYNC), **saving)
-    assert contents("out") == expected and feature("async_checkpoint")["calls"] >= 3
-    assert (os.stat, torch.save, signal.getsignal(signal.SIGTERM)) == before
+    assert contents("out") == expected and signal.getsignal(signal.SIGTERM) == before
+    assert (feature("async_checkpoint")["calls"] >= 3) == (saving != {"save_last": "link"})
     trainer.test(dataloaders=lightning_job.loader(), ckpt_path="best", verbose=False)
 
 
@@ -120,19 +148,91 @@ def test_a_link_is_replaced_and_the_checkpoint_behind_it_stays():
 
 
 def test_lightning_trains_on_during_a_write_and_has_one_in_flight(held):
-    def batch_ends(trainer, *_):
-        if trainer.global_step == 3:  # both files of step 2 are still to be written
-            assert "end" not in held.order
-            held.set()
+    def release():  # both files of step 2 are still to be written
+        assert "end" not in held.order
+        held.set()
 
-    fit(hyperacc.HyperAccCallback(**ASYNC), LambdaCallback(on_train_batch_end=batch_ends), save_last=True)
+    fit(hyperacc.HyperAccCallback(**ASYNC), module=acting_at(3, release), save_last=True)
     assert held.order == ["start", "end"] * 8
+
+
+def keep_a_copy(*_):
+    for file in Path().glob("out/*.ckpt"):
+        Path("copies").mkdir(exist_ok=True)
+        shutil.copy(file, f"copies/{len(os.listdir('copies'))}-{file.name}")
+
+
+class CopyingModule(lightning_job.Module):
+    on_train_batch_start = keep_a_copy
+
+
+class CopyingSaver(ModelCheckpoint):
+    def _save_checkpoint(self, *args):
+        keep_a_copy(super()._save_checkpoint(*args))
+
+
+class CopyingLogger(CSVLogger):
+    after_save_checkpoint = keep_a_copy
+
+
+class CopyingIO(TorchCheckpointIO):
+    def save_checkpoint(self, *args, **kwargs):
+        keep_a_copy(super().save_checkpoint(*args, **kwargs))
+
+
+class LaterCallback(Checkpoint):
+    on_train_batch_end = keep_a_copy
+
+
+class SavesByHand(lightning_job.Module):
+    def on_train_epoch_end(self):
+        keep_a_copy(self.trainer.save_checkpoint("out/own.ckpt"))
+
+
+@pytest.mark.parametrize(
+    ("job", "reason"),
+    [
+        (
+            lambda *ours: fit(*ours, LambdaCallback(on_train_batch_start=keep_a_copy)),
+            "LambdaCallback.on_train",
+        ),
+        (lambda *ours: fit(*ours, module=CopyingModule), "CopyingModule.on_train_batch_start waited"),
+        (lambda *ours: fit(*ours, saver=CopyingSaver), "because CopyingSaver may use"),
+        (lambda *ours: fit(*ours, settings={"logger": CopyingLogger("logs")}), "because CopyingLogger.after"),
+        (lambda *ours: fit(*ours, settings={"plugins": [CopyingIO()]}), "because CopyingIO writes it"),
+        (lambda *ours: fit(*ours, LaterCallback()), "because LaterCallback.on_train_batch_end may use"),
+        (lambda *ours: fit(*ours, module=SavesByHand), "because the code that called save_checkpoint"),
+    ],
+    ids=["callback", "module", "saver", "logger", "io", "later callback", "by hand"],
+)
+def test_the_users_code_in_lightning_finds_what_stock_would_show_it(job, reason, slow_disk):
+    job()
+    expected = contents("copies")
+    shutil.rmtree("copies"), shutil.rmtree("out")
+    job(hyperacc.HyperAccCallback(**ASYNC))
+    assert contents("copies") == expected and reason in feature("async_checkpoint")["reason"]
+
+
+@pytest.mark.parametrize(("log_model", "name"), [(False, None), ("all", "WandbLogger.after_save_checkpoint")])
+def test_a_frameworks_logger_is_in_the_way_only_if_it_uploads(log_model, name):
+    logger = object.__new__(WandbLogger)  # its constructor needs wandb
+    logger._log_model = log_model
+    assert hooks.foreign([CSVLogger("logs"), logger], "after_save_checkpoint") == name
+
+
+def test_a_killed_jobs_file_is_cleared_and_a_live_ones_stays():
+    Path("out").mkdir()
+    for name in ("killed", "live"):
+        Path(f"out/.hyperacc-partial-{name}").write_text("half")
+    with Path("out/.hyperacc-partial-live").open() as live:
+        fcntl.flock(live, fcntl.LOCK_EX)
+        fit(hyperacc.HyperAccCallback(**ASYNC))
+    assert sorted(os.listdir("out")) == [".hyperacc-partial-live", "step=8.ckpt"]
 
 
 def test_a_full_disk_raises_in_lightning_s_loop_and_keeps_the_last_checkpoint(monkeypatch):
     def batch_ends(trainer, *_):
         if trainer.global_step == 3:
-            assert os.listdir("out") == ["step=2.ckpt"]
             fill_disk(monkeypatch)
 
     with pytest.raises(hyperacc.CheckpointError, match=r"step=4.ckpt: No space left") as raised:
@@ -141,129 +241,133 @@ def test_a_full_disk_raises_in_lightning_s_loop_and_keeps_the_last_checkpoint(mo
     assert torch.load("out/step=2.ckpt")["global_step"] == 2
 
 
-def test_another_plugin_and_a_host_without_memory_write_in_the_loop(monkeypatch, log):
-    class Own(TorchCheckpointIO):
-        pass
-
-    callback = hyperacc.HyperAccCallback(**ASYNC | {"strict": False})
-    fit(callback, plugins=[Own()])
-    assert feature("async_checkpoint")["reason"] == "written in the loop, because Own writes it"
-    assert "async_checkpoint is on but idle" in log[-1]
+def test_a_host_without_memory_writes_in_the_loop(monkeypatch, log):
     monkeypatch.setattr(limits, "memory", lambda: (2**30, 10))
-    fit(callback, folder="small")
+    fit(hyperacc.HyperAccCallback(**ASYNC))
     assert "no memory for a copy" in feature("async_checkpoint")["reason"]
-    assert not feature("async_checkpoint")["calls"] and torch.load("small/step=8.ckpt")["global_step"] == 8
+    assert not feature("async_checkpoint")["calls"] and torch.load("out/step=8.ckpt")["global_step"] == 8
+    assert "async_checkpoint is on but idle" in log[-1]
 
 
 # Accelerate
 
 
-def prepared(options=ASYNC, **project):
-    torch.manual_seed(0)
-    accelerator, model = Accelerator(cpu=True, project_config=ProjectConfiguration(**project)), Mixed()
-    hyperacc.HyperAccPlugin(**options).attach(accelerator)
-    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
-
-    def step():
-        model(images()[0]).sum().backward()
-        optimizer.step()
-
-    step()
-    return accelerator, step
-
-
-@pytest.mark.parametrize("safe", [True, False])
-@pytest.mark.parametrize("project", [{}, {"automatic_checkpoint_naming": True, "total_limit": 2}], ids=str)
-def test_accelerate_leaves_the_files_that_stock_does(project, safe):
-    found = []
-    for options in ({"all": False}, ASYNC):
-        accelerator, step = prepared(options, project_dir="out", **project)
-        Path("out/same").mkdir(parents=True)
-        Path("out/same/notes.txt").write_text("the user's")
-        places = [(accelerator.save_state("out/same", safe), step())[0] for _ in range(4)]
-        hyperacc.undo()
-        found.append((places, contents("out"), sorted(os.listdir("out"))))
-        shutil.rmtree("out")
-    assert found[0] == found[1] and feature("async_checkpoint")["calls"] == 4
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda _: os.path.exists("out/new/optimizer.bin"),
-        lambda _: os.listdir("out"),
-        lambda _: Path("out/new/extra.json").write_text("{}"),
-        lambda _: torch.save({}, "out/new/extra.pt") is None,
-        lambda _: safetensors.torch.load_file("out/new/model.safetensors"),
-        lambda _: shutil.rmtree("out/old") is None,
-        lambda _: os.system("test -e out/new/optimizer.bin") == 0,
-        lambda accelerator: accelerator.load_state("out/new") is None,
-        lambda accelerator: accelerator.save_state("out/next"),
-        lambda accelerator: accelerator.end_training() is None,
-    ],
-)
-def test_whatever_uses_the_checkpoint_waits_for_it(use, held):
-    accelerator, step = prepared()
-    Path("out/old").mkdir(parents=True)
-    accelerator.save_state("out/new")
-    step()
-    Path("out/log.txt").write_text("this does not wait")
-    assert "end" not in held.order
-    threading.Timer(0.05, held.set).start()
-    assert use(accelerator) and "end" in held.order
-
-
-def test_a_hook_can_use_what_it_has_just_saved():
-    def hook(models, weights, folder):
-        torch.save(torch.ones(3), f"{folder}/new.pt")
-        os.rename(f"{folder}/new.pt", f"{folder}/own.pt")
-
-    accelerator, _ = prepared()
-    accelerator.register_save_state_pre_hook(hook)
-    assert torch.load(accelerator.save_state("state") / "own.pt").tolist() == [1, 1, 1]
-
-
-def test_a_full_disk_raises_at_a_later_step_and_rotates_nothing(monkeypatch):
-    accelerator, step = prepared(project_dir="out", automatic_checkpoint_naming=True, total_limit=1)
-    accelerator.save_state()
-    good = contents("out/checkpoints")
-    fill_disk(monkeypatch)
-    accelerator.save_state()
-    os.system("true")  # the write has ended
-    with pytest.raises(OSError, match="checkpoint_1: No space left"):
-        step()
-    assert contents("out/checkpoints") == good and os.listdir("out") == ["checkpoints"]
-
-
-def test_an_error_of_the_framework_passes_through_and_leaves_nothing():
-    accelerator, _ = prepared()
-    accelerator.register_save_state_pre_hook(lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        accelerator.save_state("state")
-    assert os.listdir() == []
+def test_save_state_writes_in_the_loop_and_the_report_says_so():
+    accelerator = hyperacc.HyperAccPlugin(**ASYNC).attach(Accelerator(cpu=True))
+    accelerator.prepare(torch.nn.Linear(2, 2))
+    assert "model.safetensors" in os.listdir(accelerator.save_state("state"))
+    assert feature("async_checkpoint")["reason"].startswith("written in the loop, because the script may use")
 
 
 # transformers.Trainer
 
 
-def test_the_trainer_leaves_the_files_that_stock_does_and_loads_the_best():
-    tokens = torch.arange(96).view(8, 12)
-    rows, found = [{"input_ids": row, "labels": row} for row in tokens], []
+def build(trainer=transformers.Trainer, callbacks=None, **settings):
+    rows = [{"input_ids": row, "labels": row} for row in torch.arange(96).view(8, 12)]
+    settings = {"max_steps": 3, "save_steps": 1, "save_total_limit": 1} | settings
+    arguments = transformers.TrainingArguments("out", use_cpu=True, report_to=[], **settings)
+    return trainer(tiny_llama(), arguments, train_dataset=rows, eval_dataset=rows, callbacks=callbacks)
+
+
+def with_stock_and_ours(job):
+    """What the job returns, and the files that it leaves."""
+    found = []
     for options in ({"all": False}, ASYNC):
         hyperacc.HyperAccPlugin(**options).install()
-        every = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "save_total_limit": 2}
-        best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
-        settings = transformers.TrainingArguments(
-            "out", max_steps=4, use_cpu=True, report_to=[], **every, **best
-        )
-        trainer = transformers.Trainer(model := tiny_llama(), settings, train_dataset=rows, eval_dataset=rows)
-        trainer.train()
+        result, files = job(), contents("out")
         hyperacc.undo()
-        files = contents("out")
         for name in [name for name in files if name.endswith("trainer_state.json")]:  # it has timings
             files[name] = transformers.TrainerState.load_from_json(f"out/{name}").best_model_checkpoint
-        files = {name: data for name, data in files.items() if "training_args" not in name}
-        found.append((files, model.lm_head.weight.tolist(), trainer.state.best_model_checkpoint))
-        assert sorted(os.listdir("out")) == ["checkpoint-1", "checkpoint-4"]
+        found.append((result, {name: "training_args" in name or data for name, data in files.items()}))
         shutil.rmtree("out")
-    assert found[0] == found[1] and feature("async_checkpoint")["calls"] == 4
+    return found
+
+
+def stepping(step, action):
+    """A Trainer that acts within that training step, which does not wait for a write."""
+
+    class Acting(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            if self.state.global_step == step:
+                action()
+            return super().compute_loss(*args, **kwargs)
+
+    return Acting
+
+
+@pytest.mark.parametrize("greater_is_better", [True, False])
+def test_the_trainer_leaves_the_files_that_stock_does_and_loads_the_best(greater_is_better, slow_disk):
+    def job():
+        best = {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
+        trainer = build(eval_strategy="steps", eval_steps=1, greater_is_better=greater_is_better, **best)
+        trainer.train()
+        return trainer.model.lm_head.weight.tolist(), trainer.state.best_model_checkpoint
+
+    stock, ours = with_stock_and_ours(job)
+    assert ours == stock and feature("async_checkpoint")["calls"] == 3
+
+
+def test_the_trainer_trains_on_and_a_file_added_meanwhile_is_kept(held):
+    def add_a_file():
+        assert "end" not in held.order and get_last_checkpoint("out") is None
+        Path("out/checkpoint-1").mkdir()
+        Path("out/checkpoint-1/notes.txt").write_text("the user's")
+        held.set()
+
+    hyperacc.HyperAccPlugin(**ASYNC).install()
+    build(stepping(1, add_a_file), max_steps=2, save_total_limit=None).train()
+    assert sorted(os.listdir("out")) == ["checkpoint-1", "checkpoint-2"]
+    assert set(os.listdir("out/checkpoint-1")) == {"notes.txt", *os.listdir("out/checkpoint-2")}
+
+
+def keep_the_last(*_, **__):
+    if last := get_last_checkpoint("out"):
+        shutil.copytree(last, f"out/copy-of-{Path(last).name}", dirs_exist_ok=True)
+
+
+def subclass(parent, method):
+    """One that copies the last checkpoint after that method."""
+
+    def override(self, *args, **kwargs):
+        keep_the_last(getattr(parent, method)(self, *args, **kwargs))
+
+    return type("Own", (parent,), {method: override})
+
+
+@pytest.mark.parametrize(
+    ("method", "reason"),
+    [
+        ("on_save", "because Own.on_save may use"),
+        ("on_step_begin", "Own.on_step_begin waited"),
+        ("_save", "because Own._save may use"),
+        ("_save_checkpoint", "because Own._save_checkpoint may use"),
+    ],
+)
+def test_the_users_code_in_the_trainer_finds_what_stock_would_show_it(method, reason, slow_disk):
+    def job():
+        if method.startswith("on_"):
+            build(callbacks=[subclass(transformers.TrainerCallback, method)], max_steps=2).train()
+        else:
+            build(subclass(transformers.Trainer, method), max_steps=2).train()
+
+    stock, ours = with_stock_and_ours(job)
+    assert ours == stock and reason in feature("async_checkpoint")["reason"]
+
+
+def test_a_script_that_catches_an_error_finds_the_last_checkpoint(slow_disk):
+    hyperacc.HyperAccPlugin(**ASYNC).install()
+    with pytest.raises(ZeroDivisionError):
+        build(stepping(2, lambda: 1 / 0)).train()
+    assert os.listdir("out") == ["checkpoint-2"] and feature("async_checkpoint")["calls"] == 2
+
+
+def test_a_full_disk_raises_in_the_trainers_loop_and_rotates_nothing(monkeypatch):
+    class Fills(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 2:
+                fill_disk(monkeypatch)
+
+    hyperacc.HyperAccPlugin(**ASYNC).install()
+    with pytest.raises(hyperacc.CheckpointError, match="checkpoint-2: No space left"):
+        build(callbacks=[Fills]).train()
+    assert os.listdir("out") == ["checkpoint-1"] and torch.load("out/checkpoint-1/optimizer.pt")["state"]

@@ -1,4 +1,4 @@
-"""A job in each framework whose checkpoint takes 1 GB: 84 million weights, and AdamW's moments."""
+"""Jobs whose checkpoint takes 1 GB: 84 million weights, and AdamW's moments."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from hyperacc.compat.checkpoints import CALL_CALLBACKS
 from hyperacc.compat.transformers import SAVE_CHECKPOINT
 from hyperacc.hardware.devices import adapter
 
 WIDTH, _LAYERS = 2048, 20
-#: Saves once into the job's folder.
+#: Saves once into the job's folder, as the framework's loop does after a step.
 Save = Callable[[], object]
 
 
@@ -45,17 +46,13 @@ def _lightning(folder: Path, device: str) -> Save:
     trainer = lightning.Trainer(accelerator=device, devices=1, max_steps=1, barebones=True)
     trainer.fit(module := Module(), iter([torch.ones(1, WIDTH)]))
     module.to(device)  # the end of `fit` has moved it to the host
-    return lambda: trainer.save_checkpoint(folder / "model.ckpt", weights_only=False)
 
+    def save() -> None:
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, every_n_train_steps=1)
+        trainer.callbacks = [saver]  # type: ignore[attr-defined]
+        CALL_CALLBACKS.require()(trainer, "on_train_batch_end", None, None, 0)
 
-def _accelerate(folder: Path, device: str) -> Save:
-    from accelerate import Accelerator
-
-    accelerator, model = Accelerator(cpu=adapter(device).is_host), _model()
-    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
-    model(torch.ones(1, WIDTH, device=device))["loss"].backward()
-    optimizer.step()
-    return lambda: accelerator.save_state(str(folder / "state"))
+    return save
 
 
 def _trainer(folder: Path, device: str) -> Save:
@@ -67,7 +64,8 @@ def _trainer(folder: Path, device: str) -> Save:
     trainer = transformers.Trainer(_model(), settings, train_dataset=[{"x": torch.ones(WIDTH)}])
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
+    trainer.is_in_train = trainer.control.should_save = True
     return lambda: SAVE_CHECKPOINT.of(trainer)(trainer.model, None)
 
 
-JOBS = {"Lightning": _lightning, "Accelerate": _accelerate, "Trainer": _trainer}
+JOBS = {"Lightning": _lightning, "Trainer": _trainer}

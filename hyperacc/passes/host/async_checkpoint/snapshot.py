@@ -17,7 +17,7 @@ from hyperacc.compat.torch import serialization
 from hyperacc.compat.torch.serialization import Record
 from hyperacc.hardware import limits
 
-Write = Callable[[], object]
+Write = Callable[[Path], object]
 
 _ALIGNMENT = 64
 #: Or the workers that a loader forks during the write would keep the copy alive for their whole epoch.
@@ -34,7 +34,7 @@ def _empty(sizes: Sequence[int]) -> list[memoryview]:
     """In a mapping of its own, which goes back to the system whole, and which huge pages fill faster."""
     padded = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
     if sum(padded) > _MEMORY_SHARE * limits.memory()[1]:
-        raise NoRoom
+        raise NoRoom("the host has no memory for a copy")
     block = mmap.mmap(-1, sum(padded) or 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if sys.platform == "linux":
         for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
@@ -68,13 +68,11 @@ def of_object(value: object, earlier: Sequence[Record] = ()) -> list[Record]:
     return records
 
 
-def of_torch_save(value: object, path: Path) -> Write:
-    return functools.partial(serialization.write, of_object(value), path)
+def of_torch_save(value: object) -> Write:
+    return functools.partial(serialization.write, of_object(value))
 
 
-def of_safetensors(
-    save: Callable[..., object], tensors: dict[str, Any], path: Path, metadata: Any
-) -> Write | None:
+def of_safetensors(save: Callable[..., object], tensors: dict[str, Any], metadata: Any) -> Write | None:
     """None for whatever safetensors would refuse, so that it does so now."""
     values = [tensor for tensor in tensors.values() if type(tensor) in (Tensor, torch.nn.Parameter)]
     if len(values) < len(tensors) or not all(t.layout is torch.strided and t.is_contiguous() for t in values):
@@ -87,4 +85,4 @@ def of_safetensors(
         filled.items(), _empty([t.nbytes for t in filled.values()]), strict=True
     ):
         copies[name] = torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
-    return functools.partial(save, copies, path, metadata and dict(metadata))
+    return functools.partial(save, copies, metadata=metadata and dict(metadata))

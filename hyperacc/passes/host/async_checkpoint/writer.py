@@ -1,4 +1,4 @@
-"""The background thread, and everything that waits for it."""
+"""The background thread, and the ways to wait for it."""
 
 from __future__ import annotations
 
@@ -7,108 +7,159 @@ import errno
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
-from concurrent import futures
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
+from typing import Any
 
+from hyperacc.compat.torch.distributed import default_store
 from hyperacc.errors import CheckpointError, summary
-from hyperacc.passes.host.async_checkpoint import access
+from hyperacc.outcomes import Outcome
+from hyperacc.runtime import ranks
 from hyperacc.runtime.edits import Edits
+
+#: How the name of an unfinished checkpoint begins. No framework takes it for one to resume from.
+PARTIAL = ".hyperacc-partial-"
+#: How long another rank waits for rank 0's write. It is torch's default timeout for a collective.
+_RANK_0_SECONDS = 1800.0
+
+
+def _sleep_while(condition: Callable[[], bool]) -> None:
+    """It holds no lock, because a signal handler that interrupts one wait may begin another."""
+    while condition():
+        time.sleep(0.002)
 
 
 class Writer:
-    """Runs tasks one after another. After a failure the rest are dropped, so no old checkpoint goes."""
+    """Runs tasks one after another. After a failure the rest are dropped, so no old checkpoint is deleted."""
 
-    def __init__(self) -> None:
-        self._pool = futures.ThreadPoolExecutor(1, "hyperacc-checkpoint")
-        self._last: futures.Future[None] | None = None
-        self._error: CheckpointError | None = None
-        #: The checkpoints that are on their way.
-        self.targets: list[Path] = []
-        #: What is in place only for that long.
-        self._meanwhile = Edits()
-        self._is_copying = self._was_terminated = False
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+        self._pool = ThreadPoolExecutor(1, "hyperacc-checkpoint")
         self._pid = os.getpid()
+        #: Set once the latest task has ended.
+        self._ended: threading.Event | None = None
+        self._error: CheckpointError | None = None
+        #: The paths that tasks have been given since the last wait.
+        self.paths: list[str] = []
+        self._sigterm = Edits()
+        self._is_copying = self._was_terminated = False
+        self._saves = 0
+        #: On a rank other than 0, the store and the key under which rank 0 tells of the latest save.
+        self._awaited: tuple[Any, str] | None = None
 
-    @contextlib.contextmanager
-    def saving(self, target: Path, joins: bool = False) -> Iterator[None]:
-        """Around the copy and its `submit`. Unless it `joins` the write in flight, that one ends first."""
-        if not (joins and self.targets):
-            self.wait()
-            self._hold_sigterm()
-        self._is_copying = True
-        try:
-            yield
-            if not self.targets:
-                access.listen(self._accessed, self._meanwhile)
-            self.targets.append(target)
-        finally:
-            self._is_copying = False
-            if not self.targets:
-                self._meanwhile.undo()
-            if self._was_terminated:
-                self._was_terminated = False
-                signal.raise_signal(signal.SIGTERM)
-
-    def submit(self, target: Path, task: Callable[[], object], instead: Callable[[], object] = tuple) -> None:
-        """`instead` runs if the task fails or is dropped."""
-
+    def submit(self, path: str, task: Callable[[], object]) -> None:
         def run() -> None:
             try:
                 if self._error is None:
                     task()
-                    return
             except Exception as cause:
                 why = cause.strerror if isinstance(cause, OSError) and cause.strerror else summary(cause)
-                message = (
-                    f"Could not write the checkpoint {target}: {why}. Earlier checkpoints are untouched."
-                )
+                message = f"Could not write the checkpoint {path}: {why}. Earlier checkpoints are untouched."
                 self._error = CheckpointError(getattr(cause, "errno", None) or errno.EIO, message)
                 self._error.__cause__ = cause.with_traceback(None)
-            instead()
 
+        self.paths.append(path)
+        self._enqueue(run)
+
+    def _enqueue(self, task: Callable[[], object]) -> None:
+        ended = threading.Event()
         try:
-            self._last = self._pool.submit(access.unheard, run)
-        except RuntimeError:  # Python is shutting down, or has no thread left
-            self._join()
-            access.unheard(run)
+            self._pool.submit(task).add_done_callback(lambda _: ended.set())
+            self._ended = ended
+        except RuntimeError:  # Python is shutting down
+            self.join()
+            task()
 
-    def _join(self) -> None:
-        if self._last and os.getpid() == self._pid:
-            futures.wait([self._last])
+    def _is_writing(self) -> bool:
+        return self._ended is not None and not self._ended.is_set() and os.getpid() == self._pid
+
+    def join(self) -> None:
+        """Waits, and keeps an error for later, so that it cannot take the place of the job's own."""
+        _sleep_while(self._is_writing)
 
     def wait(self) -> None:
         """Raises CheckpointError, once, if a write has failed."""
-        self._join()
-        self._meanwhile.undo()
-        error, self._error, self._last, self.targets = self._error, None, None, []
+        self.join()
+        if not self._is_copying:
+            self._sigterm.undo()
+        error, self._error, self.paths = self._error, None, []
         if error:
             raise error
 
     def poll(self) -> None:
-        if self.targets and not self._is_copying and (self._last is None or self._last.done()):
+        if self.paths and not self._is_copying and not self._is_writing():
             self.wait()
 
     def close(self) -> None:
         self._pool.shutdown(wait=os.getpid() == self._pid)
-        self._meanwhile.undo()
+        self._sigterm.undo()
 
-    def _accessed(self, how: str, path: Path) -> None:
-        def concerns(target: Path) -> bool:
-            # Whoever lists the folder that it goes to, or deletes there, is rotating checkpoints.
-            rotates = {
-                access.LISTS: path == target.parent,
-                access.REMOVES: path.parent == target.parent or target.is_relative_to(path),
-            }
-            return path.is_relative_to(target) or rotates.get(how, False)
+    def in_the_loop(self, reason: str) -> None:
+        """Call it before a save that stock makes."""
+        self.wait()
+        self.outcome.note(f"written in the loop, because {reason}")
+        self.outcome.waiting = self.outcome.watching = False
 
-        if how == access.STARTS:
-            self._join()
-        elif any(map(concerns, self.targets)):
-            self._join()
-            if self._error and threading.current_thread() is threading.main_thread():
-                raise self._error  # it stays, because `os.path.exists` would swallow it
+    # Many ranks
+
+    @contextlib.contextmanager
+    def announcing(self) -> Iterator[None]:
+        """Around every save, on every rank. Rank 0 marks it in the store until its tasks have ended.
+
+        Rank 0 never waits for another rank, and no collective is added, so ranks need not decide alike.
+        """
+        store = default_store() if ranks.current().world_size > 1 else None
+        self._saves += 1
+        key, self._awaited = f"hyperacc/checkpoint/{self._saves}", None
+        is_rank_0 = ranks.current().rank == 0
+        if store and is_rank_0:
+            store.set(key, "writing")
+        try:
+            yield
+        finally:
+            if store and is_rank_0:
+                self._enqueue(lambda: store.set(key, "ended"))
+            elif store:
+                self._awaited = store, key
+
+    @property
+    def is_pending(self) -> bool:
+        return bool(self.paths or self._awaited)
+
+    def wait_for_rank_0(self, hook: str | None = None) -> None:
+        """`wait`, on any rank, before code that may use the checkpoint. The report names the `hook`."""
+        if hook and self.paths and self._is_writing():
+            self.outcome.note(f"{hook} waited for a write")
+        self.wait()
+        if self._awaited and os.getpid() == self._pid:
+            (store, key), self._awaited = self._awaited, None
+            deadline = time.monotonic() + _RANK_0_SECONDS
+            with contextlib.suppress(RuntimeError):  # the store may have ended with rank 0
+                _sleep_while(
+                    lambda: (
+                        store.check([key]) and store.get(key) == b"writing" and time.monotonic() < deadline
+                    )
+                )
+
+    # SIGTERM
+
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[None]:
+        """Around a copy and its `submit`. From here until the write has ended, SIGTERM waits."""
+        if not self.paths:
+            self._hold_sigterm()
+        self._is_copying = True
+        try:
+            yield
+        finally:
+            self._is_copying = False
+            if not self.paths:
+                self._sigterm.undo()
+            if self._was_terminated:
+                self._was_terminated = False
+                signal.raise_signal(signal.SIGTERM)
 
     def _hold_sigterm(self) -> None:
         """Only while a write is in flight, because no handler runs while the main thread waits in C++."""
@@ -124,7 +175,7 @@ class Writer:
             self._was_terminated = self._is_copying and os.getpid() == self._pid
             if self._was_terminated:
                 return
-            self._join()
+            self.join()
             is_outermost = signal.getsignal(signal.SIGTERM) is handler
             restore()
             if callable(before):
@@ -133,4 +184,4 @@ class Writer:
                 signal.raise_signal(number)
 
         signal.signal(signal.SIGTERM, handler)
-        self._meanwhile.on_undo(restore)
+        self._sigterm.on_undo(restore)
