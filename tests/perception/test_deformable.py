@@ -14,6 +14,7 @@ from hyperacc.ops.core.samples import Maker
 from hyperacc.ops.perception.deform_agg import samples as aggregation
 from hyperacc.ops.perception.deform_attn import samples as attention
 from tests.helpers import DEVICES, agree, close, upstream_vectors
+from tests.ops.test_rejected_input import ON_THE_HOST
 
 LEVELS = st.lists(st.tuples(st.integers(1, 6), st.integers(1, 6)), min_size=1, max_size=3)
 WILD = st.lists(st.sampled_from([float("nan"), float("inf"), -float("inf"), 3e38, -5e9, 70.0]), max_size=5)
@@ -119,19 +120,16 @@ def test_wild_locations_on_every_backend(device):
         agree(ours, theirs, *spoiled(arguments, [float("nan"), 3e38, -float("inf")], True))
 
 
-@pytest.mark.parametrize("backend", DEVICES)
+@pytest.mark.parametrize("backend", ON_THE_HOST)
 @pytest.mark.parametrize(
     ("table", "value"), [(1, 0), (1, -3), (1, 9), (1, 2**62), (2, -1), (2, 99), (2, 2**63 - 1)]
 )
-def test_property_levels_that_disagree_with_the_data_are_never_read(backend, table, value):
+def test_property_levels_that_disagree_with_the_data_are_rejected(backend, table, value):
     for function, _, arguments in small(DEVICES[backend]):
         arguments[table].fill_(value)
-        with use_backend(backend):
-            if backend == "triton":
-                assert function(*arguments).isnan().any()
-            else:
-                with pytest.raises(IndexError, match="fit in"):
-                    function(*arguments)
+        error = RuntimeError if backend == "triton" else IndexError
+        with use_backend(backend), pytest.raises(error, match="fit in"):
+            function(*arguments)
 
 
 def test_shapes_that_disagree_are_named():

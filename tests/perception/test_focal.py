@@ -11,6 +11,7 @@ import hyperacc
 from hyperacc import ops
 from hyperacc.hardware.backends import use_backend
 from tests.helpers import DEVICES, agree, assert_matches, close, feature, only, ran, upstream_vectors
+from tests.ops.test_rejected_input import ON_THE_HOST
 
 torchvision = pytest.importorskip("torchvision")
 stock_sigmoid = torchvision.ops.sigmoid_focal_loss
@@ -94,17 +95,13 @@ def test_a_nan_logit_shows(name, device):
 
 
 @both_forms
-@pytest.mark.parametrize("backend", DEVICES)
-def test_property_a_class_out_of_range_is_never_read(name, backend):
+@pytest.mark.parametrize("backend", ON_THE_HOST)
+def test_property_a_class_out_of_range_is_rejected(name, backend):
     x, weight = torch.zeros(2, 3, device=DEVICES[backend]), torch.ones(3, device=DEVICES[backend])
     for bad in (4 if name.startswith("sigmoid") else 3, 2**40):
         target = torch.tensor([0, bad], device=x.device)
-        with use_backend(backend):
-            if backend == "triton":
-                assert getattr(ops, name)(x, target, weight=weight).isnan()
-            else:
-                with pytest.raises(IndexError, match="out of range"):
-                    getattr(ops, name)(x, target, weight=weight)
+        with use_backend(backend), pytest.raises(IndexError, match="out of range"):
+            getattr(ops, name)(x, target, weight=weight)
 
 
 def test_bad_arguments_are_named():

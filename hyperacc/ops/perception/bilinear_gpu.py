@@ -1,12 +1,17 @@
 """Bilinear sampling for the Triton kernels of the deformable operators. Importing this needs Triton."""
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from hyperacc.compat.torch.assertions import assert_on_device
+from hyperacc.ops.core import launch
 
 
 @triton.jit
 def load_level(Shapes, Starts, index, rows):
-    """Height, width and first row of a level, and NaN if it does not fit in `rows`, otherwise 0."""
+    """Height, width and first row of a level, which is empty if it does not fit in `rows`."""
     height, width, start = (
         tl.load(Shapes + 2 * index),
         tl.load(Shapes + 2 * index + 1),
@@ -15,7 +20,20 @@ def load_level(Shapes, Starts, index, rows):
     fits = (height > 0) & (width > 0) & (height <= rows) & (width <= rows) & (start >= 0) & (start <= rows)
     fits = fits & (start + height * width <= rows)
     height, width = tl.where(fits, height, 0).to(tl.int32), tl.where(fits, width, 0).to(tl.int32)
-    return height, width, start, tl.where(fits, 0.0, float("nan"))
+    return height, width, start
+
+
+@triton.jit
+def _flag_misfit(Shapes, Starts, Fit, rows):
+    height, _, _ = load_level(Shapes, Starts, tl.program_id(0), rows)
+    tl.store(Fit, 0, height == 0)
+
+
+def assert_levels_fit(shapes: Tensor, starts: Tensor, rows: int) -> None:
+    """One kernel makes the comparisons, which would take a dozen of torch's launches."""
+    fit = starts.new_ones((), dtype=torch.int32)
+    launch.run(_flag_misfit, (starts.numel(),), shapes.contiguous(), starts.contiguous(), fit, rows)
+    assert_on_device(fit, "a level's shape and start do not fit in the rows of the features")
 
 
 @triton.jit

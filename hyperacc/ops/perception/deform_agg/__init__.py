@@ -101,6 +101,6 @@ def deformable_aggregation(
         v2: [B, K, S, C], [L, 2], [L], [B, Q, K, 2], [B, Q, K, L, G], giving [B, Q, C]
 
     A location (x, y) counts only if both lie strictly between 0 and 1. A level that does not fit in the
-    rows raises IndexError on CPU, and gives NaN on a GPU.
+    rows raises IndexError on CPU, and fails a device-side assertion on a GPU.
     """
     return operator(*prepare(features, spatial_shape, scale_start_index, sampling_location, weights))

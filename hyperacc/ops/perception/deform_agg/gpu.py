@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hyperacc.ops.core import launch
 from hyperacc.ops.core.operator import Grads, Needs, Tensors
-from hyperacc.ops.perception.bilinear_gpu import cell, corner, load_level
+from hyperacc.ops.perception.bilinear_gpu import assert_levels_fit, cell, corner, load_level
 
 
 @triton.jit
@@ -30,13 +30,11 @@ def _aggregate(
             d_x = tl.zeros((GROUPS,), tl.float32)
             d_y = tl.zeros((GROUPS,), tl.float32)
             for level in range(levels):
-                height, width, start, zero_or_nan = load_level(
-                    Shapes, Starts, view % cameras * levels + level, rows
-                )
+                height, width, start = load_level(Shapes, Starts, view % cameras * levels + level, rows)
                 left, across = cell(x, width)
                 top, down = cell(y, height)
                 weight_at = (at * levels + level) * groups + group
-                weight = tl.load(Weights + weight_at, group < groups, other=0.0) + zero_or_nan
+                weight = tl.load(Weights + weight_at, group < groups, other=0.0)
                 d_weight = tl.zeros((GROUPS,), tl.float32)
                 for k in tl.static_range(4):
                     row, inside, share_x, share_y = corner(left, top, across, down, height, width, k)
@@ -63,9 +61,10 @@ def _aggregate(
 
 
 def _run(inputs: Tensors, outputs: Tensors, backward: bool) -> None:
-    features, *_, weights = inputs
+    features, shapes, starts, _, weights = inputs
     (batch, rows, channels), (_, anchors, *counts, groups) = features.shape, weights.shape
     blocks = {"GROUPS": launch.next_power_of_2(groups), "EACH": launch.next_power_of_2(channels // groups)}
+    assert_levels_fit(shapes, starts, rows)
     launch.run(
         _aggregate,
         (batch * anchors,),

@@ -91,6 +91,6 @@ def ms_deform_attn(
 
     `value` is [B, S, M, D], the shapes [L, 2] as (H, W), the starts [L], the locations [B, Q, M, L, P, 2] as
     (x, y) from 0 to 1, and the weights [B, Q, M, L, P]. Whatever lies off a map, or at NaN, counts as zero.
-    A level that does not fit in S rows raises IndexError on CPU, and gives NaN on a GPU.
+    A level that does not fit in S rows raises IndexError on CPU, and fails a device-side assertion on a GPU.
     """
     return operator(*prepare(value, spatial_shapes, level_start_index, sampling_locations, attention_weights))

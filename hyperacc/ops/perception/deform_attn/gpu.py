@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hyperacc.ops.core import launch
 from hyperacc.ops.core.operator import Grads, Needs, Tensors
-from hyperacc.ops.perception.bilinear_gpu import cell, corner, load_level
+from hyperacc.ops.perception.bilinear_gpu import assert_levels_fit, cell, corner, load_level
 
 
 @triton.jit
@@ -29,12 +29,12 @@ def _attend(
     if BACKWARD:
         total = tl.load(Out + item[:, None] * channels + channel, mask, other=0.0).to(tl.float32)
     for level in range(levels):
-        height, width, start, zero_or_nan = load_level(Shapes, Starts, level, rows)
+        height, width, start = load_level(Shapes, Starts, level, rows)
         for point in range(points):
             at = (item * levels + level) * points + point
             left, across = cell(tl.load(Locations + 2 * at, live, other=0.0).to(tl.float32), width)
             top, down = cell(tl.load(Locations + 2 * at + 1, live, other=0.0).to(tl.float32), height)
-            weight = tl.load(Weights + at, live, other=0.0).to(tl.float32) + zero_or_nan
+            weight = tl.load(Weights + at, live, other=0.0).to(tl.float32)
             d_weight = tl.zeros((QUERIES,), tl.float32)
             d_x = tl.zeros((QUERIES,), tl.float32)
             d_y = tl.zeros((QUERIES,), tl.float32)
@@ -60,10 +60,11 @@ def _attend(
 
 
 def _run(inputs: Tensors, outputs: Tensors, backward: bool) -> None:
-    value, *_, weights = inputs
+    value, shapes, starts, _, weights = inputs
     (batch, rows, heads, channels), (_, queries, _, levels, points) = value.shape, weights.shape
     wide = launch.next_power_of_2(channels)
     block = max(1, min(32, 1024 // wide))
+    assert_levels_fit(shapes, starts, rows)
     launch.run(
         _attend,
         (batch * heads * launch.cdiv(queries, block),),

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hyperacc.compat.torch.assertions import assert_on_device
 from hyperacc.hardware.native import Kernel
 from hyperacc.ops.core.arguments import described, widened
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
@@ -19,19 +20,26 @@ def _power(base: Tensor, gamma: float) -> Tensor:
     return base.clamp(min=torch.finfo(base.dtype).tiny) ** gamma
 
 
+def check_classes(target: Tensor, classes: int, softmax: bool) -> None:
+    """The sigmoid form has one more class, the background."""
+    beyond = (target >= classes + (not softmax)).any()
+    if not target.is_cpu or torch.compiler.is_compiling():
+        assert_on_device(~beyond, "focal_loss: a class in target is out of range")
+    elif beyond:
+        raise IndexError(f"focal_loss: class {int(target.max())} is out of range for {classes} classes")
+
+
 def reference(
     logits: Tensor, target: Tensor, weight: Tensor | None, gamma: float, alpha: float, softmax: bool
 ) -> Tensor:
     x, classes = widened(logits), logits.shape[1]
     if target.is_floating_point():
         return _binary(x, target.to(x.dtype), gamma, alpha)
-    is_class, beyond = (target >= 0) & (target < classes), target >= classes + (not softmax)
-    if target.is_cpu and not torch.compiler.is_compiling() and beyond.any():
-        raise IndexError(f"focal_loss: class {int(target.max())} is out of range for {classes} classes")
+    check_classes(target, classes, softmax)
+    is_class = (target >= 0) & (target < classes)
     chosen = target.clamp(0, classes - 1)
     ones = torch.ones_like(x[:, 0])
     scale = ones if weight is None else torch.where(is_class, weight.to(x.dtype)[chosen], 1)
-    scale = scale.masked_fill(beyond, torch.nan)
     if not softmax:
         wanted = (target[:, None] == torch.arange(classes, device=x.device)) & is_class[:, None]
         return _binary(x, wanted.to(x.dtype), gamma, alpha) * scale[:, None]
@@ -136,8 +144,8 @@ def softmax_focal_loss(
 ) -> Tensor:
     """`-alpha * weight[t] * (1 - p)^gamma * log(p)` with `p = softmax(input)[t]`, for [N, C] and classes [N].
 
-    "mean" divides by N. A negative class gives zero. One from C on raises IndexError on CPU, and gives NaN on
-    a GPU.
+    "mean" divides by N. A negative class gives zero. One from C on raises IndexError on CPU, and fails a
+    device-side assertion on a GPU.
     """
     return _loss(True, input, target, gamma, alpha, weight, reduction)
 
@@ -153,6 +161,6 @@ def sigmoid_focal_loss(
     """The binary focal loss of each of input [N, C] against classes t [N], each row scaled by `weight[t]`.
 
     "mean" divides by N. Class C or a negative one is background, with weight 1. One above C raises IndexError
-    on CPU, and gives NaN on a GPU.
+    on CPU, and fails a device-side assertion on a GPU.
     """
     return _loss(False, input, target, gamma, alpha, weight, reduction)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hyperacc.ops.core import launch
 from hyperacc.ops.core.operator import Grads, Needs, Tensors
+from hyperacc.ops.perception.focal_loss import check_classes
 
 
 @triton.jit
@@ -16,10 +17,10 @@ def _power(base, gamma):
 
 
 @triton.jit
-def _scale(Weight, target, live, classes, highest, WEIGHTED: tl.constexpr):
-    scale = tl.where(target > highest, float("nan"), 1.0)
+def _scale(Weight, target, live, classes, WEIGHTED: tl.constexpr):
+    scale = tl.full(target.shape, 1.0, tl.float32)
     if WEIGHTED:
-        scale *= tl.load(Weight + target, live & (target >= 0) & (target < classes), other=1.0).to(tl.float32)
+        scale = tl.load(Weight + target, live & (target >= 0) & (target < classes), other=1.0).to(tl.float32)
     return scale
 
 
@@ -45,7 +46,7 @@ def _softmax(
     total = rest + tl.exp(chosen - top)
     q = rest / total
     ratio = tl.where(q < 0.01, -1.0 - q * (0.5 + q / 3), (chosen - top - tl.log(total)) / tl.maximum(q, 0.01))
-    scale = alpha * _scale(Weight, target, live, classes, classes - 1, WEIGHTED) * _power(q, gamma)
+    scale = alpha * _scale(Weight, target, live, classes, WEIGHTED) * _power(q, gamma)
     if BACKWARD:
         p = tl.exp(chosen - top) / total
         slope = (tl.load(Grad + row, live, other=0.0) * scale * (gamma * p * ratio - 1.0))[:, None]
@@ -71,10 +72,7 @@ def _sigmoid(
         y, scale = tl.load(Target + at, live, other=0.0).to(tl.float32), 1.0
     else:
         target = tl.load(Target + at // classes, live, other=-1)
-        y, scale = (
-            (target == at % classes).to(tl.float32),
-            _scale(Weight, target, live, classes, classes, WEIGHTED),
-        )
+        y, scale = (target == at % classes).to(tl.float32), _scale(Weight, target, live, classes, WEIGHTED)
     small = tl.exp(-tl.abs(x))
     p, q = tl.where(x >= 0, 1.0, small) / (1 + small), tl.where(x >= 0, small, 1.0) / (1 + small)
     tail = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
@@ -100,6 +98,8 @@ def _run(
     alpha: float,
     softmax: bool,
 ) -> None:
+    if not target.is_floating_point():
+        check_classes(target, logits.shape[1], softmax)
     inputs = [(logits if t is None else t).contiguous() for t in (logits, target, weight, grad)]
     constants: dict[str, int] = {"BACKWARD": grad is not None, "WEIGHTED": weight is not None}
     if softmax:

@@ -106,7 +106,7 @@ def cross_entropy(
     """`F.cross_entropy` for logits [..., classes] and class indices [...]. The loss is at least float32.
 
     With `num_items_in_batch`, a mean or sum is the sum divided by that number, as in transformers.
-    A target out of range raises IndexError on CPU, and gives NaN on a GPU.
+    A target out of range raises IndexError on CPU, and fails a device-side assertion on a GPU.
     """
     if not logits.is_floating_point() or logits.dim() == 0:
         raise ValueError(f"logits must be floating-point with a class axis, got {described(logits)}")

@@ -1,11 +1,14 @@
 """Cross-entropy in Triton. The formulas are those of csrc/transformer/cross_entropy.cpp."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
 from hyperacc.ops.core.operator import Grads, Needs, Tensors
+
+_NO_REDUCTION = 0
 
 
 @triton.jit
@@ -61,7 +64,11 @@ def _constants(classes: int) -> dict[str, int]:
 
 def forward(outputs: Tensors, logits: Tensor, target: Tensor, ignore_index: int, smoothing: float) -> None:
     rows, classes = logits.shape
-    arguments = logits.contiguous(), target.contiguous(), *outputs, classes, ignore_index, smoothing
+    logits, target = logits.contiguous(), target.contiguous()
+    # torch's own kernel rejects a label out of range as it does in stock, with one launch and no wait. It
+    # reads one logit a row. Autocast does not know it by this name, and so does not copy the logits.
+    torch.ops.aten.nll_loss_forward.default(logits.detach(), target, None, _NO_REDUCTION, ignore_index)
+    arguments = logits, target, *outputs, classes, ignore_index, smoothing
     launch.run(_forward, (rows,), *arguments, SMOOTH=smoothing > 0, **_constants(classes))
 
 

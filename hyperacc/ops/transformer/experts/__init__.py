@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyperacc.compat.torch.assertions import assert_on_device
 from hyperacc.compat.torch.modes import is_batched, is_transformed
 from hyperacc.ops.core.arguments import described
 from hyperacc.ops.transformer.experts.combine import combine
@@ -75,6 +76,8 @@ def routed_experts(
     experts, order = ids.flatten().sort(stable=True)
     if experts.is_cpu and len(experts) and experts[0] < 0:
         raise IndexError(f"an expert's id must not be negative, got {int(experts[0])}")
+    if not experts.is_cpu and len(experts):
+        assert_on_device(experts[0] >= 0, "an expert's id must not be negative")
     positions = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
     groups = Groups.of(experts, gate_up, tuple(down.shape[1:]), own_gemm)
     routing, tokens = (positions.view(ids.shape), groups.ends[-1:]), order // max(1, ids.shape[1])

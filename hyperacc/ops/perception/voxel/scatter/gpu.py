@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hyperacc.compat.torch.assertions import assert_on_device
 from hyperacc.ops.core import launch
 from hyperacc.ops.core.operator import Grads, Needs, Tensors
 from hyperacc.ops.perception.voxel.scatter import MAX, MEAN
@@ -81,6 +82,8 @@ def forward(outputs: Tensors, feats: Tensor, voxel: Tensor, counts: Tensor, mode
 def backward(
     grad: Tensor, stash: Tensors, needs: Needs, feats: Tensor, voxel: Tensor, counts: Tensor, mode: int
 ) -> Grads:
+    # Forward's map is always our own, but mmcv's interface takes this one from the caller.
+    assert_on_device(voxel.max() < len(counts), "a point is mapped to a voxel that does not exist")
     result, first = feats.new_empty(feats.shape), voxel
     if mode == MAX:
         top, first = grad.new_empty(grad.shape), grad.new_full(grad.shape, len(feats), dtype=torch.int64)
