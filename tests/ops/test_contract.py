@@ -26,6 +26,8 @@ every_operator = pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPE
 DIFFERENTIABLE = {
     name: operator for name, operator in OPERATORS.items() if name not in ("voxel_cells", "box_iou_rotated")
 }
+#: These call torch's matrix products, whose order of addition depends on the threads and on the processor.
+ON_TORCHS_PRODUCTS = ("linear_cross_entropy", "modulated_deform_conv2d")
 #: Older torch has no second derivative of grid_sample, on which these references rest.
 SAMPLING = dict.fromkeys(("ms_deform_attn", "deformable_aggregation"), needs("torch", "2.14"))
 every_differentiable = pytest.mark.parametrize(
@@ -158,10 +160,10 @@ def test_results_do_not_depend_on_the_thread_count(operator, sample):
     alone = probe.evaluate(operator, arguments)
     shared = on_threads(3, lambda: probe.evaluate(operator, arguments))
     for got, want in zip(shared, alone, strict=True):
-        # torch's matrix products do depend on it.
-        close(got, want) if operator.name == "linear_cross_entropy" else torch.testing.assert_close(
-            got, want, rtol=0, atol=0
-        )
+        if operator.name in ON_TORCHS_PRODUCTS:
+            close(got, want)
+        else:
+            torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
 @every_operator
