@@ -22,7 +22,16 @@ from hyperacc.hardware.devices import adapter
 from hyperacc.passes import Job
 from hyperacc.passes.dataloader import budget
 from tests.helpers import feature, only
-from tests.passes.loaders import SIZE, Numbers, asked, assert_as_stock, on_auto, spare_cpus
+from tests.passes.loaders import (
+    SIZE,
+    Numbers,
+    arrow_images,
+    asked,
+    assert_as_stock,
+    in_memory,
+    on_auto,
+    spare_cpus,
+)
 
 MB = 2**20
 SHARED_GENERATOR = np.random.default_rng(0)
@@ -156,6 +165,17 @@ def test_harmless_members_keep_no_workers_away():
         np.random.rand,
     ]
     assert asked(DataLoader(Numbers(held))).num_workers == 4, feature("dataloader")
+
+
+def test_usual_datasets_and_a_data_modules_method_get_workers():
+    from lightning.pytorch import LightningDataModule, Trainer
+    from torchvision.transforms import v2
+
+    module = LightningDataModule()
+    module.trainer = Trainer(accelerator="cpu", logger=False)
+    module.trainer.batches = iter(())
+    for dataset in (in_memory(v2.Compose([v2.RandAugment(), v2.ToImage()])), arrow_images()):
+        assert asked(DataLoader(dataset, collate_fn=module.setup)).num_workers == 4, feature("dataloader")
 
 
 def test_without_fork_a_dataset_must_pickle(monkeypatch):

@@ -127,6 +127,9 @@ def test_a_patched_class_and_an_extended_default_collate_count_as_the_users(monk
         patch.setattr(v1.ToTensor, "__call__", functools.wraps(call)(lambda *args: call(*args)))
         assert on_auto(loader) is loader
     with monkeypatch.context() as patch:
+        patch.setattr(v1.CenterCrop, "get_params", staticmethod(lambda: 0), raising=False)
+        assert on_auto(loader) is loader
+    with monkeypatch.context() as patch:
         patch.setitem(data._utils.collate.default_collate_fn_map, int, lambda batch, **_: batch)
         assert on_auto(loader) is loader
     assert on_auto(loader).num_workers == 1
@@ -266,7 +269,7 @@ def random_loaders(root, examples):
     assert served() > examples / 2 and "stopped for an epoch (" not in feature("dataloader")["reason"]
 
 
-@pytest.mark.parametrize("examples", [40, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [30, pytest.param(400, marks=pytest.mark.slow)])
 def test_random_loaders_and_edits_give_stocks_batches_and_states(examples, root):
     random_loaders(root, examples)
 

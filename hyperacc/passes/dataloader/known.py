@@ -65,6 +65,8 @@ class UnknownError(Exception):
 
 
 def is_users_function(value: object) -> bool:
+    if isinstance(value, staticmethod | classmethod):
+        value = value.__func__
     # `functools.wraps` copies `__module__`, so only the globals tell where a function was written.
     if not isinstance(value, types.FunctionType):
         return False

@@ -37,8 +37,9 @@ DRAWS_DIFFER = "random augmentation, and later draws, may differ from stock"
 #: Ends each reason for which only auto adds no workers.
 ASK_FOR_WORKERS = "dataloader=True adds torch's workers"
 
-#: Passing a batch between processes costs about this many seconds, besides writing its recipe twice.
+#: A worker's batch costs the loop about this many seconds, besides copying it and writing its recipe twice.
 _HANDOVER = 1e-3
+_COPIED_PER_SECOND = 2**30
 #: Seconds that an epoch must save to repay the start of one more worker.
 _WORKER_START = 0.05
 #: A shorter epoch is loaded as in stock.
@@ -202,7 +203,7 @@ class _Fetcher:
             self._outcome.note(DRAWS_DIFFER)
             self._outcome.done = True
         else:  # the batches are stock's either way, so a timing may decide
-            saved = seconds - _HANDOVER - 2 * (written - began)
+            saved = seconds - _HANDOVER - size / _COPIED_PER_SECOND - 2 * (written - began)
             allowed["the time that they would save"] = int(len(self._sampler) * saved / _WORKER_START)
         limit = min(allowed, key=allowed.__getitem__)
         if allowed[limit] <= 0:

@@ -31,10 +31,12 @@ def _parts(value: Any) -> Any:
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, *named]
     if cls in (list, tuple, dict):
         return itertools.islice(value.values() if cls is dict else value, _ITEMS)
-    if issubclass(cls, _OPAQUE):
+    # A method of a Lightning data module leads to its trainer, which holds the whole job.
+    if issubclass(cls, _OPAQUE) or cls.__name__ == "Trainer":
         return ()
     # The globals that its own code names count as held.
-    return [*gc.get_referents(value)[:_ITEMS], *(vars(cls).get(name) for name in ("__getitem__", "__call__"))]
+    methods = [vars(base).get(name) for base in cls.__mro__ for name in ("__getitem__", "__call__")]
+    return [*gc.get_referents(value)[:_ITEMS], *methods]
 
 
 def _reachable(*roots: object) -> list[Any]:
