@@ -82,6 +82,8 @@ def about_data(share: float, tuner: Outcome, load: float) -> str | None:
         return f"{cost} Every CPU is busy, so dataloader=True or more dataloader_workers would not help."
     if not tuner.enabled or ASK_FOR_WORKERS in tuner.reason:
         return f"{cost} Set dataloader=True (HA_USE_DATALOADER=1) or dataloader_workers for torch's workers."
+    if not tuner.reasons:
+        return f"{cost} For workers, give your DataLoader to hyperacc.optimize, with dataloader=True."
     if tuner.status == "applied" or "limited by" in tuner.reason:
         above = f" above {workers}" if (workers := tuner.details.get("workers")) else ""
         return f"{cost} CPUs are idle meanwhile, so raise dataloader_workers{above}."
