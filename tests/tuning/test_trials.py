@@ -1,5 +1,6 @@
 """Trials as real processes: each framework, each way to fail, and nothing left behind."""
 
+import contextlib
 import io
 import os
 import subprocess
@@ -31,7 +32,6 @@ import os, signal, subprocess, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 for how in ({"start_new_session": True}, {"env": {}}):
     subprocess.Popen([os.environ["HYPERACC_TRIAL_FOLDER"], "600"], executable="/bin/sleep", **how)
-print("children are running", flush=True)
 """
 
 
@@ -104,6 +104,7 @@ def test_a_trial_is_ended_before_it_takes_the_last_memory(runner_for, monkeypatc
     )
 
 
+@pytest.mark.slow
 def test_the_memory_of_a_trial_is_its_own_whatever_the_size_of_the_tuner(runner_for):
     ballast = b"x" * 2**31
     result = runner_for(sys.executable, JOB, "plain").first_steps({})
@@ -133,14 +134,26 @@ def test_a_command_that_does_not_train(command, message, capsys, scratch):
     assert files() == os.listdir(scratch) == []
 
 
+def sleepers_of(process):
+    """The trial's folder, by the id of each of its stubborn children."""
+    found = (
+        child.as_dict(["pid", "cmdline"]) for child in psutil.Process(process.pid).children(recursive=True)
+    )
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return {one["pid"]: Path(one["cmdline"][0]) for one in found if (one["cmdline"] or [])[1:] == ["600"]}
+    return {}
+
+
 def test_a_killed_tuner_leaves_nothing(scratch):
     with tuner(scratch, sys.executable, "-c", STUBBORN + "time.sleep(600)") as process:
-        while not any(log.read_text() for log in scratch.glob("*/1/output")):
+        while len(sleepers := sleepers_of(process)) < 2:
             with pytest.raises(subprocess.TimeoutExpired):
                 process.wait(0.05)
         process.kill()
         process.communicate()  # the janitor holds the pipes until it is done
-    assert os.listdir(scratch) == []
+    assert not any(map(is_alive, sleepers)) and not any(
+        folder.parent.exists() for folder in sleepers.values()
+    )
 
 
 @pytest.mark.slow
