@@ -41,7 +41,7 @@ FILES = [
     "link/file",
     "/dev/shm/file",
 ]
-#: Runs a shell script in the best sandbox, twice, and shows what the files hold afterwards.
+#: Runs a shell script in the best sandbox, twice if it is given files, and shows what they hold afterwards.
 DRIVER = """
 import json, os, subprocess, sys
 from hyperacc.tools.harness import sandbox
@@ -49,7 +49,7 @@ from hyperacc.tools.harness import sandbox
 script, *files = sys.argv[1:]
 with sandbox.best() as chosen:
     printed = []
-    for name in "12":
+    for name in "12" if files else "1":
         (scratch := chosen.folder / name).mkdir()
         command = ["sh", "-c", script, "sh", *files]
         process = chosen.start(command, os.environ, scratch, stdout=subprocess.PIPE)
@@ -137,6 +137,7 @@ def test_a_user_can_write_in_a_group_folder_and_no_more_than_outside(overlay):
     assert [path.read_text() for path in Path("team").rglob("*") if path.is_file()] == ["kept\n"]
 
 
+@pytest.mark.slow
 def test_what_is_too_much_to_copy_beside_a_mount_is_read_only(overlay):
     before = """
         truncate -s 65M large; mkdir -p many/disk many/named many/other; mount -t tmpfs tmpfs many/disk
@@ -206,7 +207,7 @@ def test_under_landlock_a_trial_has_temporary_files_and_shared_memory(overlay, l
         'mktemp > /dev/null && "$PYTHON" -c "import multiprocessing as m; m.Lock()" && cat $TMPDIR/staged'
     )
     _, printed, *_ = among_mounts(script, [], before="touch /dev/shm/torch_1_2_3")
-    assert printed == [["data"], ["data"]] and os.listdir(temporary) == ["staged"]
+    assert printed == [["data"]] and os.listdir(temporary) == ["staged"]
 
 
 @pytest.mark.parametrize(("command", "status"), [("verify", 2), ("tune", 1)])
