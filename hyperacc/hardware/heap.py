@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import mmap
 import os
 import platform
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from hyperacc.hardware import limits
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4
 _MADV_HUGEPAGE, _MADV_NOHUGEPAGE = 14, 15
 _PR_GET_THP_DISABLE = 42
 _LARGEST_THRESHOLD = 32 << 20
+_SMALLEST_HOLE = 1 << 20
 
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None)
     libc.sbrk.restype, libc.sbrk.argtypes = ctypes.c_size_t, [ctypes.c_ssize_t]
-    libc.malloc_trim.argtypes = [ctypes.c_size_t]
+    libc.malloc.restype, libc.malloc.argtypes = ctypes.c_size_t, [ctypes.c_size_t]
+    libc.free.argtypes = libc.malloc_trim.argtypes = [ctypes.c_size_t]
     libc.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
     return libc
 
@@ -43,15 +47,17 @@ def user_tuning() -> str | None:
     return next((name for name in names if name in os.environ), None)
 
 
-def keep_mapped(largest: bool = True) -> bool:
-    """Serve large blocks from the heap, and never shrink it. The `largest` are those above 32 MB."""
-    setting = (_M_MMAP_MAX, 0) if largest else (_M_MMAP_THRESHOLD, _LARGEST_THRESHOLD)
-    return bool(_libc().mallopt(*setting) and _libc().mallopt(_M_TRIM_THRESHOLD, -1))
+def keep_mapped() -> bool:
+    """Serve large blocks from the heap, and never shrink it."""
+    # Aligning a tensor cuts small pieces off its block. In a fast bin they would keep its hole from merging.
+    _libc().mallopt(_M_MXFAST, 0)
+    return bool(_libc().mallopt(_M_MMAP_MAX, 0) and _libc().mallopt(_M_TRIM_THRESHOLD, -1))
 
 
 def stop_keeping_mapped() -> None:
     # Any mallopt call ends glibc's self-adjusting thresholds for good. These are the values that they
     # settle on in a process that frees large blocks.
+    _libc().mallopt(_M_MXFAST, 128)
     _libc().mallopt(_M_MMAP_MAX, 65536)
     _libc().mallopt(_M_MMAP_THRESHOLD, _LARGEST_THRESHOLD)
     _libc().mallopt(_M_TRIM_THRESHOLD, 64 << 20)
@@ -61,6 +67,34 @@ def stop_keeping_mapped() -> None:
 def release_holes() -> None:
     """Give the pages of free blocks back to the kernel, keeping the heap's address range."""
     _libc().malloc_trim(1 << 40)
+
+
+def releaser() -> Callable[[], int]:
+    """A C function that gives the pages of free blocks back, and shrinks the heap too."""
+    return functools.partial(_libc().malloc_trim, 0)
+
+
+def fill_holes() -> None:
+    """Allocate the heap's large free blocks for good, which takes address space but hardly any memory.
+
+    glibc prefers a hole to a new mapping, and never gives a hole's pages back by itself.
+    """
+    if huge_page_mode() == "madvise":
+        advise_heap(huge=False)  # or each block's header would bring in a huge page
+    libc, size, end = _libc(), 1 << 30, heap_end()
+    start = min((first for first, _ in _heap_ranges()), default=end)
+    while size >= _SMALLEST_HOLE:
+        block = libc.malloc(size)
+        if not start <= block < end - size:
+            libc.free(block)
+            size //= 2
+
+
+def resident() -> int:
+    """The bytes of this process's own memory that are in RAM, without files and shared memory."""
+    with open("/proc/self/statm", "rb", buffering=0) as file:
+        _, pages, shared, *_ = file.read(128).split()
+    return (int(pages) - int(shared)) * mmap.PAGESIZE
 
 
 class _MallocInfo(ctypes.Structure):
@@ -81,12 +115,15 @@ def heap_end() -> int:
     return _libc().sbrk(0)
 
 
+def _heap_ranges() -> list[tuple[int, int]]:
+    maps = limits.read(Path("/proc/self/maps"))
+    return [(int(a, 16), int(b, 16)) for a, b in re.findall(r"^(\w+)-(\w+) .*\[heap\]$", maps, re.M)]
+
+
 def advise_heap(huge: bool) -> bool:
     """Ask for huge pages, or stop asking, on the heap as far as it has grown."""
-    maps = limits.read(Path("/proc/self/maps"))
-    ranges = [(int(a, 16), int(b, 16)) for a, b in re.findall(r"^(\w+)-(\w+) .*\[heap\]$", maps, re.M)]
     advice = _MADV_HUGEPAGE if huge else _MADV_NOHUGEPAGE
-    results = [_libc().madvise(start, end - start, advice) for start, end in ranges]
+    results = [_libc().madvise(start, end - start, advice) for start, end in _heap_ranges()]
     return bool(results) and not any(results)
 
 

@@ -1,17 +1,14 @@
 import gc
-import itertools
 import json
+import time
 import weakref
-from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
 from torch import nn
 
 import hyperacc
 from hyperacc.hardware import heap, limits
-from hyperacc.passes.host import malloc
 from tests.helpers import feature, only, python
 
 SWITCH = "sys/kernel/mm/transparent_hugepage/enabled"
@@ -120,38 +117,52 @@ def test_malloc_on_auto_needs_memory_to_spare(host):
     assert feature("malloc")["status"] == "skipped"
 
 
+def eventually(condition):
+    """The thread of `malloc` acts in its own time."""
+    return any(condition() or time.sleep(0.01) for _ in range(6000))
+
+
 def test_malloc_is_taken_back_when_memory_runs_short(host):
     host(container(0.2))
-    only(nn.Linear(1, 1), malloc="auto")
-    assert feature("malloc")["status"] == "applied"
-    hyperacc.undo()
     only(nn.Linear(1, 1), malloc="auto", strict=False)
-    host(container(0.95))
-    step()
-    assert feature("malloc")["status"] == "reverted"
+    assert feature("malloc")["status"] == "applied"
+    (host({"new": str(int(0.95 * GB))}) / "new").replace(limits.ROOT / "sys/fs/cgroup/job/memory.current")
+    assert eventually(lambda: step() or feature("malloc")["status"] == "reverted")
 
 
-@pytest.mark.parametrize(
-    ("later", "releases"),
-    [
-        ([1020, 1040, 1060, 1070, 1070], 1),
-        ([1070, 1000, 1000], 2),
-        ([1040, 1080, 1000], 2),
-        ([1070, 1000] * 6, 2),
-        ([1200, 1000] * 6, 7),
-    ],
-    ids=["varying lengths", "a leap", "a steady rise", "pages that come straight back", "beyond any bound"],
-)
-def test_malloc_gives_pages_back_only_when_on_course_for_the_bound(later, releases, host, monkeypatch):
-    host(container(0.2))
-    process, released = SimpleNamespace(rss=0), []
-    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: process)
-    monkeypatch.setattr(malloc, "monotonic", itertools.count().__next__)
-    monkeypatch.setattr(heap, "release_holes", lambda: released.append(process.rss))
-    only(nn.Linear(1, 1), malloc="auto")
-    for process.rss in [900, 1000, 1000, *later]:
-        step()
-    assert len(released) == releases
+@pytest.mark.parametrize(("free", "kept", "released"), [(0.8, 1150, 1250), (0.125, 1050, 1100)])
+def test_malloc_gives_pages_back_at_its_bound_without_a_step(free, kept, released, host, monkeypatch):
+    host(container(1 - free))
+    readings, releases = iter([1000, 1000, 1100, kept, released, 900, 900, kept]), []
+    monkeypatch.setattr(heap, "resident", lambda: next(readings, 0) << 20)
+    monkeypatch.setattr(heap, "release_holes", lambda: releases.append(readings.__length_hint__()))
+    only(nn.Linear(1, 1), malloc=True)
+    assert eventually(lambda: not readings.__length_hint__())
+    assert releases == [7, 6, 3, 2]  # in pairs, of which the first tells what the job needs
+
+
+def test_a_forked_worker_neither_shares_nor_keeps_freed_memory():
+    code = """
+        import os, torch, hyperacc
+        from hyperacc.hardware import heap
+        from hyperacc.passes.host import malloc
+
+        malloc._LEAST_SLACK = 1 << 30
+        hyperacc.optimize(torch.nn.Linear(1, 1), all=False, malloc=True, thp="auto")
+        start, pinned = heap.resident(), []
+        for epoch in range(2):
+            # The second tensor lies above the first, which so leaves a hole.
+            pinned.append([torch.ones(25_000_000), torch.empty(25_000_000)][1])
+            sizes = [heap.resident()]
+            if not os.fork():
+                sizes.append(heap.resident())
+                torch.ones(20_000_000)
+                print(*[(size - start) >> 20 for size in (*sizes, heap.resident())], flush=True)
+                os._exit(0)
+            os.wait()
+    """
+    epochs = [[*map(int, line.split())] for line in python(code).stdout.splitlines()]
+    assert [(before > 80, max(in_worker) < 30) for before, *in_worker in epochs] == [(True, True)] * 2
 
 
 def test_malloc_yields_to_the_users_tuning(monkeypatch):

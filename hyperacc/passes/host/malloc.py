@@ -1,26 +1,30 @@
 """`malloc`: keeps freed host memory mapped.
 
-glibc unmaps every large tensor when it is freed, so the next step faults each page in again.
+glibc unmaps every large tensor when it is freed, so the next step faults each page in again. Kept in the
+heap instead, freed blocks leave holes that a later tensor may not fit, within a step or an evaluation as
+well as across steps. So a thread watches the process's memory, and gives the holes' pages back at a bound.
 """
 
-from time import monotonic
-
-import psutil
+import os
+import threading
+from time import sleep
 
 from hyperacc.hardware import heap, limits
 from hyperacc.passes.base import Declined, Pass
+from hyperacc.runtime.forks import around_forks
 
-#: Free pages are given back before resident memory exceeds what one step touches by this factor. That is
-#: as late as possible, because the next step must fault them in again.
-_BOUND = 1.1
-#: Where lengths vary, the pages are soon needed again. So a release within this many steps of the last widens
-#: the bound by this much, up to this factor.
-_SOON, _WIDENING, _WIDEST_BOUND = 10, 0.1, 1.3
+#: Holes may take this share of the most memory that the job was seen to need, or else so many bytes.
+_SLACK, _LEAST_SLACK = 0.2, 32 << 20
 #: Shares of the job's memory that must be available to start on auto, and to go on.
 _TO_START, _TO_CONTINUE = 0.3, 0.1
 #: Optimizer state appears in the first step, so the heap has its shape after the second.
 _SETTLING_STEPS = 2
-_SECONDS_BETWEEN_CHECKS = 0.2
+_SECONDS_BETWEEN_CHECKS = 0.01
+#: What is free takes longer to read, so it is read only at every so many checks.
+_CHECKS_PER_READING = 20
+
+#: The pass that is in place in this process.
+_active: list["KeepMapped"] = []
 
 
 def _available_share() -> float:
@@ -28,17 +32,16 @@ def _available_share() -> float:
     return available / total
 
 
+def _resident_without_holes() -> int:
+    heap.release_holes()
+    return heap.resident()
+
+
 class KeepMapped(Pass):
     _steps = 0
-    _next_check = 0.0
-    #: What is resident one step after a release, when only what a step touches is mapped.
-    _working_set = 0
-    _resident = 0
-    _bound = _BOUND
-    #: The step after which pages were last given back.
-    _released_at = 0
-    _just_released = False
-    _active = False
+    #: The most memory that has stayed resident after a release, which the job would take without us too.
+    _needed = 0
+    _is_short = False
 
     def can_apply_at_import(self) -> bool:
         return not self.auto
@@ -55,45 +58,66 @@ class KeepMapped(Pass):
         return None
 
     def apply(self, target: object) -> None:
-        self.edits.on_undo(self._stop)
-        self._active = True
-        # Free pages are given back only when a step ends, so auto keeps no large block until one has.
-        if not heap.keep_mapped(largest=not self.auto):
+        self.edits.on_undo(heap.stop_keeping_mapped)
+        if not heap.keep_mapped():
             raise Declined("the allocator refused the settings")
         self.irreversible("malloc: glibc's mmap and trim thresholds stay fixed, at 32 and 64 MB")
+        # A worker would share the holes' pages, and keep them when the next step writes to its own copies.
+        around_forks(self.edits, before=heap.releaser())
+        self.outcome.count("releases", 0)
+        self._heap_began = heap.heap_end()
+        watcher = threading.Thread(target=self._watch, name="hyperacc-malloc", daemon=True)
+        self.edits.on_undo(lambda: watcher.is_alive() and watcher.join())
+        self.edits.append(_active, self)
+        watcher.start()
         self.outcome.note("freed memory stays mapped")
         self.outcome.done = True
 
-    def _stop(self) -> None:
-        self._active = False
-        heap.stop_keeping_mapped()
+    def _watch(self) -> None:
+        try:
+            self._keep_within_bounds()
+        except OSError:  # /proc cannot be read, as when the process is out of file descriptors
+            self._is_short = True
+        if self._is_short:
+            heap.stop_keeping_mapped()
+
+    def _keep_within_bounds(self) -> None:
+        while self in _active and not self._is_short:
+            total, available = limits.memory()
+            for _ in range(_CHECKS_PER_READING):
+                self._release_beyond(min(max(_SLACK * self._needed, _LEAST_SLACK), available / 2))
+                sleep(_SECONDS_BETWEEN_CHECKS)
+                if self not in _active:
+                    return
+            # Released holes still count as address space, of which the kernel refuses to fork too much.
+            is_sprawling = heap.heap_end() - self._heap_began > max(total / 2, 2 * self._needed)
+            self._is_short = is_sprawling or available / total < _TO_CONTINUE
+
+    def _release_beyond(self, slack: float) -> None:
+        if heap.resident() > self._needed + slack:
+            # The job goes on freeing during a release, so one reading may include new holes.
+            self._needed = max(self._needed, min(_resident_without_holes(), _resident_without_holes()))
+            self.outcome.count("releases")
 
     def after_step(self) -> None:
-        self._steps += 1
-        if self._steps == 1 and self._active:
-            heap.keep_mapped(largest=True)
-        is_due = self._steps <= _SETTLING_STEPS or self._just_released or monotonic() > self._next_check
-        if not (self._active and is_due):
+        if self not in _active:
             return
-        self._next_check = monotonic() + _SECONDS_BETWEEN_CHECKS
-        resident = psutil.Process().memory_info().rss
-        growth, self._resident = max(0, resident - self._resident), resident
-        if self._just_released:
-            self._just_released = False
-            known = self._working_set or resident
-            # One reading may be high only because that step's blocks were badly placed.
-            self._working_set = max(known, (known + resident) // 2)
-        elif self._steps >= _SETTLING_STEPS and resident + growth > self._bound * self._working_set:
-            # The first release also lets the pages come back as huge ones, which `thp` has asked for by now.
-            heap.release_holes()
-            if self._released_at and self._steps - self._released_at <= _SOON:
-                self._bound = min(self._bound + _WIDENING, _WIDEST_BOUND)
-            self._just_released, self._released_at = True, self._steps
-            self.outcome.count("releases")
-        if _available_share() < _TO_CONTINUE:
+        self._steps += 1
+        if self._is_short:
             self.edits.undo()
             self.outcome.withdrawn = True
-            self.fault(f"taken back, because less than {_TO_CONTINUE:.0%} of the job's memory was free")
+            self.fault("taken back, because the job's memory ran short or could not be read")
+        elif self._steps == _SETTLING_STEPS:
+            heap.release_holes()  # the pages come back as huge ones, which `thp` has asked for by now
 
+
+def _leave_in_child() -> None:
+    """Nothing would watch a worker's heap, so it allocates as it does in stock."""
+    for work in _active[:]:
+        work.edits.undo()
+        heap.fill_holes()
+
+
+os.register_at_fork(after_in_child=_leave_in_child)
 
 PASS = KeepMapped
