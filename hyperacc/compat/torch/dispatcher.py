@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -29,8 +30,9 @@ FLASH_ATTENTION = Private("torch", "ops.aten._scaled_dot_product_flash_attention
 FLASH_ATTENTION_BACKWARD = Private("torch", f"ops.aten.{FLASH_ATTENTION}_backward").name
 
 HANDS_OUT_KERNELS = hasattr(torch.library, "get_kernel")
-#: Another thread may be waiting for the GIL inside a kernel that is taken out, so none is ever freed.
-_kept_alive: list[Any] = []
+#: Another thread may be waiting for the GIL inside a kernel that is taken out, so each is kept until
+#: thousands of later ones have come. There is one for each operator and each call of `generate`.
+_kept_alive: collections.deque[Any] = collections.deque(maxlen=10_000)
 #: For each operator and dispatch key, the override and the kernel that it displaced.
 _newest: dict[tuple[str, str], tuple[Kernel, Kernel]] = {}
 
@@ -73,7 +75,7 @@ def _decompose(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _entry(name: str, key: str) -> Kernel:
-    """One function serves all of an operator's registrations, because none of them is ever freed."""
+    """One function serves all of an operator's registrations, because they are freed late."""
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         around, stock = _newest[name, key]

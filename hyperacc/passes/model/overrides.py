@@ -1,18 +1,21 @@
 """Keeps an override in torch's dispatcher only while it pays.
 
 It costs every caller in the process a few microseconds. So on auto, one that has served no call is taken out
-when a step ends, and looks again at ever longer intervals, in case the job's sizes have changed.
+when a step ends, and looks again at ever longer intervals, in case the job's sizes have changed. One that
+serves few of the calls in `generate` is taken out until that returns.
 """
 
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 
-from hyperacc.compat.torch import dispatcher
+from hyperacc.compat.torch import dispatcher, modes
+from hyperacc.guard import probe
 from hyperacc.options import FEATURES
 
 
@@ -25,6 +28,8 @@ class Server(Protocol):
 #: An operator, and for a composite one the backend on which it is overridden.
 _Slot = tuple[str, str | None]
 _RANKS = {feature.name: rank for rank, feature in enumerate(FEATURES)}
+#: An override pauses once it has passed on this many more of `generate`'s calls than it has served.
+_MOST_MISSES = 16
 
 
 class _Chain:
@@ -34,22 +39,75 @@ class _Chain:
         self.overrides: list[Override] = []
         #: Innermost first. It is replaced whole, because another thread may be reading it.
         self._servers: list[Server] = []
-        if composite_on:
-            self.remove = dispatcher.override_composite(operator, self._serve, composite_on)
-        else:
-            self.remove = dispatcher.override_below_autograd(operator, self._serve)
+        self._slot = operator, composite_on
+        self._remove: Callable[[], None] | None = None
+        #: The threads that have called it. Pausing it would change the others' route in mid-step.
+        self._threads: set[int] = set()
+        #: Within `generate`, the calls passed on less those served. None where it may not pause.
+        self.misses: int | None = None
+        self.register()
+
+    def register(self) -> None:
+        operator, composite_on = self._slot
+        if self._remove is None and composite_on:
+            self._remove = dispatcher.override_composite(operator, self._serve, composite_on)
+        elif self._remove is None:
+            self._remove = dispatcher.override_below_autograd(operator, self._serve)
+
+    def remove(self) -> None:
+        remove, self._remove = self._remove, None
+        if remove:
+            remove()
 
     def link(self) -> None:
         newest = {_RANKS[override.feature]: override.server for override in self.overrides}
         self._servers = [newest[rank] for rank in sorted(newest)]
 
     def _serve(self, stock: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+        if not probe.is_running():
+            self._threads.add(threading.get_ident())
+            if self.misses is not None:
+                stock = self._counting(stock)
         for server in self._servers:
             stock = functools.partial(server, stock)
         return stock(*args, **kwargs)
 
+    def _counting(self, stock: Callable[..., object]) -> Callable[..., object]:
+        """Counts the call as served. The result, torch's kernel, corrects that if the call reaches it."""
+        if torch.is_grad_enabled() or modes.in_custom_function() or self._threads != _generating:
+            self.misses = None  # a recomputation may follow, which must take the same route
+            return stock
+        before = self.misses or 0
+        self.misses = max(0, before - 1)
+
+        def missed(*args: Any, **kwargs: Any) -> object:
+            self.misses = before + 1
+            if self.misses >= _MOST_MISSES:
+                self.remove()
+            return stock(*args, **kwargs)
+
+        return missed
+
 
 _chains: dict[_Slot, _Chain] = {}
+#: The thread that is in `generate`, if any.
+_generating: set[int] = set()
+
+
+def pausing_idle_ones(generate: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    """Call it, and meanwhile take out the overrides that pass most of its calls on."""
+    if not dispatcher.HANDS_OUT_KERNELS or _generating:  # an outer call's, as a rule
+        return generate(*args, **kwargs)
+    try:
+        _generating.add(threading.get_ident())
+        for chain in list(_chains.values()):
+            chain.misses = 0
+        return generate(*args, **kwargs)
+    finally:
+        _generating.clear()
+        for chain in list(_chains.values()):
+            chain.misses = None
+            chain.register()
 
 
 class Override:

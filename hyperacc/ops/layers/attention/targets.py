@@ -52,6 +52,9 @@ class _Route(Route[Attention]):
         heads = min(bucket(problem.heads), _MAX_HEADS, _MAX_SCORES // (queries * keys))
         return problem._replace(heads=max(heads, enough), queries=queries, keys=keys)
 
+    def is_small(self, problem: Attention) -> bool:
+        return problem.queries == 1  # in decoding, where each new length would also need a verdict
+
     def usually_wins(self, problem: Attention) -> bool:
         is_busy = problem.heads >= torch.get_num_threads() and problem.queries >= 32
         return native.is_tuned() and problem.dtype == torch.float32 and is_busy
