@@ -47,11 +47,12 @@ def user_tuning() -> str | None:
     return next((name for name in names if name in os.environ), None)
 
 
-def keep_mapped() -> bool:
-    """Serve large blocks from the heap, and never shrink it."""
+def keep_mapped(largest: bool = True) -> bool:
+    """Serve large blocks from the heap, and never shrink it. The `largest` are those above 32 MB."""
     # Aligning a tensor cuts small pieces off its block. In a fast bin they would keep its hole from merging.
     _libc().mallopt(_M_MXFAST, 0)
-    return bool(_libc().mallopt(_M_MMAP_MAX, 0) and _libc().mallopt(_M_TRIM_THRESHOLD, -1))
+    setting = (_M_MMAP_MAX, 0) if largest else (_M_MMAP_THRESHOLD, _LARGEST_THRESHOLD)
+    return bool(_libc().mallopt(*setting) and _libc().mallopt(_M_TRIM_THRESHOLD, -1))
 
 
 def stop_keeping_mapped() -> None:

@@ -52,14 +52,9 @@ def trainer():
     return model, runner.optimizer
 
 
-#: A script may keep its callback for the next fold.
-CALLBACKS = []
-
-
 def lightning():
-    CALLBACKS.append(hyperacc.HyperAccCallback())
     module = lightning_job.Module()
-    lightning_job.fit(module, CALLBACKS[-1])
+    lightning_job.fit(module, hyperacc.HyperAccCallback())
     return module, module.trainer.optimizers[0]
 
 

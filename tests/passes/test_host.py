@@ -9,6 +9,7 @@ from torch import nn
 
 import hyperacc
 from hyperacc.hardware import heap, limits
+from hyperacc.passes.host import malloc
 from tests.helpers import feature, only, python
 
 SWITCH = "sys/kernel/mm/transparent_hugepage/enabled"
@@ -139,6 +140,20 @@ def test_malloc_gives_pages_back_at_its_bound_without_a_step(free, kept, release
     only(nn.Linear(1, 1), malloc=True)
     assert eventually(lambda: not readings.__length_hint__())
     assert releases == [7, 6, 3, 2]  # in pairs, of which the first tells what the job needs
+
+
+@pytest.mark.parametrize(("peak", "forks", "expected"), [(200, True, 3), (200, False, 1), (110, True, 1)])
+def test_large_blocks_are_not_kept_between_steps_beside_workers(peak, forks, expected, host, monkeypatch):
+    host(container(0.2))
+    readings, releases = iter([peak]), []
+    monkeypatch.setattr(heap, "resident", lambda: next(readings, 100))
+    monkeypatch.setattr(heap, "release_holes", lambda: releases.append(None))
+    only(nn.Linear(1, 1), malloc="auto")
+    assert eventually(lambda: malloc._active[0]._peak)
+    list(torch.utils.data.DataLoader([0], num_workers=int(forks)))
+    for _ in range(4):
+        step()
+    assert len(releases) == expected
 
 
 def test_a_forked_worker_neither_shares_nor_keeps_freed_memory():

@@ -5,6 +5,8 @@ heap instead, freed blocks leave holes that a later tensor may not fit, within a
 well as across steps. So a thread watches the process's memory, and gives the holes' pages back at a bound.
 """
 
+import functools
+import operator
 import os
 import threading
 from time import sleep
@@ -15,6 +17,9 @@ from hyperacc.runtime.forks import around_forks
 
 #: Holes may take this share of the most memory that the job was seen to need, or else so many bytes.
 _SLACK, _LEAST_SLACK = 0.2, 32 << 20
+#: Where the largest blocks are this share of a step's peak, a job with forked workers keeps no holes from
+#: step to step. Stock would unmap those blocks too, and in the heap they come back as huge pages.
+_LARGE_SHARE = 0.25
 #: Shares of the job's memory that must be available to start on auto, and to go on.
 _TO_START, _TO_CONTINUE = 0.3, 0.1
 #: Optimizer state appears in the first step, so the heap has its shape after the second.
@@ -41,7 +46,8 @@ class KeepMapped(Pass):
     _steps = 0
     #: The most memory that has stayed resident after a release, which the job would take without us too.
     _needed = 0
-    _is_short = False
+    _peak = 0
+    _is_short = _has_large_blocks = False
 
     def can_apply_at_import(self) -> bool:
         return not self.auto
@@ -59,11 +65,13 @@ class KeepMapped(Pass):
 
     def apply(self, target: object) -> None:
         self.edits.on_undo(heap.stop_keeping_mapped)
-        if not heap.keep_mapped():
+        # On auto, the first step shows how much memory is in the largest blocks, which stock always unmaps.
+        if not heap.keep_mapped(largest=not self.auto):
             raise Declined("the allocator refused the settings")
         self.irreversible("malloc: glibc's mmap and trim thresholds stay fixed, at 32 and 64 MB")
         # A worker would share the holes' pages, and keep them when the next step writes to its own copies.
-        around_forks(self.edits, before=heap.releaser())
+        self._until_fork = iter([0])  # the first fork exhausts it, without running Python code
+        around_forks(self.edits, before=heap.releaser(), after=functools.partial(next, self._until_fork, 0))
         self.outcome.count("releases", 0)
         self._heap_began = heap.heap_end()
         watcher = threading.Thread(target=self._watch, name="hyperacc-malloc", daemon=True)
@@ -94,7 +102,9 @@ class KeepMapped(Pass):
             self._is_short = is_sprawling or available / total < _TO_CONTINUE
 
     def _release_beyond(self, slack: float) -> None:
-        if heap.resident() > self._needed + slack:
+        resident = heap.resident()
+        self._peak = max(self._peak, resident)
+        if resident > self._needed + slack:
             # The job goes on freeing during a release, so one reading may include new holes.
             self._needed = max(self._needed, min(_resident_without_holes(), _resident_without_holes()))
             self.outcome.count("releases")
@@ -107,8 +117,13 @@ class KeepMapped(Pass):
             self.edits.undo()
             self.outcome.withdrawn = True
             self.fault("taken back, because the job's memory ran short or could not be read")
+        elif self._steps == 1:
+            self._has_large_blocks = self.auto and heap.resident() < (1 - _LARGE_SHARE) * self._peak
+            heap.keep_mapped()
         elif self._steps == _SETTLING_STEPS:
             heap.release_holes()  # the pages come back as huge ones, which `thp` has asked for by now
+        elif self._has_large_blocks and not operator.length_hint(self._until_fork):
+            heap.release_holes()
 
 
 def _leave_in_child() -> None:
