@@ -8,9 +8,14 @@ import pytest
 
 from tests.helpers import ROOT, run, slow
 
-#: SECOND on a grid with a sixteenth of the cells.
-SMALL = """second --scenes=1 --epochs=4 --cfg-options model.test_cfg.score_thr=0.01
-model.data_preprocessor.voxel_layer.voxel_size=[0.2,0.2,0.1] model.middle_encoder.sparse_shape=[41,400,352]"""
+PIPELINE = "train_dataloader.dataset.dataset.pipeline"
+#: SECOND on a grid with a sixteenth of the cells. Eight steps on one scene show learning only if the scene
+#: stays the same and the rate suits a batch of one. With the config's own settings, rounding decides.
+SMALL = f"""second --scenes=1 --epochs=4 --cfg-options model.test_cfg.score_thr=0.01
+model.data_preprocessor.voxel_layer.voxel_size=[0.2,0.2,0.1] model.middle_encoder.sparse_shape=[41,400,352]
+{PIPELINE}.3.translation_std=[0,0,0] {PIPELINE}.3.rot_range=[0,0] {PIPELINE}.4.flip_ratio_bev_horizontal=0.0
+{PIPELINE}.5.rot_range=[0,0] {PIPELINE}.5.scale_ratio_range=[1,1]
+param_scheduler=None optim_wrapper.optimizer.lr=0.0005"""
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("mmdet3d"), reason="needs mmdet3d")
