@@ -17,6 +17,9 @@ _GET_ITERATOR = Private(_LOADER, "DataLoader._get_iterator", "dataloader").name
 _WORKER_INFO = Private("torch.utils.data._utils.worker", "_worker_info", "dataloader")
 _PIN = Private("torch.utils.data._utils.pin_memory", "pin_memory", "dataloader")
 _COLLATORS = Private("torch.utils.data._utils.collate", "default_collate_fn_map", "dataloader")
+_HOOKS = [
+    Private("torch.nn.modules.module", f"_global_forward{kind}_hooks", "dataloader") for kind in ("_pre", "")
+]
 _STOP_WATCHING = Private("torch.utils.data._utils.signal_handling", "_remove_worker_pids", "dataloader")
 _WAITS = [
     Private(_LOADER, "_BaseDataLoaderIter.__next__", "step_times"),
@@ -88,6 +91,11 @@ def forget_persistent_workers(loader: Any) -> None:
 def default_collate_functions() -> list[Any]:
     """Those to which `default_collate` hands each type. torch invites users to add their own."""
     return list(_COLLATORS.get().values())
+
+
+def hooks_on_every_module() -> list[Any]:
+    """Most transforms are modules, so these run as a batch is loaded."""
+    return [hook for table in _HOOKS for hook in table.get().values()]
 
 
 def fetch(dataset: Any, collate_fn: Callable[..., Any], indices: list[Any]) -> Any:

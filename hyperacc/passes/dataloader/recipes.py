@@ -21,11 +21,8 @@ from torch.utils.data import ConcatDataset, Subset, default_collate
 from hyperacc.compat import datasets as arrow
 from hyperacc.compat.torch import dataloader as private
 from hyperacc.compat.torch import modes
-from hyperacc.compat.torch.modules import has_hooks
 from hyperacc.passes.dataloader import known
 from hyperacc.passes.dataloader.known import UnknownError
-
-_UNHOOKED = torch.nn.Identity()
 
 
 class Samples(list[Any]):
@@ -57,7 +54,10 @@ def load(dataset: Any, collates: bool, indices: list[Any]) -> Any:
 
 def _settings() -> str:
     """The state of the process that the listed classes read."""
-    if modes.has_mode() or torch.is_autocast_enabled("cpu") or has_hooks(_UNHOOKED):
+    # The hook with which `verify` and `tune` find the model ignores transforms.
+    owners = [getattr(hook, "__module__", "") for hook in private.hooks_on_every_module()]
+    is_hooked = not all(owner.startswith("hyperacc.") for owner in owners)
+    if is_hooked or modes.has_mode() or torch.is_autocast_enabled("cpu"):
         raise UnknownError("a torch mode, autocast or a hook on every module is active")
     if any(map(known.is_users_function, private.default_collate_functions())):
         raise UnknownError("default_collate has been extended")
