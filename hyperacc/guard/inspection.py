@@ -36,6 +36,11 @@ def can_probe(module: nn.Module) -> bool:
     return not any(map(is_generator, Reach(module).values(module)))
 
 
+def can_examine(module: nn.Module) -> bool:
+    """False also if running it might change state in which we would not see the change."""
+    return can_probe(module) and Premises(module).are_complete
+
+
 def shallow_copy(module: nn.Module, /, **parameters: object) -> nn.Module:
     """A shallow twin with other parameters or children. Running it leaves the module alone."""
     twin = object.__new__(type(module))
@@ -165,7 +170,7 @@ def trace(module: nn.Module, outputs: dict[str, Any], *inputs: Any, training: bo
 
         return record
 
-    if not can_probe(module):
+    if not can_examine(module):
         return None
     twin = with_stubs(module, {name: answer(name) for name in outputs})
     twin.training = training

@@ -1,13 +1,16 @@
 """Keeps a replacement only while its original is what it was proved to be.
 
 A proof rests on premises, all that the code can read: its attributes, children, globals and closures.
+Where some of that cannot be followed from call to call, there is no replacement.
 """
 
 import contextlib
+import dis
 import functools
 import inspect
 import itertools
 import random
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,7 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyperacc.compat.torch.modules import buffers_of, children_of, forward_hooks, has_hooks, parameters_of
+from hyperacc.compat.torch.functions import home
+from hyperacc.compat.torch.modules import buffers_of, children_of, has_hooks, parameters_of
 from hyperacc.compat.torch.tensors import version_counter
 from hyperacc.guard import probe
 from hyperacc.guard.policy import Policy
@@ -23,10 +27,21 @@ from hyperacc.runtime.interception import Around
 
 _CONSTANTS = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device, range, slice)
 #: Their code and state are taken as fixed.
-_LIBRARIES = ("torch", "math", "builtins", "typing", "abc", "collections", "functools", "logging", "warnings")
+_LIBRARIES = ("torch", "math", "builtins", "typing", "abc", "functools", "logging", "warnings")
+#: Their decorators compute what the function within does. Any other decorator's own code is followed.
+_DECORATING = ("hyperacc", "torch", "transformers", "kernels", "mmcv", "mmengine")
 #: Through these, code can read an attribute without naming it.
-_REFLECTION = {"getattr", "vars", "__dict__"}
+_REFLECTION = {"getattr", "vars", "globals", "__dict__", "attrgetter"}
+_REFLECTION |= {"parameters", "buffers", "named_parameters", "named_buffers"}
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+#: The members of a class whose instances keep state outside their `__dict__`.
+_COMPILED_MEMBERS = (types.WrapperDescriptorType, types.MethodDescriptorType, types.MemberDescriptorType)
+_DESCRIPTORS = (*_COMPILED_MEMBERS, types.GetSetDescriptorType, types.ClassMethodDescriptorType)
+#: The special methods through which code reads an object without naming a method.
+_OPERATORS = """call getitem getattr get iter next len contains bool int float index enter eq ne lt le gt ge
+    add sub mul truediv pow matmul neg radd rsub rmul rtruediv rpow rmatmul missing"""
+_SPECIAL_METHODS = frozenset(f"__{name}__" for name in _OPERATORS.split())
+#: The most values that are followed in one container, tensor or array, and in all.
 _MOST_ITEMS, _MOST_VALUES = 64, 4000
 
 
@@ -40,7 +55,7 @@ _KINDS = (
     types.MethodType, functools.partial, property, staticmethod, classmethod,
     Tensor, types.BuiltinFunctionType,
 )  # fmt: skip
-_LEAVES = frozenset({None, Tensor, types.BuiltinFunctionType})
+_LEAVES = frozenset({None, Tensor})
 
 
 def _kind_of_class(cls: type) -> type | None:
@@ -67,17 +82,33 @@ def _code_names(code: types.CodeType) -> Iterator[str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> frozenset[str]:
-    return frozenset(_code_names(code))
+def _globals_and_imports(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The names that it may read from its globals, and the Python modules that it imports when it runs."""
+    imported = {step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"}
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            imported |= _globals_and_imports(constant)[1]
+    return frozenset(_code_names(code)), frozenset(imported)
+
+
+def _only_decorates(function: types.FunctionType) -> bool:
+    return "__wrapped__" in vars(function) and home(function).partition(".")[0] in _DECORATING
 
 
 def _function_parts(function: types.FunctionType) -> list[Any]:
-    if wrapped := vars(function).get("__wrapped__"):
-        return [wrapped]
-    if _is_library(function.__module__):
+    if _only_decorates(function):
+        return [vars(function)["__wrapped__"]]
+    if _is_library(function.__globals__.get("__name__")):
         return []
+    names, imports = _globals_and_imports(function.__code__)
     scope = function.__globals__
-    parts = [scope[name] for name in _names_in(function.__code__) if name in scope]
+    parts = [scope[name] for name in names if name in scope]
+    if imports:
+        parts += map(sys.modules.get, imports)
+    if function.__defaults__:
+        parts += function.__defaults__
+    if function.__kwdefaults__:
+        parts += function.__kwdefaults__.values()
     if function.__closure__:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
             if name != "__class__":
@@ -89,25 +120,25 @@ def _function_parts(function: types.FunctionType) -> list[Any]:
 class Reach:
     """What a module or function can read. Children that have parameters count only by what it names."""
 
-    def __init__(self, root: Any, *, hooks: bool = False) -> None:
-        self._hooks = hooks
-        self._names, self._reflects = {"forward"}, False
+    def __init__(self, root: Any) -> None:
+        self._names, self._ordered_names, self._reflects = {"forward"}, ["forward"], False
         children = root.named_children() if isinstance(root, nn.Module) else ()
         self._weighted = {name for name, child in children if any(True for _ in child.parameters())}
         known = 0
         while known < len(self._names):
             known = len(self._names)
-            functions = [value for value in self.values(root) if inspect.isfunction(value)]
-            self._names.update(*(_names_in(inspect.unwrap(f).__code__) for f in functions if _has_code(f)))
+            for value in self.values(root):
+                self._names |= _names_read_by(value)
             self._names -= _MODULE_INTERNALS
+            self._ordered_names = sorted(self._names)
             self._reflects = not _REFLECTION.isdisjoint(self._names)
 
     def values(self, root: Any) -> list[Any]:
         """The root and all that is within its reach, in an order that depends only on their structure."""
-        found: list[Any] = [root, *forward_hooks(root)] if self._hooks else [root]
+        found: list[Any] = [root]
         seen = {id(children_of(root).get(name)) for name in self._weighted} if self._weighted else set()
         for value in found:
-            kind = _kind(type(value))
+            kind = None if type(value) is str else _kind(type(value))  # half of them are names
             if kind not in _LEAVES and id(value) not in seen and len(found) < _MOST_VALUES:
                 seen.add(id(value))
                 found += self._parts(value, kind, value is root)
@@ -117,15 +148,19 @@ class Reach:
         if kind is nn.Module:
             return self._module_parts(value, is_root)
         if kind is types.FunctionType:
-            return _function_parts(value)
+            parts = _function_parts(value)
+            return parts + self._named(vars(value)) if vars(value) else parts
+        if kind is types.BuiltinFunctionType:
+            return () if isinstance(value.__self__, types.ModuleType | type) else (value.__self__,)
         if kind is types.ModuleType:
-            return () if _is_library(value.__name__) else self._named(vars(value))
+            return () if _is_library(value.__name__) else self._shared(vars(value))
         if kind is type:
-            return [part for cls in _own_classes(value.__mro__) for part in self._named(vars(cls))]
+            return [part for cls in _own_classes(value.__mro__) for part in self._shared(vars(cls))]
         if kind is dict:
-            return [part for item in itertools.islice(dict.items(value), _MOST_ITEMS) for part in item]
+            items = itertools.islice(dict.items(value), _MOST_ITEMS)
+            return [len(value), *itertools.chain.from_iterable(items), *self._of_subclass(value, kind)]
         if kind in (list, tuple, set, frozenset):
-            return [len(value), *itertools.islice(value, _MOST_ITEMS)]
+            return [len(value), *itertools.islice(value, _MOST_ITEMS), *self._of_subclass(value, kind)]
         if kind is types.MethodType:
             return value.__func__, value.__self__
         if kind is functools.partial:
@@ -142,10 +177,24 @@ class Reach:
             parts += name, child
             if is_root and name in self._weighted and child is not None:
                 parts += self._named(vars(child))
+                for table in parameters_of(child), buffers_of(child):
+                    if not self._names.isdisjoint(table):  # models look at a weight only for its dtype
+                        parts += [table[key] for key in table if key in self._names and key != "weight"]
         for name, tensor in itertools.chain(parameters_of(module).items(), buffers_of(module).items()):
             # A replacement is given the weights at each call.
             is_given = is_root and tensor is not None and (name == "weight" or _is_stacked(tensor))
-            parts += name, tensor.dim() if is_given else tensor
+            is_read = self._reflects or name in self._names
+            parts += name, tensor.dim() if is_given else tensor if is_read else None
+        return parts
+
+    def _of_subclass(self, value: Any, kind: type | None) -> Iterable[Any]:
+        return () if type(value) is kind else (*self._attributes(value), type(value))
+
+    def _shared(self, state: Any) -> list[Any]:
+        """Of a class or a Python module. Code that computes a name may read any constant there."""
+        parts = self._named(state)
+        if self._reflects:
+            parts += [v for name, v in state.items() if _kind(type(v)) is None and not name.startswith("__")]
         return parts
 
     def _attributes(self, value: Any) -> list[Any]:
@@ -156,8 +205,9 @@ class Reach:
 
     def _named(self, state: Any) -> list[Any]:
         parts: list[Any] = []
-        for name in sorted(state.keys() & self._names):
-            parts += name, state[name]
+        for name in self._ordered_names:
+            if name in state:
+                parts += name, state[name]
         return parts
 
 
@@ -165,8 +215,20 @@ def _is_stacked(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) and not nn.parameter.is_lazy(tensor) and tensor.dim() > 1
 
 
-def _has_code(function: Any) -> bool:
-    return inspect.isfunction(inspect.unwrap(function))
+def _names_read_by(value: Any) -> frozenset[str]:
+    """The attributes that a function names, or the special methods that a class has."""
+    if isinstance(value, types.FunctionType) and not _only_decorates(value):
+        return _globals_and_imports(value.__code__)[0]
+    if isinstance(value, type):
+        return _SPECIAL_METHODS.intersection(
+            name for cls in _own_classes(value.__mro__) for name in vars(cls)
+        )
+    return frozenset({"__wrapped__"} if _is_cache(value) else ())
+
+
+def _is_cache(value: object) -> bool:
+    """True for the result of `functools.cache`."""
+    return type(value).__module__ == "functools" and hasattr(value, "cache_info")
 
 
 def is_generator(value: Any) -> bool:
@@ -176,7 +238,6 @@ def is_generator(value: Any) -> bool:
     return is_numpys or isinstance(owner, random.Random | torch.Generator)
 
 
-_SMALL = 64
 _KEPT_WHOLE = frozenset({None, type, types.ModuleType, types.BuiltinFunctionType})
 
 
@@ -188,13 +249,43 @@ def _fingerprint(value: Any, kind: type, root: object) -> object:
             return type(value)
         return type(value), has_hooks(value), value.training == getattr(root, "training", value.training)
     if kind is types.FunctionType:
-        return () if "__wrapped__" in vars(value) else value.__code__
+        return () if _only_decorates(value) else value.__code__
     if kind is Tensor:
-        readable = type(value) in (Tensor, nn.Parameter) and value.is_cpu and value.numel() <= _SMALL
-        return value.tolist() if readable else (id(value), version_counter(value))
-    if type(value).__module__ == "numpy" and hasattr(type(value), "flat"):
-        return value.flat[:_SMALL].tobytes()
+        return (value.dtype, value.tolist()) if _is_readable(value) else (id(value), version_counter(value))
+    if _is_array(value):
+        return value.shape, value.flat[:_MOST_ITEMS].tobytes()
     return type(value)
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    """Writes through `.data` or NumPy leave the version counter alone, so only the values tell."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout is torch.strided
+    # A replacement would give a tensor that it is not handed no gradient.
+    return is_plain and tensor.numel() <= _MOST_ITEMS and not tensor.requires_grad
+
+
+def _is_array(value: object) -> bool:
+    return type(value).__module__ == "numpy" and hasattr(type(value), "flat")
+
+
+def _is_followed(value: Any) -> bool:
+    """Whether every change of the value itself shows in its fingerprint or its parts."""
+    cls, kind = type(value), _kind(type(value))
+    if kind is Tensor:
+        return _is_readable(value)
+    if kind in (dict, list, tuple, set, frozenset):
+        return len(value) <= _MOST_ITEMS
+    if kind is not object or cls is types.SimpleNamespace or _is_cache(value):
+        return True
+    if _is_array(value):
+        return value.size <= _MOST_ITEMS and not value.dtype.hasobject
+    is_code = isinstance(value, _DESCRIPTORS) or (cls.__module__.startswith("numpy") and callable(value))
+    members = (member for base in cls.__mro__[:-1] for member in vars(base).values())
+    return (
+        is_code
+        or cls.__module__ == "typing"
+        or not any(isinstance(member, _COMPILED_MEMBERS) for member in members)
+    )
 
 
 class Premises:
@@ -203,15 +294,22 @@ class Premises:
     def __init__(self, root: object) -> None:
         self._reach = Reach(root)
         self.fingerprints = self._fingerprints(root)
+        values = self._reach.values(root)
+        #: `hold` notices every change. A value that outgrows this changes its fingerprint as it does.
+        self.are_complete = len(values) < _MOST_VALUES and all(map(_is_followed, values))
 
     def hold(self, root: object) -> bool:
         return self._fingerprints(root) == self.fingerprints
 
     def _fingerprints(self, root: Any) -> list[Any]:
         values = self._reach.values(root)
-        return [v if (k := _kind(type(v))) in _KEPT_WHOLE else _fingerprint(v, k, root) for v in values]
+        return [
+            v if type(v) is str or (k := _kind(type(v))) in _KEPT_WHOLE else _fingerprint(v, k, root)
+            for v in values
+        ]
 
 
+UNFOLLOWED = "it reads state that is too large to follow"
 #: A module whose settings follow a schedule is examined in this many states, and is stock in the others.
 _MOST_STATES = 8
 
@@ -220,11 +318,15 @@ class Proof:
     """Stands before one module's `forward`. `examine` gives an interceptor for the module as it is now."""
 
     def __init__(
-        self, module: nn.Module, around: Around, examine: Callable[[nn.Module], Around | None], policy: Policy
+        self,
+        premises: Premises,
+        around: Around,
+        examine: Callable[[nn.Module], Around | None],
+        policy: Policy,
     ) -> None:
         self._examine, self._policy = examine, policy
         #: The state that held last comes first.
-        self._states: list[tuple[Premises, Around | None]] = [(Premises(module), around)]
+        self._states: list[tuple[Premises, Around | None]] = [(premises, around)]
 
     def __call__(
         self, proceed: Callable[..., object], module: nn.Module, /, *args: Any, **kwargs: Any
@@ -241,9 +343,11 @@ class Proof:
                 if index:
                     self._states = [states[index], *states[:index], *states[index + 1 :]]
                 return around
-        around = self._examine(module) if len(states) < _MOST_STATES else None
+        around = None
         if len(states) < _MOST_STATES:
-            self._states = [(Premises(module), around), *states]
+            premises = Premises(module)
+            around = self._examine(module) if premises.are_complete else None
+            self._states = [(premises, around), *states]
         if around is None:
             self._policy.outcome.waiting = False
             self._policy.outcome.note(
@@ -264,7 +368,11 @@ class FunctionProof:
             return False
         if self._premises is None:
             self._premises = Premises(function)
-        elif not self._premises.hold(function):
+        if not self._premises.are_complete:
+            self._policy.outcome.waiting = False
+            self._policy.outcome.note(f"{self._label} runs as it is, because {UNFOLLOWED}")
+            return False
+        if not self._premises.hold(function):
             self._policy.outcome.note(f"{self._label} was changed, so it runs as it is")
             return False
         return True

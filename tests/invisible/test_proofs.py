@@ -1,7 +1,12 @@
 """A replacement holds only while the module is what it was proved to be."""
 
+import collections
+import functools
 import sys
+import threading
+import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +14,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 from hyperacc.ops.transformer.rmsnorm import cpu
-from tests.helpers import feature, only, ran, tiny_llama
+from tests.helpers import close, feature, only, ran, tiny_llama
 from tests.invisible.models import Mlp, Norm, Swish, same_as_stock
 
 FACTOR = 1.0
@@ -94,6 +99,133 @@ def test_a_later_change_takes_effect_at_the_next_call(name):
 
     same_as_stock(case, 1e-5)
     assert any(feature(name)["calls"] for name in ("rmsnorm", "gated_mlp", "fast_gelu"))
+
+
+class Reading(Norm):
+    def __init__(self, state, read):
+        super().__init__()
+        self.state, self.read = state, read
+
+    def forward(self, x):
+        return super().forward(x) * self.read(self.state)
+
+
+class Table:
+    def __init__(self):
+        self.rows = [1.0]
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+    def __setitem__(self, index, value):
+        self.rows[index] = value
+
+
+class Slotted:
+    __slots__ = ("scale",)
+
+
+def holder(cls):
+    state = cls()
+    state.scale = 1.0
+    return state
+
+
+def last(state):
+    return state[-1]
+
+
+def set_last(state):
+    (state.data if isinstance(state, torch.Tensor) else state)[-1] = 2.0
+
+
+def scale(state):
+    return state.scale
+
+
+def set_scale(state):
+    state.scale = 2.0
+
+
+def scaled_by(state):
+    return functools.wraps(abs)(lambda value: abs(value) * state[-1])
+
+
+def decorated():
+    function = scaled_by(state := [1.0])
+    return state, lambda _: function(1.0), set_last
+
+
+def as_default():
+    return (state := [1.0]), lambda _, given=state: given[-1], set_last
+
+
+def bound():
+    get = (state := {-1: 1.0}).get
+    return None, lambda _: get(-1), lambda _: set_last(state)
+
+
+def imported(_):
+    import hyperacc_test_settings
+
+    return hyperacc_test_settings.scale
+
+
+#: The state, how the module reads it, and a change of it. Then whether it can be followed.
+STATES = {
+    "a long list": (lambda: ([1.0] * 100, last, set_last), False),
+    "a large dict": (lambda: (dict.fromkeys(range(98, -2, -1), 1.0), last, set_last), False),
+    "many short lists": (
+        lambda: (
+            [[[1.0] * 30 for _ in range(30)] for _ in range(30)],
+            lambda s: s[-1][-1][-1],
+            lambda s: set_last(s[-1][-1]),
+        ),
+        False,
+    ),
+    "a large tensor": (lambda: (torch.ones(100), last, set_last), False),
+    "a large array": (lambda: (np.ones(100), last, set_last), False),
+    "a deque": (lambda: (collections.deque([1.0]), last, set_last), False),
+    "a slot": (lambda: (holder(Slotted), scale, set_scale), False),
+    "a thread's own state": (lambda: (holder(threading.local), scale, set_scale), False),
+    "a list that grows": (lambda: ([1.0], last, lambda s: s.extend([1.0] * 99 + [2.0])), True),
+    "a small array": (lambda: (np.ones(3), last, set_last), True),
+    "a namespace": (lambda: (holder(types.SimpleNamespace), scale, set_scale), True),
+    "an object with an operator": (lambda: (Table(), last, set_last), True),
+    "a function's attribute": (lambda: (holder(lambda: lambda: None), scale, set_scale), True),
+    "a decorator's closure": (decorated, True),
+    "a default argument": (as_default, True),
+    "a bound method of a dict": (bound, True),
+    "an import": (lambda: (None, imported, lambda _: set_scale(sys.modules["hyperacc_test_settings"])), True),
+}
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_state_is_followed_or_there_is_no_replacement(name, monkeypatch):
+    build, is_followed = STATES[name]
+    monkeypatch.setitem(sys.modules, "hyperacc_test_settings", holder(lambda: types.ModuleType("settings")))
+    state, read, change = build()
+    module, x = only(Reading(state, read), rmsnorm=True, strict=False), torch.randn(8, 16)
+    before = module(x)
+    change(state)
+    close(module(x), 2 * before)
+    assert feature("rmsnorm")["calls"] == is_followed
+
+
+def test_a_learned_factor_that_is_still_one_gets_its_gradient():
+    factor = torch.ones((), requires_grad=True)
+    module = only(Reading([factor], last), rmsnorm=True, strict=False)
+    y = module(torch.randn(8, 16))
+    close(*torch.autograd.grad(y.sum(), factor), y.sum().detach())
+
+
+def test_a_rotary_function_that_reads_a_large_table_runs_as_it_is(monkeypatch):
+    model, table = tiny_llama(), [1.0] * 100
+    home = sys.modules[type(model).__module__]
+    rotate = home.rotate_half
+    monkeypatch.setattr(home, "rotate_half", lambda x: rotate(x) * table[-1])
+    only(model, rope=True, strict=False)(torch.arange(24).view(2, 12))
+    assert feature("rope")["calls"] == 0 and "too large to follow" in feature("rope")["reason"]
 
 
 def test_the_replacement_returns_with_its_premises():

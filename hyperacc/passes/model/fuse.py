@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from hyperacc.compat.torch import dispatcher, modes
 from hyperacc.guard import Guard, Policy, probe, selftest
-from hyperacc.guard.proof import FunctionProof, Proof
+from hyperacc.guard.proof import UNFOLLOWED, FunctionProof, Premises, Proof
 from hyperacc.guard.route import Router
 from hyperacc.guard.sites import Found, FunctionSite, Fusion, OperatorSite, Site, Unknown
 from hyperacc.hardware import native
@@ -106,7 +106,11 @@ class Fuse(Pass):
             elif not interception.can_intercept(site.module, site.interceptor.method):
                 left_alone[type(site.module).__name__] = "patched by other code"
             elif not interception.is_intercepted(site.module, self.name, site.interceptor.method):
-                self._intercept(site)
+                premises = Premises(site.module) if site.expires else None
+                if premises and not premises.are_complete:
+                    left_alone[type(site.module).__name__] = UNFOLLOWED
+                    continue
+                self._intercept(site, premises)
                 modules.add(id(site.module))
         for override in self._overrides:
             self.edits.on_undo(override.remove)
@@ -133,11 +137,11 @@ class Fuse(Pass):
         cls = type(site.module)
         return self._guards.setdefault(cls, Guard(self._policy, cls.__name__))
 
-    def _intercept(self, site: Site) -> None:
+    def _intercept(self, site: Site, premises: Premises | None) -> None:
         guard = self._guard(site)
         around: Around = functools.partial(site.interceptor.around, guard)
-        if site.expires:
-            around = Proof(site.module, around, self._examine_again, self._policy)
+        if premises:
+            around = Proof(premises, around, self._examine_again, self._policy)
         traced = site.interceptor.traced if self._may_trace(guard, site) else None
         interception.intercept(site.module, site.interceptor.method, self.name, around, self.edits, traced)
 

@@ -135,7 +135,7 @@ def _identify(module: nn.Module, own_gemm: bool) -> Variant | None:
         inspection.is_stateless(child) and inspection.can_bypass(child) for child in module.children()
     ):
         return None
-    if not inspection.can_probe(module):
+    if not inspection.can_examine(module):
         return None
     make, (experts, hidden, inner) = Maker(torch.float32), _TWIN
     # Values far from zero show any clamp.

@@ -96,7 +96,7 @@ def _could_be_norm(module: nn.Module) -> bool:
         and all(name == "weight" for name, _ in module.named_buffers())
         and all(name == "weight" and p.dim() == 1 for name, p in parameters.items())
         and inspection.takes_one_input(module)
-        and inspection.can_probe(module)
+        and inspection.can_examine(module)
     )
 
 

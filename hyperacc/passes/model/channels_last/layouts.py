@@ -14,6 +14,7 @@ from torch.utils.hooks import unserializable_hook
 from hyperacc.compat.torch import tensors
 from hyperacc.ops.layers.conv import weight_gradient
 from hyperacc.ops.layers.transpose import copy_image
+from hyperacc.runtime.weak import popping_ref
 
 SEQUENCES = (list, tuple)
 _CONTAINERS = (*SEQUENCES, dict)
@@ -97,9 +98,8 @@ class LayoutTracker:
         self.records: dict[int, Record] = {}
 
     def add(self, tensor: Tensor, origins: frozenset[Hashable]) -> Record:
-        records, key = self.records, id(tensor)
-        records[key] = Record(weakref.ref(tensor, lambda _: records.pop(key, None)), origins)
-        return records[key]
+        record = self.records[id(tensor)] = Record(popping_ref(tensor, self.records), origins)
+        return record
 
     def add_parts(self, whole: Record, parts: Iterable[Tensor], stock_parts: Iterable[Tensor]) -> None:
         for part, stock in zip(parts, stock_parts, strict=True):
