@@ -167,7 +167,9 @@ def test_conv3d_beside_conv2d():
 
 
 def test_under_autocast():
-    model, stock = with_twin(Net(), channels_last=True)
+    net = Net()
+    net.first.bias = None  # before BatchNorm its gradient is zero, and would hold only rounding errors
+    model, stock = with_twin(net, channels_last=True)
     assert_matches(model, stock, torch.autocast("cpu")(lambda m: m(images()[0])), 5e-2)
     assert used() == 2
 

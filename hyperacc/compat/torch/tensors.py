@@ -21,11 +21,16 @@ BASE = Private("torch", "Tensor._base", "compile")
 _ever_rising = itertools.count()
 
 
-def _references(reference: weakref.ref[Tensor]) -> int:
+def _dereferenced(reference: weakref.ref[Tensor]) -> Any:
     tensor: Any = reference()
     # Older releases need this after C++ alone kept it alive: https://github.com/pytorch/pytorch/pull/56017
     if tensor is not None and _FIX_WEAKREF.exists:
         tensor._fix_weakref()
+    return tensor
+
+
+def _references(reference: weakref.ref[Tensor]) -> int:
+    tensor = _dereferenced(reference)
     return sys.getrefcount(tensor)
 
 
@@ -53,7 +58,7 @@ def held_by_python(reference: weakref.ref[Tensor]) -> Tensor | None:
     if reference() is None:
         return None
     count = _references(reference)
-    tensor: Any = reference()
+    tensor = _dereferenced(reference)
     is_shared_with_cpp = tensor is not None and tensor._use_count() > 1
     return None if is_shared_with_cpp and count <= (_references_of_autograd() or 0) else tensor
 

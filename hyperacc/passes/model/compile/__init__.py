@@ -86,11 +86,11 @@ class Compile(Pass):
             return "the model is already compiled"
         if self.must_keep_random_draws:
             return DETERMINISTIC
-        if not self.auto:
-            return None
-        too_old = "with this torch, a backward graph that fails to compile ends the job; set compile=True"
-        reason = self.device.against_compile()
-        return reason or (None if compiler.can_compile_backward_now() else too_old)
+        if self.auto and (reason := self.device.against_compile()):
+            return reason
+        if not compiler.can_compile_backward_now():
+            return "it needs torch 2.10, before which a graph that fails to compile can end the job"
+        return None
 
     def apply(self, target: nn.Module) -> None:
         self._backend = Backend(self)
