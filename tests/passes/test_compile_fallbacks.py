@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from hyperacc.compat.torch import compiler
 from tests.helpers import as_stock, assert_matches, assert_same, close, feature, needs, only, slow, with_twin
 from tests.skipping.jobs import model_of, one_step
 
@@ -60,7 +61,40 @@ def test_a_gradient_penalty_that_starts_late(backend, dropout):
 
     report = follows(stack(dropout), loss_of, compile_backend=backend)
     assert report["calls"] == 6
-    assert "create_graph=True" in report["reason"] and "other random numbers" not in report["reason"]
+    assert "create_graph=True" in report["reason"] and "random numbers" not in report["reason"]
+
+
+def transposing_dropout(backend):
+    """A backend that lays dropout's input out differently, as Inductor may, and so draws other masks."""
+
+    def dropout(x, *args, **kwargs):
+        return nn.functional.dropout(x.mT.contiguous(), *args, **kwargs).mT
+
+    def compile_changed(graph, examples):
+        graph = copy.deepcopy(graph)
+        for node in graph.graph.nodes:
+            if node.target is nn.functional.dropout:
+                node.target = dropout
+        graph.recompile()
+        return backend(graph, examples)
+
+    return compile_changed
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_a_graph_that_draws_other_masks_never_runs(recomputed, monkeypatch):
+    stock_backend = compiler.compile_backend("aot_eager", "default")
+    monkeypatch.setattr(compiler, "compile_backend", lambda *_: transposing_dropout(stock_backend))
+    model = stack(0.5)
+    for block in model:  # as in a new LoRA branch, the outputs do not show the masks
+        nn.init.zeros_(block.out.weight)
+
+    def loss_of(model, _):
+        x = inputs()
+        score = (checkpoint(model, x, use_reentrant=False) if recomputed else model(x)).sin().sum()
+        return score + torch.autograd.grad(score, model[2].out.weight, create_graph=True)[0].square().sum()
+
+    assert "may draw other random numbers" in follows(model, loss_of, steps=2)["reason"]
 
 
 def test_batched_gradients():

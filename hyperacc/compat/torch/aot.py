@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +20,7 @@ _HOME = "torch._functorch._aot_autograd"
 _DONATED_LIST = Private(f"{_HOME}.schemas", "ViewAndMutationMeta.bw_donated_idxs", since="2.5")
 _FUNCTION = Private("torch.autograd.function", "FunctionMeta._forward_cls", "compile")
 _DONATED = Private("torch._functorch.config", "donated_buffer", since="2.5")
+_FAKE_MODE = Private("torch._subclasses.fake_tensor", "FakeTensorMode", "compile")
 _AROUND = "hyperacc_around"
 
 #: True in a backward pass with `retain_graph`.
@@ -27,6 +29,15 @@ keeps_graph: Callable[[], bool] = Private(
 ).get(lambda: True)
 #: A backward graph that writes into what forward saved cannot run twice.
 no_donation = Settings({_DONATED: False})
+
+
+@contextlib.contextmanager
+def without_data(inputs: Sequence[Any]) -> Iterator[list[Any]]:
+    """Gives stand-ins for a graph's inputs. Within, operators compute nothing and draw nothing."""
+    mode = _FAKE_MODE.require()(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    stand_ins = [mode.from_tensor(x) if isinstance(x, Tensor) else x for x in inputs]
+    with mode:
+        yield stand_ins
 
 
 def is_compiled_node(node: object) -> bool:

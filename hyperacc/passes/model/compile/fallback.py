@@ -19,9 +19,8 @@ from hyperacc.compat.torch import aot, modes
 from hyperacc.compat.torch.aot import Grads
 from hyperacc.compat.torch.tensors import base_of, version_counter
 from hyperacc.errors import summary
-from hyperacc.guard import probe
 from hyperacc.hardware import devices
-from hyperacc.passes.model.compile import graphs
+from hyperacc.passes.model.compile import draws, graphs
 from hyperacc.passes.model.compile.cuda_graphs import CudaGraphs
 from hyperacc.passes.model.compile.state import Place, Region, thread
 
@@ -66,16 +65,32 @@ class Graph:
         #: The inputs that it writes to, and whether it draws random numbers. The first call shows both.
         self.written: list[int] | None = None
         self.is_random = True
+        #: Whether the compiled graph draws what the eager one does. None until its first call.
+        self.draws_alike: bool | None = None
 
     def __call__(self, *inputs: Any) -> Any:
         thread.has_run_graph = True
         if not self.covered_by:
             return self.compiled(*inputs)
+        if self.draws_alike is None:
+            self.draws_alike = self._check_draws(inputs)
+        if not self.draws_alike:
+            return self.eager(*inputs)
         states = [device.random_state() for device in self.generators] if self.is_random else []
         if self.written is None:
             return self._first_call(inputs, states)
         copies = {i: inputs[i].clone() for i in self.written}
         return self._protected(self.compiled(*inputs), inputs, copies, states)
+
+    def _check_draws(self, inputs: Sequence[Any]) -> bool:
+        cause = "its compiled graph may draw other random numbers"
+        try:
+            if draws.are_alike(self.eager, self.compiled, inputs, self.statistics, self.generators):
+                return True
+        except Exception as error:  # the eager graph raises it again if it is the job's own
+            cause = f"its random numbers could not be checked ({summary(error)})"
+        self.region.fall_back(Place.EAGER, cause)
+        return False
 
     def _first_call(self, inputs: Sequence[Any], states: list[Tensor]) -> Any:
         # Selective checkpointing would miss these copies in a recomputation.
@@ -209,15 +224,10 @@ class _Call:
             # An alias each, at which autograd stops without calling the tensor's hooks.
             inputs = [x.view_as(x) if needed else x for x, needed in zip(inputs, self._needs, strict=True)]
             edges = [get_gradient_edge(x) for x, needed in zip(inputs, self._needs, strict=True) if needed]
-            outputs = self._run(graph.eager, inputs)
-            if graph.is_random:
-                self._check_draws(outputs, self._run(graph.compiled, inputs))
+            changing = {*graph.statistics, *(graph.written or ())}
+            with self._as_in_forward():
+                outputs = graph.eager(*[x.clone() if i in changing else x for i, x in enumerate(inputs)])
         return outputs, edges
-
-    def _run(self, function: Callable[..., Any], inputs: list[Any]) -> Sequence[Tensor]:
-        changing = {*self._graph.statistics, *(self._graph.written or ())}
-        with self._as_in_forward():
-            return function(*[x.clone() if i in changing else x for i, x in enumerate(inputs)])
 
     @contextlib.contextmanager
     def _as_in_forward(self) -> Iterator[None]:
@@ -228,9 +238,3 @@ class _Call:
                 stack.callback(device.set_random_state, device.random_state())
                 device.set_random_state(state)
             yield
-
-    def _check_draws(self, eager: Sequence[Tensor], compiled: Sequence[Tensor]) -> None:
-        pairs = [[outputs[i] for i in self._graph.covered_by] for outputs in (eager, compiled)]
-        if probe.disagreement(pairs[0], pairs[1], probe.TOLERANCE[torch.bfloat16]):
-            region = self._graph.region
-            region.note(f"one step's gradient of {region.label} used other random numbers than its forward")
