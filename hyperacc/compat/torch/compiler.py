@@ -70,7 +70,8 @@ def is_running() -> bool:
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable` for hooks, which is cheap while no compiled function is running."""
-    disabled = _DISABLE.get(torch.compiler.disable)(function)
+    # torch sets an attribute on what it is given, which a bound method would refuse.
+    disabled = _DISABLE.get(torch.compiler.disable)(functools.partial(function))
     compiler = _frame_callback or (lambda: True if COMPILER in sys.modules else None)
 
     def call(*args: Any, **kwargs: Any) -> Any:
