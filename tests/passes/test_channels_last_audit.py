@@ -273,7 +273,7 @@ def test_a_mode_sees_every_public_operator_that_the_audit_trusts():
                 with contextlib.suppress(Exception):
                     function(*[x] * count)
                     unseen.add(function.__name__)
-    assert len(trusted) > 1000 and unseen <= {"is_vulkan_available"}
+    assert len(trusted) > 1000 and unseen <= {"is_vulkan_available", "get_device"}  # neither reads memory
 
 
 class HandWritten(nn.Module):

@@ -6,6 +6,7 @@ import functools
 import itertools
 import numbers
 import operator
+import typing
 import warnings
 from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any
@@ -33,6 +34,7 @@ _CALLABLES = [
     *(getattr(builtins, name) for name in _BUILTINS.split()),
     *(cls for cls in vars(builtins).values() if isinstance(cls, type) and issubclass(cls, Exception)),
     *(collections.OrderedDict, functools.partial, functools.reduce, itertools.chain, itertools.repeat),
+    *(getattr(typing, name) for name in ("List", "Dict", "Tuple", "Optional", "cast")),
     *(operator.add, operator.mul, warnings.warn),
     *(torch.no_grad, torch.enable_grad, torch.autocast, torch.Size, torch.device, torch.finfo),
 ]
