@@ -196,7 +196,7 @@ class SavesByHand(lightning_job.Module):
             lambda *ours: fit(*ours, LambdaCallback(on_train_batch_start=keep_a_copy)),
             "LambdaCallback.on_train",
         ),
-        (lambda *ours: fit(*ours, module=CopyingModule), "CopyingModule.on_train_batch_start waited"),
+        (lambda *ours: fit(*ours, module=CopyingModule), "CopyingModule.on_train_batch_start waits"),
         (lambda *ours: fit(*ours, saver=CopyingSaver), "because CopyingSaver may use"),
         (lambda *ours: fit(*ours, settings={"logger": CopyingLogger("logs")}), "because CopyingLogger.after"),
         (lambda *ours: fit(*ours, settings={"plugins": [CopyingIO()]}), "because CopyingIO writes it"),
@@ -338,7 +338,7 @@ def subclass(parent, method):
     ("method", "reason"),
     [
         ("on_save", "because Own.on_save may use"),
-        ("on_step_begin", "Own.on_step_begin waited"),
+        ("on_step_begin", "Own.on_step_begin waits"),
         ("_save", "because Own._save may use"),
         ("_save_checkpoint", "because Own._save_checkpoint may use"),
     ],

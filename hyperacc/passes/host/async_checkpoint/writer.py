@@ -130,8 +130,8 @@ class Writer:
 
     def wait_for_rank_0(self, hook: str | None = None) -> None:
         """`wait`, on any rank, before code that may use the checkpoint. The report names the `hook`."""
-        if hook and self.paths and self._is_writing():
-            self.outcome.note(f"{hook} waited for a write")
+        if hook and self.paths:
+            self.outcome.note(f"{hook} waits for each write")
         self.wait()
         if self._awaited and os.getpid() == self._pid:
             (store, key), self._awaited = self._awaited, None
