@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from hyperacc.compat.torch.distributed import default_store
-from hyperacc.diagnostics.advice import Evidence, advice
+from hyperacc.diagnostics.advice import Evidence, about_data, advice
 from hyperacc.diagnostics.costs import Costs
 from hyperacc.diagnostics.operators import COMPILED
 from hyperacc.diagnostics.training_loop import Loop
@@ -93,6 +93,7 @@ class Breakdown(Steps):
         #: A rank, and the part in which it loses most.
         self.straggler: tuple[int, str] | None = None
         self._final: tuple[dict[str, Any], dict[str, float]] | None = None
+        self._has_told = False
         self.start_measuring()
 
     def start_measuring(self) -> None:
@@ -104,6 +105,20 @@ class Breakdown(Steps):
         if len(self._block) == 2 * _BLOCK:
             self._count, self._sums = self._totals_with(self._block[:_BLOCK])
             del self._block[:_BLOCK]
+            self._tell_of_waiting()
+
+    def _tell_of_waiting(self) -> None:
+        """Log a wait for data once, while there is still time to restart the job with workers."""
+        if self._has_told or self._job.ranks.rank or not (total := sum(self._sums.parts().values())):
+            return
+        load = self._busy_cpus() / max(1, rank_cpus(self._job))
+        if line := about_data(self._sums.data / total, self._features["dataloader"], load):
+            self._has_told = True
+            logger.info("%s", line)
+
+    def _busy_cpus(self) -> float:
+        began, used = self._cpu_at_start
+        return (limits.cpu_seconds() - used) / (monotonic() - began)
 
     def _totals_with(self, block: list[Step]) -> tuple[int, Step]:
         kept = _usual(block)
@@ -152,7 +167,6 @@ class Breakdown(Steps):
         steps["bottleneck"] = max(steps["shares"], key=steps["shares"].get)
         steps["straggler"] = self.straggler[0] if self.straggler else None
         steps |= self._operators(steps["shares"]["forward"] + steps["shares"]["backward"])
-        began, used = self._cpu_at_start
         evidence = Evidence(
             steps,
             self._options,
@@ -163,7 +177,7 @@ class Breakdown(Steps):
             batches=sums.batches / count,
             backwards=sums.backwards / count,
             cpus=rank_cpus(self._job),
-            busy=(limits.cpu_seconds() - used) / (monotonic() - began),
+            busy=self._busy_cpus(),
         )
         return steps | {"advice": advice(evidence)}
 

@@ -75,6 +75,13 @@ def sgd(*parameters):
     return torch.optim.SGD(parameters, lr=0.01)
 
 
+def test_the_log_names_the_flag_once_while_a_job_waits_for_data(log):
+    model = hyperacc.optimize(Net(), **TIMED, dataloader="auto")
+    train(model, [sgd(*model.parameters())], epochs=30)
+    (told,) = [line for line in log if "50% of the step waits for data" in line]
+    assert "dataloader=True" in told
+
+
 def test_each_part_gets_its_time_and_a_slow_dataset_is_named(log):
     class Cycle:
         def __del__(self):

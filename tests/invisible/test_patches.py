@@ -9,6 +9,7 @@ ONLY_ON_A_GPU = {
     "lightning.pytorch.strategies.strategy.Strategy.batch_to_device",
     "accelerate.data_loader.send_to_device",
     "torch.utils.data.dataloader._MultiProcessingDataLoaderIter._next_data",
+    "torch.utils.data._utils.pin_memory.pin_memory",
 }
 
 
