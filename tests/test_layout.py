@@ -18,8 +18,9 @@ from hyperacc.passes import Job, Phase, passes_of
 from tests.helpers import ROOT, Mixed, assert_matches, feature, images, python, ran, with_twin
 
 DEVICE_NAME = re.compile(r"""["'](cuda|npu|xpu)["':]|\bis_cuda\b|\btorch\.(cuda|npu)\b|[=!]= ["']cpu["']""")
-#: The choices of a flag, and a list of tensor attributes that a layout region lets through.
+#: The choices of a flag, and the lists of tensor attributes that a layout region and lazy logits let through.
 MAY_SPELL_DEVICES = ("hardware/", "compat/", "cli/bench.py", "passes/model/channels_last/")
+MAY_SPELL_DEVICES += ("passes/model/ignored_labels/lazy.py",)
 
 
 def test_every_feature_has_code_under_its_own_name():

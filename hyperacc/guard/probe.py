@@ -15,6 +15,7 @@ from torch import Tensor
 
 from hyperacc.compat.torch import modes
 from hyperacc.compat.torch.modes import is_transformed, no_dispatch_modes
+from hyperacc.guard.effects import OwnTensorsOnly
 from hyperacc.hardware.devices import adapter
 
 #: The largest difference that rounding explains, relative to the largest value.
@@ -97,7 +98,7 @@ def isolated() -> Iterator[None]:
 
 
 def in_thread(examine: Callable[[], Result]) -> Result:
-    """Run code that examines a model in a thread of its own, where it can draw no random numbers.
+    """Run code that examines a model in a thread of its own, where it can change no tensor or generator.
 
     That thread is in no trace, mode or autocast. Any OpenMP threads end with it, whereas those of the main
     thread would hang a child that the program forks before it trains.
@@ -106,7 +107,7 @@ def in_thread(examine: Callable[[], Result]) -> Result:
 
     def work() -> None:
         try:
-            with running(), modes.NoRandomDraws():
+            with running(), OwnTensorsOnly():
                 outcome.set_result(examine())
         except BaseException as error:
             outcome.set_exception(error)

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from hyperacc.compat.torch.functions import home
 from hyperacc.compat.torch.modules import buffers_of, children_of, has_hooks, parameters_of
 from hyperacc.compat.torch.tensors import version_counter
-from hyperacc.guard import probe
+from hyperacc.guard import effects, probe
 from hyperacc.guard.policy import Policy
 from hyperacc.runtime.interception import Around
 
@@ -288,6 +288,12 @@ def _is_followed(value: Any) -> bool:
     )
 
 
+def _is_own_function(value: Any) -> bool:
+    if not isinstance(value, types.FunctionType) or _only_decorates(value):
+        return False
+    return not _is_library(value.__globals__.get("__name__"))
+
+
 class Premises:
     """Everything that the code of a module or function could read when this was made."""
 
@@ -295,8 +301,11 @@ class Premises:
         self._reach = Reach(root)
         self.fingerprints = self._fingerprints(root)
         values = self._reach.values(root)
-        #: `hold` notices every change. A value that outgrows this changes its fingerprint as it does.
-        self.are_complete = len(values) < _MOST_VALUES and all(map(_is_followed, values))
+        # `hold` must notice every change. A value that outgrows this changes its fingerprint as it does.
+        is_followed = len(values) < _MOST_VALUES and all(map(_is_followed, values))
+        codes = [value.__code__ for value in values if _is_own_function(value)]
+        #: Code that changes state cannot be probed, and a replacement would leave that change out.
+        self.are_complete = is_followed and not effects.may_change_python_state(codes, values)
 
     def hold(self, root: object) -> bool:
         return self._fingerprints(root) == self.fingerprints
@@ -309,7 +318,7 @@ class Premises:
         ]
 
 
-UNFOLLOWED = "it reads state that is too large to follow"
+UNFOLLOWED = "it changes state, or reads more than can be followed"
 #: A module whose settings follow a schedule is examined in this many states, and is stock in the others.
 _MOST_STATES = 8
 

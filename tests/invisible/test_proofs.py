@@ -225,7 +225,7 @@ def test_a_rotary_function_that_reads_a_large_table_runs_as_it_is(monkeypatch):
     rotate = home.rotate_half
     monkeypatch.setattr(home, "rotate_half", lambda x: rotate(x) * table[-1])
     only(model, rope=True, strict=False)(torch.arange(24).view(2, 12))
-    assert feature("rope")["calls"] == 0 and "too large to follow" in feature("rope")["reason"]
+    assert feature("rope")["calls"] == 0 and "more than can be followed" in feature("rope")["reason"]
 
 
 def test_the_replacement_returns_with_its_premises():

@@ -18,10 +18,11 @@ def _needed(module: str, path: str, since: str | None = None) -> Private:
 
 
 _MAKE = _needed("torch", "Tensor._make_wrapper_subclass")
-_SCHEMA = _needed("torch._ops", "OpOverload._schema")
+_SCHEMA = Private("torch._ops", "OpOverload._schema", "model")
 _SET_ADDRESS_ERROR = _needed("torch._C", "_set_storage_data_ptr_access_error_msg", since="2.6")
 _STORAGE_ID = _needed("torch", "UntypedStorage._cdata")
 _NO_DISPATCH = _needed("torch._C", "_DisableTorchDispatch")
+_compile_context = _needed("torch._guards", "CompileContext.try_get").get(lambda: None)
 _FIX_WEAKREF = Private("torch", "Tensor._fix_weakref")
 _SCRIPTS = [_needed("torch._C", name) for name in ("ScriptFunction", "ScriptMethod")]
 
@@ -38,11 +39,16 @@ DATA_CHECK = _needed("torch", "ops.aten._has_compatible_shallow_copy_type").name
 VIEW_PROPERTIES = [Private("torch", f"Tensor.{name}").name for name in ("_base", "_is_view", "_version")]
 
 
+def is_compiling() -> bool:
+    """Also in the compiler's own code, where an older `torch.compiler.is_compiling` is False."""
+    return torch.compiler.is_compiling() or _compile_context() is not None
+
+
 class NoViewToCompiler(Tensor):
     """The compiler fails on views of a subclass once their shapes vary, so it is not told of the base."""
 
     def _is_view(self) -> bool:
-        return not compiler.is_running() and super()._is_view()
+        return not (is_compiling() or compiler.is_running()) and super()._is_view()
 
 
 def without_memory(cls: type, like: Tensor, device: torch.device, address_error: str | None) -> Any:
@@ -60,6 +66,17 @@ def share_memory(tensor: Tensor, values: Tensor) -> None:
     if type(values) is Tensor and not values.is_meta:
         with as_base_class(), _NO_DISPATCH.require()():
             tensor.data = values
+
+
+def prepare_for_compiler(tensor: Tensor, values: Tensor) -> None:
+    """Before 2.14, the compiler fails on an instance that has the same storage object as its values.
+
+    A slice of that storage is another object on the same memory.
+    """
+    if torch.__version__ < "2.14" and type(values) is Tensor and not values.is_meta:
+        with as_base_class(), _NO_DISPATCH.require()():
+            geometry = values.storage_offset(), values.shape, values.stride()
+            tensor.data = values.new_empty(0).set_(values.untyped_storage()[:], *geometry)
 
 
 def plain_alias(tensor: Tensor) -> Tensor:

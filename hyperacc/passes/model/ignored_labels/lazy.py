@@ -136,6 +136,7 @@ class LazyLogits(subclass.NoViewToCompiler):
         """A compiled function gets the values."""
         self.family.compute()
         self.family.was_compiled = True
+        subclass.prepare_for_compiler(self, self._plain)
         return ["plain"], None
 
     @staticmethod
@@ -144,7 +145,7 @@ class LazyLogits(subclass.NoViewToCompiler):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():
+        if subclass.is_compiling():
             with subclass.as_base_class():
                 return function(*args, **(kwargs or {}))
         return cls._call(function, args, kwargs or {})
