@@ -34,7 +34,14 @@ def ran(name, backend="cpu"):
     return found["calls"] > 0
 
 
+#: The features that decline on an older torch than this, even when they are on.
+LEAST_TORCH = {"compile": "2.10", "recompute": "2.7"}
+
+
 def only(target, **options):
+    for name, least in LEAST_TORCH.items():
+        if options.get(name) is True and torch.__version__ < least:
+            pytest.skip(f"{name} needs torch {least}")
     return hyperacc.optimize(target, **{"all": False, "strict": True} | options)
 
 

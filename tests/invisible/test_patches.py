@@ -25,7 +25,7 @@ def test_the_page_lists_exactly_what_is_patched_and_nothing_stays():
     found = json.loads(
         run(sys.executable, "-m", "tests.invisible.namespaces", *listed()).stdout.splitlines()[-1]
     )
-    methods = {name for name in found["during"] if name.endswith((".forward", "._ff_block"))}
+    methods = {name for name in found["during"] if name.endswith(".forward")}
     during = {name.replace("pytorch_lightning.", "lightning.pytorch.") for name in found["during"]}
     assert during - methods == set(found["listed"]) - ONLY_ON_A_GPU
     assert found["after"] == []

@@ -65,10 +65,14 @@ def by_the_kernel(settings, q, k, v, mask=None):
     return F.scaled_dot_product_attention(q, k, v, mask, *settings[:2], scale=settings.scale, **grouped)
 
 
+#: With "pairs" one row sees nothing, for which torch 2.4 gives NaN.
+MASKINGS = ["none", "causal", "padding", *["pairs"] * (torch.__version__ >= "2.5"), "added"]
+
+
 @given(
     st.tuples(st.integers(1, 2), st.integers(1, 2), st.integers(1, 3)),
     st.tuples(st.integers(3, 140), st.integers(8, 140), st.integers(2, 80)),
-    st.sampled_from(["none", "causal", "padding", "pairs", "added"]),
+    st.sampled_from(MASKINGS),
     st.sampled_from([0.0, 0.25]),
 )
 @example((1, 1, 2), (530, 530, 80), "causal", 0.25)  # several blocks of keys
@@ -119,6 +123,17 @@ def test_rows_of_the_lowest_number_and_huge_scores():
     huge = heads() * 1e6, heads() * 1e6, heads()
     results = probe.evaluate(lambda *t: by_the_kernel(settings, *t), huge)
     assert all(t.isfinite().all() for t in results) and ran("attention")
+
+
+@pytest.mark.parametrize("p", [0.0, 0.2])
+def test_a_row_that_sees_nothing_gets_what_this_torch_gives(p):
+    model, tensors = only(Attend(), attention=True), (heads(), heads(), heads())
+    for hidden_row in (None, 1):
+        mask = torch.tensor([row != hidden_row for row in range(70)])[:, None].repeat(1, 70)
+        call = seeded(lambda *t, mask=mask: model(*t, mask, p))
+        results = probe.evaluate(call, tensors), as_stock(probe.evaluate, call, tensors)
+        torch.testing.assert_close(*results, rtol=0, atol=1e-4, equal_nan=True)
+    assert ran("attention")
 
 
 def test_equal_values_as_in_detrs_first_layer_pass_the_guard():

@@ -50,7 +50,7 @@ def train(way, change):
     optimizer = change(torch.optim.AdamW(model.parameters(), 0.01, eps=0.01))
     generator = torch.Generator().manual_seed(dist.get_rank())
     for _ in range(3):
-        tokens = torch.randint(3, 96, (2, 12), generator=generator)
+        tokens = torch.randint(3, 96, (2, 28), generator=generator)
         optimizer.zero_grad()
         (loss := model(tokens, labels=tokens).loss).backward()
         optimizer.step()

@@ -18,7 +18,8 @@ _WORKER_INFO = Private("torch.utils.data._utils.worker", "_worker_info", "datalo
 _PIN = Private("torch.utils.data._utils.pin_memory", "pin_memory", "dataloader")
 _COLLATORS = Private("torch.utils.data._utils.collate", "default_collate_fn_map", "dataloader")
 _HOOKS = [
-    Private("torch.nn.modules.module", f"_global_forward{kind}_hooks", "dataloader") for kind in ("_pre", "")
+    Private("torch.nn.modules.module", name, "dataloader")
+    for name in ("_global_forward_pre_hooks", "_global_forward_hooks")
 ]
 _STOP_WATCHING = Private("torch.utils.data._utils.signal_handling", "_remove_worker_pids", "dataloader")
 _WAITS = [

@@ -84,6 +84,8 @@ def _intercept(
         return None
     if not dispatcher.attention_is_decomposed(q, k, v, mask, p, causal, **rest):
         return None
+    if flash.torch_gives_nan(mask):
+        return None
     return guard.run(WithDropout(causal), Arguments(p, causal, rest.get("scale")), q, k, v, mask)
 
 

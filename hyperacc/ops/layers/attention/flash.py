@@ -47,6 +47,20 @@ def fits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     return broadcasts and mask.is_cpu and mask.dtype in (torch.bool, torch.float32, q.dtype)
 
 
+@functools.cache
+def _hidden_rows_give_zeros() -> bool:
+    q = torch.ones(1, 1, 1, 1, dtype=torch.float64, device="cpu")
+    return not nn.functional.scaled_dot_product_attention(q, q, q, q < 0).isnan()
+
+
+def torch_gives_nan(mask: Tensor | None) -> bool:
+    """For a query that may attend to nothing, torch 2.4 gives NaN. The kernel and later releases give 0."""
+    if mask is None or _hidden_rows_give_zeros():
+        return False
+    hidden = ~mask if mask.dtype == torch.bool else mask.isneginf()
+    return bool(hidden.all(-1).any())
+
+
 def settings_for(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Settings:
     scale = q.shape[3] ** -0.5 if scale is None else scale
     if mask is None:

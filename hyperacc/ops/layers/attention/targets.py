@@ -87,6 +87,8 @@ class Forward(_Route):
     def run(
         self, problem: Attention, q: Tensor, k: Tensor, v: Tensor, *_: object, **rest: Any
     ) -> Result | None:
+        if flash.torch_gives_nan(rest.get("attn_mask")):
+            return None
         settings = flash.settings_for(q, k, rest.get("attn_mask"), problem.causal, rest.get("scale"))
         out, stats = flash.forward(settings, q, k, v)
         row_max, total = stats.unbind(3)
