@@ -18,6 +18,11 @@ _MADV_HUGEPAGE, _MADV_NOHUGEPAGE = 14, 15
 _PR_GET_THP_DISABLE = 42
 _LARGEST_THRESHOLD = 32 << 20
 _SMALLEST_HOLE = 1 << 20
+#: glibc's default.
+_MOST_MAPPINGS = 65536
+
+#: Whether the heap has been asked to use huge pages.
+_is_huge = False
 
 
 @functools.cache
@@ -51,27 +56,30 @@ def keep_mapped(largest: bool = True) -> bool:
     """Serve large blocks from the heap, and never shrink it. The `largest` are those above 32 MB."""
     # Aligning a tensor cuts small pieces off its block. In a fast bin they would keep its hole from merging.
     _libc().mallopt(_M_MXFAST, 0)
-    setting = (_M_MMAP_MAX, 0) if largest else (_M_MMAP_THRESHOLD, _LARGEST_THRESHOLD)
-    return bool(_libc().mallopt(*setting) and _libc().mallopt(_M_TRIM_THRESHOLD, -1))
+    _libc().mallopt(_M_MMAP_THRESHOLD, _LARGEST_THRESHOLD)
+    return bool(
+        _libc().mallopt(_M_MMAP_MAX, 0 if largest else _MOST_MAPPINGS)
+        and _libc().mallopt(_M_TRIM_THRESHOLD, -1)
+    )
 
 
 def stop_keeping_mapped() -> None:
     # Any mallopt call ends glibc's self-adjusting thresholds for good. These are the values that they
     # settle on in a process that frees large blocks.
     _libc().mallopt(_M_MXFAST, 128)
-    _libc().mallopt(_M_MMAP_MAX, 65536)
+    _libc().mallopt(_M_MMAP_MAX, _MOST_MAPPINGS)
     _libc().mallopt(_M_MMAP_THRESHOLD, _LARGEST_THRESHOLD)
     _libc().mallopt(_M_TRIM_THRESHOLD, 64 << 20)
     _libc().malloc_trim(0)
 
 
 def release_holes() -> None:
-    """Give the pages of free blocks back to the kernel, keeping the heap's address range."""
+    """Give the pages of free blocks back, except those of the last, which would shrink the heap."""
     _libc().malloc_trim(1 << 40)
 
 
 def releaser() -> Callable[[], int]:
-    """A C function that gives the pages of free blocks back, and shrinks the heap too."""
+    """A C function that gives the last free block back too."""
     return functools.partial(_libc().malloc_trim, 0)
 
 
@@ -80,10 +88,9 @@ def fill_holes() -> None:
 
     glibc prefers a hole to a new mapping, and never gives a hole's pages back by itself.
     """
-    if huge_page_mode() == "madvise":
+    if _is_huge:
         advise_heap(huge=False)  # or each block's header would bring in a huge page
-    libc, size, end = _libc(), 1 << 30, heap_end()
-    start = min((first for first, _ in _heap_ranges()), default=end)
+    libc, size, start, end = _libc(), 1 << 30, _heap_start(), heap_end()
     while size >= _SMALLEST_HOLE:
         block = libc.malloc(size)
         if not start <= block < end - size:
@@ -116,16 +123,23 @@ def heap_end() -> int:
     return _libc().sbrk(0)
 
 
-def _heap_ranges() -> list[tuple[int, int]]:
-    maps = limits.read(Path("/proc/self/maps"))
-    return [(int(a, 16), int(b, 16)) for a, b in re.findall(r"^(\w+)-(\w+) .*\[heap\]$", maps, re.M)]
+@functools.cache
+def _heap_start() -> int:
+    found = re.search(r"^(\w+)-\w+ .*\[heap\]$", limits.read(Path("/proc/self/maps")), re.M)
+    return int(found[1], 16) if found else heap_end()
 
 
 def advise_heap(huge: bool) -> bool:
     """Ask for huge pages, or stop asking, on the heap as far as it has grown."""
-    advice = _MADV_HUGEPAGE if huge else _MADV_NOHUGEPAGE
-    results = [_libc().madvise(start, end - start, advice) for start, end in _heap_ranges()]
-    return bool(results) and not any(results)
+    global _is_huge
+    _is_huge, start = huge, _heap_start()
+    return not _libc().madvise(start, heap_end() - start, _MADV_HUGEPAGE if huge else _MADV_NOHUGEPAGE)
+
+
+def renew_advice() -> None:
+    """What the heap gains is a new mapping, which earlier advice does not cover."""
+    if _is_huge:
+        advise_heap(huge=True)
 
 
 def huge_page_switch() -> Path:

@@ -9,7 +9,6 @@ from torch import nn
 
 import hyperacc
 from hyperacc.hardware import heap, limits
-from hyperacc.passes.host import malloc
 from tests.helpers import feature, only, python
 
 SWITCH = "sys/kernel/mm/transparent_hugepage/enabled"
@@ -134,26 +133,25 @@ def test_malloc_is_taken_back_when_memory_runs_short(host):
 @pytest.mark.parametrize(("free", "kept", "released"), [(0.8, 1150, 1250), (0.125, 1050, 1100)])
 def test_malloc_gives_pages_back_at_its_bound_without_a_step(free, kept, released, host, monkeypatch):
     host(container(1 - free))
-    readings, releases = iter([1000, 1000, 1100, kept, released, 900, 900, kept]), []
+    readings, releases = iter([1000, 1000, 1000, 1100, kept, released, 900, kept]), []
     monkeypatch.setattr(heap, "resident", lambda: next(readings, 0) << 20)
+    monkeypatch.setattr(heap, "allocated", lambda: None)
     monkeypatch.setattr(heap, "release_holes", lambda: releases.append(readings.__length_hint__()))
     only(nn.Linear(1, 1), malloc=True)
     assert eventually(lambda: not readings.__length_hint__())
-    assert releases == [7, 6, 3, 2]  # in pairs, of which the first tells what the job needs
+    assert releases == [8, 6, 2]  # the first two tell what the job needs
 
 
-@pytest.mark.parametrize(("peak", "forks", "expected"), [(200, True, 3), (200, False, 1), (110, True, 1)])
-def test_large_blocks_are_not_kept_between_steps_beside_workers(peak, forks, expected, host, monkeypatch):
+def test_auto_keeps_the_largest_blocks_only_from_the_first_step_until_a_fork(host, monkeypatch):
     host(container(0.2))
-    readings, releases = iter([peak]), []
-    monkeypatch.setattr(heap, "resident", lambda: next(readings, 100))
-    monkeypatch.setattr(heap, "release_holes", lambda: releases.append(None))
+    kept = []
+    monkeypatch.setattr(heap, "keep_mapped", lambda largest: not kept.append(largest))
     only(nn.Linear(1, 1), malloc="auto")
-    assert eventually(lambda: malloc._active[0]._peak)
-    list(torch.utils.data.DataLoader([0], num_workers=int(forks)))
-    for _ in range(4):
-        step()
-    assert len(releases) == expected
+    step(), step()
+    assert kept == [False, True]
+    list(torch.utils.data.DataLoader([0], num_workers=1))
+    step(), step()
+    assert kept == [False, True, False]
 
 
 def test_a_forked_worker_neither_shares_nor_keeps_freed_memory():

@@ -95,7 +95,9 @@ def is_recording_operators() -> bool:
 def stop_recording_operators() -> Iterator[tuple[str | None, int, float]]:
     """For each start and end: the name or None, a number that the two share, and the seconds."""
     threads = _STOP_LEGACY.require()()
-    own = next((events for events in threads if events and events[0].name() == "__start_profile"), [])
+    own: list[Any] = next(
+        (events for events in threads if events and events[0].name() == "__start_profile"), []
+    )
     return (
         (event.name() if kind == "push" else None, event.handle(), own[0].cpu_elapsed_us(event) / 1e6)
         for event in own

@@ -17,13 +17,11 @@ from hyperacc.runtime.forks import around_forks
 
 #: Holes may take this share of the most memory that the job was seen to need, or else so many bytes.
 _SLACK, _LEAST_SLACK = 0.2, 32 << 20
-#: Where the largest blocks are this share of a step's peak, a job with forked workers keeps no holes from
-#: step to step. Stock would unmap those blocks too, and in the heap they come back as huge pages.
-_LARGE_SHARE = 0.25
 #: Shares of the job's memory that must be available to start on auto, and to go on.
 _TO_START, _TO_CONTINUE = 0.3, 0.1
 #: Optimizer state appears in the first step, so the heap has its shape after the second.
 _SETTLING_STEPS = 2
+_FOLLOWED_STEPS = 3
 _SECONDS_BETWEEN_CHECKS = 0.01
 #: What is free takes longer to read, so it is read only at every so many checks.
 _CHECKS_PER_READING = 20
@@ -37,17 +35,13 @@ def _available_share() -> float:
     return available / total
 
 
-def _resident_without_holes() -> int:
-    heap.release_holes()
-    return heap.resident()
-
-
 class KeepMapped(Pass):
     _steps = 0
-    #: The most memory that has stayed resident after a release, which the job would take without us too.
+    #: The most memory that was seen resident apart from holes, which the job would take without us too.
     _needed = 0
-    _peak = 0
-    _is_short = _has_large_blocks = False
+    #: What was resident at the start beside malloc's blocks, and the step until which those are followed.
+    _outside_heap = _follow_until = 0
+    _is_short = False
 
     def can_apply_at_import(self) -> bool:
         return not self.auto
@@ -65,8 +59,8 @@ class KeepMapped(Pass):
 
     def apply(self, target: object) -> None:
         self.edits.on_undo(heap.stop_keeping_mapped)
-        # On auto, the first step shows how much memory is in the largest blocks, which stock always unmaps.
-        if not heap.keep_mapped(largest=not self.auto):
+        self._keeps_largest = not self.auto  # auto waits for a step, by which any workers have been forked
+        if not heap.keep_mapped(self._keeps_largest):
             raise Declined("the allocator refused the settings")
         self.irreversible("malloc: glibc's mmap and trim thresholds stay fixed, at 32 and 64 MB")
         # A worker would share the holes' pages, and keep them when the next step writes to its own copies.
@@ -74,8 +68,10 @@ class KeepMapped(Pass):
         around_forks(self.edits, before=heap.releaser(), after=functools.partial(next, self._until_fork, 0))
         self.outcome.count("releases", 0)
         self._heap_began = heap.heap_end()
+        heap.release_holes()
+        self._outside_heap = heap.resident() - (heap.allocated() or 0)
         watcher = threading.Thread(target=self._watch, name="hyperacc-malloc", daemon=True)
-        self.edits.on_undo(lambda: watcher.is_alive() and watcher.join())
+        self.edits.on_undo(lambda: watcher.join() if watcher.is_alive() else None)
         self.edits.append(_active, self)
         watcher.start()
         self.outcome.note("freed memory stays mapped")
@@ -94,6 +90,7 @@ class KeepMapped(Pass):
             total, available = limits.memory()
             for _ in range(_CHECKS_PER_READING):
                 self._release_beyond(min(max(_SLACK * self._needed, _LEAST_SLACK), available / 2))
+                heap.renew_advice()
                 sleep(_SECONDS_BETWEEN_CHECKS)
                 if self not in _active:
                     return
@@ -103,11 +100,17 @@ class KeepMapped(Pass):
 
     def _release_beyond(self, slack: float) -> None:
         resident = heap.resident()
-        self._peak = max(self._peak, resident)
+        # A release seldom falls on a step's peak, so for a while after one we follow what is allocated.
+        if self._steps < self._follow_until and resident > self._needed and (allocated := heap.allocated()):
+            self._needed = max(self._needed, min(resident, allocated + self._outside_heap))
         if resident > self._needed + slack:
-            # The job goes on freeing during a release, so one reading may include new holes.
-            self._needed = max(self._needed, min(_resident_without_holes(), _resident_without_holes()))
+            heap.release_holes()
             self.outcome.count("releases")
+            if (left := heap.resident()) > self._needed:
+                # That may still include the last free block, and what the job has freed meanwhile.
+                heap.releaser()()
+                self._needed = max(self._needed, min(left, heap.resident()))
+            self._follow_until = self._steps + _FOLLOWED_STEPS
 
     def after_step(self) -> None:
         if self not in _active:
@@ -117,13 +120,14 @@ class KeepMapped(Pass):
             self.edits.undo()
             self.outcome.withdrawn = True
             self.fault("taken back, because the job's memory ran short or could not be read")
-        elif self._steps == 1:
-            self._has_large_blocks = self.auto and heap.resident() < (1 - _LARGE_SHARE) * self._peak
-            heap.keep_mapped()
-        elif self._steps == _SETTLING_STEPS:
+            return
+        # The largest blocks fragment the heap most, and workers' memory comes on top of that.
+        keeps_largest = not self.auto or bool(operator.length_hint(self._until_fork))
+        if keeps_largest != self._keeps_largest:
+            self._keeps_largest = keeps_largest
+            heap.keep_mapped(keeps_largest)
+        if self._steps == _SETTLING_STEPS:
             heap.release_holes()  # the pages come back as huge ones, which `thp` has asked for by now
-        elif self._has_large_blocks and not operator.length_hint(self._until_fork):
-            heap.release_holes()
 
 
 def _leave_in_child() -> None:

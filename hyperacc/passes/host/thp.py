@@ -10,8 +10,6 @@ _TORCH_SWITCH = "THP_MEM_ALLOC_ENABLE"
 
 
 class HugePages(Pass):
-    _advised_up_to: int | None = None
-
     def declines(self, target: object) -> str | None:
         mode = heap.huge_page_mode()
         if mode is None:
@@ -31,10 +29,9 @@ class HugePages(Pass):
             return
         if heap.huge_page_mode() == "never":
             self._switch_host()
+        self.edits.on_undo(lambda: heap.advise_heap(huge=False))
         if not heap.advise_heap(huge=True):
             raise Declined("the kernel refused to use huge pages for the heap")
-        self._advised_up_to = heap.heap_end()
-        self.edits.on_undo(lambda: heap.advise_heap(huge=False))
         if not self.auto and _TORCH_SWITCH not in os.environ:
             # Reaches large tensors outside the heap, but also pads every small one to a page.
             self.edits.set_variable(_TORCH_SWITCH, "1")
@@ -54,10 +51,7 @@ class HugePages(Pass):
         self.outcome.note("switched the host from `never` to `madvise`")
 
     def after_step(self) -> None:
-        # What the heap gains is a new mapping, which the earlier advice does not cover.
-        if self._advised_up_to is not None and self._advised_up_to != heap.heap_end():
-            self._advised_up_to = heap.heap_end()
-            heap.advise_heap(huge=True)
+        heap.renew_advice()
 
 
 PASS = HugePages
