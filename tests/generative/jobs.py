@@ -105,8 +105,9 @@ class Run:
             self.see(label, value)
         for name, tensor in self.model.state_dict().items():
             self.see(name, tensor)
-        versions = [weight._version for weight in self.model.parameters()]
-        self.seen.append(("classes and versions", ([*map(type, self.model.modules())], versions), None))
+        self.seen += [("a class", type(module), None) for module in self.model.modules()]
+        if not self.job.options.get("recompute"):  # a checkpoint repeats what a block does to its weights
+            self.see("versions", torch.tensor([weight._version for weight in self.model.parameters()]))
         return self.seen
 
     def one_step(self, batches):
