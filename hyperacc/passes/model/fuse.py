@@ -20,6 +20,7 @@ from hyperacc.hardware import native
 from hyperacc.ops.core.operator import OPERATORS
 from hyperacc.options.table import Feature
 from hyperacc.passes.base import DETERMINISTIC, Declined, Pass, counted
+from hyperacc.passes.model import inference
 from hyperacc.passes.model.overrides import Override
 from hyperacc.runtime import interception
 from hyperacc.runtime.edits import Edits, Shared
@@ -115,6 +116,8 @@ class Fuse(Pass):
         for override in self._overrides:
             self.edits.on_undo(override.remove)
             override.install()
+        if self._overrides and self.auto:
+            inference.follow_generate(target, self.name, self.edits)
         self.outcome.left_alone |= left_alone
         named = ", ".join(f"{layer} ({why})" for layer, why in sorted(left_alone.items()))
         notes = [f"left alone: {named}"] if named else []
@@ -133,6 +136,11 @@ class Fuse(Pass):
         if not fusion.routes and self.device.is_host and not native.available():
             self.outcome.note(f"only the reference is available: {native.describe()}")
 
+    @property
+    def _skips_small_calls(self) -> bool:
+        """Random draws must not depend on grad mode, because a job may repeat a call with gradients."""
+        return self.auto and not self._fusion.changes_draws
+
     def _guard(self, site: Site) -> Guard:
         cls = type(site.module)
         return self._guards.setdefault(cls, Guard(self._policy, cls.__name__))
@@ -142,6 +150,7 @@ class Fuse(Pass):
         around: Around = functools.partial(site.interceptor.around, guard)
         if premises:
             around = Proof(premises, around, self._examine_again, self._policy)
+            around = inference.unless_small(around) if self._skips_small_calls else around
         traced = site.interceptor.traced if self._may_trace(guard, site) else None
         interception.intercept(site.module, site.interceptor.method, self.name, around, self.edits, traced)
 
@@ -164,10 +173,12 @@ class Fuse(Pass):
         guard, key = Guard(self._policy, site.label or site.name), (id(site.owner), site.name)
         traced = site.traced if self._may_trace(guard, site) else None
         proof = FunctionProof(site.label or site.name, self._policy)
+        skips_small_calls = self._skips_small_calls
 
         def around(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
             if not torch.compiler.is_compiling():
-                holds = proof.holds(site.inner or original)
+                is_small = skips_small_calls and inference.is_small(args)
+                holds = not is_small and proof.holds(site.inner or original)
                 result = site.answer(guard, original, args, kwargs) if holds else None
             else:
                 result = None if traced is None else traced(args, kwargs)
