@@ -49,7 +49,7 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def short_collection(monkeypatch):
-    """The `gc` feature collects before it freezes, which takes most of a second over all that pytest imports.
+    """The `gc` feature collects between stages, which takes most of a second over all that pytest imports.
 
     Here it collects the young generations only. The processes that tests start collect in full.
     """

@@ -171,8 +171,7 @@ SETTINGS = (
         "gc_mode",
         choice("reduce_frequency", "custom", "disable"),
         "reduce_frequency",
-        "`reduce_frequency` sets the thresholds and freezes start-up objects, `custom` only sets the "
-        "thresholds, and `disable` stops automatic collection.",
+        "`reduce_frequency` and `custom` set the thresholds, and `disable` stops automatic collection.",
     ),
     Setting("gc_gen0", integer(0, 2**31 - 1), 5000, "The collector's first threshold."),
     Setting("gc_gen1", integer(0, 2**31 - 1), 20, "The collector's second threshold."),
