@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import gc
 import os
 import sys
@@ -19,6 +20,7 @@ from hyperacc.passes import Declined, Job, Pass, Phase, passes_of
 from hyperacc.runtime import ranks
 from hyperacc.runtime.edits import Edits
 from hyperacc.runtime.log import logger
+from hyperacc.runtime.weak import WeakIdSet
 
 if TYPE_CHECKING:
     from torch import nn
@@ -57,14 +59,14 @@ class Engine:
         self.diagnostics = control.Diagnostics(options)
         #: `start` replaces it with the run's.
         self.report = outcomes.Report()
-        #: Everything that this engine was given, by id, so that a flag's hooks leave it alone.
-        self.given: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        #: Everything that this engine was given, so that a flag's hooks leave it alone.
+        self.given: WeakIdSet[object] = WeakIdSet()
         #: In the order of their application.
         self._applied: dict[_Key, _Applied] = {}
         #: Those that have an `after_step`, and those whose target has been freed. With an optimizer for
         #: each parameter there are thousands of others, which neither a step nor `run` may walk through.
         self._listening: dict[_Key, Pass] = {}
-        self._dead: list[_Key] = []
+        self._dead: dict[_Key, object] = {}
         self._phases: set[Phase] = set()
         self._job: Job | None = None
         self._strict: _StrictCheck | None = None
@@ -93,15 +95,14 @@ class Engine:
         """Apply the phase's passes to the target in place. True if any did something."""
         self.start()
         self._forget_freed_targets()
-        self.given[id(target)] = target
+        self.given.add(target)
         if job.device:
             self._phases.add(phase)
             self.report.rank = job.ranks.rank
         if phase is Phase.MODEL:
             self._job = job
-            self.given.update((id(module), module) for module in target.modules())
-        if phase is Phase.PROCESS and self._strict and self.options.enabled("gc"):
-            self._strict.find_optimizers()  # before that pass hides what exists from the collector
+            for module in target.modules():
+                self.given.add(module)
         if phase is Phase.PROCESS and job.device:
             for applied in [applied for engine in _live for applied in engine._applied.values()]:
                 applied.work.job_found()
@@ -124,7 +125,7 @@ class Engine:
         return changed
 
     def was_given(self, target: object) -> bool:
-        return id(target) in self.given
+        return target in self.given
 
     def take_model(self, model: nn.Module, job: Job) -> None:
         """Tune the host, now that the device is known, and then the model."""
@@ -140,7 +141,7 @@ class Engine:
             self.diagnostics.begin(job, self.report, guessed=True)
         if not hasattr(type(original), "__weakref__") or _is_applied("dataloader", original):
             return original  # such as a list of batches
-        self.given[id(original)] = original
+        self.given.add(original)
         if not self.options.enabled("dataloader"):
             return original
         twin = dataloader.copy_of(original)
@@ -174,15 +175,16 @@ class Engine:
                 raise
             work.fault(f"taken back, because applying it raised {summary(error)}")
             return False
-        key, dead = (work.name, id(target)), self._dead
-        self._applied[key] = _Applied(work, weakref.ref(target, lambda _: dead.append(key)))
+        key = work.name, id(target)
+        note_death = functools.partial(self._dead.__setitem__, key)  # a Python callback would swallow Ctrl-C
+        self._applied[key] = _Applied(work, weakref.ref(target, note_death))
         if type(work).after_step is not Pass.after_step:
             self._listening[key] = work
         return True
 
     def _forget_freed_targets(self) -> None:
         while self._dead:
-            key = self._dead.pop()
+            key, _ = self._dead.popitem()
             if key in self._applied and self._applied[key].target() is None:
                 self._take_back(key)
 
@@ -293,19 +295,10 @@ class _StrictCheck:
         from hyperacc.compat.torch import steps
 
         self._engine, self._steps, self._subscription = engine, 0, Edits()
-        self._optimizers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         #: The ids of parameters whose optimizers have yet to step. None until the first one has.
         self._awaited: set[int] | None = None
         steps.subscribe(self._subscription, self._step_ended, optimizer_stepped=self._optimizer_stepped)
         engine.edits.on_undo(self._subscription.undo)
-
-    def find_optimizers(self) -> None:
-        """Note the program's optimizers, which the engine need not have been given."""
-        from torch.optim import Optimizer
-
-        for thing in [*self._engine.given.values(), *gc.get_objects()]:
-            if issubclass(type(thing), Optimizer):
-                self._optimizers[id(thing)] = thing
 
     def _optimizer_stepped(self, optimizer: Optimizer) -> None:
         if self._awaited is None:
@@ -320,12 +313,14 @@ class _StrictCheck:
     def _parameters_with_an_optimizer(self) -> set[int]:
         """Their ids, where the engine was given either the module or the optimizer."""
         from torch import nn
+        from torch.optim import Optimizer
 
-        modules = [part for part in self._engine.given.values() if isinstance(part, nn.Module)]
+        modules = [part for part in self._engine.given if isinstance(part, nn.Module)]
         ours = {id(parameter) for module in modules for parameter in module.parameters(recurse=False)}
-        self.find_optimizers()
+        # The engine need not have been given each of the program's optimizers.
+        known = [*self._engine.given, *gc.get_objects()]
         found: set[int] = set()
-        for optimizer in self._optimizers.values():
+        for optimizer in (thing for thing in known if issubclass(type(thing), Optimizer)):
             ids = _parameter_ids(optimizer)
             found |= ids if self._engine.was_given(optimizer) else ids & ours
         return found

@@ -3,7 +3,6 @@
 import collections
 import json
 import textwrap
-import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from hyperacc.options import FEATURES, Options
 from hyperacc.options.table import ALIASES
 from hyperacc.runtime.files import write_atomically
 from hyperacc.runtime.log import fallbacks, logger
+from hyperacc.runtime.weak import WeakIdSet
 
 FORMAT_VERSION = 1
 STEP_PARTS = ("data", "forward", "backward", "optimizer", "gc", "other")
@@ -154,7 +154,7 @@ class Report:
         self.synchronisations: list[dict[str, Any]] = []
         #: How many layers the models have of each class, by the features that could serve them.
         self.layers: collections.Counter[tuple[str, tuple[str, ...]]] = collections.Counter()
-        self.surveyed: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self.surveyed: WeakIdSet[object] = WeakIdSet()
         #: What the log has already said of this run.
         self.logged: set[object] = set()
         #: None until this process has been given something to train.

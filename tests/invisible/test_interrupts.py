@@ -3,14 +3,17 @@
 import ctypes
 import functools
 import gc
+import re
 import signal
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
+import hyperacc
 from hyperacc.runtime.weak import WeakIdDict, WeakIdSet
-from tests.helpers import only, python
+from tests.helpers import ROOT, Mixed, images, only, python
 
 
 class Interrupter:
@@ -72,3 +75,23 @@ def test_no_python_code_of_ours_runs_in_a_process_while_it_forks():
         print(ours, os.wait()[1], signal.pthread_sigmask(signal.SIG_BLOCK, ()) == mask)
     """
     assert python(code).stdout == "[] 0 True\n"
+
+
+def test_while_a_model_and_its_optimizer_are_freed():
+    model = hyperacc.optimize(Mixed(), channels_last=True)
+    optimizer = hyperacc.optimize(torch.optim.AdamW(model.parameters()))
+    model(images()[0]).sum().backward()
+    optimizer.step()
+    gc.collect(1)
+    doomed, reference = [model, optimizer, Interrupter()], weakref.ref(model)
+    del model, optimizer
+    with pytest.raises(KeyboardInterrupt):
+        doomed.clear()
+        go_on()
+    assert reference() is None
+
+
+def test_the_package_uses_no_python_callback_of_a_weak_reference():
+    swallows = re.compile(r"weakref\.(Weak|finalize)|weakref\.ref\(.*, lambda|WeakTensorKey|def __del__")
+    files = [file for file in (ROOT / "hyperacc").rglob("*.py") if file.name != "weak.py"]
+    assert not [file for file in files if swallows.search(file.read_text())]

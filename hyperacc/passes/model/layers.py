@@ -20,9 +20,9 @@ def survey(model: nn.Module, report: Report) -> None:
 
     def walk(module: nn.Module, around: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...]]]:
         """`around` are the features that replace the parent's `forward`, its activation included."""
-        if report.surveyed.get(id(module)) is module:  # it is shared, or `test` follows `fit`
+        if module in report.surveyed:  # it is shared, or `test` follows `fit`
             return
-        report.surveyed[id(module)] = module
+        report.surveyed.add(module)
         name, replacing = type(module).__name__, tuple(f for f in fusions if is_intercepted(module, f))
         has_weights = next(module.parameters(recurse=False), None) is not None
         is_layer = has_weights or not has_children(module) or name in near_misses

@@ -2,7 +2,6 @@
 
 import itertools
 import multiprocessing
-import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -14,6 +13,7 @@ import hyperacc
 from hyperacc.compat.torch.modes import OwnDispatchMode
 from hyperacc.compat.torch.profiler import raw_events
 from hyperacc.hardware import devices
+from hyperacc.runtime.weak import WeakIdDict
 from hyperacc.tools.bench.workloads import LARGE_VOCABULARY, WORKLOADS, Workload
 
 Rows = Iterator[dict[str, Any]]
@@ -104,7 +104,7 @@ class _MetaMemory(OwnDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.peak = 0
-        self._sizes: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self._sizes: WeakIdDict[torch.UntypedStorage, int] = WeakIdDict()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))

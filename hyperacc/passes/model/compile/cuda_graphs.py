@@ -7,7 +7,6 @@ https://github.com/pytorch/pytorch/issues/169545.
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.compat.torch.tensors import base_of
+from hyperacc.runtime.weak import WeakIdSet
 
 #: The modes that record CUDA graphs, and what each is without them.
 WITHOUT = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
@@ -23,7 +23,7 @@ WITHOUT = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagr
 class CudaGraphs:
     def __init__(self) -> None:
         #: The calls whose backward pass may still come.
-        self._pending: weakref.WeakSet[object] = weakref.WeakSet()
+        self._pending: WeakIdSet[object] = WeakIdSet()
 
     def model_called(self) -> None:
         if not self._pending:
