@@ -59,8 +59,8 @@ packages: setup
 	scripts/check-packages $(BIN)/python
 
 # The quick tests on other versions. uv finds or fetches each Python, and each environment takes about 6 GB.
-# The interpreter of their Triton computes nothing under NumPy 2.
-OLDER := transformers==4.53.2 'peft<0.18' 'numpy<2'
+# The interpreter of the older two's Triton computes nothing under NumPy 2, which pyarrow 26 requires.
+OLDER := transformers==4.53.2 'peft<0.18' 'numpy<2' 'pyarrow<26'
 floor_PYTHON := 3.10
 floor_PINS := 'torch==2.4.*' 'torchvision==0.19.*' $(OLDER)
 openpi_PYTHON := 3.11
