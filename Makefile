@@ -13,9 +13,9 @@ setup: $(VENV)/.installed
 # folder of its own, because Accelerate and transformers would import it in every test. mmdet3d is installed
 # as docs/perception.md says.
 define install
-$(1) --editable ".[dev]" $(2)
+$(1) $(2) --editable ".[dev]"
 $(1) --no-deps --no-build-isolation --upgrade --target $(@D)/deepspeed deepspeed
-$(1) "mmcv-lite<2.2" mmdet torchvision numba pandas scikit-learn pyquaternion trimesh cachetools $(2)
+$(1) $(2) "mmcv-lite<2.2" mmdet torchvision numba pandas scikit-learn pyquaternion trimesh cachetools
 $(1) --no-deps mmdet3d nuscenes-devkit lyft-dataset-sdk
 endef
 
