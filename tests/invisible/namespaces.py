@@ -15,7 +15,6 @@ from torch import nn
 import hyperacc
 from tests.helpers import Mixed
 from tests.lightning_job import Module, loader, trainer
-from tests.skipping.jobs import Encoder, classify
 
 PACKAGES = (
     "torch",
@@ -106,9 +105,10 @@ def with_accelerate(spaces):
     hyperacc.undo()
 
 
-def with_padding(spaces):
-    model = hyperacc.optimize(Encoder()) if spaces else Encoder()
-    classify()(model, 0).backward()
+def with_lazy_logits(spaces):
+    model = nn.Sequential(nn.Embedding(96, 4), nn.Linear(4, 96))
+    tokens = torch.arange(96)
+    nn.functional.cross_entropy((hyperacc.optimize(model) if spaces else model)(tokens), tokens).backward()
     if spaces:
         spaces.look()
     hyperacc.undo()
@@ -128,7 +128,7 @@ def with_lightning(spaces):
 
 
 if __name__ == "__main__":
-    ways = with_lightning, with_accelerate, with_flags, with_padding
+    ways = with_lightning, with_accelerate, with_flags, with_lazy_logits
     for way in ways:
         way(None)  # the libraries import lazily, and patch one another
     spaces, left = Namespaces(), set()

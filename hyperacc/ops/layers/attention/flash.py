@@ -89,7 +89,7 @@ def _run(settings: Settings, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor | No
 @functools.cache
 def _output_follows_query() -> bool:
     """Older releases always put the heads innermost. Models call `.view` on the result."""
-    q = torch.ones(1, 2, 2, 2, dtype=torch.float32, device="cpu")
+    q = torch.ones(1, 2, 2, 2, dtype=torch.float64, device="cpu")  # which no route of ours serves
     return nn.functional.scaled_dot_product_attention(q, q, q).is_contiguous()
 
 
