@@ -115,24 +115,52 @@ __attribute__((noinline)) void make_logits(float* scores, const float* bias, i64
   });
 }
 
+// One head's inputs and results, from a window's corner on.
+struct Head {
+  Matrix q, k, v, bias, noise, out, stats;
+};
+
+HA_INLINE bool are_hidden(const float* bias, i64 count) {
+  return sum_over(count, [&](i64 i, i64 n) HA_LAMBDA {
+           return first_lanes(load(bias + i, n) == -INFINITY ? Vec{} : broadcast(1), n, 0);
+         }) == 0;
+}
+
+bool are_finite(Matrix m, i64 rows, i64 width) {
+  Vec total{};
+  for (i64 row = 0; row < rows; ++row)
+    each_vector(0, width, [&](i64 i, i64 n) HA_LAMBDA { total += load(m[row] + i, n); });
+  return std::isfinite(sum(total));
+}
+
+// How many of a tile's `keys` remain without the last ones, which the bias hides from all its queries.
+HA_INLINE i64 unmasked_keys(Matrix bias, i64 height, i64 keys) {
+  i64 needed = 1;
+  for (i64 row = height - 1; row >= 0 && needed < keys; row = bias.stride ? row - 1 : -1)
+    if (!are_hidden(bias[row] + needed, keys - needed)) {
+      i64 last = keys;
+      while (bias[row][last - 1] == -INFINITY) --last;
+      needed = last;
+    }
+  return needed;
+}
+
 // Calls body(first query, queries, keys) for each tile that meets the `count` keys from `first` on.
 template <class Body>
-HA_INLINE void each_tile(const Window& p, i64 first, i64 count, Body body) {
+HA_INLINE void each_tile(const Window& p, const Head& head, i64 first, i64 count, Body body) {
+  // A hidden key that is not finite still spoils torch's result, and so ours.
+  const bool may_cut = head.bias.data && are_finite(head.k.from(first), count, p.head_dim) &&
+                       are_finite(head.v.from(first), count, p.head_dim);
   const i64 start = p.causal ? std::max<i64>(0, p.left + first - p.top) : 0;
   for (i64 top = start; top < p.queries; top += kQueries) {
-    const i64 height = std::min(kQueries, p.queries - top);
-    body(top, height, p.visible(top + height - 1, first, count));
+    const i64 height = std::min(kQueries, p.queries - top), keys = p.visible(top + height - 1, first, count);
+    body(top, height, may_cut ? unmasked_keys(head.bias.from(top, first), height, keys) : keys);
   }
 }
 
 // A row that may attend to nothing gives zeros, as in torch.
 HA_INLINE float shift_for(float row_max) { return row_max == -INFINITY ? 0 : row_max; }
 HA_INLINE float inverse_of(float total) { return total == 0 ? 0 : 1 / total; }
-
-// One head's inputs and results, from a window's corner on.
-struct Head {
-  Matrix q, k, v, bias, noise, out, stats;
-};
 
 Head head_of(const Problem& all, const Window& p, i64 b, i64 h) {
   return {all.q.at(b, h).from(p.top),
@@ -160,7 +188,7 @@ void forward(Tiles& tiles, const Problem& all, i64 b, i64 h, float scale) {
     const i64 count = std::min(kKeys, p.keys - first);
     pack(tiles.keys_t, p.head_dim, count, k[first], 1, k.stride);
     pack(tiles.key_rows, count, p.head_dim, v[first], v.stride, 1);
-    each_tile(p, first, count, [&](i64 top, i64 height, i64 keys) HA_LAMBDA {
+    each_tile(p, head, first, count, [&](i64 top, i64 height, i64 keys) HA_LAMBDA {
       const i64 padded = ceil_div(keys, kPanel) * kPanel;
       tile_gemm(q.from(top), scores, height, tiles.keys_t, p.head_dim, p.head_dim, padded, false);
       for (i64 row = top; row < top + height; ++row) {
@@ -214,7 +242,7 @@ void backward(Tiles& tiles, const Problem& all, i64 b, i64 h, float scale) {
       std::fill_n(dk[key], p.head_dim, 0.0f);
       std::fill_n(dv[key], p.head_dim, 0.0f);
     }
-    each_tile(p, first, count, [&](i64 top, i64 height, i64 keys) HA_LAMBDA {
+    each_tile(p, head, first, count, [&](i64 top, i64 height, i64 keys) HA_LAMBDA {
       const i64 padded = ceil_div(keys, kPanel) * kPanel;
       tile_gemm(q.from(top), scores, height, tiles.keys_t, p.head_dim, p.head_dim, padded, false);
       tile_gemm(grad.from(top), grads, height, tiles.values_t, p.head_dim, p.head_dim, padded, false);

@@ -30,36 +30,22 @@ HA_INLINE uint32_t temper(uint32_t y) {
   return y ^ y >> 18;
 }
 
-// Filled by `draw` in hyperacc/ops/layers/bernoulli/masks.py.
-// The generator moves on by `values`, but only these rows of `width` values are written: each in its own
-// place, or if `are_packed` one after another. Their numbers are in order.
-struct Wanted {
-  i64 values, width, count, are_packed;
-  const i64* rows;
-};
-
 template <class T>
-void draw(Mt19937& state, T* result, const Wanted& wanted, uint64_t limit, T kept) {
+void draw(Mt19937& state, T* result, i64 count, uint64_t limit, T kept) {
   uint32_t words[kWords + 2 * kRound];
   std::copy_n(state.words, kWords, words);
   const uint32_t high_limit = limit >> 32, low_limit = limit;
   i64 used = kWords + 1 - state.left;
-  for (i64 done = 0, next = 0; done < wanted.values; done += kRound) {
-    const i64 size = std::min(wanted.values - done, kRound);
+  for (i64 done = 0; done < count; done += kRound) {
+    const i64 size = std::min(count - done, kRound);
     // torch renews its words a whole block at a time, and only when it needs another.
     const i64 added = (used + 2 * size - 1) / kWords * kWords;
     twist(words, added);
-    for (; next < wanted.count && wanted.rows[next] * wanted.width < done + size; ++next) {
-      const i64 start = wanted.rows[next] * wanted.width;
-      const i64 first = std::max(start, done), end = std::min(start + wanted.width, done + size);
-      const uint32_t* pairs = words + used + 2 * (first - done);
-      T* to = result + (wanted.are_packed ? next * wanted.width + first - start : first);
-      for (i64 i = 0; i < end - first; ++i) {
-        const uint32_t high = temper(pairs[2 * i]) & 0x1FFFFF, low = temper(pairs[2 * i + 1]);
-        // (high, low) < (high_limit, low_limit), in 32-bit lanes.
-        to[i] = high < high_limit + (low < low_limit) ? kept : 0;
-      }
-      if (end < start + wanted.width) break;  // the row goes on in the next round
+    const uint32_t* pairs = words + used;
+    for (i64 i = 0; i < size; ++i) {
+      const uint32_t high = temper(pairs[2 * i]) & 0x1FFFFF, low = temper(pairs[2 * i + 1]);
+      // (high, low) < (high_limit, low_limit), in 32-bit lanes.
+      result[done + i] = high < high_limit + (low < low_limit) ? kept : 0;
     }
     std::memmove(words, words + added, kWords * sizeof *words);
     used += 2 * size - added;
@@ -72,15 +58,11 @@ void draw(Mt19937& state, T* result, const Wanted& wanted, uint64_t limit, T kep
 }  // namespace
 
 // Writes `*kept`, of `bytes` bytes, where a draw is below `limit`, and zero elsewhere.
-HA_KERNEL(ha_bernoulli, Mt19937* state, void* to, const void* kept, i64 bytes, const Wanted* wanted,
-          i64 limit) {
+HA_KERNEL(ha_bernoulli, Mt19937* state, void* to, const void* kept, i64 bytes, i64 count, i64 limit) {
   if (state->left < 1 || state->left > kWords) return kUnsupported;
-  for (i64 i = 0, least = 0; i < wanted->count; least = wanted->rows[i++] + 1)
-    if (wanted->rows[i] < least || (wanted->rows[i] + 1) * wanted->width > wanted->values) return kBadIndex;
-  if (bytes == 4)
-    draw(*state, static_cast<uint32_t*>(to), *wanted, limit, *static_cast<const uint32_t*>(kept));
+  if (bytes == 4) draw(*state, static_cast<uint32_t*>(to), count, limit, *static_cast<const uint32_t*>(kept));
   else if (bytes == 2)
-    draw(*state, static_cast<uint16_t*>(to), *wanted, limit, *static_cast<const uint16_t*>(kept));
+    draw(*state, static_cast<uint16_t*>(to), count, limit, *static_cast<const uint16_t*>(kept));
   else return kBadDtype;
   return kOk;
 }

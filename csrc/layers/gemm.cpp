@@ -11,7 +11,9 @@ struct Gemm {
 
 // A task owns some rows and some columns of one result.
 // With `bounds`, the matrices share one A and one C, of which matrix i has rows bounds[i] to bounds[i + 1].
-Status by_rows(const float* a, const float* b, const float* bias, float* c, const Gemm g, const i64* bounds) {
+// With `chosen`, only the g.m rows with those numbers are multiplied.
+Status by_rows(const float* a, const float* b, const float* bias, float* c, const Gemm g, const i64* bounds,
+               const i64* chosen = nullptr) {
   const i64 depth = even_piece(g.k, kDepth), width = even_piece(g.n, kBlock / depth, kPanel);
   const i64 blocks = ceil_div(g.n, width), parts = parts_for(g.batch * blocks, g.threads);
   return parallel_gemms(g.batch * parts * blocks, [&](Workspace& space, i64 task) {
@@ -23,10 +25,11 @@ Status by_rows(const float* a, const float* b, const float* bias, float* c, cons
       const i64 length = std::min(depth, g.k - k);
       pack(space.block, length, size, b + matrix * g.b_batch + k * g.b_row + n * g.b_column, g.b_row,
            g.b_column);
-      i64 row = first;
+      i64 next = first;
       gemm(last - first, space.block, length, size, k || bias || g.add, [&]() HA_LAMBDA {
+        const i64 row = chosen ? chosen[next++] : next++;
         const float* from = a + matrix * g.a_batch + row * g.a_row + k;
-        float* to = c + ((bounds ? 0 : matrix * g.m) + row++) * g.n + n;
+        float* to = c + ((bounds ? 0 : matrix * g.m) + row) * g.n + n;
         if (bias && !k) std::copy_n(bias + own + n, size, to);
         return std::pair(from, to);
       });
@@ -36,7 +39,9 @@ Status by_rows(const float* a, const float* b, const float* bias, float* c, cons
 
 // For a transposed A, as in a weight's gradient. This is split-K: C is [batch, splits, m, n], each split sums
 // its own range of K, and the caller adds them up. With `bounds`, those are the ranges, and one may be empty.
-Status by_columns(const float* a, const float* b, float* c, const Gemm g, const i64* bounds) {
+// With `chosen`, the sum has only the g.k terms with those numbers, and B's rows must be contiguous.
+Status by_columns(const float* a, const float* b, float* c, const Gemm g, const i64* bounds,
+                  const i64* chosen = nullptr) {
   const i64 width = even_piece(g.n, kBlock / kStripDepth, kPanel), blocks = ceil_div(g.n, width);
   const i64 results = g.batch * g.splits, parts = parts_for(results * blocks, g.threads);
   const i64 height = ceil_div(g.m, parts * kRows) * kRows;
@@ -50,11 +55,13 @@ Status by_columns(const float* a, const float* b, float* c, const Gemm g, const 
       std::fill_n(c + (result * g.m + row) * g.n + n, size, 0.0f);
     for (i64 k = first, length; count > 0 && k < last; k += length) {
       length = even_piece(last - k, kStripDepth);
-      pack(space.block, length, size, b + matrix * g.b_batch + k * g.b_row + n * g.b_column, g.b_row,
-           g.b_column);
-      const float* from = a + matrix * g.a_batch + k * g.a_column + m;
+      const auto term = [&](i64 i) HA_LAMBDA { return chosen ? chosen[k + i] : k + i; };
+      const float *left = a + matrix * g.a_batch + m, *right = b + matrix * g.b_batch + n * g.b_column;
+      if (chosen)
+        pack_rows(space.block, length, size, [&](i64 i) HA_LAMBDA { return right + term(i) * g.b_row; });
+      else pack(space.block, length, size, right + k * g.b_row, g.b_row, g.b_column);
       gemm_transposed(space, count, length, size, g.add || k > first, c + (result * g.m + m) * g.n + n, g.n,
-                      [&](i64 i) HA_LAMBDA { return from + i * g.a_column; });
+                      [&](i64 i) HA_LAMBDA { return left + term(i) * g.a_column; });
     }
   });
 }
@@ -64,6 +71,22 @@ Status by_columns(const float* a, const float* b, float* c, const Gemm g, const 
 // With `add`, the product is added to what C holds. A bias needs an A that is not transposed.
 HA_KERNEL(ha_gemm, const float* a, const float* b, const float* bias, float* c, const Gemm* g) {
   return g->a_column == 1 ? by_rows(a, b, bias, c, *g, nullptr) : by_columns(a, b, c, *g, nullptr);
+}
+
+// The two products of a gradient of which only the `chosen` rows, out of `all`, are not zero. They are in
+// order. With `sums_rows`, A is transposed and they are the terms of the sum. Otherwise C gets zeros in its
+// other rows.
+HA_KERNEL(ha_gemm_of_rows, const float* a, const float* b, float* c, const Gemm* g, const i64* chosen,
+          i64 all, i64 sums_rows) {
+  const i64 count = sums_rows ? g->k : g->m;
+  if (count < 1 || chosen[0] < 0 || chosen[count - 1] >= all || !std::is_sorted(chosen, chosen + count))
+    return kBadIndex;
+  if (sums_rows) return by_columns(a, b, c, *g, nullptr, chosen);
+  const Status cleared = parallel_for(all, std::max<i64>(1, 32768 / g->n), [&](i64 begin, i64 end) {
+    for (i64 row = begin; row < end; ++row)
+      if (!std::binary_search(chosen, chosen + count, row)) std::fill_n(c + row * g->n, g->n, 0.0f);
+  });
+  return cleared == kOk ? by_rows(a, b, nullptr, c, *g, nullptr, chosen) : cleared;
 }
 
 // The products of stacked experts, each of which has a bias of its own. Threads take whole experts.

@@ -66,7 +66,7 @@ def by_the_kernel(settings, q, k, v, mask=None):
 
 
 #: With "pairs" one row sees nothing, for which torch 2.4 gives NaN.
-MASKINGS = ["none", "causal", "padding", *["pairs"] * (torch.__version__ >= "2.5"), "added"]
+MASKINGS = ["none", "causal", "padding", "lengths", *["pairs"] * (torch.__version__ >= "2.5"), "added"]
 
 
 @given(
@@ -79,6 +79,7 @@ MASKINGS = ["none", "causal", "padding", *["pairs"] * (torch.__version__ >= "2.5
 @example((1, 1, 1), (70, 530, 256), "causal", 0.0)  # keys that no query sees
 @example((1, 1, 1), (330, 70, 130), "causal", 0.0)
 @example((2, 1, 1), (65, 600, 16), "padding", 0.0)  # a whole block is hidden
+@example((2, 1, 1), (600, 600, 16), "lengths", 0.25)  # tiles and a block end in hidden keys
 @example((1, 2, 1), (9, 515, 64), "added", 0.25)
 def test_the_kernel_matches_float64(counts, sizes, masking, p):
     (batch, key_heads, group), (queries, keys, width) = counts, sizes
@@ -86,6 +87,8 @@ def test_the_kernel_matches_float64(counts, sizes, masking, p):
     k, v = (heads(batch, key_heads, keys, width) for _ in "kv")
     mask = {
         "padding": (torch.arange(keys) >= keys // 2 - 1).expand(batch, 1, 1, keys),
+        "lengths": (torch.arange(keys) < torch.tensor([keys // 3, keys - 1])[:batch, None, None, None])
+        & torch.ones(queries, keys, dtype=torch.bool).tril(),
         "pairs": (torch.rand(keys, queries) < 0.7).t() & (torch.arange(queries) != 1)[:, None],
         "added": 3 * torch.randn(1, q.shape[1], queries, keys),
     }.get(masking)

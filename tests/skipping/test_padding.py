@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
 from torch import nn
 
 import hyperacc
-from tests.helpers import as_stock, close, feature, needs, only
+from tests.helpers import agree, as_stock, close, feature, needs, only
 from tests.skipping.jobs import Encoder, batch_of, classify, follows, model_of, own_loss, unlabelled
 
 sides = pytest.mark.parametrize("side", ["right", "left"])
@@ -113,3 +115,29 @@ def test_infinity_in_a_row_without_a_gradient_still_gives_nan():
     x[1, 5, 2] = torch.inf
     model(x).backward()
     assert model.layers[0].weight.grad.isnan().any()
+
+
+@pytest.mark.parametrize("matmul", ["auto", False])
+def test_products_with_rows_of_zeros_match_float64(matmul):
+    model = only(nn.Identity(), padding=True, matmul=matmul)
+    sizes = st.sampled_from([1, 5, 17, 70])
+
+    @given(st.sampled_from([1, 9, 300, 3500]), sizes, sizes, st.floats(0, 0.7), st.booleans(), st.booleans())
+    @example(40, 530, 600, 0.5, True, False)  # several blocks
+    def check(rows, inputs, outputs, share, is_transposed, is_strided):
+        torch.manual_seed(rows)
+        x = torch.randn(rows, 2 * inputs)[:, :: 2 if is_strided else 1][:, :inputs]
+        weight = torch.randn(outputs, inputs).t() if is_transposed else torch.randn(inputs, outputs)
+        # Some rows have a gradient in their last column only.
+        scale = (torch.rand(rows, 1) < share) * (torch.arange(outputs) >= (outputs - 1) * (x[:, :1] > 0))
+        multiply = lambda x, weight: x @ weight * scale.to(x)  # noqa: E731
+        agree(
+            multiply,
+            lambda x, w: (x[:, :, None] * w).sum(1) * scale,
+            x.requires_grad_(),
+            weight.requires_grad_(),
+        )
+
+    check()
+    assert feature("padding")["calls"] > 20
+    del model

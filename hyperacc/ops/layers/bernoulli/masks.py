@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,31 +13,13 @@ from hyperacc.hardware import native
 _kernel = native.Kernel("ha_bernoulli")
 
 
-class Rows(NamedTuple):
-    """The part of a mask [height, width] that will be read."""
-
-    #: Contiguous int64, in order.
-    numbers: Tensor
-    height: int
-    width: int
-    #: The tensor has only these rows. Otherwise it has all, and the others may stay as they are.
-    are_packed: bool
-
-
-def draw(mask: Tensor, p: float, kept: Tensor, generator: torch.Generator, rows: Rows | None = None) -> bool:
+def draw(mask: Tensor, p: float, kept: Tensor, generator: torch.Generator) -> bool:
     """Fill a dense tensor, in memory order, with `kept` at rate `p` and zeros. False if torch must."""
-    numbers, height, width, are_packed = rows or (
-        mask.new_zeros(1, dtype=torch.int64),
-        1,
-        mask.numel(),
-        False,
-    )
-    wanted = native.struct(height * width, width, len(numbers), are_packed, numbers.data_ptr())
     before = generator.get_state()
     state = before.clone()
     if (mt19937 := mt19937_state(state)) is None:
         return False
-    _kernel(mt19937, mask, kept, mask.element_size(), wanted, math.ceil(p * 2**53))
+    _kernel(mt19937, mask, kept, mask.element_size(), mask.numel(), math.ceil(p * 2**53))
     if not torch.equal(before, generator.get_state()):
         return False  # another thread has drawn meanwhile, and its numbers would be repeated
     generator.set_state(state)
@@ -60,12 +41,9 @@ def obstacle() -> str | None:
     return None
 
 
-def dropout_factors(noise: Tensor, p: float, generator: torch.Generator, rows: Rows | None = None) -> Tensor:
+def dropout_factors(noise: Tensor, p: float, generator: torch.Generator) -> Tensor:
     """Fill a dense tensor with what torch's dropout would multiply by."""
     with no_dispatch_modes():  # selective checkpointing would hand back a state that has moved on
-        if obstacle() or not draw(noise, 1 - p, noise.new_ones(()).div_(1 - p), generator, rows):
-            whole = noise.new_empty((rows.height, rows.width)) if rows and rows.are_packed else noise
-            whole.bernoulli_(1 - p, generator=generator).div_(1 - p)
-            if rows and rows.are_packed:
-                noise.copy_(whole[rows.numbers].view_as(noise))
+        if obstacle() or not draw(noise, 1 - p, noise.new_ones(()).div_(1 - p), generator):
+            noise.bernoulli_(1 - p, generator=generator).div_(1 - p)
     return noise

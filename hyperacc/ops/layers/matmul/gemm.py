@@ -6,6 +6,7 @@ from torch import Tensor
 from hyperacc.hardware import native, topology
 
 _kernel = native.Kernel("ha_gemm")
+_rows_kernel = native.Kernel("ha_gemm_of_rows")
 _grouped_kernel = native.Kernel("ha_grouped_gemm")
 #: The side of the blocks of a 16-bit GEMM that are held in float32.
 _BLOCK = 1536
@@ -52,6 +53,25 @@ def multiply(
     gemm = native.struct(*sizes, splits, add_to is not None, torch.get_num_threads())
     _kernel(a, b, None if bias is None else bias.contiguous(), result, gemm)
     return torch.sum(result, 0, out=out) if splits > 1 else result
+
+
+def multiply_rows(a: Tensor, b: Tensor, rows: Tensor) -> Tensor:
+    """`a @ b`, where only these rows of a are not zero. They are contiguous, and their numbers in order."""
+    (m, k), n = a.shape, b.shape[1]
+    result = a.new_empty((m, n))
+    gemm = native.struct(1, len(rows), n, k, *_strides(a), *_strides(b), 1, False, torch.get_num_threads())
+    _rows_kernel(a, b, result, gemm, rows, m, False)
+    return result
+
+
+def sum_rows(a: Tensor, b: Tensor, rows: Tensor) -> Tensor:
+    """`a[rows].t() @ b[rows]`. The rows are contiguous, and their numbers in order."""
+    m, n, k = a.shape[1], b.shape[1], len(rows)
+    splits = split_count(k, m * n)
+    result = a.new_empty((splits, m, n) if splits > 1 else (m, n))
+    gemm = native.struct(1, m, n, k, *_strides(a.t()), *_strides(b), splits, False, torch.get_num_threads())
+    _rows_kernel(a, b, result, gemm, rows, len(a), True)
+    return result.sum(0) if splits > 1 else result
 
 
 def multiply_groups(a: Tensor, b: Tensor, bias: Tensor | None, bounds: list[int]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Leaves the rows whose gradient is zero out of backward's matrix products. That needs no mask or evidence.
+"""Leaves the rows whose gradient is zero out of backward's matrix products.
 
 A Linear layer's backward multiplies its gradient G [rows, outputs] twice: G W for the input, in which a zero
 row gives a zero row, and G' X or X' G for the weight, in which it adds nothing.
@@ -14,20 +14,29 @@ import torch
 from torch import Tensor
 
 from hyperacc.compat.torch import modes
+from hyperacc.compat.torch.tensors import read_address
 from hyperacc.guard import probe
+from hyperacc.hardware import native
+from hyperacc.ops.layers.matmul import gemm
 from hyperacc.passes.base import Pass
 
-#: With a smaller share of zero rows, or on auto fewer multiplications, copying the others costs too much.
+#: With a smaller share of zero rows, or on auto fewer multiplications, finding them does not pay.
 _LEAST_SHARE, _LEAST_MULTIPLIES = 1 / 4, 1 << 22
+
+_nonzero_rows = native.Kernel("ha_nonzero_rows")
 
 
 def _live_rows(grad: Tensor) -> Tensor | None:
-    """The rows that are not zero, or None if too few are. One column tells that for most gradients."""
-    most = (1 - _LEAST_SHARE) * len(grad)
-    if grad.stride(1) != 1 or int(grad[:, 0].count_nonzero()) > most:
+    """The rows that are not zero, or None if too few are."""
+    if grad.stride(1) != 1:
         return None
-    rows = ((grad.amax(1) != 0) | (grad.amin(1) != 0)).nonzero().flatten()
-    return rows if len(rows) <= most else None
+    if grad.dtype in native.DTYPES and native.available():
+        is_live = grad.new_empty(len(grad), dtype=torch.bool)
+        _nonzero_rows(read_address(grad), *grad.shape, grad.stride(0), is_live, grad.dtype)
+    else:
+        is_live = grad.any(1)
+    rows = is_live.nonzero().flatten()
+    return rows if len(rows) <= (1 - _LEAST_SHARE) * len(grad) else None
 
 
 def _is_finite(x: Tensor) -> bool:
@@ -42,6 +51,8 @@ class ZeroRows:
         self.has_served = False
         self._outcome = work.outcome
         self._least_multiplies = _LEAST_MULTIPLIES if work.auto else 1
+        #: Our product reads chosen rows in place. For torch's, they must be copied.
+        self._own_gemm = work.options.enabled("matmul") and native.is_tuned()
         #: The backward pass that was counted last.
         self._pass = -1
 
@@ -53,12 +64,19 @@ class ZeroRows:
             if not _is_finite(b):
                 return stock(a, b)
             self._count()
+            if self._has_kernel(a, rows):
+                return gemm.multiply_rows(a, b, rows)
             return a.new_zeros((len(a), b.shape[1])).index_copy_(0, rows, stock(a.index_select(0, rows), b))
         for grad, other in ((a.t(), b), (b, a.t())) if a.stride(0) == 1 else ():
             if (rows := _live_rows(grad)) is not None and _is_finite(other):
                 self._count()
+                if self._has_kernel(a, rows) and b.stride(1) == 1:
+                    return gemm.sum_rows(a.t(), b, rows)
                 return stock(a.t().index_select(0, rows).t(), b.index_select(0, rows))
         return stock(a, b)
+
+    def _has_kernel(self, a: Tensor, rows: Tensor) -> bool:
+        return self._own_gemm and a.dtype == torch.float32 and len(rows) > 0
 
     def _fits(self, a: Tensor, b: Tensor) -> bool:
         if not (a.dim() == b.dim() == 2 and a.layout is b.layout is torch.strided and a.is_cpu and b.is_cpu):
