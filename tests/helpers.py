@@ -35,7 +35,7 @@ def ran(name, backend="cpu"):
 
 
 #: The features that decline on an older torch than this, even when they are on.
-LEAST_TORCH = {"compile": "2.10", "recompute": "2.7"}
+LEAST_TORCH = {"compile": "2.10", "recompute": "2.8"}
 
 
 def only(target, **options):

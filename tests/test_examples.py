@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.helpers import ROOT, run
 
@@ -14,7 +15,8 @@ def test_the_demo_runs_and_follows_stock():
     printed = run(sys.executable, script, *sizes, env={"PYTHONPATH": None}).stdout
     assert float(re.search(r"largest loss difference: (\S+)", printed)[1]) < 1e-3
     assert re.search(r"^optimizer +applied +4 ", printed, re.M)
-    assert all(re.search(rf"^{name} +applied ", printed, re.M) for name in ("padding", "ignored_labels"))
+    assert re.search(r"^padding +applied ", printed, re.M)
+    assert bool(re.search(r"^ignored_labels +applied ", printed, re.M)) == (torch.__version__ >= "2.6")
 
 
 @pytest.mark.slow

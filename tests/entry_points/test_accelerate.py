@@ -68,6 +68,7 @@ def test_attach_reaches_one_accelerator_and_undo_restores_the_class():
         HyperAccPlugin().attach(Mixed())
 
 
+@needs("torch", "2.10")
 def test_a_compiled_model_under_autocast_unwraps_copies_and_outlives_undo():
     plugin = HyperAccPlugin(compile=True, compile_backend="eager", strict=True)
     accelerator = plugin.attach(Accelerator(cpu=True, mixed_precision="bf16"))

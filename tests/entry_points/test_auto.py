@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.helpers import python
+from tests.helpers import needs, python
 
 TRAIN = """
 def train():
@@ -91,6 +91,7 @@ show()
     assert script(code, HA_USE_RMSNORM="1")[0]["rmsnorm"]["calls"] == 0
 
 
+@needs("torch", "2.10")
 def test_the_compile_flag_reaches_a_plain_loop():
     features, _ = script(
         "import hyperacc.auto; train(); show()", HA_USE_COMPILE="1", HA_COMPILE_BACKEND="eager"

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 import hyperacc
 from hyperacc import HyperAccCallback
-from tests.helpers import Mixed, close, feature, python, ran, tiny_llama
+from tests.helpers import Mixed, close, feature, needs, python, ran, tiny_llama
 from tests.lightning_job import ALL_ON, LegacyModule, Module, fit, loader, trainer
 
 
@@ -134,6 +134,7 @@ class Reaching(Module):
     [lambda m, x: m(x), lambda m, x: m.forward(x), lambda m, x: m.model(x), lambda m, x: m.model.encode(x)],
     ids=["call", "forward", "child", "method"],
 )
+@needs("torch", "2.10")
 def test_compile_captures_however_the_step_reaches_the_model(reach, fresh_compiler):
     stock = fit(Reaching(reach), max_epochs=5)
     callback = HyperAccCallback(
@@ -146,6 +147,7 @@ def test_compile_captures_however_the_step_reaches_the_model(reach, fresh_compil
     assert feature("compile")["calls"] >= 40
 
 
+@needs("torch", "2.10")
 def test_logging_inside_a_compiled_forward(fresh_compiler):
     class Logging(Reaching):
         def forward(self, x):

@@ -9,6 +9,7 @@ import pytest
 
 import hyperacc
 from hyperacc import compat, outcomes
+from hyperacc.ops.layers.bernoulli import masks
 from tests.generative.jobs import Run, draw_job
 from tests.helpers import needs
 
@@ -60,7 +61,7 @@ def test_random_jobs_observe_what_stock_does(first):
     calls = check(range(first, first + 50))
     served = "matmul conv batchnorm attention bernoulli rmsnorm rope gated_mlp fast_gelu cross_entropy"
     for name in f"{served} channels_last padding ignored_labels optimizer".split():
-        assert calls[name] or compat.missing(name), name
+        assert calls[name] or compat.missing(name) or (name == "bernoulli" and masks.obstacle()), name
 
 
 @pytest.mark.slow

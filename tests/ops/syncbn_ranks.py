@@ -34,7 +34,7 @@ RULES = [*dict.fromkeys(BACKENDS), "mixed", "swapped", "penalty"]
 COMPILES = torch.__version__ >= "2.6"
 CASES = [(name, rule) for name in LAYERS for rule in RULES]
 CASES += [("channels-last", "compiled"), ("first-empty", "compiled")] * COMPILES
-WAYS = ["module", "optimize", *["compile"] * COMPILES, "accelerate", "shim"]
+WAYS = ["module", "optimize", *["compile"] * (torch.__version__ >= "2.10"), "accelerate", "shim"]
 SPLIT = (2, 5)
 
 

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import hyperacc
-from hyperacc.compat.torch.compiler import can_compile_backward_now
 from tests.helpers import Mixed, assert_matches, feature, images, needs, only, python, tiny_llama, with_twin
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -53,7 +52,6 @@ def test_inductor_matches():
     ],
     ids=["mixed", "llama"],
 )
-@needs("torch", "2.6")
 def test_the_default_set_breaks_no_graph_and_causes_no_recompile(build, call, regions):
     model, stock = with_twin(
         build(), all=True, compile=True, compile_backend="aot_eager", compile_fullgraph=True
@@ -76,7 +74,6 @@ def test_a_failing_second_graph_falls_back_alone(monkeypatch):
     assert "ZeroDivisionError" in feature("compile")["reason"]
 
 
-@pytest.mark.skipif(not can_compile_backward_now(), reason="this torch compiles backward lazily")
 def test_a_failing_backward_compilation_falls_back(monkeypatch):
     from torch._dynamo.backends.common import aot_autograd
 
@@ -92,6 +89,7 @@ def test_strict_raises_when_a_graph_fails(monkeypatch):
         sample(only(Broken(), **EAGER))
 
 
+@needs("torch", "2.10")
 def test_a_missing_compiler(tmp_path):
     code = """
         import torch
@@ -130,7 +128,6 @@ class Changing(nn.Module):
         return x
 
 
-@needs("torch", "2.6")
 def test_recompiles_are_bounded_and_announced_once(log):
     model, stock = with_twin(Changing(), **EAGER)
     for n in range(1, 31):
@@ -157,7 +154,6 @@ def test_dynamic_shapes(dynamic, graphs):
 
 
 @pytest.mark.parametrize(("widths", "graphs"), [([8] * 12, 1), (range(5, 17), 12)])
-@needs("torch", "2.6")
 def test_drilldown_compiles_block_by_block(widths, graphs):
     blocks = nn.Sequential(*(nn.Sequential(nn.Linear(4, w), nn.Linear(w, 4)) for w in widths))
     model, stock = with_twin(blocks, **EAGER, compile_drilldown_threshold=10)

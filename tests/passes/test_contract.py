@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, TensorDataset
+from transformers.models.mixtral import modeling_mixtral
 
 import hyperacc
 from hyperacc import compat
@@ -77,6 +78,8 @@ if compat.missing("ignored_labels"):
     PASSES = [cls for cls in PASSES if cls.name != "ignored_labels"]
 if masks.obstacle():
     PASSES = [cls for cls in PASSES if cls.name != "bernoulli"]
+if not hasattr(modeling_mixtral, "MixtralExperts"):  # transformers 4 has a module for each expert
+    PASSES = [cls for cls in PASSES if cls.name != "experts"]
 model_passes = pytest.mark.parametrize("name", [cls.name for cls in PASSES if cls.phase is Phase.MODEL])
 every_pass = pytest.mark.parametrize("cls", PASSES, ids=lambda cls: cls.name)
 pytestmark = pytest.mark.usefixtures("fresh_compiler")

@@ -13,7 +13,7 @@ from hyperacc.tools.bench.memory import peak
 from tests.helpers import as_stock, assert_same, feature, needs, only, with_twin
 from tests.skipping.jobs import Pair, model_of, one_step, own_loss, with_lora
 
-pytestmark = needs("torch", "2.7")
+pytestmark = needs("torch", "2.8")
 MB = 2**20
 ROWS, WIDTH, BLOCKS = 256, 32, 8
 #: The input, and what BatchNorm, GELU, dropout and the second layer keep.

@@ -4,6 +4,7 @@ import importlib.util
 import re
 import sys
 
+import numpy as np
 import pytest
 
 from tests.helpers import ROOT, run, slow
@@ -19,6 +20,7 @@ param_scheduler=None optim_wrapper.optimizer.lr=0.0005"""
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("mmdet3d"), reason="needs mmdet3d")
+@pytest.mark.skipif("long" not in vars(np), reason="mmdet3d uses np.long, which this NumPy lacks")
 @pytest.mark.parametrize(
     ("arguments", "features"),
     [

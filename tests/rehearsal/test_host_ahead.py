@@ -25,6 +25,8 @@ DATA = torch.arange(48.0).view(12, 4)
 def loader(monkeypatch):
     """With a worker and a pinning thread, which without a GPU hands the batches on as they are."""
     if gpu.DEVICE == "cpu":
+        if not hasattr(torch, "accelerator"):
+            pytest.skip("this torch starts a pinning thread only for a real GPU")
         monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cpu"))
         monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)

@@ -230,8 +230,8 @@ def test_a_compiled_function(name, backend, fresh_compiler):
 
 def test_compiled_code_that_takes_their_address_is_told_the_flag():
     logits = only(Small(), ignored_labels=True)(TOKENS)
-    with pytest.raises(RuntimeError, match="ignored_labels=False"):
-        torch._C._to_dlpack(logits)  # which reads it as an extension would
+    with pytest.raises(RuntimeError, match="ignored_labels=False"), torch._C.DisableTorchFunctionSubclass():
+        logits.data_ptr()  # as an extension would read it
     close(from_dlpack(torch._C._to_dlpack(logits.detach())), logits)
 
 

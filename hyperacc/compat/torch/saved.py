@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hyperacc.compat import Private
 
-Private("torch._C", "_autograd.SavedTensor.data", "recompute", since="2.7")
+Private("torch._C", "_autograd.SavedTensor.data", "recompute", since="2.8")
 _NUMBER = Private("torch.autograd.function", "BackwardCFunction._sequence_nr", "recompute").name
 
 

@@ -26,7 +26,8 @@ def load_level(Shapes, Starts, index, rows):
 @triton.jit
 def _flag_misfit(Shapes, Starts, Fit, rows):
     height, _, _ = load_level(Shapes, Starts, tl.program_id(0), rows)
-    tl.store(Fit, 0, height == 0)
+    if height == 0:  # Triton 3.0's interpreter ignores a scalar mask that is false
+        tl.store(Fit, 0)
 
 
 def assert_levels_fit(shapes: Tensor, starts: Tensor, rows: int) -> None:
