@@ -142,6 +142,28 @@ def test_malloc_gives_pages_back_at_its_bound_without_a_step(free, kept, release
     assert releases == [8, 6, 2]  # the first two tell what the job needs
 
 
+def test_malloc_stops_giving_back_pages_that_every_step_touches(monkeypatch):
+    memory = {"resident": 1000, "readings": 0}
+
+    def resident():
+        memory["readings"] += 1
+        return memory["resident"] << 20
+
+    def is_released(megabytes):
+        memory.update(resident=megabytes, readings=0)
+        assert eventually(lambda: memory["readings"] > 4)
+        step()
+        return memory["resident"] == 1000
+
+    monkeypatch.setattr(heap, "resident", resident)
+    monkeypatch.setattr(heap, "allocated", lambda: None)
+    monkeypatch.setattr(heap, "release_holes", lambda: memory.update(resident=1000))
+    monkeypatch.setattr(limits, "memory", lambda: (8 * GB, 6 * GB))
+    only(nn.Linear(1, 1), malloc=True)
+    peaks = [1000, 1300, 1300, 1100, 1300, 1300, 1300, 1450, 1550]
+    assert [peak for peak in peaks if not is_released(peak)] == [1100, 1300, 1450]
+
+
 def test_auto_keeps_the_largest_blocks_only_from_the_first_step_until_a_fork(host, monkeypatch):
     host(container(0.2))
     kept = []

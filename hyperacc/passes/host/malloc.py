@@ -17,6 +17,8 @@ from hyperacc.runtime.forks import around_forks
 
 #: Holes may take this share of the most memory that the job was seen to need, or else so many bytes.
 _SLACK, _LEAST_SLACK = 0.2, 32 << 20
+#: Some jobs touch more holes than that in every step, and would fault them in each time. They get this share.
+_WIDE_SLACK = 0.5
 #: Shares of the job's memory that must be available to start on auto, and to go on.
 _TO_START, _TO_CONTINUE = 0.3, 0.1
 #: Optimizer state appears in the first step, so the heap has its shape after the second.
@@ -41,6 +43,9 @@ class KeepMapped(Pass):
     _needed = 0
     #: What was resident at the start beside malloc's blocks, and the step until which those are followed.
     _outside_heap = _follow_until = 0
+    _slack = _SLACK
+    #: The last step in which pages were given back.
+    _released_in = -1
     _is_short = False
 
     def can_apply_at_import(self) -> bool:
@@ -89,7 +94,7 @@ class KeepMapped(Pass):
         while self in _active and not self._is_short:
             total, available = limits.memory()
             for _ in range(_CHECKS_PER_READING):
-                self._release_beyond(min(max(_SLACK * self._needed, _LEAST_SLACK), available / 2))
+                self._release_beyond(min(max(self._slack * self._needed, _LEAST_SLACK), available / 2))
                 heap.renew_advice()
                 sleep(_SECONDS_BETWEEN_CHECKS)
                 if self not in _active:
@@ -111,6 +116,9 @@ class KeepMapped(Pass):
                 heap.releaser()()
                 self._needed = max(self._needed, min(left, heap.resident()))
             self._follow_until = self._steps + _FOLLOWED_STEPS
+            if _SETTLING_STEPS <= self._released_in == self._steps - 1:
+                self._slack = _WIDE_SLACK
+            self._released_in = self._steps
 
     def after_step(self) -> None:
         if self not in _active:
