@@ -21,7 +21,7 @@ from hyperacc.ops.layers.matmul import gemm
 from hyperacc.passes.base import Pass
 
 #: With a smaller share of zero rows, or on auto fewer multiplications, finding them does not pay.
-_LEAST_SHARE, _LEAST_MULTIPLIES = 1 / 4, 1 << 22
+_LEAST_SHARE, _LEAST_MULTIPLIES = 1 / 4, 1 << 24
 
 _nonzero_rows = native.Kernel("ha_nonzero_rows")
 
