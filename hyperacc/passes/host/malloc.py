@@ -24,7 +24,8 @@ _TO_START, _TO_CONTINUE = 0.3, 0.1
 #: Optimizer state appears in the first step, so the heap has its shape after the second.
 _SETTLING_STEPS = 2
 _FOLLOWED_STEPS = 3
-_SECONDS_BETWEEN_CHECKS = 0.01
+#: Seconds between checks. Each takes a third of a millisecond from the job.
+_WHILE_CHANGING, _WHILE_STEADY = 0.01, 0.05
 #: What is free takes longer to read, so it is read only at every so many checks.
 _CHECKS_PER_READING = 20
 
@@ -91,20 +92,22 @@ class KeepMapped(Pass):
             heap.stop_keeping_mapped()
 
     def _keep_within_bounds(self) -> None:
+        resident = 0
         while self in _active and not self._is_short:
             total, available = limits.memory()
             for _ in range(_CHECKS_PER_READING):
-                self._release_beyond(min(max(self._slack * self._needed, _LEAST_SLACK), available / 2))
+                before, resident = resident, heap.resident()
+                slack = min(max(self._slack * self._needed, _LEAST_SLACK), available / 2)
+                self._release_beyond(slack, resident)
                 heap.renew_advice()
-                sleep(_SECONDS_BETWEEN_CHECKS)
+                sleep(_WHILE_CHANGING if abs(resident - before) > 1 << 20 else _WHILE_STEADY)
                 if self not in _active:
                     return
             # Released holes still count as address space, of which the kernel refuses to fork too much.
             is_sprawling = heap.heap_end() - self._heap_began > max(total / 2, 2 * self._needed)
             self._is_short = is_sprawling or available / total < _TO_CONTINUE
 
-    def _release_beyond(self, slack: float) -> None:
-        resident = heap.resident()
+    def _release_beyond(self, slack: float, resident: int) -> None:
         # A release seldom falls on a step's peak, so for a while after one we follow what is allocated.
         if self._steps < self._follow_until and resident > self._needed and (allocated := heap.allocated()):
             self._needed = max(self._needed, min(resident, allocated + self._outside_heap))
