@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import hyperacc
+from hyperacc.hardware import native
+from hyperacc.ops.layers.matmul import gemm
 from tests.helpers import agree, as_stock, close, feature, needs, only
 from tests.skipping.jobs import Encoder, batch_of, classify, follows, model_of, own_loss, unlabelled
 
@@ -115,6 +117,17 @@ def test_infinity_in_a_row_without_a_gradient_still_gives_nan():
     x[1, 5, 2] = torch.inf
     model(x).backward()
     assert model.layers[0].weight.grad.isnan().any()
+
+
+@pytest.mark.skipif(not native.is_tuned(), reason="needs AVX2")
+@pytest.mark.parametrize("name", ["multiply_rows", "sum_rows"])
+def test_a_wrong_product_of_rows_is_never_used(name, monkeypatch):
+    right = getattr(gemm, name)
+    monkeypatch.setattr(gemm, name, lambda *args: 1.01 * right(*args))
+    follows(
+        FirstRow(), lambda model, _: model(torch.randn(4, 10, 8)), padding=True, matmul="auto", strict=False
+    )
+    assert "product of chosen rows is not used" in feature("padding")["reason"]
 
 
 @pytest.mark.parametrize("matmul", ["auto", False])

@@ -44,15 +44,31 @@ def _is_finite(x: Tensor) -> bool:
     return math.isfinite(x.sum())
 
 
+def _kernel_error() -> str | None:
+    """How our products of chosen rows differ from torch's on random matrices, or None if they agree."""
+    generator = torch.Generator().manual_seed(0)
+    with probe.isolated(), torch.autocast("cpu", enabled=False):
+        grad, x, weight = (
+            torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+            for shape in ((4200, 70), (4200, 50), (70, 50))
+        )
+        grad[::2] = 0
+        rows = grad.any(1).nonzero().flatten()
+        actual = [gemm.multiply_rows(grad, w, rows) for w in (weight, weight.t().contiguous().t())]
+        actual.append(gemm.sum_rows(grad, x, rows))
+        return probe.disagreement([grad @ weight] * 2 + [grad.t() @ x], actual, probe.tolerance(grad))
+
+
 class ZeroRows:
     """Serves `mm` on CPU."""
 
     def __init__(self, work: Pass) -> None:
         self.has_served = False
-        self._outcome = work.outcome
+        self._outcome, self._fault = work.outcome, work.fault
         self._least_multiplies = _LEAST_MULTIPLIES if work.auto else 1
         #: Our product reads chosen rows in place. For torch's, they must be copied.
         self._own_gemm = work.options.enabled("matmul") and native.is_tuned()
+        self._is_checked = False
         #: The backward pass that was counted last.
         self._pass = -1
 
@@ -76,7 +92,14 @@ class ZeroRows:
         return stock(a, b)
 
     def _has_kernel(self, a: Tensor, rows: Tensor) -> bool:
-        return self._own_gemm and a.dtype == torch.float32 and len(rows) > 0
+        if not (self._own_gemm and a.dtype == torch.float32 and len(rows) > 0):
+            return False
+        if not self._is_checked:
+            if error := _kernel_error():
+                self._own_gemm = False
+                self._fault(f"our product of chosen rows is not used, because {error}")
+            self._is_checked = True
+        return self._own_gemm
 
     def _fits(self, a: Tensor, b: Tensor) -> bool:
         if not (a.dim() == b.dim() == 2 and a.layout is b.layout is torch.strided and a.is_cpu and b.is_cpu):
