@@ -11,7 +11,7 @@ from tests.helpers import ROOT, run
 
 def test_the_demo_runs_and_follows_stock():
     script = ROOT / "examples/lightning/train_llama.py"
-    sizes = "--steps=4", "--length=64", "--batch-size=4"
+    sizes = "--steps=4", "--length=64", "--batch-size=8"  # more rows than the model is wide
     printed = run(sys.executable, script, *sizes, env={"PYTHONPATH": None}).stdout
     assert float(re.search(r"largest loss difference: (\S+)", printed)[1]) < 1e-3
     assert re.search(r"^optimizer +applied +4 ", printed, re.M)

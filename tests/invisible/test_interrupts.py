@@ -5,15 +5,13 @@ import functools
 import gc
 import re
 import signal
-import weakref
 
 import pytest
 import torch
 from torch import nn
 
-import hyperacc
 from hyperacc.runtime.weak import WeakIdDict, WeakIdSet
-from tests.helpers import ROOT, Mixed, images, only, python
+from tests.helpers import ROOT, only, python
 
 
 class Interrupter:
@@ -78,17 +76,26 @@ def test_no_python_code_of_ours_runs_in_a_process_while_it_forks():
 
 
 def test_while_a_model_and_its_optimizer_are_freed():
-    model = hyperacc.optimize(Mixed(), channels_last=True)
-    optimizer = hyperacc.optimize(torch.optim.AdamW(model.parameters()))
-    model(images()[0]).sum().backward()
-    optimizer.step()
-    gc.collect(1)
-    doomed, reference = [model, optimizer, Interrupter()], weakref.ref(model)
-    del model, optimizer
-    with pytest.raises(KeyboardInterrupt):
-        doomed.clear()
-        go_on()
-    assert reference() is None
+    """In a new process, because Dynamo, once it has run, gives every module a Python callback of its own."""
+    code = """
+        import gc, signal, weakref, pytest, torch, hyperacc
+        from tests.helpers import Mixed, images
+        from tests.invisible.test_interrupts import Interrupter, go_on
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        model = hyperacc.optimize(Mixed(), channels_last=True)
+        optimizer = hyperacc.optimize(torch.optim.AdamW(model.parameters()))
+        model(images()[0]).sum().backward()
+        optimizer.step()
+        gc.collect(1)
+        doomed, reference = [model, optimizer, Interrupter()], weakref.ref(model)
+        del model, optimizer
+        with pytest.raises(KeyboardInterrupt):
+            doomed.clear()
+            go_on()
+        print(reference())
+    """
+    assert python(code).stdout == "None\n"
 
 
 def test_the_package_uses_no_python_callback_of_a_weak_reference():
