@@ -104,7 +104,8 @@ def test_every_block_of_every_step_runs_a_shared_graph(kind, change, backend, mo
     assert len(gpu.graphs) == 5 if not change else len(gpu.graphs) < LAYERS
     assert not any(gpu.graphs), "the compiler fuses a block's own maths"
     assert feature("ignored_labels")["calls"] == STEPS and ran("cross_entropy", gpu.KERNELS)
-    assert kind not in ("llama", "qwen3_moe") or feature("rmsnorm")["calls"] == STEPS + 5
+    # The final norm lies outside the blocks. Without gradients, so small an input is left to the original.
+    assert kind not in ("llama", "qwen3_moe") or feature("rmsnorm")["calls"] == STEPS
 
 
 def test_fine_tuning_compiles_its_blocks_and_waits_once_a_batch_for_the_count_of_labels(monkeypatch):
