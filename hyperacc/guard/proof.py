@@ -172,11 +172,11 @@ class Reach:
         return *self._attributes(value), type(value)
 
     def _module_parts(self, module: nn.Module, is_root: bool) -> list[Any]:
-        parts = [*self._attributes(module), type(module), type(module).forward]
+        parts = [*self._read_from(_own_state(module)), type(module), type(module).forward]
         for name, child in children_of(module).items():
             parts += name, child
             if is_root and name in self._weighted and child is not None:
-                parts += self._named(vars(child))
+                parts += self._named(_own_state(child))
                 for table in parameters_of(child), buffers_of(child):
                     if not self._names.isdisjoint(table):  # models look at a weight only for its dtype
                         parts += [table[key] for key in table if key in self._names and key != "weight"]
@@ -198,7 +198,9 @@ class Reach:
         return parts
 
     def _attributes(self, value: Any) -> list[Any]:
-        state = vars(value) if type(value).__dictoffset__ else {}
+        return self._read_from(vars(value) if type(value).__dictoffset__ else {})
+
+    def _read_from(self, state: dict[str, Any]) -> list[Any]:
         if not self._reflects:
             return self._named(state)
         return [part for name in state if name not in _MODULE_INTERNALS for part in (name, state[name])]
@@ -209,6 +211,14 @@ class Reach:
             if name in state:
                 parts += name, state[name]
         return parts
+
+
+def _own_state(module: nn.Module) -> dict[str, Any]:
+    """Its attributes, apart from the parameters, which FSDP lists there a second time during forward."""
+    state, parameters = vars(module), parameters_of(module)
+    if state.keys().isdisjoint(parameters):
+        return state
+    return {k: v for k, v in state.items() if k not in parameters or parameters[k] is not v}
 
 
 def _is_stacked(tensor: Tensor) -> bool:
