@@ -221,6 +221,16 @@ def test_memory_stays_flat():
     assert sizes[-1] - sizes[1] < 8000  # less than a byte a step
 
 
+def test_a_model_that_the_job_compiles_as_one_graph(fresh_compiler):
+    graphs, model = [], hyperacc.optimize(nn.Linear(2, 2), **TIMED)
+    optimizer = sgd(*model.parameters())
+    forward = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    for x, _ in DataLoader(Slow()):
+        forward(x).sum().backward()
+        optimizer.step()
+    assert len(graphs) == 1
+
+
 @pytest.mark.parametrize("whole_step", [False, True])
 @needs("torch", "2.6")
 def test_the_compiler_sees_the_same_graphs(whole_step, fresh_compiler):

@@ -162,6 +162,7 @@ assert y.placements == (Shard(1),)
 y.full_tensor().square().sum().backward(), stock(x).square().sum().backward()
 close(y.full_tensor(), stock(x)), close(model.weight.grad.full_tensor(), stock.weight.grad)
 print(feature("rmsnorm")["reason"])
+clean_exit.let_gloo_finish()
 torch.distributed.destroy_process_group()
 """
     )

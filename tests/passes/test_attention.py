@@ -60,7 +60,7 @@ def seeded(function):
 
 def by_the_kernel(settings, q, k, v, mask=None):
     grouped = {"enable_gqa": True} if q.shape[1] != k.shape[1] else {}
-    if grouped and torch.__version__ < "2.5":
+    if grouped and torch.__version__ < "2.9":  # its CPU kernel, which we replace, takes no groups
         grouped, k, v = {}, *(t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     return F.scaled_dot_product_attention(q, k, v, mask, *settings[:2], scale=settings.scale, **grouped)
 

@@ -42,6 +42,7 @@ _BREAK_REASON = Private("torch._dynamo.output_graph", "OutputGraph.compile_subgr
 _WRAPPED_MODULE = Private("torch._dynamo.eval_frame", "OptimizedModule._orig_mod")
 _COMPILED_CALL = Private("torch.nn", "Module._compiled_call_impl", "compile", "channels_last")
 _FRAME_CALLBACK = Private("torch._C", "_dynamo.eval_frame.get_eval_frame_callback", since="2.6")
+_SWAP_FRAME_CALLBACK = Private("torch._C", "_dynamo.eval_frame.set_eval_frame", "compile")
 _DISABLE = Private("torch", "_disable_dynamo")
 
 #: Gives the base class of failures of tracing, as opposed to errors of the traced code at run time.
@@ -60,12 +61,21 @@ def skip_frames(*functions: Any) -> None:
 
 # Before 2.8, each call of torch's getter drops a reference to its result, until the interpreter crashes.
 _frame_callback = _FRAME_CALLBACK.get() if torch.__version__ >= "2.8" else None
-TELLS_WHEN_RUNNING = _frame_callback is not None
+_swap_frame_callback = _SWAP_FRAME_CALLBACK.get()
 
 
 def is_running() -> bool:
     """True while a function is traced, and in the eager stretches of a compiled one, where torch tells."""
     return torch.compiler.is_compiling() or (_frame_callback is not None and _frame_callback() is not None)
+
+
+def is_running_on_any_torch() -> bool:
+    """As `is_running`, also before torch 2.8. It must have been given to `skip_frames`, with `is_running`."""
+    if _frame_callback or not _swap_frame_callback or torch.compiler.is_compiling():
+        return is_running()
+    callback = _swap_frame_callback(None)
+    _swap_frame_callback(callback)
+    return callback is not None
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -34,16 +34,15 @@ def _install(edits: Edits) -> list[Around]:
     @functools.wraps(original)
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         proceed = original
-        if not compiler.is_running():
+        if not compiler.is_running_on_any_torch():
             for around in arounds:
                 proceed = functools.partial(around, proceed)
         return proceed(self, *args, **kwargs)
 
     edits.set_attribute(nn.Module, "__call__", call)
-    if compiler.TELLS_WHEN_RUNNING:  # after a graph break, it would take the patch for a function to compile
-        edits.on_undo(
-            when_imported(compiler.COMPILER, lambda _: compiler.skip_frames(call, compiler.is_running))
-        )
+    # Otherwise the compiler would take the patch for a function to compile.
+    skipped = call, compiler.is_running_on_any_torch, compiler.is_running
+    edits.on_undo(when_imported(compiler.COMPILER, lambda _: compiler.skip_frames(*skipped)))
     wrap_profiler_start(edits.wrap, _start_on_stock_call)
     return arounds
 
