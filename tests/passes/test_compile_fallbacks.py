@@ -252,6 +252,16 @@ def test_a_checkpoint_inside_a_block(inner):
     assert "runs eagerly" in follows(model, lambda m, _: m(inputs()).sin().sum())["reason"]
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_dropout_in_a_checkpoint_inside_a_block_under_a_gradient_penalty(backend):
+    def loss_of(model, step):
+        score = model(x := inputs()).sin().sum()
+        return score + torch.autograd.grad(score, x, create_graph=True)[0].square().sum() if step else score
+
+    blocks = (Checkpointing(nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5), nn.Tanh())) for _ in range(2))
+    assert "checkpoint inside" in follows(nn.Sequential(*blocks), loss_of, compile_backend=backend)["reason"]
+
+
 def test_generate_and_decoding_stay_eager():
     model, tokens = only(model_of("llama"), **AOT), torch.arange(3, 19).view(2, 8)
     model.eval().generate(tokens, max_new_tokens=3, do_sample=False, pad_token_id=0)

@@ -44,8 +44,8 @@ class Backend:
         region = thread.region
         assert region is not None
         self._count(region, graph)
-        if graphs.checkpoints_statistics(graph):
-            region.fall_back(Place.EAGER, "it checkpoints a BatchNorm layer")
+        if graphs.has_checkpoint(graph):
+            region.fall_back(Place.EAGER, "it has an activation checkpoint inside")
             raise compiler.skip_frame_error()("hyperacc leaves this function eager")
         outputs = graphs.Outputs(graph)
         if outputs.are_chained:

@@ -90,12 +90,11 @@ def statistics_inputs(graph: GraphModule) -> set[int]:
     }
 
 
-def checkpoints_statistics(graph: GraphModule) -> bool:
-    """An eager checkpoint updates running statistics twice, and a compiled one once."""
-    if not any("checkpoint" in _name(node) for node in graph.graph.nodes if node.op == "call_function"):
-        return False
-    bodies = [body for body in graph.children() if isinstance(body, GraphModule)]
-    return any(_name(node) == "batch_norm" for body in bodies for node in body.graph.nodes)
+def has_checkpoint(graph: GraphModule) -> bool:
+    """A captured checkpoint updates buffers once, not twice, and its eager form redraws dropout's masks."""
+    bodies = [body for body in graph.modules() if isinstance(body, GraphModule)]
+    calls = (node for body in bodies for node in body.graph.nodes if node.op == "call_function")
+    return any("checkpoint" in _name(node) for node in calls)
 
 
 def own_operators(graph: GraphModule) -> set[str]:
