@@ -58,7 +58,9 @@ def test_one_flag_enables_one_feature_in_any_import_order(imports):
 
 def test_eager_hooks_and_the_log_level():
     code = "import hyperacc.auto, sys; show('torch' in sys.modules)"
-    assert script(code, HA_USE_RMSNORM="1", HA_HOOKS_LAZY="0", HA_LOG_LEVEL="warning")[1:] == (True, "")
+    flags = {"HA_USE_RMSNORM": "1", "HA_HOOKS_LAZY": "0", "HA_LOG_LEVEL": "warning"}
+    # Without tests/quick_start, whose `gc.freeze` makes Triton 3.9 report leaks at exit.
+    assert script(code, PYTHONPATH=None, **flags)[1:] == (True, "")
 
 
 def test_loaders_are_tuned_and_undo_removes_every_hook():

@@ -113,6 +113,8 @@ def pointwise(z):
 
 
 def scripted(z):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     function = torch.jit.script(pointwise)
     for _ in range(3):  # after which it has fused the operators
         function(torch.rand(z.shape, requires_grad=True))

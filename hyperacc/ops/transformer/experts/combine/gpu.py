@@ -18,9 +18,8 @@ def _forward(Rows, Weights, Positions, Count, Y, choices, width, WEIGHTED: tl.co
     total = tl.zeros((SPAN,), tl.float32)
     for choice in range(choices):
         row = tl.load(Positions + token * choices + choice)
-        values = tl.load(Rows + row * width + columns, (columns < width) & (row < count), other=0.0).to(
-            tl.float32
-        )
+        end = tl.where(row < count, width, 0)  # a row that went to no expert is not read
+        values = tl.load(Rows + row * width + columns, columns < end, other=0.0).to(tl.float32)
         if WEIGHTED:
             values *= tl.load(Weights + token * choices + choice).to(tl.float32)
         total += values
@@ -34,11 +33,11 @@ def _backward(
 ):  # fmt: skip
     slot = tl.program_id(0).to(tl.int64)
     row = tl.load(Positions + slot)
-    is_routed = row < tl.load(Count)
+    end = tl.where(row < tl.load(Count), width, 0)
     products = tl.zeros((SPAN,), tl.float32)
     for start in range(0, width, SPAN):
         columns = start + tl.arange(0, SPAN)
-        mask = (columns < width) & is_routed
+        mask = columns < end
         dy = tl.load(G + slot // choices * width + columns, mask, other=0.0).to(tl.float32)
         if WEIGHT_GRAD:
             products += dy * tl.load(Rows + row * width + columns, mask, other=0.0).to(tl.float32)
