@@ -62,6 +62,8 @@ def by_the_kernel(settings, q, k, v, mask=None):
     grouped = {"enable_gqa": True} if q.shape[1] != k.shape[1] else {}
     if grouped and torch.__version__ < "2.9":  # its CPU kernel, which we replace, takes no groups
         grouped, k, v = {}, *(t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+    if mask is not None and torch._fused_sdp_choice(q, k, v, mask, **grouped) == SDPBackend.MATH.value:
+        mask = mask.contiguous()  # torch 2.7's takes no transposed mask
     return F.scaled_dot_product_attention(q, k, v, mask, *settings[:2], scale=settings.scale, **grouped)
 
 
