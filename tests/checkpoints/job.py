@@ -97,4 +97,6 @@ def trainer():
 if set(ending) - {"stock"}:
     interrupt()
 weight = globals()[framework]().weight
-print("weights", weight.double().sum().item(), hyperacc.report().features["async_checkpoint"].calls)
+saves = hyperacc.report().features["async_checkpoint"].calls
+# In one write, because torchrun's ranks are unbuffered and their words would mingle.
+sys.stdout.write(f"weights {weight.double().sum().item()} {saves}\n")
