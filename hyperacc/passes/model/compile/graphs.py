@@ -90,16 +90,19 @@ def statistics_inputs(graph: GraphModule) -> set[int]:
     }
 
 
+def _all_nodes(graph: GraphModule) -> list[Node]:
+    """Its own, and those of the graphs nested in it."""
+    bodies = [body for body in graph.modules() if isinstance(body, GraphModule)]
+    return [node for body in bodies for node in body.graph.nodes]
+
+
 def has_checkpoint(graph: GraphModule) -> bool:
     """A captured checkpoint updates buffers once, not twice, and its eager form redraws dropout's masks."""
-    bodies = [body for body in graph.modules() if isinstance(body, GraphModule)]
-    calls = (node for body in bodies for node in body.graph.nodes if node.op == "call_function")
-    return any("checkpoint" in _name(node) for node in calls)
+    return any(node.op == "call_function" and "checkpoint" in _name(node) for node in _all_nodes(graph))
 
 
 def own_operators(graph: GraphModule) -> set[str]:
-    bodies = [body for body in graph.modules() if isinstance(body, GraphModule)]
-    targets = (node.target for body in bodies for node in body.graph.nodes)
+    targets = (node.target for node in _all_nodes(graph))
     return {str(t).split(".")[1] for t in targets if getattr(t, "namespace", None) == "hyperacc"}
 
 
