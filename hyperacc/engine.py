@@ -113,8 +113,10 @@ class Engine:
                 if job.device or work.can_apply_at_import():
                     changed |= self._apply(work, target)
         if phase is Phase.MODEL and changed:
+            from hyperacc import forward_context
             from hyperacc.guard import selftest
 
+            forward_context.restore_in_recomputations(self.edits)
             selftest.run_expected()  # together, and before any forward pass
         if phase is Phase.MODEL and self.options.any_enabled:
             from hyperacc.passes.model import layers
@@ -222,6 +224,7 @@ class Engine:
         self._step_ended_in_batch = False
 
     def _run_after_step(self) -> None:
+        self._credit_stand_ins()
         for key, work in list(self._listening.items()):
             try:
                 work.after_step()
@@ -235,14 +238,20 @@ class Engine:
             self._has_computed = True
             self._report_first_step()
 
+    def _credit_stand_ins(self) -> None:
+        """Tells the report of each feature that is still idle because another one does its work."""
+        rows = self.report.features
+        for work in self._listening.values():
+            if work.outcome.status != "pending":
+                continue
+            if (absorber := work.feature.absorbed_by) and rows[absorber].calls:
+                work.outcome.done, work.outcome.backend = True, rows[absorber].backend
+                work.outcome.note(f"computed inside {absorber}")
+            elif work.yields_to_compiler and rows["compile"].calls and not self._has_computed:
+                work.outcome.waiting, work.outcome.delegated = False, True
+                work.outcome.note("left to the compiler")
+
     def _report_first_step(self) -> None:
-        compiled = self.report.features["compile"].details.get("graphs")
-        for applied in self._applied.values():
-            outcome = applied.work.outcome
-            is_idle = outcome.status == "pending" and not outcome.watching
-            if compiled and applied.work.phase is Phase.MODEL and is_idle:
-                outcome.waiting, outcome.delegated = False, True
-                outcome.note("left to the compiler")
         for outcome in self.report.features.values():
             outcome.step_ended()
         if ranks.current().rank == 0 and self.options.any_enabled:

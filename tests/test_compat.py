@@ -96,7 +96,7 @@ def test_without_any_name_of_a_threads_state_replacements_stand_back(without, lo
         assert blind.is_transformed() and blind.is_batched(torch.ones(1)) and not blind.in_backward()
         assert repr(name) in missing("model") and repr(name) in log[-1]
         with blind.no_transforms(), blind.no_dispatch_modes():
-            assert blind.has_observer() or "_len_" not in name.name
+            assert blind.foreign_modes() or "_len_" not in name.name
             assert blind.in_custom_function() or "fwd_grad" not in name.name
 
 

@@ -112,7 +112,13 @@ def _job(accelerator: Any) -> Job:
     local_size = 1 if size == 1 else ranks.current().local_size
     place = ranks.Ranks(accelerator.process_index, size, accelerator.local_process_index, local_size)
     half_precision = accelerator.mixed_precision != "no"
-    return Job(adapter(accelerator.device), ranks=place, half_precision=half_precision, vetoes=vetoes)
+    return Job(
+        adapter(accelerator.device),
+        ranks=place,
+        half_precision=half_precision,
+        framework="accelerate",
+        vetoes=vetoes,
+    )
 
 
 def _plugin_for(accelerator: Any) -> HyperAccPlugin | None:

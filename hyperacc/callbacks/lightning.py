@@ -54,6 +54,7 @@ def _job(trainer: Any) -> Job:
         indices=() if None in indices else indices,
         ranks=Ranks(trainer.global_rank, trainer.world_size, trainer.local_rank, local_size),
         half_precision="16" in str(trainer.precision),
+        framework="lightning",
         vetoes={} if known else vetoes_under(type(strategy).__name__),
     )
 

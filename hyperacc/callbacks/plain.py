@@ -6,7 +6,6 @@ It imports no pass at first, because it may be loaded from inside the program's 
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -19,6 +18,7 @@ from torch.utils.data import DataLoader
 from hyperacc import engine
 from hyperacc.callbacks.flavours import FRAMEWORKS
 from hyperacc.compat.torch import module_calls
+from hyperacc.forward_context import context, needs_original_ops, outermost_call
 from hyperacc.passes import Job, Phase, vetoes_under
 from hyperacc.runtime.edits import Edits
 from hyperacc.runtime.imports import when_imported
@@ -33,7 +33,6 @@ class PlainLoop:
         self._engine = runner
         self._watching = Edits()
         self._is_watching = self._host_tuned = False
-        self._thread = threading.local()
 
     def install(self) -> None:
         edits = self._engine.edits
@@ -65,14 +64,11 @@ class PlainLoop:
         self._watching.undo()
 
     def _module_called(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if getattr(self._thread, "inside", False):
+        if self in context.entered:
             return call(module, *args, **kwargs)
-        self._thread.inside = True
-        try:
+        with outermost_call(self):
             self._take(module)
             return call(module, *args, **kwargs)
-        finally:
-            self._thread.inside = False
 
     def _wrapper_made(
         self, init: Call, wrapper: nn.Module, /, module: nn.Module, *args: Any, **kwargs: Any
@@ -87,10 +83,9 @@ class PlainLoop:
             model = model.module
         if engine.was_given(model) or self._stands_back() or next(model.parameters(), None) is None:
             return
-        from hyperacc.guard import probe
         from hyperacc.hardware.devices import adapter, device_of, likely_device
 
-        if probe.must_be_stock():  # a tracer or a mode would record our work, so a later call must do
+        if needs_original_ops():  # a tracer or a mode would record our work, so a later call must do
             return
         found = adapter(device) if device else device_of(model)
         foreign = type(model).__module__.split(".")[0] in ("deepspeed", "megatron")

@@ -46,6 +46,10 @@ def around_checkpointed(layer: Any, around: Callable[..., Any]) -> Iterator[None
         vars(layer)[_CHECKPOINT] = stock
 
 
+def is_cache(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
+
+
 def dynamic_cache() -> type | None:
     """The default cache's class, in the releases in which it is a list of layers."""
     module = sys.modules.get("transformers.cache_utils")

@@ -17,6 +17,7 @@ from hyperacc.compat.torch.compiler import never_compiled
 from hyperacc.diagnostics import operators, recording
 from hyperacc.diagnostics.training_loop import PAUSE, Loop
 from hyperacc.errors import summary
+from hyperacc.forward_context import context, needs_original_ops, outermost_call
 from hyperacc.guard import probe, timing
 from hyperacc.hardware import precision, topology
 from hyperacc.hardware.devices import Device
@@ -78,7 +79,7 @@ class Look:
         self._thread, self._began = threading.get_ident(), 0.0
         self._nodes_before = optim.graph_nodes_made()
         self._recording: recording.Recording | None = None
-        self._in_call = self._is_closed = False
+        self._is_closed = False
         self._edits = Edits()
         module_calls.intercept(self._edits, self._module_called)
 
@@ -102,16 +103,14 @@ class Look:
     def _module_called(
         self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if torch.compiler.is_compiling() or threading.get_ident() != self._thread or probe.is_running():
+        if torch.compiler.is_compiling() or threading.get_ident() != self._thread or context.in_probe:
             return call(module, *args, **kwargs)
-        in_call = self._in_call
         try:
-            self._in_call = True
-            self._guarded(self._notice_call, module, args, kwargs)
-            return call(module, *args, **kwargs)
+            with outermost_call(self):
+                self._guarded(self._notice_call, module, args, kwargs)
+                return call(module, *args, **kwargs)
         finally:
-            self._in_call = in_call
-            if not in_call:
+            if self not in context.entered:
                 self._guarded(self._call_ended)
 
     def _notice_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -120,7 +119,7 @@ class Look:
             return self.close()
         if not self._began:
             trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
-            if not trains or self._loop.is_outside_steps or probe.must_be_stock():
+            if not trains or self._loop.is_outside_steps or needs_original_ops():
                 return
             self._begin(kwargs if "input_ids" in kwargs else (*args, *kwargs.values()))
         if own := list(module.parameters(recurse=False)):

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from hyperacc.compat.torch import modes, subclass
+from hyperacc.runtime import nested
 from hyperacc.runtime.weak import WeakIdSet
 
 #: The instructions and functions that set or delete an attribute or a global.
@@ -62,21 +62,21 @@ class OwnTensorsOnly(modes.NoRandomDraws):
         self._own: WeakIdSet[torch.UntypedStorage] = WeakIdSet()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        written = subclass.written(op, args, kwargs or {})
-        # BatchNorm's schema does not admit that it writes to the running statistics.
-        targets = args[3:5] if op is torch.ops.aten.native_batch_norm.default else written
-        if any(storage not in self._own for storage in _storages(targets)):
+        if any(storage not in self._own for storage in written_storages(op, args, kwargs or {})):
             raise RuntimeError(f"it writes to a tensor of the job's in {op.overloadpacket.__name__}")
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if not op.is_view or op is torch.ops.aten.lift_fresh.default:  # which is `torch.tensor`
-            for storage in _storages([result]):
+            for storage in _storages(result):
                 self._own.add(storage)
         return result
 
 
-def _storages(values: Any) -> Iterator[torch.UntypedStorage]:
-    for value in values:
-        if isinstance(value, list | tuple):
-            yield from _storages(value)
-        elif isinstance(value, Tensor) and value.layout is torch.strided:
-            yield value.untyped_storage()
+def written_storages(op: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.UntypedStorage]:
+    """The memory that this call of an operator may write to."""
+    # BatchNorm's schemas do not admit that it writes to the running statistics.
+    is_batch_norm = op.name().endswith(("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"))
+    return _storages(args[3:5] if is_batch_norm else subclass.written(op, args, kwargs))
+
+
+def _storages(value: object) -> list[torch.UntypedStorage]:
+    return [t.untyped_storage() for t in nested.tensors(value) if t.layout is torch.strided]

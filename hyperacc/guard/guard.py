@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from hyperacc import forward_context
 from hyperacc.compat.torch import modes
 from hyperacc.compat.torch.tensors import copy_on_write
 from hyperacc.errors import summary
@@ -59,9 +60,9 @@ class Call(NamedTuple):
     def fused(self, *tensors: Tensor | None) -> Output:
         return self.replacement.fused(self.context, *tensors)
 
-    def find_writable(self, needs: Sequence[bool]) -> Collection[int]:
+    def find_inputs_to_clone(self, needs: Sequence[bool]) -> Collection[int]:
         """The positions of the tensors that the replacement keeps for backward, and the original does not."""
-        if (declared := self.replacement.writable(*self.tensors)) is not None:
+        if (declared := self.replacement.inputs_to_clone(*self.tensors)) is not None:
             return declared
         with probe.isolated():
             constant = [i for i, needed in enumerate(needs) if not needed]
@@ -82,12 +83,12 @@ class Call(NamedTuple):
             part = replacement.timing_sample(most, *self.tensors) if x.numel() > most else self.tensors
             inputs = probe.leaves(part, replacement.constant)
             needs = _needs_grad(inputs)
-            writable = self.find_writable(needs)
+            to_clone = self.find_inputs_to_clone(needs)
 
             def fused(*given: Tensor) -> Output:
                 # Copying an activation is put off. So is copying a view, but not copying a leaf.
-                views = [t.view_as(t) if needs[i] and i in writable else t for i, t in enumerate(given)]
-                return self.fused(*_with_copies(views, writable))
+                views = [t.view_as(t) if needs[i] and i in to_clone else t for i, t in enumerate(given)]
+                return self.fused(*_with_copies(views, to_clone))
 
             def work(function: Callable[..., Output]) -> Work:
                 return lambda: probe.evaluate(function, inputs, lambda ys: [*map(torch.ones_like, ys)])
@@ -107,8 +108,10 @@ class Guard:
         self._verified: dict[Signature, bool] = {}
         #: For each signature and power of two of the input's size.
         self._admitted: dict[tuple[Signature, int], bool] = {}
-        self._writable: dict[tuple[Signature, tuple[bool, ...]], Collection[int]] = {}
+        self._to_clone: dict[tuple[Signature, tuple[bool, ...]], Collection[int]] = {}
         self._rehearsed: bool | None = None
+        #: That of the replacement that it admitted last.
+        self.backend: str | None = None
 
     def run(
         self, replacement: Replacement[Context, Unpack[Inputs]], context: Context, /, *tensors: Unpack[Inputs]
@@ -135,7 +138,7 @@ class Guard:
 
     def leave_alone(self, reason: str) -> None:
         """Report why calls take the original path."""
-        if not probe.is_running():
+        if not forward_context.context.in_probe:
             self._policy.outcome.note(reason)
             self._policy.outcome.waiting = False
 
@@ -151,7 +154,7 @@ class Guard:
         return self._rehearsed
 
     def _signature_if_admitted(self, call: Call) -> Signature | None:
-        if probe.must_be_stock():
+        if forward_context.needs_original_ops():
             return None
         if not is_plain(call.tensors):
             self.leave_alone("inputs that are not plain tensors take the original path")
@@ -172,12 +175,12 @@ class Guard:
         needs = _needs_grad(call.tensors)
         if not (torch.is_grad_enabled() and any(needs)):
             return call.tensors
-        writable = self._writable.get((signature, needs))
-        if writable is None and adapter(call.tensors[0].device).is_capturing():
-            writable = range(len(needs))
-        elif writable is None:
-            writable = self._writable[signature, needs] = call.find_writable(needs)
-        return _with_copies(call.tensors, writable) if writable else call.tensors
+        to_clone = self._to_clone.get((signature, needs))
+        if to_clone is None and adapter(call.tensors[0].device).is_capturing():
+            to_clone = range(len(needs))
+        elif to_clone is None:
+            to_clone = self._to_clone[signature, needs] = call.find_inputs_to_clone(needs)
+        return _with_copies(call.tensors, to_clone) if to_clone else call.tensors
 
     def _decide(self, signature: Signature, size: int, call: Call) -> bool:
         policy, x = self._policy, call.tensors[0]
@@ -197,7 +200,8 @@ class Guard:
         timed = policy.auto and not torch.are_deterministic_algorithms_enabled()
         if not self._verified[signature] or (timed and not self._is_fast(signature, size, call)):
             return False
-        policy.outcome.backend, policy.outcome.default_reason = backend, self._label
+        self.backend = policy.outcome.backend = backend
+        policy.outcome.default_reason = self._label
         return True
 
     def _self_test(self, call: Call) -> None:

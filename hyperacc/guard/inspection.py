@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
-from hyperacc.compat.torch.modules import TABLES, children_of, gathers_nothing, has_hooks
-from hyperacc.guard.proof import Premises, Reach, is_generator
+from hyperacc.compat.torch.modules import TABLES, children_of, has_hooks, has_only_idle_zero3_hooks
+from hyperacc.guard.fingerprint import Fingerprint, Reach, is_generator
 
 _Found = TypeVar("_Found")
 
@@ -21,7 +21,7 @@ def once_for_equals(identify: Callable[[nn.Module], _Found]) -> Callable[[nn.Mod
     known: list[tuple[object, _Found]] = []
 
     def remembering(module: nn.Module) -> _Found:
-        state = Premises(module).fingerprints, [p.shape for p in module.parameters()]
+        state = Fingerprint(module).values, [p.shape for p in module.parameters()]
         for other, found in known:
             if state == other:
                 return found
@@ -38,7 +38,7 @@ def can_probe(module: nn.Module) -> bool:
 
 def can_examine(module: nn.Module) -> bool:
     """False also if running it might change state in which we would not see the change."""
-    return can_probe(module) and Premises(module).are_complete
+    return can_probe(module) and Fingerprint(module).is_complete
 
 
 def shallow_copy(module: nn.Module, /, **parameters: object) -> nn.Module:
@@ -84,12 +84,12 @@ def takes_one_input(module: nn.Module) -> bool:
 
 def has_effects(module: nn.Module) -> Callable[[], bool]:
     """Tells later whether running the module has changed anything, which a replacement would not do."""
-    before, premises = dict(vars(module)), Premises(module)
+    before, fingerprint = dict(vars(module)), Fingerprint(module)
 
     def changed() -> bool:
         after = vars(module)
         same = after.keys() == before.keys() and all(after[name] is before[name] for name in before)
-        return not (same and premises.hold(module))
+        return not (same and fingerprint.matches(module))
 
     return changed
 
@@ -145,7 +145,9 @@ class _Stub:
 def with_stubs(module: nn.Module, answers: dict[str, Callable[..., Any]]) -> nn.Module:
     """A twin whose named children give these answers, which shows what the module computes between them."""
     # ZeRO-3's hooks record each call, and ranks must make the same ones.
-    unhooked = {name: child.forward for name, child in module.named_children() if gathers_nothing(child)}
+    unhooked = {
+        name: child.forward for name, child in module.named_children() if has_only_idle_zero3_hooks(child)
+    }
     stubs = {name: _Stub(getattr(module, name), answer) for name, answer in (unhooked | answers).items()}
     return shallow_copy(module, **stubs)
 

@@ -14,7 +14,7 @@ from hyperacc.outcomes import Outcome, Report
 
 @dataclass(frozen=True)
 class Policy:
-    report: Report
+    options: Options
     outcome: Outcome
     device: Device
     #: The feature is on auto, so that speed matters as well as correctness.
@@ -32,7 +32,7 @@ class Policy:
         cache = Cache(Path(options["cache_dir"] or default_folder()).absolute())
         outcome, auto = report.features[feature], not options.is_on(feature)
         compares = options["shift_compare"]
-        return cls(report, outcome, device, auto, compares, options.skips_timing, fault, cache)
+        return cls(options, outcome, device, auto, compares, options.skips_timing, fault, cache)
 
     def too_slow(self) -> None:
         self.outcome.count("sizes_left_to_original")

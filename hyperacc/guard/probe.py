@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from hyperacc.compat.torch import modes
-from hyperacc.compat.torch.modes import is_transformed, no_dispatch_modes
+from hyperacc.compat.torch.modes import no_dispatch_modes
+from hyperacc.forward_context import context, updated
 from hyperacc.guard.effects import OwnTensorsOnly
 from hyperacc.hardware.devices import adapter
 
@@ -28,37 +28,14 @@ _PATIENCE = 120
 Result = TypeVar("Result")
 
 
-class _Thread(threading.local):
-    running = False
-
-
 class _Process:
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        #: Whether a mode watched the last forward pass that backward may recompute.
-        self.observed = False
 
 
-_thread, _process = _Thread(), _Process()
+_process = _Process()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_process.__init__)  # type: ignore[misc]
-
-
-def is_running() -> bool:
-    """True inside a probe, where every replaced module and function must take its original path."""
-    return _thread.running
-
-
-def must_be_stock() -> bool:
-    """True in a probe, and where a tracer or a mode must see the model's own operators."""
-    if _thread.running or is_transformed():
-        return True
-    if modes.graph_task_id() != -1:
-        return _process.observed  # a recomputation must take the path of its forward pass
-    observed = modes.has_observer()
-    if torch.is_grad_enabled():
-        _process.observed = observed
-    return observed
 
 
 def exclusively() -> contextlib.AbstractContextManager[object]:
@@ -66,13 +43,9 @@ def exclusively() -> contextlib.AbstractContextManager[object]:
     return _process.lock
 
 
-@contextlib.contextmanager
-def running() -> Iterator[None]:
-    was_running, _thread.running = _thread.running, True
-    try:
-        yield
-    finally:
-        _thread.running = was_running
+def running() -> contextlib.AbstractContextManager[None]:
+    """Within it, every replaced module and function takes its original path."""
+    return updated(in_probe=True)
 
 
 @contextlib.contextmanager
@@ -87,7 +60,7 @@ def isolated() -> Iterator[None]:
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
-        contextlib.nullcontext() if is_running() else no_dispatch_modes(),
+        contextlib.nullcontext() if context.in_probe else no_dispatch_modes(),
         running(),
     ):
         torch.set_autocast_cache_enabled(False)  # or the cache would keep our clones alive

@@ -78,7 +78,7 @@ class Replacement(ABC, Generic[Context, Unpack[Inputs]]):
         """For a computation that rounds more coarsely than its inputs and results show."""
         return 0.0
 
-    def writable(self, *tensors: Unpack[Inputs]) -> Collection[int] | None:
+    def inputs_to_clone(self, *tensors: Unpack[Inputs]) -> Collection[int] | None:
         """The tensors that only `fused` keeps for backward. None has the guard find out."""
         return None
 

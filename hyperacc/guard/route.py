@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hyperacc.compat.torch import dispatcher
 from hyperacc.errors import summary
+from hyperacc.forward_context import context
 from hyperacc.guard import probe, timing
 from hyperacc.guard.policy import Policy
 from hyperacc.hardware.devices import CPU
@@ -134,7 +135,7 @@ class Router(Generic[Problem]):
         self._by_representative: dict[tuple[Problem, bool], bool] = {}
 
     def __call__(self, stock: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        if probe.is_running():
+        if context.in_probe:
             return stock(*args, **kwargs)
         signature = _signature(args, kwargs)
         if (problem := self._by_signature.get(signature, _UNSEEN)) is _UNSEEN:

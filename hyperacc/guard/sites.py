@@ -8,19 +8,20 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from hyperacc.guard.guard import Call, Guard
 from hyperacc.guard.policy import Policy
 from hyperacc.guard.route import Route
 from hyperacc.runtime.edits import Shared
-from hyperacc.runtime.interception import Traced
 
 #: The arguments of a call in the user's model, which may be anything.
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 #: `answer(guard, module or original function, args, kwargs)` gives a call's result, or None to pass it on.
 Answer = Callable[[Guard, Any, Args, Kwargs], object]
+#: `traced(module, args, kwargs)` answers while Dynamo traces, or returns None to pass the call on.
+Traced = Callable[[Any, Args, Kwargs], object]
 #: Makes up a typical call on a device. The compiler is shown a replacement only after such a call has passed.
 Rehearsal = Callable[[torch.device], Call]
 
@@ -55,6 +56,8 @@ class Site:
     rehearsal: Rehearsal | None = None
     #: It rests on what the module's code was seen to compute, and so holds only until the module changes.
     expires: bool = True
+    #: For a module that calls layers with weights: `in_graph(guard, nodes)` edits a captured call's nodes.
+    in_graph: Callable[[Guard, list[fx.Node]], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -108,8 +111,6 @@ class Fusion:
     routes_need_kernels: bool = True
     #: Whether its routes and operator sites reach what a layer computes. Only the report asks.
     serves: Callable[[nn.Module], bool] = lambda layer: False
-    #: A feature whose kernel does this one's work too.
-    absorbed_by: str | None = None
     #: What the report says if it changes which random numbers are drawn.
     changes_draws: str | None = None
     #: A process-wide edit that its sites need.

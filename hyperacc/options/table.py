@@ -30,6 +30,8 @@ class Feature:
     changes_draws: bool = False
     #: It changes no model itself, and is another name for this feature.
     stands_for: str | None = None
+    #: A feature whose kernel may do this one's work too, which the report then credits to both.
+    absorbed_by: str | None = None
 
     @property
     def enables(self) -> bool:
@@ -77,7 +79,7 @@ FEATURES = (
     Feature("rope", "ops.transformer", "Fused rotary position embeddings."),
     Feature("gated_mlp", "ops.transformer", "Fused activation and product of SwiGLU and GeGLU."),
     Feature("experts", "ops.transformer", "Fused routing, activation and weighted sum of stacked experts."),
-    Feature("fast_gelu", "ops.transformer", "Fused GELU of the tanh form."),
+    Feature("fast_gelu", "ops.transformer", "Fused GELU of the tanh form.", absorbed_by="gated_mlp"),
     Feature(
         "dropout",
         "ops.transformer",
@@ -161,6 +163,9 @@ FEATURES = (
     Feature("optimizer", "passes", "torch's fused step for Adam, AdamW and SGD."),
     Feature("dataloader", "passes", "Workers, prefetch and pinned memory.", changes_draws=True),
 )
+
+#: Where features meet, as around one method or one operator, they keep this order.
+RANKS = {feature.name: rank for rank, feature in enumerate(FEATURES)}
 
 ALIASES = {feature.name: feature.stands_for for feature in FEATURES if feature.stands_for}
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from hyperacc.hardware.devices import Device
 
 DETERMINISTIC = "it changes which random numbers are drawn, and deterministic algorithms are on"
-#: Lightning ships twice.
+#: Lightning has two import names.
 LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
 
 
@@ -39,6 +39,8 @@ class Job:
     indices: tuple[int, ...] = ()
     ranks: Ranks = field(default_factory=current)
     half_precision: bool = False
+    #: "lightning" or "accelerate". None in a plain loop.
+    framework: str | None = None
     #: Features that the entry point rules out, each with its reason.
     vetoes: dict[str, str] = field(default_factory=dict)
 
@@ -60,6 +62,9 @@ class Declined(Exception):
 
 class Pass(ABC):
     """One application of one optimisation. It must not keep its target alive."""
+
+    #: Inside a compiled graph, the compiler does this pass's work.
+    yields_to_compiler = False
 
     def __init__(self, feature: Feature, phase: Phase, options: Options, job: Job, report: Report) -> None:
         self.feature, self.name, self.phase = feature, feature.name, phase

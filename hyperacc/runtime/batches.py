@@ -1,30 +1,11 @@
-"""Looks into a batch, whatever it is made of."""
+"""Tells the size of a batch, whatever it is made of."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-_DEPTH = 6
-_SCALARS = (str, bytes, int, float)
-
-
-def fields(batch: Any, depth: int = _DEPTH) -> Iterator[Any]:
-    """What its containers and objects hold, in order: tensors, arrays, scalars and lists of scalars."""
-    is_flat = isinstance(batch, list | tuple) and all(isinstance(item, _SCALARS) for item in batch)
-    if is_flat or isinstance(batch, (torch.Tensor, *_SCALARS)) or hasattr(batch, "__array_interface__"):
-        yield batch
-    elif depth:
-        for part in _parts(batch):
-            yield from fields(part, depth - 1)
-
-
-def _parts(batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        return batch.values()
-    if isinstance(batch, list | tuple):
-        return batch
-    return () if callable(batch) else getattr(batch, "__dict__", {}).values()
+from hyperacc.runtime import nested
 
 
 def size_of(batch: Any, batch_size: int | None = None) -> tuple[int, int]:
@@ -33,14 +14,14 @@ def size_of(batch: Any, batch_size: int | None = None) -> tuple[int, int]:
     `batch_size` is the loader's. It holds unless the batch is shorter, as an epoch's last one may be.
     """
     first = batch
-    for _ in range(_DEPTH):
+    for _ in range(nested.DEPTH):
         is_nested = first is not batch and isinstance(first, list | tuple)  # one entry for each sample
         if isinstance(first, Mapping) and "input_ids" in first:
             first = first["input_ids"]
         elif isinstance(first, torch.Tensor) or is_nested:
             break
         else:
-            first = next((part for part in _parts(first) if part is not None), None)
+            first = next((part for part in nested.parts(first) if part is not None), None)
     if isinstance(first, torch.Tensor) and not first.is_nested and first.ndim:
         are_tokens = first.ndim == 2 and first.dtype in (torch.int64, torch.int32)
         length, tokens = len(first), first.numel() if are_tokens else 0
@@ -48,9 +29,7 @@ def size_of(batch: Any, batch_size: int | None = None) -> tuple[int, int]:
         length, tokens = len(first) if isinstance(first, list | tuple) else 0, 0
     if batch_size and 0 < length < batch_size:
         # Several views, or time before the batch, also put a smaller number first.
-        tensors = (
-            field for field in fields(batch) if isinstance(field, torch.Tensor) and not field.is_nested
-        )
+        tensors = (t for t in nested.tensors(batch, enters_objects=True) if not t.is_nested)
         if not any(batch_size in (tensor.shape[:1] if tokens else tensor.shape[:2]) for tensor in tensors):
             return length, tokens
     return batch_size or length, tokens

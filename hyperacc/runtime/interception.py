@@ -16,13 +16,14 @@ import torch
 import torch.fx
 from torch import nn
 
+from hyperacc.options.table import RANKS
 from hyperacc.runtime.edits import Edits, Shared
 from hyperacc.runtime.weak import popping_ref
 
 #: `around(proceed, module, *args, **kwargs)`, where `proceed` takes the module too.
 Around = Callable[..., Any]
-#: `traced(module, args, kwargs)` answers under the compiler, or returns None to pass the call on.
-Traced = Callable[[Any, Any, Any], Any]
+#: `traced(stock, module, args, kwargs)` is what Dynamo traces in place of the method.
+Traced = Callable[[Any, Any, Any, Any], Any]
 
 
 def own_code(function: Any, name: str, scope: dict[str, Any] | None = None) -> Any:
@@ -69,7 +70,7 @@ class _Method:
         original = self.original
         own_name = types.CellType(original)
         self.stock = _with_own_name(original.fget if isinstance(original, property) else original, own_name)
-        #: For each instance's id, its interceptors by feature, innermost first.
+        #: For each instance's id, its interceptors by feature.
         self.interceptors: dict[int, dict[str, Around]] = {}
         #: The compiler cannot tell instances apart without compiling each, so these act for the whole class.
         self.traced: list[Traced] = []
@@ -88,17 +89,17 @@ class _Method:
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not is_compiling():
                 return chains.get(identity(self), stock)(self, *args, **kwargs)
-            result = traced[0](self, args, kwargs) if traced else None
-            return stock(self, *args, **kwargs) if result is None else result
+            return traced[0](stock, self, args, kwargs) if traced else stock(self, *args, **kwargs)
 
         copy: Any = functools.wraps(stock)(own_code(method, name, _scope_of(stock)))
         copy.__signature__ = inspect.signature(stock)
         return copy
 
     def link(self, instance: int) -> None:
-        chain = self.stock
-        for around in self.interceptors[instance].values():
-            chain = functools.partial(around, chain)
+        """The table's first feature is innermost, whichever came first. Names without a row are outermost."""
+        chain, arounds = self.stock, self.interceptors[instance]
+        for name in sorted(arounds, key=lambda name: (RANKS.get(name, len(RANKS)), name)):
+            chain = functools.partial(arounds[name], chain)
         self.chains[instance] = chain
         if chain is self.stock:
             del self.chains[instance], self.interceptors[instance]

@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch._dynamo import lookup_backend, register_backend
 
-from hyperacc.guard import probe
+from hyperacc.forward_context import context
 from hyperacc.hardware import devices
 
 #: Where there is a real GPU, the jobs run on that.
@@ -54,7 +54,7 @@ def counting(graph, inputs):
     graphs.append({str(node.target) for node in graph.graph.nodes if "hyperacc" in str(node.target)})
 
     def run(*args):
-        if not probe.is_running():  # as it is once for a graph that may draw random numbers
+        if not context.in_probe:  # as it is once for a graph that may draw random numbers
             runs["training" if torch.is_grad_enabled() else "validation"] += 1
         return compiled(*args)
 

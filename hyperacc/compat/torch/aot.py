@@ -20,7 +20,8 @@ _HOME = "torch._functorch._aot_autograd"
 _DONATED_LIST = Private(f"{_HOME}.schemas", "ViewAndMutationMeta.bw_donated_idxs", since="2.5")
 _FUNCTION = Private("torch.autograd.function", "FunctionMeta._forward_cls", "compile")
 _DONATED = Private("torch._functorch.config", "donated_buffer", since="2.5")
-_FAKE_MODE = Private("torch._subclasses.fake_tensor", "FakeTensorMode", "compile")
+_FAKE_MODE = Private("torch._subclasses.fake_tensor", "FakeTensorMode", "compile", "capture")
+_SHAPES = Private("torch.fx.experimental.symbolic_shapes", "ShapeEnv", "compile", "capture")
 _AROUND = "hyperacc_around"
 
 #: True in a backward pass with `retain_graph`.
@@ -34,7 +35,12 @@ no_donation = Settings({_DONATED: False})
 @contextlib.contextmanager
 def without_data(inputs: Sequence[Any]) -> Iterator[list[Any]]:
     """Gives stand-ins for a graph's inputs. Within, operators compute nothing and draw nothing."""
-    mode = _FAKE_MODE.require()(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    mode = _FAKE_MODE.require()(
+        allow_non_fake_inputs=True,
+        allow_fallback_kernels=False,
+        shape_env=_SHAPES.require()(),
+        static_shapes=True,
+    )
     stand_ins = [mode.from_tensor(x) if isinstance(x, Tensor) else x for x in inputs]
     with mode:
         yield stand_ins

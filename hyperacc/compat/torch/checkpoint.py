@@ -9,7 +9,7 @@ from hyperacc.runtime.edits import Edits, Shared
 Function = Callable[..., Any]
 Binder = Callable[[Function], Function]
 
-_NEEDED_BY = "compile", "recomputation costs"
+_NEEDED_BY = "checkpoints", "compile", "recompute", "recomputation costs"
 _FRAME = Private("torch.utils.checkpoint", "_CheckpointFrame", *_NEEDED_BY)
 _REENTRANT = Private("torch.utils.checkpoint", "CheckpointFunction.run_function", *_NEEDED_BY)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import re
 import sys
 import threading
@@ -14,9 +15,11 @@ from typing import Any
 
 import torch
 
+from hyperacc import compat
 from hyperacc.compat import Private
 from hyperacc.compat.torch.modules import children_of
 from hyperacc.runtime.edits import Edits
+from hyperacc.runtime.imports import when_imported
 
 #: Loaded once anything may be compiled.
 COMPILER = "torch._dynamo"
@@ -29,6 +32,9 @@ _BACKWARD_NOW = Private("torch._functorch.config", "force_non_lazy_backward_lowe
 _TORCHS_RANDOM = Private("torch._inductor.config", "fallback_random")
 _FORCE_LAYOUT = Private("torch._inductor.config", "force_layout_optimization")
 _SKIP_HOOK_GUARDS = Private("torch._dynamo.config", "skip_nnmodule_hook_guards")
+_NUMPYS_RANDOM = Private("torch._dynamo.config", "use_numpy_random_stream", "compile", "capture")
+_COMPTIME = Private("torch._dynamo.comptime", "comptime", "compile", "capture")
+_TRACKER = Private("torch._dynamo.comptime", "ComptimeVar._i_will_not_complain_if_bc_breaks_VariableTracker")
 _SPLIT_FOR_DDP = Private("torch._dynamo.config", "optimize_ddp")
 _LIMIT = Private("torch._dynamo.config", "cache_size_limit")
 _TOTAL_LIMIT = Private("torch._dynamo.config", "accumulated_cache_size_limit")
@@ -46,9 +52,9 @@ _SWAP_FRAME_CALLBACK = Private("torch._C", "_dynamo.eval_frame.set_eval_frame", 
 _DISABLE = Private("torch", "_disable_dynamo")
 
 #: Gives the base class of failures of tracing, as opposed to errors of the traced code at run time.
-dynamo_error = Private("torch._dynamo.exc", "TorchDynamoException", "compile").get
+_dynamo_error = Private("torch._dynamo.exc", "TorchDynamoException", "compile", "capture").get
 restart_error = Private("torch._dynamo.exc", "RestartAnalysis", "compile").get
-skip_frame_error = Private("torch._dynamo.exc", "SkipFrame", "compile").get
+skip_frame_error = Private("torch._dynamo.exc", "SkipFrame", "compile", "capture").get
 inductor_config = Private("torch._inductor.config", "compile_threads").owner
 
 
@@ -64,18 +70,19 @@ _frame_callback = _FRAME_CALLBACK.get() if torch.__version__ >= "2.8" else None
 _swap_frame_callback = _SWAP_FRAME_CALLBACK.get()
 
 
-def is_running() -> bool:
-    """True while a function is traced, and in the eager stretches of a compiled one, where torch tells."""
-    return torch.compiler.is_compiling() or (_frame_callback is not None and _frame_callback() is not None)
-
-
-def is_running_on_any_torch() -> bool:
-    """As `is_running`, also before torch 2.8. It must have been given to `skip_frames`, with `is_running`."""
-    if _frame_callback or not _swap_frame_callback or torch.compiler.is_compiling():
-        return is_running()
+def in_dynamo() -> bool:
+    """True while a function is traced, and in the eager stretches of a compiled one."""
+    if torch.compiler.is_compiling():
+        return True
+    if _frame_callback or not _swap_frame_callback:
+        return _frame_callback is not None and _frame_callback() is not None
     callback = _swap_frame_callback(None)
     _swap_frame_callback(callback)
     return callback is not None
+
+
+# Otherwise Dynamo would take it for a function to compile, whenever it is asked in an eager stretch.
+when_imported(COMPILER, lambda _: skip_frames(in_dynamo))
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -115,8 +122,10 @@ class Settings:
 
 
 eager_on_errors = Settings({_SUPPRESS_ERRORS: True})
-#: Late hooks are noticed, DDP splits no graph, and recompiles are left to our own limit.
-while_tracing = Settings({_SKIP_HOOK_GUARDS: False, _SPLIT_FOR_DDP: False, _LIMIT: 4096, _TOTAL_LIMIT: 4096})
+#: Late hooks are noticed, NumPy keeps its generator, DDP splits no graph, and recompiles have our own limit.
+while_tracing = Settings(
+    {_SKIP_HOOK_GUARDS: False, _NUMPYS_RANDOM: True, _SPLIT_FOR_DDP: False, _LIMIT: 4096, _TOTAL_LIMIT: 4096}
+)
 #: A backward graph's errors surface where a backend can catch them, and random numbers are torch's own.
 while_compiling = Settings({_BACKWARD_NOW: True, _TORCHS_RANDOM: True})
 _forced_layout = Settings({_FORCE_LAYOUT: True})
@@ -154,8 +163,32 @@ def keep_graphs_in_order(edits: Edits) -> None:
         edits.on_undo(lambda: reorder(True))
 
 
-def recompile_limit_error() -> type[Exception]:
-    return _RECOMPILE_LIMIT.get(dynamo_error())
+def is_tracing_error(error: Exception) -> bool:
+    return isinstance(error, (_dynamo_error(), _RECOMPILE_LIMIT.get(())))
+
+
+def failure(error: BaseException) -> str:
+    """The line at which tracing failed, and Dynamo's reason. It passes over torch's lines and ours."""
+    ours = (
+        os.path.dirname(torch.__file__) + os.sep,
+        os.path.dirname(os.path.dirname(compat.__file__)) + os.sep,
+    )
+    frames = [
+        frame for frame in getattr(error, "real_stack", None) or () if not frame.filename.startswith(ours)
+    ]
+    reason = str(error).strip().partition("\n")[0][:120] or type(error).__name__
+    return f"{frames[-1].filename}:{frames[-1].lineno}: {reason}" if frames else reason
+
+
+#: `comptime(function)` in traced code has Dynamo call `function(tracer)` there and then.
+comptime: Any = None
+when_imported(COMPILER, lambda _: globals().update(comptime=_COMPTIME.get()))
+
+
+def traced_object(tracer: Any, name: str) -> object:
+    """Within `comptime`: the object that a local variable of the traced function holds, or None."""
+    tracker = _TRACKER.of(tracer.get_local(name), lambda: None)()
+    return getattr(tracker, "value", None)
 
 
 def compile_backend(name: str, mode: str) -> Callable[..., Any]:
@@ -165,6 +198,12 @@ def compile_backend(name: str, mode: str) -> Callable[..., Any]:
         return backend
     patches = _MODE_OPTIONS.require()(mode)
     return lambda graph, inputs: backend(graph, inputs, config_patches=patches)
+
+
+def generate_code(graph: torch.fx.GraphModule) -> None:
+    """Brings `graph.forward` up to date. Dynamo's graphs put that off, and then run global hooks."""
+    graph.recompile()
+    graph.code  # noqa: B018  (reading it does the work)
 
 
 def graph_break(graph: torch.fx.GraphModule) -> str | None:

@@ -51,11 +51,11 @@ def stand_back(reason: str) -> None:
 
 if _reason := missing("model"):
     stand_back(_reason)
-    _function_mode_at = _dispatch_mode_at = lambda index: None  # an unknown mode, which counts as an observer
+    _function_mode_at = _dispatch_mode_at = lambda index: None  # an unknown mode, which counts as foreign
 
 
 class OwnMode(TorchFunctionMode):
-    """A function mode of ours, which does not count as an observer."""
+    """A function mode of ours, which does not count as foreign."""
 
 
 def active_modes() -> list[Any]:
@@ -63,13 +63,11 @@ def active_modes() -> list[Any]:
     return [*functions, *map(_dispatch_mode_at, range(_dispatch_mode_count()))]
 
 
-def has_observer() -> bool:
-    """True under a mode that may count, record or change the operators that a model calls."""
-    if _function_mode_count() or _dispatch_mode_count():
-        for mode in active_modes():
-            if not isinstance(mode, OwnMode) and type(mode).__module__ not in _HARMLESS:
-                return True
-    return False
+def foreign_modes() -> int:
+    """How many modes are active that may count, record or change the operators that a model calls."""
+    if not has_mode():
+        return 0
+    return sum(not isinstance(m, OwnMode) and type(m).__module__ not in _HARMLESS for m in active_modes())
 
 
 def in_backward() -> bool:

@@ -34,27 +34,31 @@ def _install(edits: Edits) -> list[Around]:
     @functools.wraps(original)
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         proceed = original
-        if not compiler.is_running_on_any_torch():
+        if not compiler.in_dynamo():
             for around in arounds:
                 proceed = functools.partial(around, proceed)
         return proceed(self, *args, **kwargs)
 
     edits.set_attribute(nn.Module, "__call__", call)
     # Otherwise the compiler would take the patch for a function to compile.
-    skipped = call, compiler.is_running_on_any_torch, compiler.is_running
-    edits.on_undo(when_imported(compiler.COMPILER, lambda _: compiler.skip_frames(*skipped)))
-    wrap_profiler_start(edits.wrap, _start_on_stock_call)
+    edits.on_undo(when_imported(compiler.COMPILER, lambda _: compiler.skip_frames(call)))
+    wrap_profiler_start(edits.wrap, unpatched)
     return arounds
 
 
 _patch = Shared(_install)
 
 
-def _start_on_stock_call(start: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A profiler that noted our code would name no module once we have undone it."""
+def unpatched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function that takes note of `nn.Module.__call__`, and shows it torch's own.
+
+    Once the patch is undone, a profiler that noted it would name no module, and Dynamo would trace again.
+    """
+    if _patch.installed is None:
+        return function(*args, **kwargs)
     shown = Edits()
     shown.set_attribute(nn.Module, "__call__", inspect.unwrap(nn.Module.__call__))
     try:
-        return start(*args, **kwargs)
+        return function(*args, **kwargs)
     finally:
         shown.undo()

@@ -40,10 +40,6 @@ def is_scripted(module: torch.nn.Module) -> bool:
     return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
 
 
-def forward_hooks(module: torch.nn.Module) -> list[Any]:
-    return [hook for name in _FORWARD_HOOKS for hook in getattr(module, name, {}).values()]
-
-
 def has_backward_hooks(module: torch.nn.Module) -> bool:
     return bool(_own_hooks(module)[-1] or _shared_hooks(torch.nn.modules.module)[-1])
 
@@ -53,24 +49,25 @@ def has_hooks(module: torch.nn.Module) -> bool:
     try:
         if "forward" in vars(module) or any(_shared_hooks(torch.nn.modules.module)):
             return True
-        return any(_own_hooks(module)) and not gathers_nothing(module)
+        return any(_own_hooks(module)) and not has_only_idle_zero3_hooks(module)
     except AttributeError:
         return True
 
 
-def gathers_nothing(module: torch.nn.Module) -> bool:
+def has_only_idle_zero3_hooks(module: torch.nn.Module) -> bool:
     """True if its only hooks are ZeRO-3's, which would gather parameters that it does not have."""
     hooks = [hook for table in _own_hooks(module) for hook in table.values()]
     are_zeros = all(getattr(hook, "__module__", "").startswith("deepspeed.") for hook in hooks)
     return bool(hooks) and are_zeros and not (parameters_of(module) or children_of(module))
 
 
-def has_hooks_within(module: torch.nn.Module) -> bool:
-    """True if a hook runs during the module's `forward`. It is quick enough for every call."""
+def hooks_within(module: torch.nn.Module) -> list[Any]:
+    """The hooks that run during the module's `forward`. It is quick enough for every call."""
     parts = [child for child in children_of(module).values() if child is not None]
+    tables = list(_shared_hooks(torch.nn.modules.module)) if parts else []
     for part in parts:
-        if any(_own_hooks(part)):
-            return True
+        if any(own := _own_hooks(part)):
+            tables += own
         if children := children_of(part):
             parts += [child for child in children.values() if child is not None]
-    return bool(parts) and any(_shared_hooks(torch.nn.modules.module))
+    return [hook for table in tables for hook in table.values()]

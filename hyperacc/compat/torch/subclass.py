@@ -35,6 +35,8 @@ LOG_SOFTMAX, TO_COPY, UNSAFE_VIEW = (
 )
 #: The operator with which `a.data = b` checks the two tensors, before it takes the memory of b.
 DATA_CHECK = _needed("torch", "ops.aten._has_compatible_shallow_copy_type").name
+#: `tree_map_only(cls, function, value)` copies nested containers, with `function` applied to each `cls`.
+tree_map_only = _needed("torch.utils._pytree", "tree_map_only").get()
 #: FSDP2 and version checks ask every output for these.
 VIEW_PROPERTIES = [Private("torch", f"Tensor.{name}").name for name in ("_base", "_is_view", "_version")]
 
@@ -48,7 +50,7 @@ class NoViewToCompiler(Tensor):
     """The compiler fails on views of a subclass once their shapes vary, so it is not told of the base."""
 
     def _is_view(self) -> bool:
-        return not (is_compiling() or compiler.is_running()) and super()._is_view()
+        return not (is_compiling() or compiler.in_dynamo()) and super()._is_view()
 
 
 def without_memory(cls: type, like: Tensor, device: torch.device, address_error: str | None) -> Any:

@@ -68,14 +68,21 @@ read_address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor
 _lazy_clone = Private("torch", "_lazy_clone").get() if hasattr(Tensor, "const_data_ptr") else None
 
 
+def put_off_copy(tensor: Tensor) -> Tensor | None:
+    """A copy that is made only once either of the two is written to. None where that cannot be relied on."""
+    if not (_lazy_clone and tensor.is_cpu):  # a GPU's kernels ask for write access even to read
+        return None
+    storage = tensor.untyped_storage()
+    # NumPy, which fixes a storage's size, and other processes would write unnoticed.
+    is_private = storage.nbytes() == tensor.nbytes and storage.resizable() and not storage.is_shared()
+    return _lazy_clone(tensor) if is_private else None
+
+
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A clone. That of a large activation on CPU is put off until either of the two is written to."""
-    if _lazy_clone and tensor.is_cpu and tensor.nbytes >= _LARGE and tensor.grad_fn is not None:
-        storage = tensor.untyped_storage()
-        # NumPy, which fixes a storage's size, and other processes would write unnoticed.
-        if storage.nbytes() == tensor.nbytes and storage.resizable() and not storage.is_shared():
-            return _lazy_clone(tensor)
-    return tensor.clone()
+    is_large_activation = tensor.grad_fn is not None and tensor.numel() * tensor.itemsize >= _LARGE
+    copy = put_off_copy(tensor) if is_large_activation else None
+    return tensor.clone() if copy is None else copy
 
 
 def base_of(view: Tensor) -> Tensor | None:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from hyperacc.forward_context import context
 from hyperacc.guard import Call, Guard, probe
 from hyperacc.guard.replacement import Inputs, Output, Pair, Replacement, Tensors
 from hyperacc.hardware.backends import backend_for
@@ -157,7 +158,7 @@ def guarded(adapter: Callable[..., object], module: ModuleType, guard: Guard) ->
     @torch.compiler.disable
     def around(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
         with contextlib.suppress(UseOriginal):
-            if not probe.is_running():
+            if not context.in_probe:
                 return adapter(kernel, *args, **kwargs)
         tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
         device = next((t.device.type for t in tensors), "")
@@ -166,7 +167,7 @@ def guarded(adapter: Callable[..., object], module: ModuleType, guard: Guard) ->
                 return original(*args, **kwargs)
             except RuntimeError as error:
                 # Most extensions have no CPU kernel, and some none for a newer GPU.
-                if not probe.is_running() or is_out_of_memory(error):
+                if not context.in_probe or is_out_of_memory(error):
                     raise
                 lacking.add(device)
         return adapter(reference, *args, **kwargs)

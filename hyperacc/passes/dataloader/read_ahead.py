@@ -30,7 +30,7 @@ from hyperacc.outcomes import Outcome
 from hyperacc.passes.base import DETERMINISTIC, Job
 from hyperacc.passes.dataloader import budget, recipes, samplers
 from hyperacc.passes.dataloader.known import UnknownError
-from hyperacc.runtime import batches
+from hyperacc.runtime import nested
 from hyperacc.runtime.weak import WeakIdSet
 
 DRAWS_DIFFER = "random augmentation, and later draws, may differ from stock"
@@ -115,7 +115,7 @@ def _packed(batch: Any) -> Any:
     if isinstance(batch, recipes.Samples):  # as one message, since each shared tensor costs a file descriptor
         torch.save(list(batch), file := io.BytesIO())
         return file.getvalue()
-    for part in batches.fields(batch):
+    for part in nested.leaves(batch):
         if isinstance(part, torch.Tensor):
             part.share_memory_()  # a lack of room raises here, but is lost in the queue's own thread
     return batch
@@ -194,7 +194,7 @@ class _Fetcher:
         loaded = recipes.load(self._stock.dataset, self._collates, indices)
         seconds, after = time.perf_counter() - written, _generator_checksum()
         self._seed += after  # the loader's own generator may give the same seed in every epoch
-        size = sum(getattr(part, "nbytes", 0) for part in batches.fields(loaded))
+        size = sum(getattr(part, "nbytes", 0) for part in nested.leaves(loaded))
         shared = self._shared
         allowed = budget.workers_by_memory(shared.job, size, budget.ASSUMED_BYTES, shared.prefetch_factor)
         allowed["the number of batches"] = len(self._sampler) - 1

@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hyperacc.compat.torch import dispatcher, modes
-from hyperacc.guard import Guard, Policy, probe, selftest
-from hyperacc.guard.proof import UNFOLLOWED, FunctionProof, Premises, Proof
+from hyperacc.compat.torch import dispatcher
+from hyperacc.compat.torch.modules import buffers_of, parameters_of
+from hyperacc.forward_context import context, decided, latest_call, needs_original_ops
+from hyperacc.guard import Guard, Policy, inspection, probe, selftest
+from hyperacc.guard.fingerprint import UNFOLLOWED, Fingerprint, FunctionStateCheck, StateCheck
 from hyperacc.guard.route import Router
 from hyperacc.guard.sites import Found, FunctionSite, Fusion, OperatorSite, Site, Unknown
 from hyperacc.hardware import native
@@ -21,6 +23,7 @@ from hyperacc.ops.core.operator import OPERATORS
 from hyperacc.options.table import Feature
 from hyperacc.passes.base import DETERMINISTIC, Declined, Pass, counted
 from hyperacc.passes.model import inference
+from hyperacc.passes.model.capture import fusion as graph_fusion
 from hyperacc.passes.model.overrides import Override
 from hyperacc.runtime import interception
 from hyperacc.runtime.edits import Edits, Shared
@@ -38,14 +41,31 @@ class _Composite:
         self.has_served = False
 
     def __call__(self, stock: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-        # A recomputation must repeat its forward pass, which was stock unless we have served before.
-        may_serve = self.has_served or not modes.in_backward()
-        may_serve = may_serve and type(args[0]) in (Tensor, nn.Parameter) and not probe.must_be_stock()
+        may_serve = type(args[0]) in (Tensor, nn.Parameter) and not needs_original_ops()
+        # A recomputation finds nothing on the tape if the override was put in after its forward pass.
+        may_serve = may_serve and decided("operators", lambda: not context.is_recomputing)
         result = self._site.answer(self._guard, *args, **kwargs) if may_serve else None
         if result is None:
             return stock(*args, **kwargs)
         self.has_served = True
         return result
+
+
+def _with_twin(around: Around, module: nn.Module, weights: Collection[str]) -> Callable[[Any, Any, Any], Any]:
+    """Answers for a module's call in a graph that equal modules share, each with its own weights.
+
+    Dynamo's guards show that they all compute what this one does now, so a twin of it stands for them.
+    """
+    twin = inspection.copy_with_children(module)
+    for table in (vars(twin), parameters_of(twin), buffers_of(twin)):
+        table.update(dict.fromkeys(table.keys() & weights))  # or the graph would keep the weights alive
+    return lambda args, kwargs, given: around(
+        _decline, inspection.shallow_copy(twin, **given), *args, **kwargs
+    )
+
+
+def _decline(*_: object, **__: object) -> None:
+    """In the place of the module's own code."""
 
 
 def fusion_of(feature: Feature) -> Fusion | None:
@@ -56,6 +76,8 @@ def fusion_of(feature: Feature) -> Fusion | None:
 
 
 class Fuse(Pass):
+    yields_to_compiler = True
+
     @functools.cached_property
     def _fusion(self) -> Fusion:
         fusion = fusion_of(self.feature)
@@ -107,11 +129,11 @@ class Fuse(Pass):
             elif not interception.can_intercept(site.module, site.interceptor.method):
                 left_alone[type(site.module).__name__] = "patched by other code"
             elif not interception.is_intercepted(site.module, self.name, site.interceptor.method):
-                premises = Premises(site.module) if site.expires else None
-                if premises and not premises.are_complete:
+                fingerprint = Fingerprint(site.module) if site.expires else None
+                if fingerprint and not fingerprint.is_complete:
                     left_alone[type(site.module).__name__] = UNFOLLOWED
                     continue
-                self._intercept(site, premises)
+                self._intercept(site, fingerprint)
                 modules.add(id(site.module))
         for override in self._overrides:
             self.edits.on_undo(override.remove)
@@ -129,6 +151,10 @@ class Fuse(Pass):
             raise Declined(notes[0] if notes else f"the model has no {fusion.sought}")
         for note in filter(None, (found, *notes, fusion.changes_draws)):
             self.outcome.note(note)
+        if fusion.changes_draws and interception.can_intercept(target):
+            # Every recomputation must draw the forward pass's masks, also in another library's checkpoint.
+            interception.intercept(target, "forward", "latest call", latest_call.around, self.edits)
+            self.edits.on_undo(latest_call.forget)
         if fusion.patch:
             fusion.patch.acquire(self.edits)
         self._awaits_modules = bool(found)
@@ -145,14 +171,31 @@ class Fuse(Pass):
         cls = type(site.module)
         return self._guards.setdefault(cls, Guard(self._policy, cls.__name__))
 
-    def _intercept(self, site: Site, premises: Premises | None) -> None:
+    def _intercept(self, site: Site, fingerprint: Fingerprint | None) -> None:
         guard = self._guard(site)
-        around: Around = functools.partial(site.interceptor.around, guard)
-        if premises:
-            around = Proof(premises, around, self._examine_again, self._policy)
-            around = inference.unless_small(around) if self._skips_small_calls else around
-        traced = site.interceptor.traced if self._may_trace(guard, site) else None
-        interception.intercept(site.module, site.interceptor.method, self.name, around, self.edits, traced)
+        answer: Around = functools.partial(site.interceptor.around, guard)
+        check = fingerprint and StateCheck(fingerprint, answer, self._examine_again, self._policy)
+        around = inference.unless_small(check) if check and self._skips_small_calls else check or answer
+        traced, in_graph = site.interceptor.traced if self._may_trace(guard, site) else None, site.in_graph
+
+        def under_dynamo(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+            result = traced(module, args, kwargs) if traced else None
+            if result is None:
+                return graph_fusion.marked_call(module, functools.partial(stock, module), args, kwargs)
+            return result
+
+        def rewrite(module: nn.Module, marked: graph_fusion.Marked) -> None:
+            if (present := check.interceptor(module) if check else answer) is None:
+                return
+            if in_graph:
+                in_graph(guard, marked.nodes)
+            elif not any(next(child.parameters(), None) is not None for child in module.children()):
+                graph_fusion.replace(marked, _with_twin(present, module, marked.weights))
+
+        interception.intercept(
+            site.module, site.interceptor.method, self.name, around, self.edits, under_dynamo
+        )
+        graph_fusion.register(site.module, rewrite, self.edits)
 
     def _examine_again(self, module: nn.Module) -> Around | None:
         try:
@@ -172,24 +215,28 @@ class Fuse(Pass):
     def _patch(self, site: FunctionSite) -> None:
         guard, key = Guard(self._policy, site.label or site.name), (id(site.owner), site.name)
         traced = site.traced if self._may_trace(guard, site) else None
-        proof = FunctionProof(site.label or site.name, self._policy)
-        skips_small_calls = self._skips_small_calls
+        check = FunctionStateCheck(site.label or site.name, self._policy)
+        skips_small_calls, stock = self._skips_small_calls, getattr(site.owner, site.name)
 
         def around(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-            if not torch.compiler.is_compiling():
-                is_small = skips_small_calls and inference.is_small(args)
-                holds = not is_small and proof.holds(site.inner or original)
-                result = site.answer(guard, original, args, kwargs) if holds else None
-            else:
+            if torch.compiler.is_compiling():
                 result = None if traced is None else traced(args, kwargs)
+                return graph_fusion.marked_call(check, original, args, kwargs) if result is None else result
+            is_stock = needs_original_ops() or (skips_small_calls and inference.is_small(args))
+            holds = not is_stock and check.holds(site.inner or original)
+            result = site.answer(guard, original, args, kwargs) if holds else None
             return original(*args, **kwargs) if result is None else result
+
+        def rewrite(check: FunctionStateCheck, marked: graph_fusion.Marked) -> None:
+            if check.holds(site.inner or stock):
+                graph_fusion.replace(marked, lambda args, kwargs, _: site.answer(guard, stock, args, kwargs))
 
         def install(edits: Edits) -> None:
             edits.on_undo(lambda: _functions.pop(key))
-            original = getattr(site.owner, site.name)
             edits.wrap(site.owner, site.name, around)
-            if inspect.isfunction(original):
-                getattr(site.owner, site.name).__prepare_scriptable__ = lambda: original
+            graph_fusion.register(check, rewrite, edits)
+            if inspect.isfunction(stock):
+                getattr(site.owner, site.name).__prepare_scriptable__ = lambda: stock
 
         _functions.setdefault(key, Shared(install)).acquire(self.edits)
 
@@ -197,10 +244,5 @@ class Fuse(Pass):
         if self.auto:
             for override in self._overrides:
                 override.after_step()
-        if self._overrides and not self._awaits_modules and not self.report.features["compile"].calls:
+        if self._overrides and not self._awaits_modules:
             self.outcome.waiting = False
-        if (absorber := self._fusion.absorbed_by) and self.outcome.status == "pending":
-            other = self.report.features[absorber]
-            if other.calls:
-                self.outcome.done, self.outcome.backend = True, other.backend
-                self.outcome.note(f"computed inside {absorber}")

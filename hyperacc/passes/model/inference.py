@@ -24,7 +24,7 @@ _LEAST_ON_CPU, _LEAST_ON_DEVICE = 1 << 18, 1 << 23
 
 def is_small(args: tuple[Any, ...]) -> bool:
     """True for a small call that no backward pass follows."""
-    if torch.is_grad_enabled() or not args or type(x := args[0]) is not Tensor or modes.has_observer():
+    if torch.is_grad_enabled() or not args or type(x := args[0]) is not Tensor:
         return False
     # A reentrant checkpoint runs without gradients, and its recomputation must take the same route.
     return x.numel() < (_LEAST_ON_CPU if x.is_cpu else _LEAST_ON_DEVICE) and not modes.in_custom_function()

@@ -1,8 +1,8 @@
 """Keeps an override in torch's dispatcher only while it pays.
 
-It costs every caller in the process a few microseconds. So on auto, one that has served no call is taken out
-when a step ends, and looks again at ever longer intervals, in case the job's sizes have changed. One that
-serves few of the calls in `generate` is taken out until that returns.
+It costs every caller in the process a few microseconds. So on auto, one that has served no call is put in
+only for single steps at ever longer intervals, in case the job's sizes have changed. One that serves few of
+the calls in `generate` is taken out until that returns.
 """
 
 from __future__ import annotations
@@ -15,8 +15,9 @@ from typing import Any, Protocol
 import torch
 
 from hyperacc.compat.torch import dispatcher, modes
-from hyperacc.guard import probe
-from hyperacc.options import FEATURES
+from hyperacc.forward_context import context
+from hyperacc.options.table import RANKS
+from hyperacc.runtime.backoff import BackOff
 
 
 class Server(Protocol):
@@ -27,7 +28,6 @@ class Server(Protocol):
 
 #: An operator, and for a composite one the backend on which it is overridden.
 _Slot = tuple[str, str | None]
-_RANKS = {feature.name: rank for rank, feature in enumerate(FEATURES)}
 #: An override pauses once it has passed on this many more of `generate`'s calls than it has served.
 _MOST_MISSES = 16
 
@@ -60,11 +60,11 @@ class _Chain:
             remove()
 
     def link(self) -> None:
-        newest = {_RANKS[override.feature]: override.server for override in self.overrides}
+        newest = {RANKS[override.feature]: override.server for override in self.overrides}
         self._servers = [newest[rank] for rank in sorted(newest)]
 
     def _serve(self, stock: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-        if not probe.is_running():
+        if not context.in_probe:
             self._threads.add(threading.get_ident())
             if self.misses is not None:
                 stock = self._counting(stock)
@@ -115,7 +115,7 @@ class Override:
 
     def __init__(self, feature: str, operator: str, server: Server, composite_on: str | None = None) -> None:
         self.feature, self.server, self._slot = feature, server, (operator, composite_on)
-        self._steps = 0
+        self._back_off, self._is_looking = BackOff(), True
 
     def install(self) -> None:
         chain = _chains.get(self._slot) or _chains.setdefault(self._slot, _Chain(*self._slot))
@@ -131,11 +131,10 @@ class Override:
                 _chains.pop(self._slot).remove()
 
     def after_step(self) -> None:
-        # Under deterministic algorithms, a step must compute alike whether or not the job was resumed.
-        if self.server.has_served or torch.are_deterministic_algorithms_enabled():
-            return self.install()
-        if not dispatcher.HANDS_OUT_KERNELS:  # then taking one out is unsafe while other threads compute
-            return None
-        self._steps += 1
-        looks_again = self._steps > 1 and self._steps.bit_count() == 1  # after steps 2, 4, 8 ...
-        return self.install() if looks_again else self.remove()
+        if self._is_looking:
+            self._back_off.record(has_paid=self.server.has_served)
+        self._is_looking = self._back_off.is_due()
+        if self._is_looking:
+            self.install()
+        elif dispatcher.HANDS_OUT_KERNELS:  # otherwise taking it out is unsafe while other threads compute
+            self.remove()

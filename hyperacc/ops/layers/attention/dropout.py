@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.compat.torch import dispatcher
+from hyperacc.forward_context import context
 from hyperacc.guard import Guard, probe
 from hyperacc.guard.replacement import Replacement, Tensors
 from hyperacc.guard.sites import OperatorSite
@@ -28,7 +29,7 @@ class Arguments(NamedTuple):
 
 
 def _settings(call: Arguments, q: Tensor, k: Tensor, mask: Tensor | None) -> flash.Settings:
-    generator = torch.Generator().manual_seed(0) if probe.is_running() else torch.default_generator
+    generator = torch.Generator().manual_seed(0) if context.in_probe else torch.default_generator
     empty = q.new_empty((*q.shape[:3], k.shape[2]), dtype=torch.float32)
     noise = masks.dropout_factors(empty, call.p, generator)
     return dataclasses.replace(flash.settings_for(q, k, mask, call.causal, call.scale), noise=noise)
@@ -53,7 +54,7 @@ class WithDropout(Replacement[Arguments, Tensor, Tensor, Tensor, Tensor | None])
     def backend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
         return CPU
 
-    def writable(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[int, ...]:
+    def inputs_to_clone(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[int, ...]:
         return 0, 1, 2, 3  # torch keeps scaled or reshaped copies
 
     def sample(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensors:

@@ -36,7 +36,7 @@ class Bernoulli(Route[dtype]):
 
 
 def _declines(model: nn.Module, policy: Policy) -> str | None:
-    if policy.report.features["dropout"].status in ("pending", "applied"):
+    if policy.options.is_on("dropout"):
         return "`dropout` draws the masks"
     return probe.in_thread(masks.obstacle)
 

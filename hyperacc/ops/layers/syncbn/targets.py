@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from hyperacc.compat.torch.modules import BatchNormBase, wrap_sync_batchnorm_check
-from hyperacc.guard import Guard, Policy, probe
+from hyperacc.forward_context import context
+from hyperacc.guard import Guard, Policy
 from hyperacc.guard.replacement import Pair, Replacement, Tensors, leading_index
 from hyperacc.guard.sites import Args, Fusion, Interceptor, Kwargs, Site
 from hyperacc.hardware.backends import backend_for
@@ -41,7 +42,7 @@ class _Local(Replacement[nn.SyncBatchNorm, Tensor, Tensor | None, Tensor | None]
         return None
 
     def fused(self, layer: nn.SyncBatchNorm, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        if probe.is_running():
+        if context.in_probe:
             return training.normalize(x, weight, bias, layer.eps, backend_for(x, weight, bias))
         return training.step(layer, x, backend_for(x, weight, bias), self.group(layer))
 
@@ -70,7 +71,7 @@ class _Local(Replacement[nn.SyncBatchNorm, Tensor, Tensor | None, Tensor | None]
         part = rows[leading_index(rows, elements=max(1 << 18, 4 * _FEWEST * x.shape[1]))].movedim(-1, 1)
         return reference.laid_out_like(x, part), *parameters
 
-    def writable(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[int, ...]:
+    def inputs_to_clone(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[int, ...]:
         return ()
 
     def comparison_pair(

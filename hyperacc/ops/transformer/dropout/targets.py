@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperacc.compat.torch.modules import has_hooks
+from hyperacc.forward_context import context
 from hyperacc.guard import Guard, Policy, inspection, probe
 from hyperacc.guard.replacement import Pair, Replacement, Tensors, leading_index
 from hyperacc.guard.sites import Args, FunctionSite, Fusion, Kwargs, Site, interceptor
@@ -33,10 +34,10 @@ class _Dropout(Replacement[float, Tensor, Tensor | None]):
         return x * noise if residual is None else x * noise + residual
 
     def fused(self, p: float, x: Tensor, residual: Tensor | None) -> Tensor:
-        seed = torch.tensor(_PROBE_SEED, device=x.device) if probe.is_running() else draw_seed(x.device)
+        seed = torch.tensor(_PROBE_SEED, device=x.device) if context.in_probe else draw_seed(x.device)
         return seeded(x, residual, seed, p)
 
-    def writable(self, x: Tensor, residual: Tensor | None) -> tuple[int, ...]:
+    def inputs_to_clone(self, x: Tensor, residual: Tensor | None) -> tuple[int, ...]:
         return ()
 
     def cache_key(self, x: Tensor, residual: Tensor | None) -> Hashable:

@@ -169,7 +169,7 @@ def _matching(module: nn.Module, variants: list[Variant], tensors: list[Tensor])
 
 
 def find(model: nn.Module, policy: Policy) -> Iterator[Site | Unknown]:
-    own_gemm = policy.report.features["matmul"].enabled
+    own_gemm = policy.options.enabled("matmul")
     identify = inspection.once_for_equals(functools.partial(_identify, own_gemm=own_gemm))
     for module in filter(_is_candidate, model.modules()):
         variant = identify(module)

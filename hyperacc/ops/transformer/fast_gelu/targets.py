@@ -85,4 +85,4 @@ def _is_tanh_form(module: nn.Module) -> bool:
     return True
 
 
-FUSION = Fusion("GELU module of the tanh form", find, torch_functions=FUNCTIONS, absorbed_by="gated_mlp")
+FUSION = Fusion("GELU module of the tanh form", find, torch_functions=FUNCTIONS)

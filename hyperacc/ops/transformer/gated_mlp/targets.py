@@ -4,17 +4,19 @@ The projections are called as usual, so LoRA wrappers, quantisation and hooks on
 """
 
 import functools
+import inspect
 import itertools
+import operator
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from typing_extensions import Unpack
 
 from hyperacc.guard import Guard, Policy, inspection, probe
-from hyperacc.guard.replacement import SAMPLE_ELEMENTS, Replacement, Tensors, leading_rows
+from hyperacc.guard.replacement import SAMPLE_ELEMENTS, AnyReplacement, Replacement, Tensors, leading_rows
 from hyperacc.guard.sites import Args, Fusion, Kwargs, Site, Unknown, interceptor
 from hyperacc.ops.core.samples import Maker
 from hyperacc.ops.transformer.gated_mlp import gated, reference
@@ -37,6 +39,22 @@ class Variant(Replacement[nn.Module, Unpack[tuple[Tensor, ...]]]):
         tensors = [getattr(module, name)(args[0]) for name in self.projections]
         product = guard.run(self, module, *tensors)
         return getattr(module, self.down)(self.original(module, *tensors) if product is None else product)
+
+    def fuse_nodes(self, guard: Guard, nodes: list[fx.Node]) -> None:
+        """In a captured graph, one node takes the place of the activation and the product."""
+        function = nn.functional.gelu if self.gelu else nn.functional.silu
+        variant: AnyReplacement = _InGraph(("gate", "up"), self.down, gate_first=True, gelu=self.gelu)
+
+        def fused(gate: Tensor, up: Tensor) -> Tensor:
+            product = guard.run(variant, None, gate, up)
+            return reference(gate, up, self.gelu) if product is None else product
+
+        for product in [node for node in nodes if node.target is operator.mul]:
+            for activated, up in itertools.permutations(product.all_input_nodes, 2):
+                is_activation = activated.target is inspect.unwrap(function) and len(activated.users) == 1
+                if is_activation and activated.kwargs.get("approximate", "") == ("tanh" if self.gelu else ""):
+                    product.target, product.args = fused, (activated.args[0], up)
+                    return product.graph.erase_node(activated)
 
     def split(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         first, second = tensors if len(tensors) == 2 else tensors[0].chunk(2, -1)
@@ -62,6 +80,13 @@ class Variant(Replacement[nn.Module, Unpack[tuple[Tensor, ...]]]):
 
     def timing_sample(self, elements: int, *tensors: Tensor) -> Tensors:
         return leading_rows(tensors, elements)
+
+
+class _InGraph(Variant):
+    """The graph has shown what the original computes, so no module is needed."""
+
+    def original(self, module: nn.Module, *tensors: Tensor) -> Tensor:
+        return reference(*self.split(*tensors), self.gelu)
 
 
 class Widths(NamedTuple):
@@ -91,7 +116,7 @@ def find(model: nn.Module, policy: Policy) -> Iterator[Site | Unknown]:
         ):
             continue
         if next(module.parameters(recurse=False), None) is None and (variant := _identify(module, layers)):
-            yield Site(module, interceptor(variant.answer))
+            yield Site(module, interceptor(variant.answer), in_graph=variant.fuse_nodes)
         elif len(set(layers.values())) > 1:  # three equal layers are attention's, as a rule
             yield Unknown(type(module).__name__)
 

@@ -25,7 +25,7 @@ class DevicePrefetch(Pass):
     def declines(self, target: object) -> str | None:
         if not self.device.has_streams:
             return f"batches need no copy, or have no second stream, on {self.device.kind}"
-        if not any(self.report.features[framework].done for framework in ("lightning", "accelerate")):
+        if self.job.framework is None:
             return "a plain loop copies its batches itself"
         return None
 
@@ -43,10 +43,10 @@ class DevicePrefetch(Pass):
         def send(transfer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             return uploads.run(lambda: transfer(*args, **kwargs), looks_ahead=True)
 
-        if self.report.features["lightning"].done:
+        if self.job.framework == "lightning":
             for strategies in filter(None, (sys.modules.get(f"{name}.strategies") for name in LIGHTNINGS)):
                 self.edits.wrap(strategies.Strategy, "batch_to_device", to_device)
-        if self.report.features["accelerate"].done:
+        if self.job.framework == "accelerate":
             self.edits.wrap(sys.modules["accelerate.data_loader"], "send_to_device", send)
         self.outcome.default_reason = "on a second stream"
         self.outcome.waiting = True

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from hyperacc.compat.torch import dataloader, modes
 from hyperacc.compat.torch.tensors import version_counter
+from hyperacc.forward_context import needs_original_ops
 from hyperacc.hardware import devices
 from hyperacc.outcomes import Outcome
 from hyperacc.runtime.edits import Edits
@@ -51,7 +52,7 @@ class Uploads(modes.OwnMode):
         edits.on_undo(self._early.clear)
 
     def run(self, transfer: Callable[[], Any], looks_ahead: bool) -> Any:
-        if torch.compiler.is_compiling() or modes.has_observer() or self._device.is_capturing():
+        if needs_original_ops() or self._device.is_capturing():
             return transfer()
         self._has_sent = False
         with self:

@@ -1,7 +1,6 @@
 """`channels_last`: chains of 2-D convolutions run in that layout, and nothing else ever sees it."""
 
 import functools
-import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,23 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyperacc.compat.torch import compiler, modes, tensors
+from hyperacc.compat.torch import compiler as compiler
+from hyperacc.compat.torch import modes, tensors
+from hyperacc.forward_context import context, needs_original_ops, outermost_call
 from hyperacc.guard import probe
 from hyperacc.passes.base import Declined, Pass
+from hyperacc.passes.model.capture import hints
 from hyperacc.passes.model.channels_last.audit import Audit
-from hyperacc.passes.model.channels_last.region import Region
-from hyperacc.passes.model.compile.state import stays_eager
+from hyperacc.passes.model.channels_last.region import ChannelsLastMode
 from hyperacc.runtime import interception
 
 _CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
-
-
-class _Thread(threading.local):
-    #: Within the outermost call that has passed its audit.
-    inside = False
-
-
-_thread = _Thread()
 
 
 @dataclass
@@ -50,6 +43,8 @@ def _roots(model: nn.Module) -> list[nn.Module]:
 
 
 class ChannelsLast(Pass):
+    yields_to_compiler = True
+
     def declines(self, target: nn.Module) -> str | None:
         if not any(isinstance(module, _CONVOLUTIONS) for module in target.modules()):
             return "the model has no 2-D convolution"
@@ -64,9 +59,8 @@ class ChannelsLast(Pass):
         if not roots:
             raise Declined("its convolutions are patched by other code")
         self._has_noted_obstacle = False
-        # A compiled graph would take a converted tensor's strides for stock's.
-        self._run_in_region = compiler.never_compiled(self._within_region)
         for root in roots:
+            hints.prefers_channels_last.add(root, self.edits)
             interception.intercept(
                 root, "forward", self.name, functools.partial(self._call, _CallHistory()), self.edits
             )
@@ -74,21 +68,17 @@ class ChannelsLast(Pass):
         self.outcome.waiting = True
 
     def _call(self, history: _CallHistory, proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # The compiler chooses layouts itself, in all but the regions that have fallen back.
-        compiles = self.report.features["compile"].status in ("pending", "applied") and not stays_eager()
-        if _thread.inside or compiles or compiler.is_running():
+        # Where modules are compiled, the compiler chooses the layouts.
+        if ChannelsLast in context.entered or context.compiles or needs_original_ops():
             return proceed(*args, **kwargs)
-        is_wanted = not (history.is_disabled or self._must_run_stock())
-        if is_wanted and (obstacle := history.audit.obstacle(args[0], (*args[1:], *kwargs.values()))):
+        # A recomputation runs outside the region of its forward pass, so neither of them gets one.
+        if history.is_disabled or modes.in_backward() or modes.in_custom_function():
+            with outermost_call(ChannelsLast):
+                return proceed(*args, **kwargs)
+        if obstacle := history.audit.obstacle(args[0], (*args[1:], *kwargs.values())):
             self._note_obstacle(type(args[0]), obstacle)
             return proceed(*args, **kwargs)
-        _thread.inside = True
-        try:
-            if not is_wanted:
-                return proceed(*args, **kwargs)
-            return self._run_in_region(history, functools.partial(proceed, *args, **kwargs))
-        finally:
-            _thread.inside = False
+        return self._within_region(history, functools.partial(proceed, *args, **kwargs))
 
     def _note_obstacle(self, cls: type, obstacle: str) -> None:
         """The modules within it may still use the layout. Only the first obstacle is reported."""
@@ -96,15 +86,12 @@ class ChannelsLast(Pass):
             self._has_noted_obstacle, self.outcome.waiting = True, False
             self.outcome.note(f"not across {cls.__name__}, whose code reaches {obstacle}")
 
-    def _must_run_stock(self) -> bool:
-        return modes.in_backward() or modes.in_custom_function() or probe.must_be_stock()
-
     def _within_region(self, history: _CallHistory, forward: Callable[[], Any]) -> Any:
         # Under deterministic algorithms, a step must compute alike whether or not the job was resumed.
         learns = self.auto and not torch.are_deterministic_algorithms_enabled()
-        region = Region(self.outcome, history.useless_starts)
+        region = ChannelsLastMode(self.outcome, history.useless_starts)
         try:
-            with region:
+            with outermost_call(ChannelsLast, stock_layout=region.suspended), region:
                 result = forward()
         finally:
             region.tracker.restore_all()

@@ -14,10 +14,10 @@ from torch.utils.hooks import unserializable_hook
 from hyperacc.compat.torch import tensors
 from hyperacc.ops.layers.conv import weight_gradient
 from hyperacc.ops.layers.transpose import copy_image
+from hyperacc.runtime import nested
 from hyperacc.runtime.weak import popping_ref
 
 SEQUENCES = (list, tuple)
-_CONTAINERS = (*SEQUENCES, dict)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -108,14 +108,8 @@ class LayoutTracker:
             record.stock_strides, record.stock_offset = stock.stride(), int(stock.storage_offset())
             whole.parts.append(record.tensor)
 
-    def among(self, values: Iterable[object]) -> list[Record]:
-        found = []
-        for value in values:
-            if record := self.records.get(id(value)):
-                found.append(record)
-            elif isinstance(value, _CONTAINERS) and value and type(value) is not torch.Size:
-                found += self.among(value.values() if isinstance(value, dict) else value)
-        return found
+    def among(self, arguments: object) -> list[Record]:
+        return [record for t in nested.tensors(arguments) if (record := self.records.get(id(t)))]
 
     def restore(self, record: Record) -> None:
         """Give the tensor and its aliases stock's strides."""

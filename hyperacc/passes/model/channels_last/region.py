@@ -4,7 +4,8 @@ The call has passed its audit, so a function mode sees each use of a converted t
 to be layout-agnostic finds the tensor restored, and so does whoever holds one when the call ends.
 """
 
-from collections.abc import Callable, Collection, Hashable
+import contextlib
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperacc.compat.torch import modes
+from hyperacc.forward_context import updated
 from hyperacc.outcomes import Outcome
 from hyperacc.passes.model.channels_last import layouts
 from hyperacc.passes.model.channels_last.layouts import SEQUENCES, LayoutTracker, Record
@@ -62,7 +64,7 @@ def _is_inactive_dropout(function: Function, kwargs: Kwargs) -> bool:
     return function in _DROPOUTS and not (kwargs.get("training", True) and kwargs.get("p", 0.5))
 
 
-class Region(modes.OwnMode):
+class ChannelsLastMode(modes.OwnMode):
     def __init__(self, outcome: Outcome, useless_starts: Collection[Hashable]) -> None:
         super().__init__()
         self.tracker = LayoutTracker()
@@ -71,6 +73,17 @@ class Region(modes.OwnMode):
         #: Those from which the layout reached another convolution.
         self.useful_starts: set[Hashable] = set()
         self._outcome, self._useless_starts = outcome, useless_starts
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For a captured graph, which would take a converted tensor's strides for stock's."""
+        self.__exit__(None, None, None)
+        try:
+            self.tracker.restore_all()
+            with updated(stock_layout=None):
+                yield
+        finally:
+            self.__enter__()
 
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -169,4 +182,4 @@ class Region(modes.OwnMode):
 
 def _are_strides_visible() -> bool:
     """Saved-tensor hooks and modes see strides, and checkpointing recomputes outside the region."""
-    return modes.has_saved_tensor_hooks() or modes.has_observer()
+    return modes.has_saved_tensor_hooks() or modes.foreign_modes() > 0

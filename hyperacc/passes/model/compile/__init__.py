@@ -1,60 +1,41 @@
-"""`compile`: `torch.compile` in place, block by block, falling back region by region."""
+"""`compile`: gives each captured graph to a backend of `torch.compile`, and falls back method by method."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.fx import GraphModule
 
-from hyperacc.compat import transformers
 from hyperacc.compat.torch import compiler
-from hyperacc.compat.torch.modules import has_hooks_within
-from hyperacc.errors import summary
-from hyperacc.guard import probe
-from hyperacc.passes.base import DETERMINISTIC, Declined, Pass
+from hyperacc.forward_context import context, outermost_call
+from hyperacc.passes.base import DETERMINISTIC, Declined
 from hyperacc.passes.model import blocks
-from hyperacc.passes.model.compile import cache_slots, regions, state
+from hyperacc.passes.model.capture import (
+    BlockPass,
+    Call,
+    Cause,
+    Graph,
+    Obstacle,
+    Proceed,
+    Run,
+    cache_slots,
+    hints,
+)
+from hyperacc.passes.model.compile import regions
 from hyperacc.passes.model.compile.backend import Backend
 from hyperacc.passes.model.compile.regions import Role
-from hyperacc.passes.model.compile.state import Call, Place, Region, thread
-from hyperacc.runtime import interception
+from hyperacc.passes.model.compile.state import CompiledMethod, Runs
+from hyperacc.runtime import interception, nested
 from hyperacc.runtime.edits import Edits, Shared
 from hyperacc.runtime.log import logger
 
 #: A method is hidden once, however many models have it.
 _hidden: dict[tuple[type, str], Shared] = {}
 _stable_order = Shared(compiler.keep_graphs_in_order)
-
-
-@dataclass(frozen=True)
-class _Site:
-    """One method of one module."""
-
-    name: str
-    role: Role
-    #: Equal modules share their graphs.
-    kind: Hashable
-    #: The class that has the method. FSDP2 later gives the module a subclass.
-    owner: type
-    cache_slot: int | None
-    stand_ins: cache_slots.StandIns
-    #: The function that the method hands to its own checkpoint, when that is compiled in its place.
-    inner: Call | None = None
-
-
-def _entry(site: _Site, label: str) -> Call:
-    """The function at which a class's method is compiled."""
-    method = site.inner or vars(site.owner)[site.name]
-
-    def entry(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return method(module, *args, **kwargs)
-
-    return interception.own_code(entry, label)
 
 
 def _hide_from_compiler(cls: type, name: str, edits: Edits) -> None:
@@ -67,23 +48,10 @@ def _hide_from_compiler(cls: type, name: str, edits: Edits) -> None:
     _hidden.setdefault((owner, name), Shared(install)).acquire(edits)
 
 
-def _holds_tensor(value: object, depth: int = 3) -> bool:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return depth > 0 and any(_holds_tensor(item, depth - 1) for item in value[:32])
-    return isinstance(value, Tensor)
-
-
-def _defers_logits(module: nn.Module) -> bool:
-    """A graph around the output layer would compute all the logits."""
-    return torch.is_grad_enabled() and interception.is_intercepted(module, "ignored_labels")
-
-
-class Compile(Pass):
+class Compile(BlockPass):
     def declines(self, target: nn.Module) -> str | None:
-        if any(map(compiler.is_compiled, target.modules())):
-            return "the model is already compiled"
+        if reason := super().declines(target):
+            return reason
         if self.must_keep_random_draws:
             return DETERMINISTIC
         if self.auto and (reason := self.device.against_compile()):
@@ -94,18 +62,18 @@ class Compile(Pass):
 
     def apply(self, target: nn.Module) -> None:
         self._backend = Backend(self)
-        self._regions: dict[Hashable, Region] = {}
-        self._stand_ins: dict[Hashable, cache_slots.StandIns] = {}
+        self.generates_kernels = self._backend.generates_kernels
+        self._compiled: dict[Hashable, CompiledMethod] = {}
         #: The methods other than `forward` that the job has trained through.
         self._trained: set[Hashable] = set()
-        self._entered = self._stood_back = False
+        self._stood_back = False
         self._limit_compile_threads()
         threshold = "compile_drilldown_threshold"
         found = regions.roles(target, self.options[threshold], not self.options.was_set(threshold))
-        intercepted = [self._intercept(module, role) and role is not Role.PARENT for module, role in found]
-        if not any(intercepted):
+        repeated = set(map(id, blocks.blocks_of(target)))
+        attached = [role for module, role in found if self._attach(module, role, id(module) in repeated)]
+        if set(attached) <= {Role.PARENT}:
             raise Declined("no module of the model can be compiled in place")
-        state.recomputation.acquire(self.edits)
         _stable_order.acquire(self.edits)
         self.outcome.count("graphs", 0)
         self.outcome.note(f"{self._backend.name}; random masks may differ from stock")
@@ -118,112 +86,91 @@ class Compile(Pass):
             config.compile_threads = workers
             self.edits.on_undo(lambda: setattr(config, "compile_threads", before))
 
-    def _intercept(self, module: nn.Module, role: Role) -> bool:
-        names = [name for name in regions.methods(module) if interception.can_intercept(module, name)]
-        if not names or any(interception.is_intercepted(module, self.name, name) for name in names):
-            return False
-        kind, slot = blocks.kind_of(module), cache_slots.slot_of(module)
-        stand_ins = self._stand_ins.setdefault(kind, cache_slots.StandIns())
-        for name in names:
-            site = _Site(name, role, kind, interception.definition(type(module), name)[0], slot, stand_ins)
-            interception.intercept(module, name, self.name, functools.partial(self._call, site), self.edits)
-        if regions.is_lightning(module):
+    def _attach(self, module: nn.Module, role: Role, is_block: bool) -> bool:
+        around = functools.partial(self._around, role)
+        names = [name for name in regions.methods(module) if self.attach(module, around, is_block, name)]
+        if names and regions.is_lightning(module):
             for name in ("log", "log_dict"):
                 _hide_from_compiler(type(module), name, self.edits)
-        return True
+        return bool(names)
 
-    def _call(self, site: _Site, proceed: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        outer = thread.place
-        if outer is Place.COMPILED or outer is Place.EAGER or probe.is_running() or compiler.is_running():
-            return proceed(module, *args, **kwargs)
-        if outer is Place.OUTSIDE and self._backend.cuda_graphs and not thread.is_recomputing:
+    def _around(self, role: Role, proceed: Proceed, call: Call) -> Any:
+        is_outermost = Compile not in context.entered
+        if is_outermost and self._backend.cuda_graphs and not context.is_recomputing:
             self._backend.cuda_graphs.model_called()
-        may_checkpoint = site.inner is None and site.role is not Role.PARENT and torch.is_grad_enabled()
-        if may_checkpoint and transformers.checkpoints_itself(module, site.owner, site.name):
-            # The checkpoint stays outside the graph. Few layers can be traced through one.
-            with transformers.around_checkpointed(module, functools.partial(self._call_inner, site)):
-                return proceed(module, *args, **kwargs)
-        found = state.decided(lambda: self._decide(site, module, args, kwargs))
-        try:
-            if isinstance(found, Place):
-                thread.place = found
-                return proceed(module, *args, **kwargs)
-            thread.place, thread.region, thread.module = Place.COMPILED, found, id(module)
-            return self._run(found, site, proceed, (module, *args), kwargs)
-        finally:
-            thread.place = outer
+        runs = self._decide(role, call, is_outermost) if is_outermost or context.compiles else Runs.EAGER
+        if runs is None:
+            return proceed(call)
+        if runs is not Runs.COMPILED:
+            with outermost_call(Compile, compiles=runs is Runs.EAGER_PARENT):
+                return proceed(call)
+        call.users.append(self)
+        result = proceed(call)
+        self._backend.raise_if_strict()
+        return result
 
-    def _call_inner(self, site: _Site, function: Call, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(replace(site, inner=function), function, *args, **kwargs)
-
-    def _decide(self, site: _Site, module: nn.Module, args: Any, kwargs: Any) -> Region | Place:
-        has_grad = torch.is_grad_enabled()
-        if site.name == regions.GENERATE or probe.must_be_stock():
-            return Place.EAGER
+    def _decide(self, role: Role, call: Call, is_outermost: bool) -> Runs | None:
+        """None for a helper method, whose call leaves the context as it is."""
+        site, has_grad = call.site, torch.is_grad_enabled()
+        if site.name == regions.GENERATE:
+            return Runs.EAGER
         if site.name != "forward" and (site.owner, site.name) not in self._trained:
             # Other methods count once they are trained through, which leaves sampling loops eager.
             if not has_grad:
-                return Place.EAGER
-            if not (module.training and _holds_tensor((args, kwargs))):
-                return thread.place
+                return Runs.EAGER
+            if not (call.module.training and nested.tensors((call.args, call.kwargs))):
+                return None
             self._trained.add((site.owner, site.name))
-        if site.role is Role.PARENT or (site.role is Role.ENTRY and thread.place is not Place.OUTSIDE):
-            return Place.BETWEEN
-        if _defers_logits(module):
+        if role is Role.PARENT or (role is Role.ENTRY and not is_outermost):
+            return Runs.EAGER_PARENT
+        if has_grad and call.module in hints.trains_eagerly:
             self._stood_back = True
-            return Place.BETWEEN
-        cache = None if has_grad or site.cache_slot is None else cache_slots.find(args, kwargs)
-        if cache is not None and not cache_slots.is_empty(cache, site.cache_slot or 0):  # a decoding loop
-            return Place.EAGER
-        if has_hooks_within(module):
-            self._entered = True
-            self.outcome.note(f"{type(module).__name__} runs eagerly while a module within it is hooked")
-            return Place.BETWEEN
-        region = self._region(site, module, has_grad)
-        if region.was_written_to and region.was_written_to():
-            region.fall_back(Place.EAGER, "its caller writes into its input afterwards")
-        region.was_written_to = None
-        return region if region.place is Place.COMPILED else region.place
-
-    def _region(self, site: _Site, module: nn.Module, has_grad: bool) -> Region:
-        key = site.kind, site.name, site.inner, has_grad
-        if key not in self._regions:
-            if self.device.is_host and self._backend.name == "inductor":
-                compiler.probe_cpu_meanwhile()
-            label = f"{type(module).__name__}.{site.name}"
-            compiled = torch.compile(
-                _entry(site, label),
-                backend=self._backend,
-                fullgraph=self.options["compile_fullgraph"],
-                dynamic=self.options["compile_dynamic"],
+            return Runs.EAGER_PARENT
+        if not has_grad and cache_slots.is_filled(site.cache_slot, call.args, call.kwargs):
+            return Runs.EAGER  # a decoding loop, whose shapes change at every call
+        if (method := self._compiled.get(key := call.key)) is None:
+            self._backend.warm_up()
+            prefers_channels_last = call.module in hints.prefers_channels_last
+            method = self._compiled[key] = CompiledMethod(
+                call.label, self.outcome.note, prefers_channels_last
             )
-            self._regions[key] = Region(label, compiled, self.outcome.note)
-        return self._regions[key]
+        if method.was_written_to and method.was_written_to():
+            method.fall_back(Runs.EAGER, "its caller writes into its input afterwards")
+        method.was_written_to = None
+        return method.runs
 
-    def _run(self, region: Region, site: _Site, eagerly: Call, args: Any, kwargs: Any) -> Any:
-        fullgraph = self.options["compile_fullgraph"]
-        self._entered, thread.has_run_graph = True, False
-        try:
-            with compiler.while_tracing, contextlib.nullcontext() if fullgraph else compiler.eager_on_errors:
-                result = site.stand_ins.call(region.compiled, site.cache_slot, args, kwargs)
-        except (compiler.dynamo_error(), compiler.recompile_limit_error()) as error:
-            if not fullgraph:
-                raise
-            problem = summary(error)
+    def method_options(self, call: Call) -> dict[str, Any]:
+        is_whole = call.site.is_block or self.options["compile_fullgraph"]
+        return {"fullgraph": is_whole, "dynamic": self.options["compile_dynamic"]}
+
+    def transform(self, graph: GraphModule) -> None:
+        self._backend.explain("graph_breaks", compiler.graph_break(graph))
+        self._backend.explain("recompiles", (compiler.recompile_cause() or (None, None))[1])
+
+    def compile(self, graph: GraphModule, inputs: Sequence[Any]) -> Run | None:
+        return self._backend.compile(self._compiled[context.capture.method.key], graph, list(inputs))
+
+    def around_graph(self, run: Run, graph: Graph, /, *inputs: Any) -> Any:
+        # A call with graph breaks runs several graphs, and counts once.
+        self.outcome.calls += graph.is_compiled and not context.capture.has_run_graph
+        return run(*inputs)
+
+    def around_uncaptured(self, proceed: Proceed, obstacle: Obstacle, call: Call) -> Any:
+        method, is_demanded = self._compiled[call.key], self.options["compile_fullgraph"]
+        is_break = obstacle.cause is Cause.GRAPH_BREAK
+        runs = (
+            Runs.EAGER if obstacle.cause is Cause.UNFIT or (is_break and is_demanded) else Runs.EAGER_PARENT
+        )
+        with outermost_call(Compile, compiles=runs is Runs.EAGER_PARENT):
+            result = proceed(call)
+        self._backend.explain("graph_breaks", obstacle.reason if is_break else None)
+        if obstacle.cause is Cause.HOOK:
+            self.outcome.note(f"{call.label} runs eagerly while {obstacle.reason}")
+        elif is_break and is_demanded:
+            method.runs = runs
+            self.fault(f"{call.label} runs eagerly, because {obstacle.reason}")
         else:
-            self.outcome.calls += thread.has_run_graph
-            if not thread.has_run_graph:
-                region.fall_back(Place.BETWEEN, "torch captured no graph in it")
-            if error_of_backend := self._backend.strict_error:
-                self._backend.strict_error = None
-                raise error_of_backend
-            return result
-        # A single graph fails before any of it runs, so nothing is repeated. If the cause was the user's
-        # own error, this raises it as it is.
-        thread.place = Place.EAGER
-        result = eagerly(*args, **kwargs)
-        region.place = Place.EAGER
-        self.fault(f"{region.label} runs eagerly, because it is not one graph ({problem})")
+            method.fall_back(runs, obstacle.reason)
         return result
 
     def after_step(self) -> None:
@@ -232,10 +179,10 @@ class Compile(Pass):
         if not self.outcome.waiting:
             return
         self.outcome.waiting = False
-        if not self._entered and self._stood_back:
+        if not self._compiled and self._stood_back:
             self.outcome.delegated = True
             self.outcome.note("modules around lazy logits stay eager, and the model has no others")
-        elif not self._entered:
+        elif not self._compiled:
             self.outcome.note("the first step reached no compiled module")
             logger.warning("[compile] The first step reached no compiled module.")
 

@@ -6,9 +6,8 @@ those, and autograd differentiates that.
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,14 +19,12 @@ from hyperacc.compat.torch.aot import Grads
 from hyperacc.compat.torch.tensors import base_of, version_counter
 from hyperacc.errors import summary
 from hyperacc.hardware import devices
-from hyperacc.passes.model.compile import draws, graphs
+from hyperacc.passes.model.capture.graph import Effects
+from hyperacc.passes.model.capture.replay import Surroundings
+from hyperacc.passes.model.compile import draws
 from hyperacc.passes.model.compile.cuda_graphs import CudaGraphs
-from hyperacc.passes.model.compile.state import Place, Region, thread
-
-
-def autocast_state(inputs: Sequence[object]) -> tuple[tuple[str, torch.dtype, bool], ...]:
-    kinds = sorted({t.device.type for t in inputs if isinstance(t, Tensor) and not t.is_meta})
-    return tuple((kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds)
+from hyperacc.passes.model.compile.outputs import Outputs, statistics_inputs
+from hyperacc.passes.model.compile.state import CompiledMethod, Runs
 
 
 class _Saved(torch.autograd.Function):
@@ -39,27 +36,24 @@ class _Saved(torch.autograd.Function):
         return torch.empty(0, device="cpu")
 
 
-class Graph:
-    """What the compiler calls in place of a captured graph."""
+class CompiledGraph:
+    """Stands between Dynamo and what the backend has compiled."""
 
     def __init__(
         self,
         graph: torch.fx.GraphModule,
         inputs: Sequence[object],
-        outputs: graphs.Outputs,
+        outputs: Outputs,
         compiled: Callable[..., Any],
-        region: Region,
+        method: CompiledMethod,
         cuda_graphs: CudaGraphs | None,
     ) -> None:
         self.eager, self.compiled = graph.forward, compiled
-        self.region, self.cuda_graphs = region, cuda_graphs
+        self.method, self.cuda_graphs = method, cuda_graphs
         self.covered_by = outputs.covered_by
-        self.statistics = graphs.statistics_inputs(graph)
-        self.autocast = autocast_state(inputs)
+        self.statistics = statistics_inputs(graph)
+        self.surroundings = Surroundings(inputs)
         tensors = {i: t for i, t in enumerate(inputs) if isinstance(t, Tensor)}
-        self.generators = [
-            *map(devices.adapter, {torch.device("cpu"), *(t.device for t in tensors.values())})
-        ]
         self.parameters = [i for i, t in tensors.items() if isinstance(t, nn.Parameter)]
         self.others = [i for i in tensors if i not in self.parameters and i not in self.statistics]
         #: The inputs that it writes to, and whether it draws random numbers. The first call shows both.
@@ -69,14 +63,13 @@ class Graph:
         self.draws_alike: bool | None = None
 
     def __call__(self, *inputs: Any) -> Any:
-        thread.has_run_graph = True
         if not self.covered_by:
             return self.compiled(*inputs)
         if self.draws_alike is None:
             self.draws_alike = self._check_draws(inputs)
         if not self.draws_alike:
             return self.eager(*inputs)
-        states = [device.random_state() for device in self.generators] if self.is_random else []
+        states = self.surroundings.random_states() if self.is_random else []
         if self.written is None:
             return self._first_call(inputs, states)
         copies = {i: inputs[i].clone() for i in self.written}
@@ -85,11 +78,12 @@ class Graph:
     def _check_draws(self, inputs: Sequence[Any]) -> bool:
         cause = "its compiled graph may draw other random numbers"
         try:
-            if draws.are_alike(self.eager, self.compiled, inputs, self.statistics, self.generators):
+            effects = Effects(self.eager, inputs)
+            if not effects.is_random or draws.are_alike(self.eager, self.compiled, inputs, effects):
                 return True
         except Exception as error:  # the eager graph raises it again if it is the job's own
             cause = f"its random numbers could not be checked ({summary(error)})"
-        self.region.fall_back(Place.EAGER, cause)
+        self.method.fall_back(Runs.EAGER, cause)
         return False
 
     def _first_call(self, inputs: Sequence[Any], states: list[Tensor]) -> Any:
@@ -99,13 +93,11 @@ class Graph:
         versions = {i: version_counter(inputs[i]) for i in (*self.others, *self.parameters)}
         outputs = self.compiled(*inputs)
         self.written = [i for i, version in versions.items() if version_counter(inputs[i]) != version]
-        self.is_random = not all(
-            map(torch.equal, states, [device.random_state() for device in self.generators])
-        )
+        self.is_random = not all(map(torch.equal, states, self.surroundings.random_states()))
         if any(inputs[i].grad_fn is not None for i in self.written):
-            self.region.fall_back(Place.BETWEEN, "it writes into its input")
+            self.method.fall_back(Runs.EAGER_PARENT, "it writes into its input")
         watched = [(weakref.ref(inputs[i]), versions[i]) for i in self.others if i not in self.written]
-        self.region.was_written_to = lambda: any(
+        self.method.was_written_to = lambda: any(
             (t := reference()) is not None and t.grad_fn is not None and version_counter(t) != version
             for reference, version in watched
         )
@@ -131,7 +123,11 @@ class _Call:
     """One call of a graph, until its backward pass."""
 
     def __init__(
-        self, graph: Graph, inputs: list[Any], sources: dict[int, tuple[int, bool]], states: list[Tensor]
+        self,
+        graph: CompiledGraph,
+        inputs: list[Any],
+        sources: dict[int, tuple[int, bool]],
+        states: list[Tensor],
     ) -> None:
         self._graph, self._sources, self._states = graph, sources, states
         self._needs = [isinstance(x, Tensor) and x.requires_grad for x in inputs]
@@ -162,7 +158,7 @@ class _Call:
         if self._inputs is None or not given.keys() <= self._sources.keys():
             return compiled()
         if obstacle := self._obstacle(given):
-            graph.region.fall_back(*obstacle)
+            graph.method.fall_back(*obstacle)
             return self._eagerly(given)
         try:
             result = compiled()
@@ -173,19 +169,19 @@ class _Call:
                 result = self._eagerly(given)
             except RuntimeError:  # the job's own fault, then
                 raise error from None
-            graph.region.fall_back(Place.EAGER, f"its compiled backward raised {summary(error)}")
+            graph.method.fall_back(Runs.EAGER, f"its compiled backward raised {summary(error)}")
             return result
         self._release()
         return graph.cuda_graphs.own_copies(result, graph.parameters) if graph.cuda_graphs else result
 
-    def _obstacle(self, given: dict[int, Tensor]) -> tuple[Place, str] | None:
+    def _obstacle(self, given: dict[int, Tensor]) -> tuple[Runs, str] | None:
         if torch.is_grad_enabled():
-            return Place.EAGER, "the job differentiates its backward pass (create_graph=True)"
+            return Runs.EAGER, "the job differentiates its backward pass (create_graph=True)"
         if any(map(modes.is_batched, given.values())):
-            return Place.EAGER, "the job batches its gradients"
+            return Runs.EAGER, "the job batches its gradients"
         used = {self._sources[n][0] for n in given}
         if any(used.isdisjoint(self._graph.covered_by[index]) for index, _ in self._sources.values()):
-            return Place.BETWEEN, "one of its outputs got no gradient"
+            return Runs.EAGER_PARENT, "one of its outputs got no gradient"
         return None
 
     def _release(self) -> None:
@@ -225,16 +221,6 @@ class _Call:
             inputs = [x.view_as(x) if needed else x for x, needed in zip(inputs, self._needs, strict=True)]
             edges = [get_gradient_edge(x) for x, needed in zip(inputs, self._needs, strict=True) if needed]
             changing = {*graph.statistics, *(graph.written or ())}
-            with self._as_in_forward():
+            with graph.surroundings.restored(self._states):
                 outputs = graph.eager(*[x.clone() if i in changing else x for i, x in enumerate(inputs)])
         return outputs, edges
-
-    @contextlib.contextmanager
-    def _as_in_forward(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for kind, dtype, enabled in self._graph.autocast:
-                stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
-            for device, state in zip(self._graph.generators, self._states, strict=False):
-                stack.callback(device.set_random_state, device.random_state())
-                device.set_random_state(state)
-            yield

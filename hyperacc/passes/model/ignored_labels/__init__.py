@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hyperacc.compat.torch import compiler, modes
-from hyperacc.compat.torch.modules import has_backward_hooks, is_scripted
-from hyperacc.guard import Guard, Policy, probe, selftest
+from hyperacc.compat.torch import compiler
+from hyperacc.compat.torch import modes as modes
+from hyperacc.compat.torch.modules import has_backward_hooks
+from hyperacc.compat.torch.modules import is_scripted as is_scripted
+from hyperacc.forward_context import is_checkpointed, needs_original_ops
+from hyperacc.guard import Guard, Policy, selftest
+from hyperacc.guard import probe as probe
 from hyperacc.hardware.backends import is_plain
 from hyperacc.outcomes import Outcome
 from hyperacc.passes.base import Declined, Pass
+from hyperacc.passes.model.capture import hints
 from hyperacc.passes.model.ignored_labels import addresses, lazy
 from hyperacc.passes.model.ignored_labels.labelled import LabelledRows
 from hyperacc.passes.model.ignored_labels.lazy import Family
 from hyperacc.passes.model.ignored_labels.losses import Scorer
 from hyperacc.runtime import interception
+from hyperacc.runtime.backoff import BackOff
 
 #: An output layer may have a few classes more or fewer than there are tokens, as for a mask token.
 _SLACK = 8
-_LONGEST_PAUSE = 256
 #: All lazy logits together may hold this many bytes more than stock's would.
 _ALLOWANCE = 1 << 20
 
@@ -47,30 +51,20 @@ def _heads(model: nn.Module) -> list[nn.Linear]:
     return found
 
 
-class _BackOff:
+class _HeadHistory:
     """Where a job reads its logits at every step, deferring them only computes some rows twice."""
 
     def __init__(self) -> None:
         self.latest: Family | None = None
-        self._reads = 0
-        self._pause: float = 0
+        self._back_off, self._was_compiled = BackOff(), False
 
     def defers(self) -> bool:
         latest, self.latest = self.latest, None
         if latest:
-            self._reads = self._reads + 1 if latest.was_read else 0
-            self._pause = min(2**self._reads, _LONGEST_PAUSE) if self._reads > 1 else 0
-            if latest.was_compiled:  # every change between lazy and plain logits could compile it again
-                self._pause = math.inf
-        # Under deterministic algorithms, a step must compute alike whether or not the job was resumed.
-        if self._pause and not torch.are_deterministic_algorithms_enabled():
-            self._pause -= 1
-            return False
-        return True
-
-
-def _pass_through(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return proceed(*args, **kwargs)
+            self._back_off.record(has_paid=not latest.was_read)
+            # A compiled function that took the logits would compile again whenever their type changed.
+            self._was_compiled = latest.was_compiled and not torch.are_deterministic_algorithms_enabled()
+        return not self._was_compiled and self._back_off.is_due()
 
 
 class IgnoredLabels(Pass):
@@ -86,7 +80,9 @@ class IgnoredLabels(Pass):
         if self.auto and all(head.out_features < head.in_features for head in heads):
             raise Declined("its vocabulary is too small to gain")
         policy = Policy.of("cross_entropy", self.report, self.device, self.options, self.fault)
-        self._guard = Guard(policy, "chunks of the output layer") if policy.outcome.enabled else None
+        self._guard = (
+            Guard(policy, "chunks of the output layer") if self.options.enabled("cross_entropy") else None
+        )
         if self._guard:
             selftest.expect(["cross_entropy"], policy)
         self._labelled = LabelledRows(self.device)
@@ -98,21 +94,19 @@ class IgnoredLabels(Pass):
         self.edits.on_undo(self._compute_survivors)
         ids = set(map(id, heads))
         for module in target.modules():
-            around: Callable[..., Any]
-            if id(module) in ids:
-                around = functools.partial(self._head, _BackOff())
-            elif not is_scripted(module) and any(id(inner) in ids for inner in module.modules()):
-                around = _pass_through  # it tells `compile` to leave this module eager
-            else:
-                continue
-            if interception.can_intercept(module) and not interception.is_intercepted(module, self.name):
-                interception.intercept(module, "forward", self.name, around, self.edits)
+            if any(id(inner) in ids for inner in module.modules()):
+                # A graph around the output layer would compute all the logits.
+                hints.trains_eagerly.add(module, self.edits)
+        for head in filter(interception.can_intercept, heads):
+            if not interception.is_intercepted(head, self.name):
+                around = functools.partial(self._head, _HeadHistory())
+                interception.intercept(head, "forward", self.name, around, self.edits)
         self.outcome.count_rows(0, 0)
         self.outcome.default_reason = "no loss was computed from the output layer's lazy logits"
         self.outcome.waiting = True
 
     def _head(
-        self, back_off: _BackOff, proceed: Callable[..., Any], head: Any, /, *args: Any, **kwargs: Any
+        self, history: _HeadHistory, proceed: Callable[..., Any], head: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         if len(args) != 1 or kwargs or not self._may_defer(args[0]) or has_backward_hooks(head):
             return proceed(head, *args, **kwargs)
@@ -122,23 +116,23 @@ class IgnoredLabels(Pass):
             return proceed(head, x)
         self._bound_memory()
         is_trained = x.requires_grad or weight.requires_grad or self._has_adapter
-        if not (is_trained and _fit(x, weight, bias) and self._saves_memory(x, weight) and back_off.defers()):
+        if not (is_trained and _fit(x, weight, bias) and self._saves_memory(x, weight) and history.defers()):
             return proceed(head, x)
-        own_gemm = self.report.features["matmul"].enabled
+        own_gemm = self.options.enabled("matmul")
         guard = None if x.is_meta else self._guard
         scorer = Scorer(self.outcome, guard, self._labelled.finder(x), own_gemm, head.training)
-        back_off.latest = family = Family(scorer, self._was_read)
+        history.latest = family = Family(scorer, self._was_read)
         self._families.append(family)
         return lazy.linear(family, x, weight, bias)
 
     def _may_defer(self, x: object) -> bool:
-        if not torch.is_grad_enabled() or self.outcome.withdrawn or compiler.is_running():
+        if not torch.is_grad_enabled() or self.outcome.withdrawn or compiler.in_dynamo():
             return False
         # A recomputation could not tell what its forward pass did, and a CUDA graph's replay runs no Python.
-        if modes.in_backward() or modes.in_checkpoint() or self.device.is_capturing():
+        if is_checkpointed() or self.device.is_capturing():
             return False
         # Meta tensors are there to be watched by a mode, which counts their memory.
-        return isinstance(x, Tensor) and x.dim() > 1 and (x.is_meta or not probe.must_be_stock())
+        return isinstance(x, Tensor) and x.dim() > 1 and (x.is_meta or not needs_original_ops())
 
     def _saves_memory(self, x: Tensor, weight: Tensor) -> bool:
         """Lazy logits hold copies of the layer's input, weight and bias. Those must not outweigh them."""
@@ -171,8 +165,8 @@ class IgnoredLabels(Pass):
     def after_step(self) -> None:
         self._bound_memory()
         self.outcome.waiting = False
-        if self.outcome.calls:
-            self.outcome.backend = self.report.features["cross_entropy"].backend
+        if self.outcome.calls and self._guard:
+            self.outcome.backend = self._guard.backend
 
 
 def _are_meta(x: Tensor, weight: Tensor) -> bool:

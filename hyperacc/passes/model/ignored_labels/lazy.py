@@ -6,6 +6,7 @@ lazy logits again. Anything else computes the values first, and the tensor then 
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from hyperacc.compat.torch.distributed import is_fsdps
 from hyperacc.ops.transformer.linear_cross_entropy.projection import Term
 from hyperacc.passes.model.ignored_labels import recipes
 from hyperacc.passes.model.ignored_labels.recipes import Promise, Recipe, Source
+from hyperacc.runtime import nested
 from hyperacc.runtime.weak import WeakIdSet
 
 aten = torch.ops.aten
@@ -199,10 +201,8 @@ def _run(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
         _thread.function = outer
 
 
-def _lazy_in(value: Any) -> list[LazyLogits]:
-    if isinstance(value, list | tuple | dict):
-        return [t for item in (value.values() if isinstance(value, dict) else value) for t in _lazy_in(item)]
-    return [value] if isinstance(value, LazyLogits) else []
+def _lazy_in(value: object) -> list[LazyLogits]:
+    return [t for t in nested.tensors(value) if isinstance(t, LazyLogits)]
 
 
 def compute_all(value: object) -> None:
@@ -213,11 +213,7 @@ def compute_all(value: object) -> None:
 
 def _replaced(value: Any, attribute: str) -> Any:
     """An operator's arguments, with this attribute in the place of each lazy tensor."""
-    if type(value) is dict:
-        return {name: _replaced(item, attribute) for name, item in value.items()}
-    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
-        return [_replaced(item, attribute) for item in value]
-    return getattr(value, attribute) if isinstance(value, LazyLogits) else value
+    return subclass.tree_map_only(LazyLogits, operator.attrgetter(attribute), value)
 
 
 def _lazily(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyperacc.compat.torch import modes
-from hyperacc.guard import Call, Guard, probe
+from hyperacc.forward_context import is_checkpointed, needs_original_ops
+from hyperacc.guard import Call, Guard
 from hyperacc.hardware.backends import autocast_dtype, backend_for
 from hyperacc.hardware.devices import REFERENCE
 from hyperacc.ops.transformer.cross_entropy import REDUCTIONS, cross_entropy, into_gradient, normalize
@@ -45,7 +45,7 @@ class _RowLosses(Loss[float]):
         settings: dict[str, Any] = {"ignore_index": self.ignore_index, "label_smoothing": smoothing}
         return unless_out_of_range(lambda: cross_entropy(*tensors, reduction="none", **settings))
 
-    def writable(self, *tensors: Tensor) -> tuple[int, ...]:
+    def inputs_to_clone(self, *tensors: Tensor) -> tuple[int, ...]:
         return ()
 
 
@@ -245,7 +245,7 @@ def _can_bypass(lazy: LazyLogits, recipe: Recipe) -> bool:
     if not lazy.numel() or (needs_grad and (not recipe.is_recorded or lazy.family.is_watched)):
         return False
     # A recomputation might find the logits computed, and take another path.
-    return not (modes.in_checkpoint() or modes.in_backward() or (probe.must_be_stock() and not lazy.is_meta))
+    return not (is_checkpointed() or (needs_original_ops() and not lazy.is_meta))
 
 
 def _is_index(index: object, lazy: LazyLogits, shape: torch.Size) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from hyperacc.compat.torch import modes
 from hyperacc.compat.torch.tensors import read_address
+from hyperacc.forward_context import context
 from hyperacc.guard import probe
 from hyperacc.hardware import native
 from hyperacc.ops.layers.matmul import gemm
@@ -106,7 +107,7 @@ class ZeroRows:
             return False
         is_valid = a.shape[1] == len(b) and a.dtype == b.dtype and a.is_floating_point()
         is_large = a.numel() * b.shape[1] >= self._least_multiplies
-        return is_valid and is_large and not (self._outcome.withdrawn or probe.is_running())
+        return is_valid and is_large and not (self._outcome.withdrawn or context.in_probe)
 
     def _count(self) -> None:
         """Each backward pass counts once."""

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import threading
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -12,35 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyperacc.compat.torch import compiler, modes
 from hyperacc.compat.torch.optim import graph_nodes_made
-from hyperacc.compat.torch.tensors import version_counter
-from hyperacc.guard import probe
-from hyperacc.passes.base import Declined, Pass, counted
+from hyperacc.forward_context import context, is_checkpointed, outermost_call
+from hyperacc.guard import inspection
+from hyperacc.passes.base import Declined, counted
 from hyperacc.passes.model import blocks
-from hyperacc.passes.model.recompute import costs, replay
-from hyperacc.passes.model.recompute.arguments import tensors_in
+from hyperacc.passes.model.capture import BlockPass, Call, Cause, Graph, Obstacle, Proceed, Run
+from hyperacc.passes.model.recompute import costs, replay, uncaptured
+from hyperacc.passes.model.recompute.costs import Cost
 from hyperacc.passes.model.recompute.planner import Planner, Round
-from hyperacc.runtime import interception
-
-Call = Callable[..., Any]
+from hyperacc.runtime import nested
+from hyperacc.runtime.backoff import BackOff
 
 _MB = 1 << 20
 #: The share of the free memory that activations may take. The rest is for the allocator's gaps.
 _USABLE = 0.9
-#: A step that needs less than this share of its budget is not followed, until an input grows.
+#: A step that needs less than this share of its budget is followed only now and then, or when an input grows.
 _ROOMY = 0.5
-#: Steps after which it is followed once more, since the job may have taken other memory.
-_LOOK_AGAIN = 64
-
-
-class _Thread(threading.local):
-    #: In a call of the model: the numbers of the graph nodes that each block has made. Otherwise None.
-    block_nodes: list[range] | None = None
-    has_measured = False
-
-
-_thread = _Thread()
+_COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter")
 
 
 class _Backward:
@@ -52,62 +39,61 @@ class _Backward:
         self.has_run = True
 
 
-def _is_out_of_reach() -> bool:
-    """A checkpoint around the block could not be told what was decided within."""
-    if not torch.is_grad_enabled() or compiler.is_running() or probe.is_running():
-        return True
-    return modes.is_transformed() or modes.in_backward() or modes.in_checkpoint()
+def _obstacle(block: nn.Module) -> str | None:
+    """What rules out a second run of the block, whether or not it can be captured."""
+    parts = list(block.modules())
+    if not all(map(inspection.can_probe, parts)):
+        return "it draws from a generator that is not torch's own"
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    # Ranks pick different blocks, so a collective in one would hang.
+    for part in parts:
+        is_collective = isinstance(part, nn.SyncBatchNorm) or blocks.is_wrapper(part)
+        if is_collective or inspection.mentions(part, *_COLLECTIVES):
+            return "it may run a collective"
+    is_split = any(hasattr(parameter, "placements") for parameter in block.parameters())
+    return "its parameters are split across ranks" if is_split else None
 
 
-class Recompute(Pass):
+class Recompute(BlockPass):
+    changes_graph = False
+
     def declines(self, target: nn.Module) -> str | None:
-        if any(map(compiler.is_compiled, target.modules())):
-            return "the model is already compiled"
         if self.auto and self.options["memory_budget_mb"] is None and not self.device.tells_free_memory:
             return f"the free memory of {self.device.kind} is not known; set memory_budget_mb"
-        return None
+        return super().declines(target)
 
     def apply(self, target: nn.Module) -> None:
-        found = [block for block in blocks.blocks_of(target) if interception.can_intercept(block)]
-        found = [block for block in found if not interception.is_intercepted(block, self.name)]
+        found = [block for block in blocks.blocks_of(target) if self.attach(block, self.around_call, True)]
         if not found:
             raise Declined("the model repeats no block")
-        kinds = [blocks.kind_of(block) for block in found]
-        self._planner, self._habits = Planner(kinds), {kind: replay.Habits() for kind in kinds}
-        self._obstacles: dict[Hashable, str | None] = {}
-        self._round: Round | None = None
-        self._backward: Callable[[], _Backward | None] = lambda: None
-        #: The latest block's habits, and a test of whether its input has been written to since.
-        self._latest: tuple[replay.Habits, Callable[[], bool]] | None = None
-        self._is_roomy = self._has_warned = self._has_graph = False
-        self._steps, self._host_budget = 0, 0.0
+        ids = set(map(id, found))
+        for module in target.modules():
+            if not (
+                id(module) in ids or blocks.is_wrapper(module) or ids.isdisjoint(map(id, module.modules()))
+            ):
+                self.attach(module, self._around_parent, is_block=False)
         self._takes_all = not self.auto and self.options["memory_budget_mb"] is None
-        for block, kind in zip(found, kinds, strict=True):
-            interception.intercept(
-                block, "forward", self.name, functools.partial(self._block, kind), self.edits
-            )
-        self._intercept_parents(target, set(map(id, found)))
-        self._look_outside(target, {id(part) for block in found for part in block.modules()})
+        self._planner = Planner([blocks.kind_of(block) for block in found])
+        #: The measured costs, by `costs.similarity`, and the largest input that each kind of block has had.
+        self._costs: dict[Hashable, Cost] = {}
+        self._largest: dict[Hashable, int] = {}
+        #: For each kind of block, what keeps it from being recomputed.
+        self._obstacles: dict[Hashable, str | None] = {}
+        self._replayers: dict[Graph, replay.Replayer] = {}
+        self._round: Round | None = None
+        #: Gives the hook on the round's autograd graph while that lives. None before the round has a graph.
+        self._backward: Callable[[], _Backward | None] | None = None
+        #: In the model's present call: see `costs.around_blocks`.
+        self._block_edges: list[int] = []
+        self._back_off, self._is_resting, self._has_warned = BackOff(), False, False
+        weights = [p for p in target.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
+        self._weight_bytes, self._host_budget = sum(p.numel() * p.element_size() for p in weights), 0.0
         self.outcome.waiting = self.outcome.watching = True
 
-    def _intercept_parents(self, model: nn.Module, found: set[int]) -> None:
-        for module in model.modules():
-            is_parent = id(module) not in found and any(id(inner) in found for inner in module.modules())
-            is_free = not (blocks.is_wrapper(module) or interception.is_intercepted(module, self.name))
-            if is_parent and is_free and interception.can_intercept(module):
-                interception.intercept(module, "forward", self.name, self._parent, self.edits)
-
-    def _look_outside(self, model: nn.Module, inside: set[int]) -> None:
-        weights = [p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
-        self._weight_bytes = sum(p.numel() * p.element_size() for p in weights)
-        tables = {m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)}
-        layers = [m for m in model.modules() if isinstance(m, nn.Linear) and id(m) not in inside]
-        if heads := [m for m in layers if m.out_features in tables and m.in_features]:
-            head = heads[-1]
-            in_chunks = interception.is_intercepted(head, "ignored_labels")
-            self._planner.expect_head(head.in_features, head.out_features, in_chunks)
-
     def _budget(self) -> float:
+        if self._takes_all:
+            return math.inf
         if (given := self.options["memory_budget_mb"]) is not None:
             return given * _MB
         if not self.device.is_host:
@@ -117,89 +103,103 @@ class Recompute(Pass):
         self._host_budget = self._host_budget or _USABLE * self.device.free_bytes() - 3 * self._weight_bytes
         return self._host_budget
 
-    def _parent(self, proceed: Call, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if _thread.block_nodes is not None or _is_out_of_reach():
-            return proceed(model, *args, **kwargs)
-        _thread.block_nodes, _thread.has_measured, first = [], False, graph_nodes_made()
-        try:
-            result = proceed(model, *args, **kwargs)
-            if _thread.has_measured and self._round and self._round.calls:
-                outside = costs.around_blocks(model, result, first, _thread.block_nodes)
-                self._planner.outside = outside / self._round.calls[0][1]
-            return result
-        finally:
-            _thread.block_nodes = None
+    def _around_parent(self, proceed: Proceed, call: Call) -> Any:
+        """Measures what the model keeps outside its blocks, whenever one of those had to be measured."""
+        if self in context.entered or not torch.is_grad_enabled():
+            return proceed(call)
+        measurements, first, self._block_edges = len(self._costs), graph_nodes_made(), []
+        with outermost_call(self):
+            result = proceed(call)
+        if len(self._costs) > measurements and self._round:
+            outside = costs.around_blocks(call.module, result, first, self._block_edges)
+            self._planner.outside = outside / self._round.first_size
+        return result
 
-    def _block(self, kind: Hashable, proceed: Call, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        x = None if _is_out_of_reach() else next(tensors_in((args, kwargs), 3), None)
-        if (
-            x is None
-            or type(x) is not Tensor
-            or x.layout is not torch.strided
-            or x.is_nested
-            or not x.numel()
-        ):
-            return proceed(block, *args, **kwargs)
-        size, habits = x.nbytes, self._habits[kind]
-        if self._is_roomy and self._planner.knows(kind, size):
-            return proceed(block, *args, **kwargs)
-        self._is_roomy = False
-        round_ = self._current_round()
-        self._watch_input(habits, x)
-        first = graph_nodes_made()
-        is_wanted = self._takes_all or self._planner.must_recompute(round_, kind, size)
-        is_recomputed = is_wanted and self._may_recompute(kind, block, x)
-        if is_recomputed:
-            result = replay.checkpointed(proceed, block, x, args, kwargs, habits)
-            self.outcome.calls += 1
-        elif self._planner.knows(kind, size):
-            result = proceed(block, *args, **kwargs)
-        else:
-            call = functools.partial(proceed, block, *args, **kwargs)
-            result, cost = costs.measured(call, block, x, (args, kwargs))
-            self._planner.learn(kind, cost)
-            _thread.has_measured = True
-        self._planner.record(round_, kind, size, is_recomputed)
-        if _thread.block_nodes is not None:
-            _thread.block_nodes.append(range(first, graph_nodes_made()))
+    def around_call(self, proceed: Proceed, call: Call) -> Any:
+        if not torch.is_grad_enabled():
+            return proceed(call)
+        if is_checkpointed():
+            if self._takes_all:
+                self._note(call.label, "the job checkpoints it itself")
+            return proceed(call)
+        inputs, kind = nested.tensors((call.args, call.kwargs)), call.site.kind
+        size = sum([x.numel() for x in inputs])
+        is_known_to_fit = self._is_resting and size <= costs.SIMILAR * self._largest.get(kind, 0)
+        if is_known_to_fit or not size or any(x.is_nested for x in inputs):
+            return proceed(call)
+        self._is_resting, self._largest[kind] = False, max(size, self._largest.get(kind, 0))
+        round_, calls_before, first = self._current_round(size), self.outcome.calls, graph_nodes_made()
+        result, cost = self._run_block(round_, proceed, call, inputs, size)
+        is_recomputed = self.outcome.calls > calls_before
+        round_.calls.append((kind, cost))
+        round_.held += cost.kept_if_recomputed if is_recomputed else cost.kept
+        round_.recomputed += is_recomputed
+        if self in context.entered:
+            self._block_edges += first, graph_nodes_made()
         self._await_backward(result)
         return result
 
-    def _watch_input(self, habits: replay.Habits, x: Tensor) -> None:
-        """A block or its caller may write to the input, which then has to be copied."""
-        if self._latest:
-            earlier, was_written = self._latest
-            earlier.input_is_written = earlier.input_is_written or was_written()
-        reference, version = weakref.ref(x), version_counter(x)
-        self._latest = habits, lambda: (t := reference()) is not None and version_counter(t) != version
+    def _run_block(
+        self, round_: Round, proceed: Proceed, call: Call, inputs: list[Tensor], size: int
+    ) -> tuple[Any, Cost]:
+        if self._takes_all:
+            cost = Cost(size, 0, 0)
+        elif (key := costs.similarity(call, inputs)) in self._costs:
+            cost = self._costs[key].at(size)
+        else:  # nothing is recomputed on a guess, so the first call of this sort runs as it is
+            result, self._costs[key] = costs.measured(proceed, call, inputs)
+            return result, self._costs[key]
+        is_wanted = self._takes_all or self._planner.must_recompute(round_, call.site.kind, cost)
+        if is_wanted and self._may_recompute(call, inputs):
+            call.users.append(self)
+        return proceed(call), cost
 
-    def _may_recompute(self, kind: Hashable, block: nn.Module, x: Tensor) -> bool:
-        if kind not in self._obstacles:
-            self._obstacles[kind] = replay.obstacle(block)
-        obstacle = self._obstacles[kind] or ("has a hook within" if replay.has_foreign_hooks(block) else None)
-        if block.training and vars(block).get("gradient_checkpointing"):
-            obstacle = "has a checkpoint of its own"
-        if obstacle:
-            self.outcome.note(f"{type(block).__name__} is not recomputed, because it {obstacle}")
-        return not obstacle and (x.requires_grad or any(p.requires_grad for p in block.parameters()))
+    def _may_recompute(self, call: Call, inputs: list[Tensor]) -> bool:
+        if call.key not in self._obstacles:
+            self._obstacles[call.key] = _obstacle(call.module)
+        if reason := self._obstacles[call.key]:
+            self._note(call.label, reason)
+        return not reason and any(t.requires_grad for t in (*inputs, *call.module.parameters()))
+
+    def around_graph(self, run: Run, graph: Graph, /, *inputs: Any) -> Any:
+        capture = context.capture
+        if graph not in self._replayers:
+            try:
+                self._replayers[graph] = replay.Replayer(graph, inputs)
+            except replay.NotRepeatable as reason:
+                self._obstacles[capture.method.key] = str(reason)
+                self._note(capture.method.label, str(reason))
+                return run(*inputs)
+        self.outcome.calls += 1
+        return self._replayers[graph].run(run, inputs, capture.arguments)
+
+    def around_uncaptured(self, proceed: Proceed, obstacle: Obstacle, call: Call) -> Any:
+        # A hook would run twice, and a block that keeps recompiling reads Python state that changes.
+        if self.auto or obstacle.cause is not Cause.GRAPH_BREAK:
+            self._note(call.label, obstacle.reason)
+            return proceed(call)
+        self.outcome.note(f"{call.label} gets torch's own checkpoint, because {obstacle.reason}")
+        self.outcome.calls += 1
+        return uncaptured.checkpointed(proceed, call)
+
+    def _note(self, label: str, reason: str) -> None:
+        self.outcome.note(f"{label} is not recomputed, because {reason}")
 
     def _await_backward(self, result: object) -> None:
-        if self._backward() is None:
-            node = next((y.grad_fn for y in tensors_in(result, 2) if y.grad_fn is not None), None)
+        if self._backward is None:
+            node = next((y.grad_fn for y in nested.tensors(result) if y.grad_fn is not None), None)
             if node is not None:
                 node.register_prehook(hook := _Backward())
                 self._backward = weakref.ref(hook)
-                self._has_graph = True
 
-    def _current_round(self) -> Round:
-        if self._round and self._has_graph and ((hook := self._backward()) is None or hook.has_run):
+    def _current_round(self, size: int) -> Round:
+        if self._backward and ((hook := self._backward()) is None or hook.has_run):
             self._close_round()
-        if self._round is None:
-            self._round, self._has_graph = Round(math.inf if self._takes_all else self._budget()), False
+        self._round = self._round or Round(self._budget(), size)
         return self._round
 
     def _close_round(self) -> None:
-        round_, self._round, self._backward = self._round, None, lambda: None
+        round_, self._round, self._backward = self._round, None, None
         if not (round_ and round_.calls):
             return
         outcome, (demand, least) = self.outcome, self._planner.close(round_)
@@ -209,7 +209,7 @@ class Recompute(Pass):
         if self._takes_all:
             return
         outcome.details |= {"activations_mb": demand / _MB, "budget_mb": round_.budget / _MB}
-        self._is_roomy = demand < _ROOMY * round_.budget
+        self._back_off.record(has_paid=demand >= _ROOMY * round_.budget)
         if not outcome.calls and demand <= round_.budget:
             outcome.default_reason = "the step fits"
         if least > round_.budget and not self._has_warned:
@@ -222,10 +222,8 @@ class Recompute(Pass):
 
     def after_step(self) -> None:
         self.outcome.waiting = False
-        self._steps += 1
         self._close_round()
-        if self._steps == 1 or self._steps % _LOOK_AGAIN == 0:  # the optimizer makes its state in the first
-            self._is_roomy = False
+        self._is_resting = not self._back_off.is_due()
 
 
 PASS = Recompute

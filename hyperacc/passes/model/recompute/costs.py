@@ -1,9 +1,11 @@
-"""How much memory a call keeps until backward."""
+"""Measures how much memory a call keeps until backward, by reading what autograd has saved for it."""
 
 from __future__ import annotations
 
+import bisect
 import itertools
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,24 +13,35 @@ from torch import Tensor, nn
 
 from hyperacc.compat.torch.optim import graph_nodes_made
 from hyperacc.compat.torch.saved import saved_tensors
-from hyperacc.passes.model.recompute.arguments import tensors_in
+from hyperacc.hardware.backends import autocast_dtype
+from hyperacc.passes.model.capture import Call
+from hyperacc.runtime import nested
+
+#: One measurement serves for inputs whose lengths differ by less than this factor.
+SIMILAR = 1.2
 
 
 class Cost(NamedTuple):
-    """In bytes, for a block's input of `size` bytes."""
+    """In bytes, for a call whose tensor arguments have `size` values."""
 
     size: int
-    #: What it keeps when it runs as it is, and when it is recomputed.
     kept: float
-    dropped: float
+    kept_if_recomputed: float
     #: The part of `kept` that does not grow with the input: autocast's copies of the weights.
     fixed: float = 0
 
-    def at(self, size: float) -> Cost:
+    def at(self, size: int) -> Cost:
         scale = size / self.size
         return Cost(
-            int(size), self.fixed + (self.kept - self.fixed) * scale, self.dropped * scale, self.fixed
+            size, self.fixed + (self.kept - self.fixed) * scale, self.kept_if_recomputed * scale, self.fixed
         )
+
+
+def similarity(call: Call, inputs: list[Tensor]) -> Hashable:
+    """Equal for calls that one measurement serves."""
+    lengths = [round(math.log(length or 1, SIMILAR)) for x in inputs for length in x.shape]
+    trained = [t.requires_grad for t in call.module.parameters()]
+    return call.site.kind, call.module.training, autocast_dtype(inputs[0]), *lengths, *trained
 
 
 def _is_plain(t: Tensor) -> bool:
@@ -43,23 +56,31 @@ def _state_of(module: nn.Module) -> Iterable[Tensor]:
     return itertools.chain(module.parameters(), module.buffers())
 
 
-def measured(call: Callable[[], Any], block: nn.Module, x: Tensor, arguments: object) -> tuple[Any, Cost]:
-    """The call's result and its cost. Arguments other than x, such as a mask, serve all the blocks."""
-    given, first = _storages(tensors_in(arguments)), graph_nodes_made()
-    result = call()
-    cached = _storages(tensors_in(arguments)).keys() - given.keys()
+def measured(proceed: Callable[[Call], Any], call: Call, inputs: list[Tensor]) -> tuple[Any, Cost]:
+    """The call's result and its cost."""
+    # The hidden state counts for this block. The other arguments, such as a mask, serve all the blocks.
+    x = max(inputs, key=lambda t: (t.requires_grad, t.is_floating_point(), t.numel()))
+    arguments, block = (call.args, call.kwargs), call.module
+    given, first = _storages(nested.tensors(arguments, enters_objects=True)), graph_nodes_made()
+    result = proceed(call)
+    # What the block has put into an argument, such as a cache of keys, stays whether or not it is recomputed.
+    cached = _storages(nested.tensors(arguments, enters_objects=True)).keys() - given.keys()
     shared = (given.keys() | _storages(_state_of(block)).keys()) - _storages([x]).keys()
-    saved = _storages(saved_tensors(tensors_in(result), first, lambda _: True))
+    saved = _storages(saved_tensors(nested.tensors(result, enters_objects=True), first, lambda _: True))
     own = (saved.keys() | cached) - shared
     shapes = {shape for p in block.parameters() if p.dim() > 1 for shape in (p.shape, p.shape[::-1])}
     casts = [s for s in own & saved.keys() if saved[s].shape in shapes and saved[s].itemsize == 2]
     kept, held, fixed = (sum(storage.nbytes() for storage in some) for some in (own, cached, casts))
-    return result, Cost(x.nbytes, kept, x.nbytes + held, fixed)
+    return result, Cost(sum(map(Tensor.numel, inputs)), kept, x.numel() * x.itemsize + held, fixed)
 
 
-def around_blocks(model: nn.Module, result: object, first: int, block_nodes: list[range]) -> int:
-    """What a model's call keeps outside its blocks. A loss on its results will keep about as much again."""
-    outputs = [y for y in tensors_in(result, 3) if y.requires_grad]
-    saved = saved_tensors(outputs, first, lambda number: not any(number in nodes for nodes in block_nodes))
+def around_blocks(model: nn.Module, result: object, first: int, block_edges: list[int]) -> int:
+    """What a model's call keeps outside its blocks. A loss on its results will keep about as much again.
+
+    Autograd numbers its nodes in order, and `block_edges` has the number at each block's start and end.
+    """
+    outputs = [y for y in nested.tensors(result, enters_objects=True) if y.requires_grad]
+    saved = saved_tensors(outputs, first, lambda number: bisect.bisect(block_edges, number) % 2 == 0)
     own = _storages(saved).keys() - _storages(_state_of(model)).keys()
-    return sum(storage.nbytes() for storage in own) + 2 * sum(y.nbytes for y in outputs if _is_plain(y))
+    returned = [y for y in nested.tensors(result) if y.requires_grad and _is_plain(y)]
+    return sum(storage.nbytes() for storage in own) + 2 * sum(y.nbytes for y in returned)

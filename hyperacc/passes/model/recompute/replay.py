@@ -1,138 +1,135 @@
-"""Checkpoints one call of a block, so that its recomputation sees what forward saw and changes nothing."""
+"""Runs a captured graph so that backward gets its activations from a second run of the same graph.
+
+torch's checkpoint drops the activations and asks for them again. The second run reads the inputs, weights,
+random numbers and settings of the first. It writes only to copies, and none of the user's Python is in it.
+"""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import weakref
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from hyperacc.compat import transformers
-from hyperacc.compat.torch.modules import buffers_of, forward_hooks, has_hooks_within
-from hyperacc.compat.torch.tensors import version_counter
-from hyperacc.guard import inspection
-from hyperacc.passes.model import blocks
-from hyperacc.passes.model.recompute.arguments import copied
+from hyperacc.compat.torch.tensors import put_off_copy, version_counter
+from hyperacc.errors import summary
+from hyperacc.passes.model.capture import Graph, Run
+from hyperacc.passes.model.capture.graph import Effects, all_nodes, name_of, value_of
+from hyperacc.passes.model.capture.replay import Surroundings
+from hyperacc.runtime.weak import WeakIdDict
 
-#: Buffers up to this size are always copied. A larger one is, if the block was seen to change it.
+#: A weight or buffer up to this size is copied at each call. Larger ones would take the memory that is short.
 _SMALL_BYTES = 1 << 16
-_COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter")
+#: Where the functions live that a graph may call. `torch.compiler.allow_in_graph` lets in any others.
+_LIBRARIES = ("torch", "_operator", "math", "builtins", "einops", "hyperacc")
+
+#: For each large argument, such as a mask: its version, and the copy that the blocks share.
+_copies: WeakIdDict[Tensor, tuple[int, weakref.ref[Tensor]]] = WeakIdDict()
 
 
-@dataclass
-class Habits:
-    """What blocks of one kind, and their callers, were seen to write to."""
-
-    #: None until a call has shown it.
-    input_is_written: bool | None = None
-    changed_buffers: set[tuple[int, str]] | None = None
+class NotRepeatable(Exception):
+    """Its message follows the word "because"."""
 
 
-def obstacle(block: nn.Module) -> str | None:
-    """Why a second run of the block might not repeat the first. Ranks decide alone, so none may talk."""
-    parts, has_peers = (
-        list(block.modules()),
-        torch.distributed.is_available() and torch.distributed.is_initialized(),
-    )
-    if not all(map(inspection.can_probe, parts)):
-        return "draws from a generator that is not torch's own"
-    for part in parts if has_peers else ():
-        if (
-            isinstance(part, nn.SyncBatchNorm)
-            or blocks.is_wrapper(part)
-            or inspection.mentions(part, *_COLLECTIVES)
-        ):
-            return "may run a collective"
-    if any(hasattr(parameter, "placements") for parameter in block.parameters()):
-        return "has parameters that are split across ranks"
-    return None
+class Replayer:
+    """For one graph. Raises `NotRepeatable` unless a second run is known to only repeat the first."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
+        calls = [node for node in all_nodes(graph.module) if node.op.startswith("call_")]
+        for node in calls:
+            home = "torch" if node.op == "call_method" else getattr(node.target, "__module__", None) or ""
+            is_opaque = "higher_order" in home and name_of(node) != "autograd_function_apply"
+            if is_opaque or home.partition(".")[0] not in _LIBRARIES:
+                raise NotRepeatable(f"the effects of {name_of(node)} are not known")
+        try:
+            self._effects = Effects(graph.module.forward, inputs)
+        except Exception as error:  # such as `torch.func.grad`, which refuses to run under a checkpoint
+            raise NotRepeatable(f"its graph cannot run twice ({summary(error)})") from None
+        if self._effects.has_collective:
+            raise NotRepeatable("it runs a collective")
+        # The second run may stop once it has made the last activation. But a graph has no `finally`, so
+        # what a node without a value has begun, such as autocast, would then never be ended.
+        self._may_stop_early = all(value_of(node) is not None for node in calls)
+
+    def run(self, run: Run, inputs: Sequence[Any], arguments: Collection[int]) -> Any:
+        """`arguments` has the ids of the tensors that the block was called with."""
+        written, surroundings = self._effects.written, Surroundings(inputs)
+        states = surroundings.random_states() if self._effects.is_random else []
+        kept = [_Kept(x, i in written, id(x) in arguments) for i, x in enumerate(inputs)]
+        # The checkpoint holds `forward` until backward, and must not hold the real inputs through it.
+        first = [inputs]
+
+        def forward(_: Tensor) -> Any:
+            if first:
+                return run(*first.pop())
+            with surroundings.restored(states):
+                return run(*[x.for_replay() for x in kept])
+
+        with set_checkpoint_early_stop(self._may_stop_early):
+            outputs = checkpoint(forward, torch.empty(0), use_reentrant=False, preserve_rng_state=False)
+        for x in kept:
+            x.protect()
+        return outputs
 
 
-def has_foreign_hooks(block: nn.Module) -> bool:
-    """They would run twice."""
-    if not has_hooks_within(block):
-        return False
-    hooks = [hook for part in block.modules() if part is not block for hook in forward_hooks(part)]
-    return not hooks or any(getattr(hook, "__module__", None) != transformers.OUTPUT_HOOKS for hook in hooks)
+class _Kept:
+    """One input of a graph, with the value that it has as the forward pass begins."""
+
+    def __init__(self, x: Any, is_written: bool, is_argument: bool) -> None:
+        self._value, self._is_written = x, is_written
+        self._requires_grad = isinstance(x, Tensor) and x.requires_grad
+        #: For a tensor that is not copied: its version, by which a later write shows.
+        self._version: int | None = None
+        if not isinstance(x, Tensor):
+            return
+        if _is_plain(x) and (is_written or x.nbytes <= _SMALL_BYTES):
+            self._value = _copy(x.detach())
+        elif _is_plain(x) and is_argument:
+            self._value = _shared_copy(x)
+        else:
+            self._value, self._version = x.detach() if _is_plain(x) else x, version_counter(x)
+
+    def protect(self) -> None:
+        """Has a large weight copied if anything writes to it before backward, where torch can do that.
+
+        FSDP frees and refills its weights' memory in between, and a copy would keep them whole.
+        """
+        has_peers = torch.distributed.is_available() and torch.distributed.is_initialized()
+        may_copy = self._version is not None and _is_plain(self._value) and not has_peers
+        if may_copy and (copy := put_off_copy(self._value)) is not None:
+            self._value, self._version = copy, None
+
+    def for_replay(self) -> Any:
+        x = self._value
+        if self._version is not None and version_counter(x) != self._version:
+            raise RuntimeError(
+                f"recompute: a weight of shape {list(x.shape)} was modified in place between a block's "
+                "forward and backward passes. Modify it after backward, or set recompute=False."
+            )
+        if not (isinstance(x, Tensor) and _is_plain(x)):
+            return x
+        x = x.detach().requires_grad_(self._requires_grad)
+        return _copy(x) if self._is_written else x
 
 
-def _fresh(value: Any) -> Any:
-    return value.copy() if type(value) in (list, dict, set) else value
+def _is_plain(x: Tensor) -> bool:
+    return type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided and not x.is_nested
 
 
-class _State:
-    """The attributes and buffers of a block's modules, from before its call."""
-
-    def __init__(self, block: nn.Module, habits: Habits) -> None:
-        self._modules = list(block.modules())
-        self._attributes = [
-            {k: v if k[0] == "_" else _fresh(v) for k, v in vars(m).items()} for m in self._modules
-        ]
-        self._buffers = [dict(buffers_of(module)) for module in self._modules]
-        self._copies: dict[tuple[int, str], Tensor] = {}
-        for index, tables in enumerate(zip(self._attributes, self._buffers, strict=True)):
-            for name, t in (item for table in tables for item in table.items()):
-                may_change = habits.changed_buffers is None or (index, name) in habits.changed_buffers
-                if type(t) is Tensor and not t.requires_grad and (may_change or t.nbytes <= _SMALL_BYTES):
-                    self._copies[index, name] = t.clone()
-
-    def changed_buffers(self) -> set[tuple[int, str]]:
-        large = {key: before for key, before in self._copies.items() if before.nbytes > _SMALL_BYTES}
-        now = {(i, name): (self._attributes[i] | self._buffers[i])[name] for i, name in large}
-        same = [key for key, before in large.items() if torch.equal(before, now[key])]
-        for key in same:
-            del self._copies[key], large[key]
-        return set(large)
-
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for index, module in enumerate(self._modules):
-                tables = (vars(module), self._attributes[index]), (buffers_of(module), self._buffers[index])
-                for table, before in tables:
-                    stack.callback(_assign, table, dict(table))
-                    _assign(table, {name: self._value(index, name, value) for name, value in before.items()})
-            yield
-
-    def _value(self, index: int, name: str, value: Any) -> Any:
-        if (index, name) in self._copies:
-            return self._copies[index, name].clone()
-        return value if name[0] == "_" else _fresh(value)
+def _copy(x: Tensor) -> Tensor:
+    """Unlike `clone`, it keeps any strides, which a compiled graph relies on."""
+    if x.is_contiguous() or not x.numel():
+        return x.clone()
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.as_strided((extent,), (1,)).clone().as_strided(x.shape, x.stride())
 
 
-def _assign(table: dict[str, Any], contents: dict[str, Any]) -> None:
-    for name in table.keys() - contents.keys():
-        del table[name]
-    table.update(contents)
-
-
-def checkpointed(
-    forward: Callable[..., Any], block: nn.Module, x: Tensor, args: Any, kwargs: Any, habits: Habits
-) -> Any:
-    """`forward(block, *args, **kwargs)`, keeping only the arguments. `x` is the first tensor among them."""
-    is_copied = habits.input_is_written is not False
-    kept = x.clone() if is_copied else x
-    version, state = version_counter(kept), _State(block, habits)
-    snapshot = copied((args, kwargs), {id(x): kept})
-    # The real arguments may come to hold the results, so the recomputation must not keep them.
-    first = [(args, kwargs)]
-
-    def run(_: Tensor) -> Any:
-        if first:
-            args, kwargs = first.pop()
-            return forward(block, *args, **kwargs)
-        if version_counter(kept) != version:
-            raise RuntimeError(f"recompute: the input of {type(block).__name__} was modified in place")
-        args, kwargs = copied(snapshot, {id(kept): kept.clone() if is_copied else kept})
-        with state.restored():
-            return forward(block, *args, **kwargs)
-
-    # torch learns from its tensor which device's generator to rewind.
-    result = checkpoint(run, x.detach().new_empty(0), use_reentrant=False)
-    if habits.changed_buffers is None:
-        habits.changed_buffers = state.changed_buffers()
-    return result
+def _shared_copy(x: Tensor) -> Tensor:
+    version, reference = _copies.get(x, (None, lambda: None))
+    if (copy := reference()) is None or version != version_counter(x):
+        copy = _copy(x.detach())
+        _copies[x] = version_counter(x), weakref.ref(copy)
+    return copy

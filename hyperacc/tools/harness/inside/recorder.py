@@ -72,9 +72,9 @@ def _random_fingerprint(device: devices.Device) -> int:
 
 
 def _guard_is_probing() -> bool:
-    from hyperacc.guard import probe
+    from hyperacc.forward_context import context
 
-    return probe.is_running()
+    return context.in_probe
 
 
 class Recorder:

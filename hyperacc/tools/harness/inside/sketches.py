@@ -9,7 +9,7 @@ import zlib
 import torch
 from torch import Tensor
 
-from hyperacc.runtime import batches
+from hyperacc.runtime import nested
 
 _BUCKETS = 32
 _CHUNK = 1 << 19
@@ -57,7 +57,7 @@ def sketch(tensor: Tensor) -> list[float]:
 def checksum(batch: object, whole: bool) -> int:
     """Of its tensors, arrays, numbers and text, in their order. Unless `whole`, of evenly spread values."""
     value = 0
-    for field in batches.fields(batch):
+    for field in nested.leaves(batch):
         for item in field if isinstance(field, list | tuple) else [field]:
             value = zlib.crc32(_bytes_of(item, whole), value)
     return value

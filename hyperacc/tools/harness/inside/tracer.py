@@ -15,9 +15,10 @@ from torch.utils.data import get_worker_info
 
 from hyperacc.compat.torch import module_calls
 from hyperacc.compat.torch.dataloader import loader_waits
+from hyperacc.forward_context import context, outermost_call
 from hyperacc.guard import probe
 from hyperacc.passes.model.blocks import is_wrapper, unwrapped
-from hyperacc.runtime import batches, ranks
+from hyperacc.runtime import nested, ranks
 from hyperacc.runtime.edits import Edits
 from hyperacc.tools.harness.inside import patches, sketches
 from hyperacc.tools.harness.protocol import (
@@ -61,8 +62,6 @@ class Tracer:
         self._models: dict[str, nn.Module] = {}
         self._known: set[int] = set()
         self._first: dict[str, list[float]] = {}
-        #: In a model or a loader, whose own calls of modules are not the job's.
-        self._inside = False
         self._wants_inputs = True
         self._watching = Edits()
         module_calls.intercept(self._watching, self._module_called)
@@ -82,14 +81,14 @@ class Tracer:
         self._channel.resumed += time.perf_counter() - started
 
     def _nested(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        self._inside = True
-        try:
+        """Calls a model or a loader, whose own calls of modules are not the job's."""
+        with outermost_call(self):
             return call(*args, **kwargs)
-        finally:
-            self._inside = False
 
     def _stands_back(self) -> bool:
-        return torch.compiler.is_compiling() or self._inside or probe.is_running() or bool(get_worker_info())
+        if torch.compiler.is_compiling():
+            return True
+        return self in context.entered or context.in_probe or bool(get_worker_info())
 
     def _next_batch(self, fetch: Call, iterator: object, /) -> Any:
         if self._stands_back():
@@ -109,7 +108,7 @@ class Tracer:
             if self._wants_inputs:
                 self._wants_inputs = False
                 inputs = self._state.setdefault(INPUTS, {})
-                for field in batches.fields((args, kwargs)):
+                for field in nested.leaves((args, kwargs)):
                     if isinstance(field, Tensor) and sketches.has_values(field) and not field.requires_grad:
                         inputs[f"tensor {len(inputs) + 1}"] = sketches.sketch(field), 0.0
         return self._nested(call, module, *args, **kwargs)

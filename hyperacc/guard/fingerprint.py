@@ -1,6 +1,6 @@
-"""Keeps a replacement only while its original is what it was proved to be.
+"""Keeps a replacement only while its original is what it was when the two were compared.
 
-A proof rests on premises, all that the code can read: its attributes, children, globals and closures.
+A fingerprint covers all that the original's code can read: its attributes, children, globals and closures.
 Where some of that cannot be followed from call to call, there is no replacement.
 """
 
@@ -21,7 +21,8 @@ from torch import Tensor, nn
 from hyperacc.compat.torch.functions import home
 from hyperacc.compat.torch.modules import buffers_of, children_of, has_hooks, parameters_of
 from hyperacc.compat.torch.tensors import version_counter
-from hyperacc.guard import effects, probe
+from hyperacc.forward_context import needs_original_ops
+from hyperacc.guard import effects
 from hyperacc.guard.policy import Policy
 from hyperacc.runtime.interception import Around
 
@@ -304,23 +305,23 @@ def _is_own_function(value: Any) -> bool:
     return not _is_library(value.__globals__.get("__name__"))
 
 
-class Premises:
+class Fingerprint:
     """Everything that the code of a module or function could read when this was made."""
 
     def __init__(self, root: object) -> None:
         self._reach = Reach(root)
-        self.fingerprints = self._fingerprints(root)
+        self.values = self._values(root)
         values = self._reach.values(root)
-        # `hold` must notice every change. A value that outgrows this changes its fingerprint as it does.
+        # `matches` must notice every change. A value that outgrows this changes its fingerprint as it does.
         is_followed = len(values) < _MOST_VALUES and all(map(_is_followed, values))
         codes = [value.__code__ for value in values if _is_own_function(value)]
         #: Code that changes state cannot be probed, and a replacement would leave that change out.
-        self.are_complete = is_followed and not effects.may_change_python_state(codes, values)
+        self.is_complete = is_followed and not effects.may_change_python_state(codes, values)
 
-    def hold(self, root: object) -> bool:
-        return self._fingerprints(root) == self.fingerprints
+    def matches(self, root: object) -> bool:
+        return self._values(root) == self.values
 
-    def _fingerprints(self, root: Any) -> list[Any]:
+    def _values(self, root: Any) -> list[Any]:
         values = self._reach.values(root)
         return [
             v if type(v) is str or (k := _kind(type(v))) in _KEPT_WHOLE else _fingerprint(v, k, root)
@@ -333,40 +334,41 @@ UNFOLLOWED = "it changes state, or reads more than can be followed"
 _MOST_STATES = 8
 
 
-class Proof:
+class StateCheck:
     """Stands before one module's `forward`. `examine` gives an interceptor for the module as it is now."""
 
     def __init__(
         self,
-        premises: Premises,
+        fingerprint: Fingerprint,
         around: Around,
         examine: Callable[[nn.Module], Around | None],
         policy: Policy,
     ) -> None:
         self._examine, self._policy = examine, policy
         #: The state that held last comes first.
-        self._states: list[tuple[Premises, Around | None]] = [(premises, around)]
+        self._states: list[tuple[Fingerprint, Around | None]] = [(fingerprint, around)]
 
     def __call__(
         self, proceed: Callable[..., object], module: nn.Module, /, *args: Any, **kwargs: Any
     ) -> object:
-        around = None if probe.must_be_stock() else self._interceptor(module)
+        around = None if needs_original_ops() else self.interceptor(module)
         return (
             proceed(module, *args, **kwargs) if around is None else around(proceed, module, *args, **kwargs)
         )
 
-    def _interceptor(self, module: nn.Module) -> Around | None:
+    def interceptor(self, module: nn.Module) -> Around | None:
+        """The one for the module as it is now, or None if it must run as it is."""
         states = self._states
-        for index, (premises, around) in enumerate(states):
-            if premises.hold(module):
+        for index, (fingerprint, around) in enumerate(states):
+            if fingerprint.matches(module):
                 if index:
                     self._states = [states[index], *states[:index], *states[index + 1 :]]
                 return around
         around = None
         if len(states) < _MOST_STATES:
-            premises = Premises(module)
-            around = self._examine(module) if premises.are_complete else None
-            self._states = [(premises, around), *states]
+            fingerprint = Fingerprint(module)
+            around = self._examine(module) if fingerprint.is_complete else None
+            self._states = [(fingerprint, around), *states]
         if around is None:
             self._policy.outcome.waiting = False
             self._policy.outcome.note(
@@ -375,23 +377,21 @@ class Proof:
         return around
 
 
-class FunctionProof:
-    """A function is proved at its first call. It runs as it is whenever it would read anything else."""
+class FunctionStateCheck:
+    """The fingerprint is taken at a function's first call. Whenever it differs, the original runs."""
 
     def __init__(self, label: str, policy: Policy) -> None:
         self._label, self._policy = label, policy
-        self._premises: Premises | None = None
+        self._fingerprint: Fingerprint | None = None
 
     def holds(self, function: Callable[..., object]) -> bool:
-        if probe.must_be_stock():
-            return False
-        if self._premises is None:
-            self._premises = Premises(function)
-        if not self._premises.are_complete:
+        if self._fingerprint is None:
+            self._fingerprint = Fingerprint(function)
+        if not self._fingerprint.is_complete:
             self._policy.outcome.waiting = False
             self._policy.outcome.note(f"{self._label} runs as it is, because {UNFOLLOWED}")
             return False
-        if not self._premises.hold(function):
+        if not self._fingerprint.matches(function):
             self._policy.outcome.note(f"{self._label} was changed, so it runs as it is")
             return False
         return True

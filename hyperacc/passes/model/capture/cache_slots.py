@@ -26,15 +26,20 @@ def slot_of(block: nn.Module) -> int | None:
     return slots.pop() if len(slots) == 1 else None
 
 
-def find(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _find(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     cls = dynamic_cache()
     return next((value for value in (*args, *kwargs.values()) if type(value) is cls), None)
 
 
-def is_empty(cache: Any, slot: int) -> bool:
+def _is_empty(cache: Any, slot: int) -> bool:
     if slot >= len(cache.layers):
         return True
     return type(cache.layers[slot]).__name__ in _PLAIN_LAYERS and not cache.layers[slot].get_seq_length()
+
+
+def is_filled(slot: int | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """True if the call has a cache that already holds keys for this block."""
+    return slot is not None and (cache := _find(args, kwargs)) is not None and not _is_empty(cache, slot)
 
 
 @functools.cache
@@ -75,8 +80,8 @@ class StandIns:
         self._is_refuted = False
 
     def call(self, function: Callable[..., Any], slot: int | None, args: Any, kwargs: dict[str, Any]) -> Any:
-        cache = None if slot is None or self._is_refuted else find(args, kwargs)
-        if slot is None or cache is None or not is_empty(cache, slot):
+        cache = None if slot is None or self._is_refuted else _find(args, kwargs)
+        if slot is None or cache is None or not _is_empty(cache, slot):
             return function(*args, **kwargs)
         stand_in = _stand_in_class(cache.__class__)(cache, slot, len(self._witnesses) >= _WITNESSES)
         result = function(

@@ -1,0 +1,153 @@
+"""One method of equal modules under Dynamo: its entry point, Dynamo's backend for it, and its graphs."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import enum
+import functools
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from hyperacc import compat
+from hyperacc.compat.torch import compiler, module_calls
+from hyperacc.forward_context import context, updated
+from hyperacc.passes.model.capture import cache_slots, fusion, graph
+from hyperacc.passes.model.capture.graph import Graph, Run
+from hyperacc.runtime import interception, nested
+
+
+class Cause(enum.Enum):
+    #: A hook, which may be removed again.
+    HOOK = enum.auto()
+    #: Code that Dynamo cannot put into one graph.
+    GRAPH_BREAK = enum.auto()
+    #: Graphs that cannot be used: they keep changing, or would not compute as stock does.
+    UNFIT = enum.auto()
+
+
+class Obstacle(NamedTuple):
+    """Why a call has no graph. The reason follows the word "because"."""
+
+    cause: Cause
+    reason: str
+
+
+_NO_GRAPH = Obstacle(Cause.GRAPH_BREAK, "torch captured no graph in it")
+
+
+class NotCaptured(Exception):
+    """Raised before any of the call has run."""
+
+    def __init__(self, obstacle: Obstacle) -> None:
+        self.obstacle = obstacle
+
+
+@dataclass(slots=True)
+class Capture:
+    """The forward context's record of the captured call that is running."""
+
+    method: CapturedMethod
+    #: The ids of the module, and of the tensors that it was called with.
+    module: int
+    arguments: Collection[int]
+    #: The `BlockPass`es that surround the runs of its graph.
+    users: Sequence[Any]
+    has_run_graph: bool = False
+
+
+def _entry(function: Callable[..., Any], label: str, is_whole: bool) -> Callable[..., Any]:
+    """The function for Dynamo, which keeps graphs on the code object. So each method gets its own."""
+
+    def entry(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_whole and not torch.compiler.is_compiling():
+            raise NotCaptured(_NO_GRAPH)
+        return function(module, *args, **kwargs)
+
+    return interception.own_code(entry, label)
+
+
+class CapturedMethod:
+    def __init__(
+        self, function: Callable[..., Any], label: str, key: Hashable, passes: Sequence[Any], options: Any
+    ) -> None:
+        self.label, self.key, self._passes = label, key, passes
+        #: Without this, Dynamo may cut the method into several graphs, with Python between them.
+        self._is_whole: bool = options["fullgraph"]
+        self.marks_fusions = self._is_whole and not any(work.generates_kernels for work in passes)
+        #: Once it is set, no later call is captured.
+        self.obstacle: Obstacle | None = None
+        #: How often each function has been traced again for each module.
+        self._recompiles: collections.Counter[Hashable] = collections.Counter()
+        #: Its graphs with static shapes, by their fingerprints.
+        self._graphs: dict[Hashable, Graph] = {}
+        self._stand_ins = cache_slots.StandIns()
+        if reason := compat.missing("capture"):
+            self.obstacle = Obstacle(Cause.GRAPH_BREAK, reason)
+            return
+        self._limit = compiler.recompile_limit()
+        self._compiled = torch.compile(_entry(function, label, self._is_whole), backend=self, **options)
+
+    def run(self, module: nn.Module, args: Any, kwargs: Any, slot: int | None, users: Sequence[Any]) -> Any:
+        capture = Capture(self, id(module), set(map(id, nested.tensors((args, kwargs)))), users)
+        on_errors = contextlib.nullcontext() if self._is_whole else compiler.eager_on_errors
+        try:
+            with updated(capture=capture), compiler.while_tracing, on_errors:
+                result = module_calls.unpatched(
+                    self._stand_ins.call, self._compiled, slot, (module, *args), kwargs
+                )
+        except Exception as error:
+            if capture.has_run_graph or not (self._is_whole and compiler.is_tracing_error(error)):
+                raise
+            found = Obstacle(Cause.GRAPH_BREAK, f"it is not one graph ({compiler.failure(error)})")
+            raise NotCaptured(self.obstacle or found) from None
+        if not capture.has_run_graph:
+            self.obstacle = self.obstacle or _NO_GRAPH
+        return result
+
+    def __call__(self, traced: GraphModule, inputs: list[Any]) -> Run:
+        """The backend: Dynamo calls it with each graph that it has captured, and runs the result."""
+        if graph.has_checkpoint(traced):
+            # A captured checkpoint updates buffers once where stock does twice, and without a compiler
+            # behind it, it draws other dropout masks in backward.
+            self.obstacle = Obstacle(Cause.UNFIT, "it has an activation checkpoint inside")
+            raise compiler.skip_frame_error()("hyperacc leaves this function eager")
+        self._count_recompile()
+        for work in self._passes:
+            work.transform(traced)
+        # Dynamo traces equal blocks apart if it has guarded on something that the graph does not show.
+        fingerprint = graph.fingerprint(traced, inputs)
+        found = self._graphs.get(fingerprint) or self._finished(traced, inputs)
+        if fingerprint is not None:
+            self._graphs[fingerprint] = found
+        return functools.partial(_run_graph, found)
+
+    def _finished(self, traced: GraphModule, inputs: list[Any]) -> Graph:
+        fusion.insert_fused_operators(traced)
+        compiler.generate_code(traced)
+        compiled = (work.compile(traced, inputs) for work in self._passes if not self.obstacle)
+        run = next(filter(None, compiled), None)
+        return Graph(traced, run or traced.forward, is_compiled=run is not None)
+
+    def _count_recompile(self) -> None:
+        """torch's own limit would count all the blocks together, although each may need its own graph."""
+        if recompile := compiler.recompile_cause():
+            code, cause = recompile
+            self._recompiles[code, context.capture.module] += 1
+            if self._recompiles[code, context.capture.module] >= self._limit:
+                self.obstacle = Obstacle(Cause.UNFIT, f"{code.co_name} keeps recompiling: {cause}")
+
+
+def _run_graph(found: Graph, /, *inputs: Any) -> Any:
+    run, capture = found.run, context.capture
+    for work in capture.users:
+        run = functools.partial(work.around_graph, run, found)
+    try:
+        return run(*inputs)
+    finally:
+        capture.has_run_graph = True
