@@ -43,7 +43,8 @@ class ForwardContext(threading.local):
     stock_layout: Callable[[], AbstractContextManager[object]] | None = None
     #: One of torch's checkpoints is repeating its forward pass.
     is_recomputing = False
-    #: How many more foreign torch modes the forward pass ran under than its recomputation does.
+    #: Foreign torch modes that count although they are not on torch's stack, as a forward pass's do in its
+    #: recomputation. It is negative for those that are on the stack and do not count.
     missing_modes = 0
 
     def __init__(self) -> None:

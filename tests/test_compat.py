@@ -48,7 +48,7 @@ def test_every_declared_name_exists():
 
 def test_whatever_needs_a_name_is_known():
     diagnostics = {"step_times", "profiler", "memory snapshots", "flight recorder", "train_timeout_seconds"}
-    diagnostics |= {"operator costs", "recomputation costs"}
+    diagnostics |= {"operator costs", "recomputation costs", "capture", "checkpoints"}
     known = {*diagnostics, *(row.name for row in FEATURES), *(phase.value for phase in Phase)}
     assert {needer for name in compat.DECLARED for needer in name.needed_by} <= known
 

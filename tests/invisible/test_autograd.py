@@ -174,11 +174,11 @@ def test_an_override_that_serves_nothing_is_taken_out_and_looks_again(monkeypatc
         pytest.skip("with this torch, overrides stay")
     model = only(nn.Linear(4, 4).double(), matmul="auto")
     optimizer, installed = torch.optim.SGD(model.parameters(), 0.1), []
-    for _ in range(8):
+    for _ in range(5):
         model(torch.ones(2, 4).double()).sum().backward()
         optimizer.step()
         installed.append(("addmm", None) in overrides._chains)
-    assert installed == [False, True, False, True, False, False, False, True]
+    assert installed == [True, False, False, False, True]
     model.float()(torch.ones(2, 4))
     assert ran("matmul")
 

@@ -1,5 +1,7 @@
 """The stock side of a comparison runs none of hyperacc's code, whatever that code does."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,7 +50,7 @@ def test_the_oracle_takes_no_route_even_if_the_probes_switch_is_broken(monkeypat
     model, stock = with_twin(nn.Linear(16, 16), matmul=True)
     x, before = torch.ones(4, 16), process_state()
     model(x)
-    monkeypatch.setattr(probe, "is_running", lambda: False)
+    monkeypatch.setattr(probe, "running", contextlib.nullcontext)
     as_stock(stock, x)
     assert feature("matmul")["calls"] == 1 and process_state() == before
     model(x)

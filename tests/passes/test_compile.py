@@ -68,7 +68,7 @@ def test_the_default_set_breaks_no_graph_and_causes_no_recompile(build, call, re
 def test_a_failing_second_graph_falls_back_alone(monkeypatch):
     seen = []
     use_backend(monkeypatch, lambda graph, inputs: 1 / 0 if seen else seen.append(1) or graph.forward)
-    model, stock = with_twin(Broken(), **EAGER, strict=False)
+    model, stock = with_twin(Broken(), compile=True, strict=False)
     assert_matches(model, stock, sample, 0)
     assert (feature("compile")["status"], feature("compile")["graphs"]) == ("applied", 1)
     assert "ZeroDivisionError" in feature("compile")["reason"]
@@ -78,7 +78,7 @@ def test_a_failing_backward_compilation_falls_back(monkeypatch):
     from torch._dynamo.backends.common import aot_autograd
 
     use_backend(monkeypatch, aot_autograd(fw_compiler=lambda graph, _: graph, bw_compiler=lambda *_: 1 / 0))
-    model, stock = with_twin(Broken(), **EAGER, strict=False)
+    model, stock = with_twin(Broken(), compile=True, strict=False)
     assert_matches(model, stock, sample, 0)
     assert feature("compile")["status"] == "reverted"
 
@@ -86,7 +86,7 @@ def test_a_failing_backward_compilation_falls_back(monkeypatch):
 def test_strict_raises_when_a_graph_fails(monkeypatch):
     use_backend(monkeypatch, lambda *_: 1 / 0)
     with pytest.raises(hyperacc.StrictError, match="ZeroDivisionError"):
-        sample(only(Broken(), **EAGER))
+        sample(only(Broken(), compile=True))
 
 
 @needs("torch", "2.10")

@@ -1,6 +1,7 @@
 import gc
 import random
 import re
+import sys
 import weakref
 
 import pytest
@@ -157,7 +158,7 @@ def test_what_a_second_run_would_not_repeat_is_left_alone():
     model[2].up.register_forward_hook(lambda *_: None)
     assert follows(model, recompute=True, steps=1) == [1]
     assert "generator that is not torch's" in feature("recompute")["reason"]
-    assert "has a hook within" in feature("recompute")["reason"]
+    assert "a module within it is hooked" in feature("recompute")["reason"]
 
 
 @pytest.mark.parametrize(
@@ -182,3 +183,44 @@ def test_the_cache_is_written_once_and_a_dropped_graph_is_freed():
     reference = weakref.ref(next(v for v in model(tokens).values() if hasattr(v, "get_seq_length")))
     gc.collect()
     assert reference() is None
+
+
+class Timed(nn.Module):
+    """Its first argument says nothing of its size."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, time, x):
+        return x + time * self.layer(x).tanh()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_step_that_fits_is_never_recomputed_whatever_its_blocks_take(seed):
+    draw = random.Random(seed)
+    model = nn.ModuleDict({"timed": nn.ModuleList(Timed() for _ in range(4)), "plain": stack()})
+    rows = [draw.choice([2, 16, ROWS]) for _ in range(6)]
+
+    def loss(model, step):
+        x = torch.randn(rows[step], WIDTH)
+        for block in model["timed"]:
+            x = block(torch.rand(()), x)
+        return model["plain"](x.repeat(ROWS // len(x), 1)).square().mean()
+
+    assert follows(model, loss, 6, memory_budget_mb=1.2 * BLOCKS * BLOCK_MB) == [0] * 6
+
+
+def test_planning_takes_as_much_work_for_each_call_however_many_there_are():
+    def python_calls(length):
+        model = only(nn.ModuleList(Timed() for _ in range(2)), recompute="auto", memory_budget_mb=100)
+        for _ in range(2):  # the second pass is planned from the first
+            x, events = torch.randn(2, WIDTH), []
+            sys.setprofile(lambda *_, events=events: events.append(None))
+            for block in [*model] * length:
+                x = block(1.0, x)
+            sys.setprofile(None)
+            x.sum().backward()
+        return len(events)
+
+    assert python_calls(200) < 4.2 * python_calls(50)

@@ -36,6 +36,11 @@ def wrap_sync_batchnorm_check(wrap: Callable[..., None], around: Callable[..., N
         wrap(_DDP_CHECK.owner(), _DDP_CHECK.name, around)
 
 
+def weight_names(module: torch.nn.Module) -> list[str]:
+    """Those of its own parameters and buffers. Dynamo can trace this, unlike an `attrgetter`."""
+    return [name for table in TABLES[1:] for name in getattr(module, table)]
+
+
 def is_scripted(module: torch.nn.Module) -> bool:
     return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
 

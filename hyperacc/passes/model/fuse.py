@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyperacc.compat.torch import dispatcher
+from hyperacc.compat.torch import dispatcher, modes
 from hyperacc.compat.torch.modules import buffers_of, parameters_of
-from hyperacc.forward_context import context, decided, latest_call, needs_original_ops
+from hyperacc.forward_context import context, decided, latest_call, needs_original_ops, updated
 from hyperacc.guard import Guard, Policy, inspection, probe, selftest
 from hyperacc.guard.fingerprint import UNFOLLOWED, Fingerprint, FunctionStateCheck, StateCheck
 from hyperacc.guard.route import Router
@@ -41,10 +41,12 @@ class _Composite:
         self.has_served = False
 
     def __call__(self, stock: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-        may_serve = type(args[0]) in (Tensor, nn.Parameter) and not needs_original_ops()
+        if type(args[0]) not in (Tensor, nn.Parameter) or context.in_probe:
+            return stock(*args, **kwargs)
         # A recomputation finds nothing on the tape if the override was put in after its forward pass.
-        may_serve = may_serve and decided("operators", lambda: not context.is_recomputing)
-        result = self._site.answer(self._guard, *args, **kwargs) if may_serve else None
+        may_serve = decided("operators", lambda: not (context.is_recomputing or needs_original_ops()))
+        with updated(missing_modes=-modes.foreign_modes()):  # the guard must not decide otherwise
+            result = self._site.answer(self._guard, *args, **kwargs) if may_serve else None
         if result is None:
             return stock(*args, **kwargs)
         self.has_served = True
@@ -222,8 +224,13 @@ class Fuse(Pass):
             if torch.compiler.is_compiling():
                 result = None if traced is None else traced(args, kwargs)
                 return graph_fusion.marked_call(check, original, args, kwargs) if result is None else result
-            is_stock = needs_original_ops() or (skips_small_calls and inference.is_small(args))
-            holds = not is_stock and check.holds(site.inner or original)
+            if needs_original_ops():
+                # A function mode leaves the stack and then calls us again, which must be stock's call too.
+                with updated(missing_modes=1):
+                    return original(*args, **kwargs)
+            holds = not (skips_small_calls and inference.is_small(args)) and check.holds(
+                site.inner or original
+            )
             result = site.answer(guard, original, args, kwargs) if holds else None
             return original(*args, **kwargs) if result is None else result
 

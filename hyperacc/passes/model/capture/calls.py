@@ -100,8 +100,8 @@ class BlockPass(Pass):
         return None
 
     def around_graph(self, run: Run, graph: Graph, /, *inputs: Any) -> Any:
-        """Surrounds each run of a graph."""
-        self.outcome.calls += 1
+        """Surrounds each run of a graph. A call counts once, even if it has several graphs or replays one."""
+        self.outcome.calls += not context.capture.has_run_graph
         return run(*inputs)
 
     def around_uncaptured(self, proceed: Proceed, obstacle: Obstacle, call: Call) -> Any:
@@ -195,7 +195,7 @@ def _run(call: Call) -> Any:
         with context.stock_layout() if context.stock_layout else contextlib.nullcontext():
             return method.run(call.module, call.args, call.kwargs, call.site.cache_slot, decision.users)
     except NotCaptured as failure:
-        decision.method, obstacle = None, failure.obstacle
+        decision.method, obstacle = None, method.obstacle or failure.obstacle
     # Tracing fails before any of the call has run, so nothing is repeated. If the cause was an error of the
     # job's own, this raises it as stock does, and the next call is traced again.
     result = _run_uncaptured(call, obstacle)

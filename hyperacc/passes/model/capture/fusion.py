@@ -17,8 +17,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from hyperacc.compat.torch import compiler
-from hyperacc.compat.torch.modules import buffers_of, parameters_of
+from hyperacc.compat.torch.modules import weight_names
 from hyperacc.forward_context import context, needs_original_ops
+from hyperacc.passes.model.capture.graph import value_of
 from hyperacc.runtime.edits import Edits
 from hyperacc.runtime.imports import when_imported
 from hyperacc.runtime.weak import WeakIdDict
@@ -76,7 +77,7 @@ def marked_call(owner: object, original: Callable[..., Any], args: Any, kwargs: 
         return original(*args, **kwargs)
     _begin()
     result = original(*args, **kwargs)
-    names = (*parameters_of(owner), *buffers_of(owner)) if isinstance(owner, nn.Module) else ()
+    names = weight_names(owner) if isinstance(owner, nn.Module) else ()
     _end(
         args,
         kwargs,
@@ -122,6 +123,8 @@ def replace(marked: Marked, answer: Callable[[Any, Any, Any], Any]) -> None:
     if not escaping or not escaping <= set(results) <= inside | {None}:
         return
     inputs = list(dict.fromkeys(n for node in marked.nodes for n in node.all_input_nodes if n not in inside))
+    if not _are_handed_over(inputs, marked):
+        return
     original = _extracted(marked, inputs)
 
     def fused(args: Any, kwargs: Any, weights: Any, values: Any) -> Any:
@@ -140,6 +143,20 @@ def replace(marked: Marked, answer: Callable[[Any, Any, Any], Any]) -> None:
     call.meta.setdefault("example_value", results)
     for node in reversed(marked.nodes):
         graph.erase_node(node)
+
+
+def _are_handed_over(inputs: list[fx.Node], marked: Marked) -> bool:
+    """True if the nodes read nothing but the call's arguments, its weights and their sizes.
+
+    Dynamo stops guarding on a number that varies, such as an epsilon, and makes it an input of the graph.
+    A replacement would go on using the value that it had while tracing.
+    """
+    given: list[fx.Node] = []
+    fx.map_arg((marked.args, marked.kwargs, marked.weights), given.append)
+    sizes = {str(size) for node in given for size in getattr(value_of(node), "shape", ())}
+    return all(
+        n in given or (isinstance(value_of(n), torch.SymInt) and str(value_of(n)) in sizes) for n in inputs
+    )
 
 
 def _extracted(marked: Marked, inputs: list[fx.Node]) -> Callable[..., Any]:

@@ -104,8 +104,8 @@ class CapturedMethod:
         except Exception as error:
             if capture.has_run_graph or not (self._is_whole and compiler.is_tracing_error(error)):
                 raise
-            found = Obstacle(Cause.GRAPH_BREAK, f"it is not one graph ({compiler.failure(error)})")
-            raise NotCaptured(self.obstacle or found) from None
+            reason = f"it is not one graph ({compiler.failure(error)})"
+            raise NotCaptured(Obstacle(Cause.GRAPH_BREAK, reason)) from None
         if not capture.has_run_graph:
             self.obstacle = self.obstacle or _NO_GRAPH
         return result

@@ -151,9 +151,7 @@ class Compile(BlockPass):
         return self._backend.compile(self._compiled[context.capture.method.key], graph, list(inputs))
 
     def around_graph(self, run: Run, graph: Graph, /, *inputs: Any) -> Any:
-        # A call with graph breaks runs several graphs, and counts once.
-        self.outcome.calls += graph.is_compiled and not context.capture.has_run_graph
-        return run(*inputs)
+        return super().around_graph(run, graph, *inputs) if graph.is_compiled else run(*inputs)
 
     def around_uncaptured(self, proceed: Proceed, obstacle: Obstacle, call: Call) -> Any:
         method, is_demanded = self._compiled[call.key], self.options["compile_fullgraph"]

@@ -112,7 +112,7 @@ class Recompute(BlockPass):
             result = proceed(call)
         if len(self._costs) > measurements and self._round:
             outside = costs.around_blocks(call.module, result, first, self._block_edges)
-            self._planner.outside = outside / self._round.first_size
+            self._planner.learn_outside(self._round, outside)
         return result
 
     def around_call(self, proceed: Proceed, call: Call) -> Any:
@@ -128,8 +128,17 @@ class Recompute(BlockPass):
         if is_known_to_fit or not size or any(x.is_nested for x in inputs):
             return proceed(call)
         self._is_resting, self._largest[kind] = False, max(size, self._largest.get(kind, 0))
-        round_, calls_before, first = self._current_round(size), self.outcome.calls, graph_nodes_made()
-        result, cost = self._run_block(round_, proceed, call, inputs, size)
+        key = costs.similarity(call, inputs)
+        round_, calls_before, first = self._current_round(key, size), self.outcome.calls, graph_nodes_made()
+        if key in self._costs or self._takes_all:
+            cost = self._costs[key].at(size) if key in self._costs else Cost(size, 0, 0)
+            is_wanted = self._takes_all or self._planner.must_recompute(round_, kind, cost)
+            if is_wanted and self._may_recompute(call, inputs):
+                call.users.append(self)
+            result = proceed(call)
+        else:  # nothing is recomputed on a guess, so the first such call runs as it is
+            result, cost = costs.measured(proceed, call, inputs)
+            self._costs[key] = cost
         is_recomputed = self.outcome.calls > calls_before
         round_.calls.append((kind, cost))
         round_.held += cost.kept_if_recomputed if is_recomputed else cost.kept
@@ -138,21 +147,6 @@ class Recompute(BlockPass):
             self._block_edges += first, graph_nodes_made()
         self._await_backward(result)
         return result
-
-    def _run_block(
-        self, round_: Round, proceed: Proceed, call: Call, inputs: list[Tensor], size: int
-    ) -> tuple[Any, Cost]:
-        if self._takes_all:
-            cost = Cost(size, 0, 0)
-        elif (key := costs.similarity(call, inputs)) in self._costs:
-            cost = self._costs[key].at(size)
-        else:  # nothing is recomputed on a guess, so the first call of this sort runs as it is
-            result, self._costs[key] = costs.measured(proceed, call, inputs)
-            return result, self._costs[key]
-        is_wanted = self._takes_all or self._planner.must_recompute(round_, call.site.kind, cost)
-        if is_wanted and self._may_recompute(call, inputs):
-            call.users.append(self)
-        return proceed(call), cost
 
     def _may_recompute(self, call: Call, inputs: list[Tensor]) -> bool:
         if call.key not in self._obstacles:
@@ -192,10 +186,10 @@ class Recompute(BlockPass):
                 node.register_prehook(hook := _Backward())
                 self._backward = weakref.ref(hook)
 
-    def _current_round(self, size: int) -> Round:
+    def _current_round(self, key: Hashable, size: int) -> Round:
         if self._backward and ((hook := self._backward()) is None or hook.has_run):
             self._close_round()
-        self._round = self._round or Round(self._budget(), size)
+        self._round = self._round or Round(self._budget(), key, size)
         return self._round
 
     def _close_round(self) -> None:

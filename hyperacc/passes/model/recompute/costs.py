@@ -15,6 +15,7 @@ from hyperacc.compat.torch.optim import graph_nodes_made
 from hyperacc.compat.torch.saved import saved_tensors
 from hyperacc.hardware.backends import autocast_dtype
 from hyperacc.passes.model.capture import Call
+from hyperacc.passes.model.recompute.replay import is_cheap_to_copy, is_dense
 from hyperacc.runtime import nested
 
 #: One measurement serves for inputs whose lengths differ by less than this factor.
@@ -44,12 +45,8 @@ def similarity(call: Call, inputs: list[Tensor]) -> Hashable:
     return call.site.kind, call.module.training, autocast_dtype(inputs[0]), *lengths, *trained
 
 
-def _is_plain(t: Tensor) -> bool:
-    return type(t) in (Tensor, nn.Parameter) and t.layout is torch.strided and not t.is_nested
-
-
 def _storages(tensors: Iterable[Tensor]) -> dict[torch.UntypedStorage, Tensor]:
-    return {t.untyped_storage(): t for t in tensors if _is_plain(t)}
+    return {t.untyped_storage(): t for t in tensors if is_dense(t)}
 
 
 def _state_of(module: nn.Module) -> Iterable[Tensor]:
@@ -71,7 +68,8 @@ def measured(proceed: Callable[[Call], Any], call: Call, inputs: list[Tensor]) -
     shapes = {shape for p in block.parameters() if p.dim() > 1 for shape in (p.shape, p.shape[::-1])}
     casts = [s for s in own & saved.keys() if saved[s].shape in shapes and saved[s].itemsize == 2]
     kept, held, fixed = (sum(storage.nbytes() for storage in some) for some in (own, cached, casts))
-    return result, Cost(sum(map(Tensor.numel, inputs)), kept, x.numel() * x.itemsize + held, fixed)
+    copies = sum(t.nbytes for t in _state_of(block) if is_cheap_to_copy(t))
+    return result, Cost(sum(map(Tensor.numel, inputs)), kept, x.numel() * x.itemsize + held + copies, fixed)
 
 
 def around_blocks(model: nn.Module, result: object, first: int, block_edges: list[int]) -> int:
@@ -82,5 +80,5 @@ def around_blocks(model: nn.Module, result: object, first: int, block_edges: lis
     outputs = [y for y in nested.tensors(result, enters_objects=True) if y.requires_grad]
     saved = saved_tensors(outputs, first, lambda number: bisect.bisect(block_edges, number) % 2 == 0)
     own = _storages(saved).keys() - _storages(_state_of(model)).keys()
-    returned = [y for y in nested.tensors(result) if y.requires_grad and _is_plain(y)]
+    returned = [y for y in nested.tensors(result) if y.requires_grad and is_dense(y)]
     return sum(storage.nbytes() for storage in own) + 2 * sum(y.nbytes for y in returned)

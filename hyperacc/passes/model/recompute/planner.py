@@ -20,7 +20,8 @@ _WORKING_SHARE = 0.5
 @dataclass
 class Round:
     budget: float
-    #: The size of the first call's input, with which the memory outside the blocks grows.
+    #: The `costs.similarity` and the size of the first call's input.
+    first: Hashable
     first_size: int
     #: The kind of block and the cost of each call so far.
     calls: list[tuple[Hashable, Cost]] = field(default_factory=list)
@@ -53,14 +54,24 @@ class Planner:
         # Before the first round, each block stands for one byte. So a measured block tells of the others
         # of its kind, and nothing is assumed of a kind that has not run yet.
         self._expected = _expectations([(kind, 1) for kind in kinds])
-        #: The bytes that are kept outside the blocks, for each value of the first block's input.
-        self.outside = 0.0
+        #: By a round's `first`: the bytes that were kept outside its blocks, and its `first_size`.
+        self._outside: dict[Hashable, tuple[float, int]] = {}
+        self._latest_outside = 0.0, 1
+
+    def learn_outside(self, round_: Round, size: float) -> None:
+        self._latest_outside = self._outside[round_.first] = size, round_.first_size
+
+    def _outside_of(self, round_: Round) -> float:
+        """Growth counts only where it has been measured on a similar input."""
+        size, first_size = self._outside.get(round_.first, self._latest_outside)
+        growth = round_.first_size / first_size
+        return size * (growth if round_.first in self._outside else min(growth, 1))
 
     def must_recompute(self, round_: Round, kind: Hashable, cost: Cost) -> bool:
         is_last = len(round_.calls) + 1 == len(self._expected)
         if is_last or cost.kept <= cost.kept_if_recomputed:
             return False
-        need = round_.held + cost.kept + self._later(round_, kind, cost) + self.outside * round_.first_size
+        need = round_.held + cost.kept + self._later(round_, kind, cost) + self._outside_of(round_)
         return need + (_WORKING_SHARE * cost.kept if round_.recomputed else 0) > round_.budget
 
     def _later(self, round_: Round, kind: Hashable, cost: Cost) -> float:
@@ -75,7 +86,7 @@ class Planner:
     def close(self, round_: Round) -> tuple[float, float]:
         """The bytes that the round takes without recomputation, and the fewest in which it could run."""
         self._expected = _expectations([(kind, cost.kept) for kind, cost in round_.calls])
-        costs, outside = [cost for _, cost in round_.calls], self.outside * round_.first_size
+        costs, outside = [cost for _, cost in round_.calls], self._outside_of(round_)
         demand = sum(cost.kept for cost in costs)
         least = sum(min(cost.kept, cost.kept_if_recomputed) for cost in costs)
         one_block = max((1 + _WORKING_SHARE) * cost.kept - cost.kept_if_recomputed for cost in costs)

@@ -21,7 +21,6 @@ from hyperacc.passes.model.capture.graph import Effects, all_nodes, name_of, val
 from hyperacc.passes.model.capture.replay import Surroundings
 from hyperacc.runtime.weak import WeakIdDict
 
-#: A weight or buffer up to this size is copied at each call. Larger ones would take the memory that is short.
 _SMALL_BYTES = 1 << 16
 #: Where the functions live that a graph may call. `torch.compiler.allow_in_graph` lets in any others.
 _LIBRARIES = ("torch", "_operator", "math", "builtins", "einops", "hyperacc")
@@ -85,20 +84,20 @@ class _Kept:
         self._version: int | None = None
         if not isinstance(x, Tensor):
             return
-        if _is_plain(x) and (is_written or x.nbytes <= _SMALL_BYTES):
+        if is_cheap_to_copy(x) or (is_dense(x) and is_written):
             self._value = _copy(x.detach())
-        elif _is_plain(x) and is_argument:
+        elif is_dense(x) and is_argument:
             self._value = _shared_copy(x)
         else:
-            self._value, self._version = x.detach() if _is_plain(x) else x, version_counter(x)
+            self._value, self._version = x.detach() if is_dense(x) else x, version_counter(x)
 
     def protect(self) -> None:
-        """Has a large weight copied if anything writes to it before backward, where torch can do that.
+        """Has a weight copied if anything writes to it before backward, where torch can do that.
 
         FSDP frees and refills its weights' memory in between, and a copy would keep them whole.
         """
         has_peers = torch.distributed.is_available() and torch.distributed.is_initialized()
-        may_copy = self._version is not None and _is_plain(self._value) and not has_peers
+        may_copy = self._version is not None and is_dense(self._value) and not has_peers
         if may_copy and (copy := put_off_copy(self._value)) is not None:
             self._value, self._version = copy, None
 
@@ -109,14 +108,19 @@ class _Kept:
                 f"recompute: a weight of shape {list(x.shape)} was modified in place between a block's "
                 "forward and backward passes. Modify it after backward, or set recompute=False."
             )
-        if not (isinstance(x, Tensor) and _is_plain(x)):
+        if not (isinstance(x, Tensor) and is_dense(x)):
             return x
         x = x.detach().requires_grad_(self._requires_grad)
         return _copy(x) if self._is_written else x
 
 
-def _is_plain(x: Tensor) -> bool:
+def is_dense(x: Tensor) -> bool:
     return type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided and not x.is_nested
+
+
+def is_cheap_to_copy(x: Tensor) -> bool:
+    """True for biases, statistics and the like. Copied matrices would take the memory that is short."""
+    return is_dense(x) and x.nbytes <= _SMALL_BYTES and not (x.requires_grad and x.dim() > 1)
 
 
 def _copy(x: Tensor) -> Tensor:
