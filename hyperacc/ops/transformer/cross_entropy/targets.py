@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from typing_extensions import Unpack
 
 from hyperacc.guard import Guard, Policy, inspection
 from hyperacc.guard.replacement import Context, Replacement, Tensors, leading_index, shapes_and_dtypes
 from hyperacc.guard.sites import (
-    Answer,
     Args,
     Found,
     FunctionSite,
@@ -29,32 +26,28 @@ from hyperacc.hardware.backends import autocast_dtype
 from hyperacc.ops.transformer.cross_entropy import REDUCTIONS, cross_entropy
 
 
-class Loss(Replacement[Context, Unpack[tuple[Tensor, ...]]]):
-    """Its first tensor is [..., features], and its last the class indices [...]."""
+class _Loss(Replacement[Context, Tensor, Tensor]):
+    """Its tensors are the logits [..., classes] and the class indices [...]."""
 
-    operators: ClassVar[tuple[str, ...]] = ("cross_entropy",)
+    operators = ("cross_entropy",)
 
-    def cache_key(self, *tensors: Tensor) -> Hashable:
-        first, *middle, target = tensors
-        return shapes_and_dtypes(first, *middle), target.dtype, target.shape == first.shape[:-1]
+    def cache_key(self, logits: Tensor, target: Tensor) -> Hashable:
+        return shapes_and_dtypes(logits), target.dtype, target.shape == logits.shape[:-1]
 
-    def backend(self, *tensors: Tensor) -> str | None:
-        first, target = tensors[0], tensors[-1]
-        fits = first.is_floating_point() and target.dtype == torch.int64 and target.shape == first.shape[:-1]
-        has_kernel = first.dim() > 1 and first.dtype != torch.float64
-        return super().backend(*tensors) if fits and has_kernel else None
+    def backend(self, logits: Tensor, target: Tensor) -> str | None:
+        fits = target.dtype == torch.int64 and target.shape == logits.shape[:-1]
+        has_kernel = logits.is_floating_point() and logits.dim() > 1 and logits.dtype != torch.float64
+        return super().backend(logits, target) if fits and has_kernel else None
 
-    def sample(self, *tensors: Tensor) -> Tensors:
-        first, *middle, target = tensors
+    def sample(self, logits: Tensor, target: Tensor) -> Tensors:
         index = leading_index(target, keep=0, elements=16)
         target = target[index].clone()
         target[..., 1::2].clamp_(min=0)  # the first labels are often all ignored, which would test nothing
-        return first[index], *middle, target
+        return logits[index], target
 
-    def timing_sample(self, elements: int, *tensors: Tensor) -> Tensors:
-        first, *middle, target = tensors
-        index = leading_index(target, keep=0, elements=max(16, elements // first.shape[-1]))
-        return first[index], *middle, target[index]
+    def timing_sample(self, elements: int, logits: Tensor, target: Tensor) -> Tensors:
+        index = leading_index(target, keep=0, elements=max(16, elements // logits.shape[-1]))
+        return logits[index], target[index]
 
 
 def unless_out_of_range(loss: Callable[[], Tensor]) -> Tensor | None:
@@ -66,26 +59,26 @@ def unless_out_of_range(loss: Callable[[], Tensor]) -> Tensor | None:
 
 
 @dataclass(frozen=True)
-class _Plain(Loss[float]):
+class PlainLoss(_Loss[float]):
     """Its context is the label smoothing, which a schedule may change at every step."""
 
     ignore_index: int
     reduction: str
     smoothed: bool
 
-    def _settings(self, smoothing: float) -> Kwargs:
+    def settings(self, smoothing: float) -> Kwargs:
         return {"ignore_index": self.ignore_index, "reduction": self.reduction, "label_smoothing": smoothing}
 
-    def original(self, smoothing: float, *tensors: Tensor) -> Tensor:
-        logits, target = tensors
-        return nn.functional.cross_entropy(logits, target, **self._settings(smoothing))
+    def original(self, smoothing: float, logits: Tensor, target: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(logits, target, **self.settings(smoothing))
 
-    def fused(self, smoothing: float, *tensors: Tensor) -> Tensor | None:
-        dtype = torch.float32 if autocast_dtype(tensors[0]) else tensors[0].dtype
-        return unless_out_of_range(lambda: cross_entropy(*tensors, **self._settings(smoothing)).to(dtype))
+    def fused(self, smoothing: float, logits: Tensor, target: Tensor) -> Tensor | None:
+        dtype = torch.float32 if autocast_dtype(logits) else logits.dtype
+        settings = self.settings(smoothing)
+        return unless_out_of_range(lambda: cross_entropy(logits, target, **settings).to(dtype))
 
-    def backend(self, *tensors: Tensor) -> str | None:
-        return super().backend(*tensors) if tensors[0].dim() == 2 else None
+    def backend(self, logits: Tensor, target: Tensor) -> str | None:
+        return super().backend(logits, target) if logits.dim() == 2 else None
 
 
 def _plain(
@@ -101,7 +94,7 @@ def _plain(
     if len(args) != 2 or weight is not None or not valid or any(value is not None for value in rest.values()):
         guard.leave_alone("class weights and legacy arguments take the original path")
         return None
-    return guard.run(_Plain(ignore_index, reduction, label_smoothing > 0), label_smoothing, *args)
+    return guard.run(PlainLoss(ignore_index, reduction, label_smoothing > 0), label_smoothing, *args)
 
 
 @interceptor
@@ -127,66 +120,53 @@ def _aten_operator(
     return _plain(guard, (logits, target), weight, ignore_index, name, label_smoothing)
 
 
-@dataclass(frozen=True)
-class CausalCall:
-    """One call of transformers' causal-LM loss."""
+class _CausalCall(NamedTuple):
+    """One call of transformers' causal-LM loss, without its tensors."""
 
     function: Callable[..., Tensor]
-    logits: Any
-    #: `labels`, or `shift_labels` if `shifted`.
-    labels: Tensor
-    shifted: bool
-    vocab_size: int
-    items: Tensor | int | None
-    ignore_index: int
-
-    @classmethod
-    def of(cls, function: Callable[..., Tensor], args: Args, kwargs: Kwargs) -> CausalCall | None:
-        names = ("logits", "labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels")
-        given = dict(zip(names, args, strict=False), **kwargs)
-        shifted = given.get("shift_labels") is not None
-        labels = given.get("shift_labels" if shifted else "labels")
-        if not is_causal_loss(function) or not isinstance(labels, Tensor) or given.get("label_smoothing"):
-            return None
-        rest = given.get("vocab_size", 0), given.get("num_items_in_batch"), given.get("ignore_index", -100)
-        return cls(function, given.get("logits"), labels, shifted, *rest)
-
-    @property
-    def kind(self) -> Hashable:
-        return self.shifted, self.items is None, self.ignore_index
-
-    def original(self, logits: Tensor, labels: Tensor) -> Tensor:
-        extra = {"shift_labels": labels.contiguous()} if self.shifted else {}
-        settings = {"num_items_in_batch": self.items, "ignore_index": self.ignore_index}
-        return self.function(logits.contiguous(), labels, self.vocab_size, **settings, **extra)
-
-    def fused(self, loss: Callable[..., Tensor], labels: Tensor) -> Tensor | None:
-        if not self.shifted:
-            labels = nn.functional.pad(labels[..., 1:], (0, 1), value=self.ignore_index)
-        settings = {"num_items_in_batch": self.items, "ignore_index": self.ignore_index}
-        return unless_out_of_range(lambda: loss(labels, **settings))
+    #: Its `num_items_in_batch` and `ignore_index`.
+    settings: Kwargs
 
 
 @dataclass(frozen=True)
-class _Causal(Loss[CausalCall]):
-    kind: Hashable
+class _Causal(_Loss[_CausalCall]):
+    #: The labels are the call's `shift_labels`.
+    shifted: bool
+    is_mean: bool
+    ignore_index: int
 
-    def original(self, call: CausalCall, *tensors: Tensor) -> Tensor:
-        return call.original(*tensors)
+    def original(self, call: _CausalCall, logits: Tensor, labels: Tensor) -> Tensor:
+        extra = {"shift_labels": labels.contiguous()} if self.shifted else {}
+        return call.function(logits.contiguous(), labels, logits.shape[-1], **call.settings, **extra)
 
-    def fused(self, call: CausalCall, *tensors: Tensor) -> Tensor | None:
-        logits, labels = tensors
-        return call.fused(functools.partial(cross_entropy, logits), labels)
+    def fused(self, call: _CausalCall, logits: Tensor, labels: Tensor) -> Tensor | None:
+        if not self.shifted:
+            labels = nn.functional.pad(labels[..., 1:], (0, 1), value=self.ignore_index)
+        return unless_out_of_range(lambda: cross_entropy(logits, labels, **call.settings))
+
+
+def _causal(guard: Guard, function: Callable[..., Tensor], args: Args, kwargs: Kwargs) -> Tensor | None:
+    names = ("logits", "labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels")
+    given = dict(zip(names, args, strict=False), **kwargs)
+    shifted = given.get("shift_labels") is not None
+    logits, labels = given.get("logits"), given.get("shift_labels" if shifted else "labels")
+    if not is_causal_loss(function) or not isinstance(labels, Tensor) or given.get("label_smoothing"):
+        return None
+    if type(logits) is not Tensor or logits.shape[-1:] != (given.get("vocab_size", 0),):
+        return None
+    items, ignore_index = given.get("num_items_in_batch"), given.get("ignore_index", -100)
+    call = _CausalCall(function, {"num_items_in_batch": items, "ignore_index": ignore_index})
+    return guard.run(_Causal(shifted, items is None, ignore_index), call, logits, labels.to(logits.device))
 
 
 class _Routed:
     """What an intercepted model's `loss_function` returns."""
 
-    def __init__(self, answer: Answer, guard: Guard, function: Callable[..., Tensor]) -> None:
-        self._answer, self._guard, self.__wrapped__ = answer, guard, function
+    def __init__(self, guard: Guard, function: Callable[..., Tensor]) -> None:
+        self._guard, self.__wrapped__ = guard, function
 
     def __call__(self, *args: Any, **kwargs: Any) -> object:
-        result = self._answer(self._guard, self.__wrapped__, args, kwargs)
+        result = _causal(self._guard, self.__wrapped__, args, kwargs)
         return self.__wrapped__(*args, **kwargs) if result is None else result
 
 
@@ -210,19 +190,7 @@ def has_causal_loss(module: nn.Module) -> bool:
     return used and is_causal_loss(module.loss_function)
 
 
-def loss_interceptor(answer: Answer) -> Interceptor:
-    """Routes a model's `loss_function` through `answer(guard, function, args, kwargs)`."""
-    return Interceptor(lambda guard, get, model: _Routed(answer, guard, get(model)), "loss_function")
-
-
-def _causal(guard: Guard, function: Callable[..., Tensor], args: Args, kwargs: Kwargs) -> Tensor | None:
-    call = CausalCall.of(function, args, kwargs)
-    if call is None or type(call.logits) is not Tensor or call.logits.shape[-1:] != (call.vocab_size,):
-        return None
-    return guard.run(_Causal(call.kind), call, call.logits, call.labels.to(call.logits.device))
-
-
-_causal_model = loss_interceptor(_causal)
+_causal_model = Interceptor(lambda guard, get, model: _Routed(guard, get(model)), "loss_function")
 
 
 def find(model: nn.Module, policy: Policy) -> Iterator[Found]:

@@ -10,12 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from hyperacc.compat.torch import compiler
-from hyperacc.compat.torch import modes as modes
 from hyperacc.compat.torch.modules import has_backward_hooks
-from hyperacc.compat.torch.modules import is_scripted as is_scripted
 from hyperacc.forward_context import is_checkpointed, needs_original_ops
 from hyperacc.guard import Guard, Policy, selftest
-from hyperacc.guard import probe as probe
 from hyperacc.hardware.backends import is_plain
 from hyperacc.outcomes import Outcome
 from hyperacc.passes.base import Declined, Pass

@@ -14,8 +14,9 @@ from hyperacc.forward_context import is_checkpointed, needs_original_ops
 from hyperacc.guard import Call, Guard
 from hyperacc.hardware.backends import autocast_dtype, backend_for
 from hyperacc.hardware.devices import REFERENCE
+from hyperacc.ops.core.arguments import widened
 from hyperacc.ops.transformer.cross_entropy import REDUCTIONS, cross_entropy, into_gradient, normalize
-from hyperacc.ops.transformer.cross_entropy.targets import Loss, unless_out_of_range
+from hyperacc.ops.transformer.cross_entropy.targets import PlainLoss, unless_out_of_range
 from hyperacc.ops.transformer.linear_cross_entropy.chunks import Scoring, as_terms, in_chunks
 from hyperacc.outcomes import Outcome
 from hyperacc.passes.model.ignored_labels.lazy import Family, LazyLogits, as_plain
@@ -28,24 +29,16 @@ _Plain = Callable[[Tensor, Tensor], Tensor]
 _IGNORED = -100
 
 
-@dataclass(frozen=True)
-class _RowLosses(Loss[float]):
-    """Its context is the label smoothing."""
+class _RowLosses(PlainLoss):
+    """The losses are at least float32, whatever the logits' dtype."""
 
-    ignore_index: int
-    smoothed: bool
+    def original(self, smoothing: float, logits: Tensor, target: Tensor) -> Tensor:
+        return super().original(smoothing, widened(logits), target)
 
-    def original(self, smoothing: float, *tensors: Tensor) -> Tensor:
-        logits, target = tensors
-        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        settings: dict[str, Any] = {"ignore_index": self.ignore_index, "label_smoothing": smoothing}
-        return nn.functional.cross_entropy(wide, target, reduction="none", **settings)
+    def fused(self, smoothing: float, logits: Tensor, target: Tensor) -> Tensor | None:
+        return unless_out_of_range(lambda: cross_entropy(logits, target, **self.settings(smoothing)))
 
-    def fused(self, smoothing: float, *tensors: Tensor) -> Tensor | None:
-        settings: dict[str, Any] = {"ignore_index": self.ignore_index, "label_smoothing": smoothing}
-        return unless_out_of_range(lambda: cross_entropy(*tensors, reduction="none", **settings))
-
-    def inputs_to_clone(self, *tensors: Tensor) -> tuple[int, ...]:
+    def inputs_to_clone(self, logits: Tensor, target: Tensor) -> tuple[int, ...]:
         return ()
 
 
@@ -113,7 +106,7 @@ class Scorer:
             and all(s.term.x.dtype == torch.float32 for s in recipe.sources)
         ):
             scoring = replace(scoring, likely_grad=1 / max(1, len(labels if chosen is None else chosen)))
-        plain = functools.partial(_RowLosses(ignore_index, True).original, label_smoothing)
+        plain = functools.partial(_RowLosses(ignore_index, "none", True).original, label_smoothing)
         if of_log_probabilities:
             plain = functools.partial(nn.functional.nll_loss, ignore_index=ignore_index, reduction="none")
         result = self._score(lazy, recipe, scoring, plain, labels, chosen)
@@ -167,7 +160,7 @@ class Scorer:
 
     def _row_losses(self, formula: Formula, ignore_index: int, smoothing: float) -> Scoring:
         formula, guard = formula.before_cast or formula, self.guard  # the kernel widens as it reads
-        replacement = _RowLosses(ignore_index, smoothing > 0)
+        replacement = _RowLosses(ignore_index, "none", smoothing > 0)
 
         def losses(logits: Sequence[Tensor], target: Tensor) -> Tensor:
             tensors = formula.apply(logits), target
