@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.ops.core import layout
-from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors, like_input
+from hyperacc.ops.core.operator import Operator, like_input
 from hyperacc.ops.transformer.gated_mlp import cpu as gated_cpu
 
 __all__ = ["fast_gelu"]
@@ -14,17 +14,8 @@ def reference(x: Tensor) -> Tensor:
     return torch.ops.aten.gelu(x, approximate="tanh")  # F.gelu may be patched to lead here
 
 
-def _cpu_forward(outputs: Tensors, x: Tensor) -> None:
-    gated_cpu.forward(outputs, x, None, True)
-
-
-def _cpu_backward(grad: Tensor, stash: Tensors, needs: Needs, x: Tensor) -> Grads:
-    return gated_cpu.backward(grad, stash, needs, x, None, True)
-
-
 #: The gated kernel without its second input.
-cpu = Kernels(_cpu_forward, _cpu_backward)
-_operator = Operator("fast_gelu", reference, like_input, cpu)
+_operator = Operator("fast_gelu", reference, like_input, gated_cpu)
 
 
 def fast_gelu(x: Tensor) -> Tensor:

@@ -32,13 +32,13 @@ def operands(gate: Tensor, up: Tensor | None) -> tuple[tuple[Tensor, Tensor | No
     return (x, other), (*x.shape, x.stride(0), other.stride(0))
 
 
-def _cpu_forward(outputs: Tensors, gate: Tensor, up: Tensor | None, gelu: bool) -> None:
+def _cpu_forward(outputs: Tensors, gate: Tensor, up: Tensor | None = None, gelu: bool = True) -> None:
     inputs, sizes = operands(gate, up)
     _forward_kernel(*inputs, outputs[0], *sizes, gelu, gate.dtype)
 
 
 def _cpu_backward(
-    grad: Tensor, stash: Tensors, needs: Needs, gate: Tensor, up: Tensor | None, gelu: bool
+    grad: Tensor, stash: Tensors, needs: Needs, gate: Tensor, up: Tensor | None = None, gelu: bool = True
 ) -> Grads:
     inputs, sizes = operands(gate, up)
     results = gate.new_empty(gate.shape), None if up is None else up.new_empty(up.shape)
@@ -46,7 +46,7 @@ def _cpu_backward(
     return results
 
 
-#: Binds csrc/transformer/gated_mlp.cpp. Without `up` it computes the activation alone.
+#: Binds csrc/transformer/gated_mlp.cpp. Without `up` it computes the activation alone, by default GELU.
 cpu = Kernels(_cpu_forward, _cpu_backward)
 _operator = Operator("gated", reference, like_input, cpu)
 

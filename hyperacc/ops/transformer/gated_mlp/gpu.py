@@ -64,12 +64,12 @@ def _run(
     launch.run(kernel, launch.spans(rows, sizes[0]), *tensors, *sizes, **constants)
 
 
-def forward(outputs: Tensors, gate: Tensor, up: Tensor | None, gelu: bool) -> None:
+def forward(outputs: Tensors, gate: Tensor, up: Tensor | None = None, gelu: bool = True) -> None:
     _run(_forward, (), gate, up, outputs, gelu)
 
 
 def backward(
-    grad: Tensor, stash: Tensors, needs: Needs, gate: Tensor, up: Tensor | None, gelu: bool
+    grad: Tensor, stash: Tensors, needs: Needs, gate: Tensor, up: Tensor | None = None, gelu: bool = True
 ) -> Grads:
     dgate = gate.new_empty(gate.shape)
     results = dgate, dgate if up is None else up.new_empty(up.shape)

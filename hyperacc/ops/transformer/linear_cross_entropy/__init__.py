@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +11,9 @@ from torch import Tensor
 from hyperacc.compat.torch.modes import is_transformed
 from hyperacc.hardware.backends import autocast_dtype, backend_for
 from hyperacc.hardware.devices import REFERENCE
-from hyperacc.ops.core.operator import Kernels, Operator
+from hyperacc.ops.core.operator import OPERATORS, Grads, Kernels, Needs, Operator, Tensors
 from hyperacc.ops.transformer.cross_entropy import allocate as allocate_row_losses
 from hyperacc.ops.transformer.cross_entropy import check, cross_entropy, normalize
-from hyperacc.ops.transformer.cross_entropy import cpu as cross_entropy_cpu
 from hyperacc.ops.transformer.cross_entropy import reference as row_losses
 from hyperacc.ops.transformer.linear_cross_entropy.chunks import Scoring, in_chunks
 from hyperacc.ops.transformer.linear_cross_entropy.projection import Projection, Term, chunks_of, scaled
@@ -46,9 +44,8 @@ def allocate(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ...]:
     return x.new_empty((), dtype=torch.float32), *grads
 
 
-def _chunked_forward(
-    kernels: Kernels,
-    outputs: Sequence[Tensor],
+def forward(
+    outputs: Tensors,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -58,7 +55,11 @@ def _chunked_forward(
     own_gemm: bool,
     wanted: Sequence[bool],
 ) -> None:
-    """`wanted` says which of the gradients of x, weight and bias to compute on the way."""
+    """The loop over chunks of rows: matrix products around the device's cross-entropy kernels.
+
+    `wanted` says which of the gradients of x, weight and bias to compute on the way.
+    """
+    kernels = OPERATORS["cross_entropy"].kernels(x.device)
     (total, *grads), settings = outputs, (ignore_index, smoothing)
     totals = [grad if want else None for grad, want in zip(grads, wanted, strict=True)]
     projection = Projection(Term(x, weight, bias), totals, own_gemm)
@@ -77,9 +78,7 @@ def _chunked_forward(
     projection.finish()
 
 
-def _chunked_backward(
-    kernels: Kernels, grad: Tensor, stash: Sequence[Tensor], needs: Sequence[bool], *arguments: Any
-) -> list[Tensor | None]:
+def backward(grad: Tensor, stash: Tensors, needs: Needs, *arguments: Any) -> Grads:
     *given, wanted = arguments
     dtype, needs = given[0].dtype, needs[:3]
     if any(wanted):
@@ -87,17 +86,11 @@ def _chunked_backward(
             scaled(part, grad, dtype) if needed else None for part, needed in zip(stash, needs, strict=True)
         ]
     again: list[Any] = [*given, needs]
-    _chunked_forward(kernels, outputs := allocate(*again), *again)
+    forward(outputs := allocate(*again), *again)
     return [part.mul_(grad) if part.dtype == dtype else scaled(part, grad, dtype) for part in outputs[1:]]
 
 
-def around(kernels: Kernels) -> Kernels:
-    """The loop over chunks of rows: matrix products around one backend's cross-entropy kernels."""
-    return Kernels(partial(_chunked_forward, kernels), partial(_chunked_backward, kernels))
-
-
-cpu = around(cross_entropy_cpu)
-_operator = Operator("linear_cross_entropy", reference, allocate, cpu, stash=3)
+_operator = Operator("linear_cross_entropy", reference, allocate, Kernels(forward, backward), stash=3)
 
 
 def linear_cross_entropy(

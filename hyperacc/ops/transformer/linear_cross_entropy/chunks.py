@@ -51,10 +51,6 @@ class Scoring:
     #: `score` is no fused kernel, and makes several temporaries of the logits' size.
     is_wasteful: bool = False
 
-    def whole(self, terms: Sequence[Term], target: Tensor) -> list[Tensor]:
-        """What `score` takes, for all the rows at once, through autograd."""
-        return [picked(term, target) if self.picks else nn.functional.linear(*term) for term in terms]
-
 
 def as_terms(tensors: Sequence[Any]) -> list[Term]:
     return [Term(*tensors[start : start + 3]) for start in range(0, len(tensors), 3)]
@@ -233,7 +229,8 @@ def _through_autograd(
     with torch.enable_grad(), torch.autocast(target.device.type, enabled=False):
         # An alias each, so that a tensor passed twice gets each of its two gradients once.
         tensors = [t.view_as(t) if need else t for t, need in zip(tensors, needs, strict=True)]
-        scores = scoring.score(scoring.whole(as_terms(tensors), target), target)
+        logits = [picked(t, target) if scoring.picks else nn.functional.linear(*t) for t in as_terms(tensors)]
+        scores = scoring.score(logits, target)
         wanted = [t for t, need in zip(tensors, needs, strict=True) if need]
         result = scores.sum() if scoring.is_summed else scores
         found = iter(torch.autograd.grad(result, wanted, grad, create_graph=again))

@@ -1,8 +1,5 @@
-"""The chunked loop around the Triton kernels of cross-entropy."""
+"""The chunked loop, which on a GPU calls the Triton kernels of cross-entropy."""
 
-from hyperacc.ops.core.operator import Kernels
-from hyperacc.ops.transformer.cross_entropy import gpu
-from hyperacc.ops.transformer.linear_cross_entropy import around
+from hyperacc.ops.transformer.linear_cross_entropy import backward, forward
 
-_kernels = around(Kernels(gpu.forward, gpu.backward))
-forward, backward = _kernels.forward, _kernels.backward
+__all__ = ["backward", "forward"]

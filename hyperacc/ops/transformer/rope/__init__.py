@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -53,30 +54,30 @@ def geometry(x: Tensor, cos: Tensor, sin: Tensor, y: Tensor) -> tuple[tuple[Tens
     return (x, cos.contiguous(), sin.contiguous(), y), _sizes(x.shape, x.stride(), y.stride(), cos.shape)
 
 
+def around(turn: Callable[..., None]) -> Kernels:
+    """A backend from its `turn(y, x, cos, sin, interleaved, transposed)`. Backward is the transpose."""
+
+    def forward(outputs: Tensors, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, _: bool) -> None:
+        turn(outputs[0], x, cos, sin, interleaved, False)
+
+    def backward(grad: Tensor, stash: Tensors, needs: Needs, _: Tensor, *others: Any) -> Grads:
+        results = allocate(grad, *others)
+        turn(results[0], grad, *others[:3], True)
+        return results
+
+    return Kernels(forward, backward)
+
+
 _kernel = native.Kernel("ha_rope")
 
 
-def _cpu_forward(
-    outputs: Tensors,
-    x: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    interleaved: bool,
-    _: bool,
-    transposed: bool = False,
-) -> None:
-    tensors, sizes = geometry(x, cos.float(), sin.float(), outputs[0])
+def _cpu_turn(y: Tensor, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool) -> None:
+    tensors, sizes = geometry(x, cos.float(), sin.float(), y)
     _kernel(*tensors, native.struct(*sizes), interleaved, transposed, x.dtype)
 
 
-def _cpu_backward(grad: Tensor, stash: Tensors, needs: Needs, _: Tensor, *others: Any) -> Grads:
-    results = allocate(grad, *others)
-    _cpu_forward(results, grad, *others, transposed=True)  # type: ignore[misc]
-    return results
-
-
 #: Binds csrc/transformer/rope.cpp.
-cpu = Kernels(_cpu_forward, _cpu_backward)
+cpu = around(_cpu_turn)
 _operator = Operator("rope", reference, allocate, cpu, linear=True)
 
 

@@ -1,14 +1,11 @@
 """Rotary embeddings in Triton. The formulas are those of csrc/transformer/rope.cpp."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
-from hyperacc.ops.core.operator import Grads, Needs, Tensors
-from hyperacc.ops.transformer.rope import allocate, geometry
+from hyperacc.ops.transformer.rope import around, geometry
 
 
 @triton.jit
@@ -55,16 +52,8 @@ def _rotate(
         tl.store(result + rest, tl.load(source + rest, mask & (rest < WIDTH)), mask & (rest < WIDTH))
 
 
-def forward(
-    outputs: Tensors,
-    x: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    interleaved: bool,
-    _: bool,
-    transposed: bool = False,
-) -> None:
-    tensors, (count, *sizes, width, rotated) = geometry(x, cos, sin, outputs[0])
+def _turn(y: Tensor, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool) -> None:
+    tensors, (count, *sizes, width, rotated) = geometry(x, cos, sin, y)
     rows, each = count * sizes[0] * sizes[1], max(1, 2048 // launch.next_power_of_2(width))
     launch.run(
         _rotate,
@@ -80,7 +69,5 @@ def forward(
     )
 
 
-def backward(grad: Tensor, stash: Tensors, needs: Needs, _: Tensor, *others: Any) -> Grads:
-    results = allocate(grad, *others)
-    forward(results, grad, *others, transposed=True)  # type: ignore[misc]
-    return results
+_kernels = around(_turn)
+forward, backward = _kernels.forward, _kernels.backward
