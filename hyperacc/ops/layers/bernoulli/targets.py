@@ -14,11 +14,6 @@ from hyperacc.ops.layers.bernoulli import masks
 _MIN_VALUES = 1 << 13
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.is_contiguous() or tensor.permute(order).is_contiguous()
-
-
 class Bernoulli(Route[dtype]):
     operator = "bernoulli_.float"
     is_exact = True
@@ -27,7 +22,8 @@ class Bernoulli(Route[dtype]):
         if mask.numel() < _MIN_VALUES or not (mask.is_cpu and mask.layout is torch.strided and 0 < p < 1):
             return None
         on_host = generator is None or adapter(generator.device).is_host
-        return mask.dtype if on_host and mask.dtype in native.DTYPES and _is_dense(mask) else None
+        is_dense = torch.ops.aten.is_non_overlapping_and_dense(mask)
+        return mask.dtype if on_host and mask.dtype in native.DTYPES and is_dense else None
 
     def run(
         self, problem: dtype, mask: Tensor, p: float = 0.5, *, generator: Generator | None = None
