@@ -103,14 +103,13 @@ def _trials() -> dict[str, str]:
 
 def _cpu_plan(ranks: int | None) -> dict[str, str]:
     from hyperacc.hardware import affinity, locate, topology
-    from hyperacc.hardware.affinity import plan
     from hyperacc.runtime.ranks import current
 
     kind, launched = locate.present(), current()
     try:
         ranks = ranks or (launched.local_size if launched.local_size != 1 else None)
         ranks = ranks or (1 if locate.is_host(kind) else max(1, len(locate.near_devices(kind))))
-        shares = plan(kind, range(ranks), affinity.job_cpus())
+        shares = affinity.plan(kind, range(ranks), affinity.job_cpus())
     except topology.Unsure as reason:
         return {"skipped": str(reason)}
     return {f"rank {rank}": topology.format_cpus(cpus) for rank, cpus in enumerate(shares)}

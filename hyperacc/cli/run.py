@@ -20,15 +20,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
 
 
-def command_of(arguments: argparse.Namespace) -> list[str]:
-    """What follows `--`, or nothing if that names no program."""
+def _command_of(arguments: argparse.Namespace, usage: str) -> list[str]:
+    """What follows `--`, which must name a program."""
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    return command if command and command[0] else []
+    if not (command and command[0]):
+        raise ConfigError(usage)
+    return command
 
 
 def trial_command(arguments: argparse.Namespace, usage: str) -> list[str]:
-    if not (command := command_of(arguments)):
-        raise ConfigError(usage)
+    command = _command_of(arguments, usage)
     if (hook := startup_hook.find()) is None or _HOOKED_MODULE not in Path(hook).read_text():
         raise ConfigError(
             "trials need hyperacc's start-up hook, which is missing or old. Install hyperacc again."
@@ -37,9 +38,7 @@ def trial_command(arguments: argparse.Namespace, usage: str) -> list[str]:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    if not (command := command_of(arguments)):
-        print("hyperacc: nothing to run. Usage: hyperacc run [--config FILE] -- COMMAND...", file=sys.stderr)
-        return 2
+    command = _command_of(arguments, "nothing to run. Usage: hyperacc run [--config FILE] -- COMMAND...")
     resolve(config=arguments.config)  # a bad option stops here, before any rank starts
     if startup_hook.find() is None:
         print(

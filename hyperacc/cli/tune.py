@@ -5,7 +5,7 @@ import contextlib
 import math
 
 from hyperacc.cli.run import trial_command
-from hyperacc.cli.verify import add_allow_writes
+from hyperacc.cli.verify import add_trial_arguments
 
 
 def _seconds(text: str) -> float:
@@ -27,8 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="silence that counts as a hang (default: from stock)",
     )
-    add_allow_writes(parser)
-    add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
+    add_trial_arguments(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -11,12 +11,13 @@ def steps(text: str) -> int:
     return int(text)
 
 
-def add_allow_writes(parser: argparse.ArgumentParser) -> None:
+def add_trial_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-writes",
         action="store_true",
         help="on a host that allows no overlay, let trials change existing files",
     )
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=steps, metavar="N", help="the steps of each run (default: from stock)")
     add("--config", metavar="FILE", help="a YAML or TOML file of options for the accelerated run")
     add("--json", metavar="FILE", help="also save the result here")
-    add_allow_writes(parser)
-    add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
+    add_trial_arguments(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:

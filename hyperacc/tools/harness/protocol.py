@@ -152,9 +152,16 @@ class Result:
     def what_failed(self) -> str:
         return "ran out of memory" if self.failure == OUT_OF_MEMORY else self.failure
 
-    def complaint(self, when: str) -> str:
-        what = f"the command {self.what_failed} {when} ({self.cause})."
-        return " ".join(filter(None, [what, self.advice, f"Its output ends with:\n{self.output}"]))
+    def raise_if_failed(self, when: str) -> None:
+        if self.failure:
+            what = f"the command {self.what_failed} {when} ({self.cause})."
+            output = f"Its output ends with:\n{self.output}"
+            raise TrialError(" ".join(filter(None, [what, self.advice, output])))
+
+    @property
+    def traced_steps(self) -> int:
+        """The steps that every rank in `traces` has made."""
+        return min((len(trace.losses) for trace in self.traces.values()), default=0)
 
     @property
     def features(self) -> dict[str, dict[str, Any]]:

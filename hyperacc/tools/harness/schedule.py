@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hyperacc.hardware import limits
 from hyperacc.runtime.timing import LEAST_TURNS
 from hyperacc.tools.harness.protocol import CHECKED_STEPS, Result
 
@@ -51,11 +52,12 @@ def most_steps(stock: Result) -> int:
     return min(enough, facts.length or max(ASSUMED_STEPS, half_an_epoch))
 
 
-def concurrency(stock: Result, available_bytes: int) -> int:
+def concurrency(stock: Result) -> int:
     """Trials take turns only where that is safe. Two may not fit on a device, and ranks listen on ports."""
     if not stock.facts.is_host or stock.facts.is_distributed:
         return 1
-    return max(1, min(_MOST_CONCURRENT, available_bytes // (2 * stock.memory)))
+    _, available = limits.memory()
+    return max(1, min(_MOST_CONCURRENT, available // (2 * stock.memory)))
 
 
 def patience(stock: Result, concurrent: int = 1) -> float:

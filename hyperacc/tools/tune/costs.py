@@ -1,7 +1,6 @@
 """Predicts how long trials take, so that the search can keep to its budget."""
 
 import math
-import statistics
 from collections.abc import Sequence
 
 from hyperacc.hardware import limits
@@ -26,7 +25,7 @@ class CostModel:
     def learn(self, result: Result) -> None:
         if not result.turns:
             return
-        self._step_seconds[plans.key(result.plan)] = statistics.fmean(result.turns)
+        self._step_seconds[plans.key(result.plan)] = result.step_seconds
         warm_up = sum(result.warm_up[:CHECKED_STEPS])
         if COMPILE in result.plan:
             self._compiled_warm_up = warm_up
@@ -35,7 +34,7 @@ class CostModel:
 
     def step_times(self, contenders: Sequence[Plan]) -> list[float]:
         """Each one's step as last measured, or else that of the one before it."""
-        found = [statistics.fmean(self._stock.turns)]
+        found = [self._stock.step_seconds]
         for plan in contenders:
             found.append(self._step_seconds.get(plans.key(plan), found[-1]))
         return found[1:]

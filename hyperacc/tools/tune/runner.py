@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from hyperacc.hardware import limits
 from hyperacc.runtime.timing import LEAST_NOISE, LEAST_TURNS
 from hyperacc.tools.harness import schedule
 from hyperacc.tools.harness.load import HostLoad
@@ -97,14 +96,12 @@ class TrialRunner:
             # Workers deliver their batches in bursts.
             self.advance(trial, min(self.steps, max(_PROFILED_STEPS, 4 * (facts.workers or 0))))
         stock = trial.result
-        if stock.failure:
-            raise TrialError(stock.complaint("without any change"))
+        stock.raise_if_failed("without any change")
         self._costs = CostModel(stock)
         self._learn(stock)
         if not (self.request.steps or self.finished):
             self.steps = schedule.most_steps(stock)
-        _, available = limits.memory()
-        self.concurrency = schedule.concurrency(stock, available)
+        self.concurrency = schedule.concurrency(stock)
         self._timeout = schedule.patience(stock, self.concurrency)
         return stock
 

@@ -32,8 +32,7 @@ def search(runner: TrialRunner, findings: Findings) -> None:
     except OutOfTime:
         raise TrialError("the budget ended before stock had been measured. Raise --budget.") from None
     for repeat in (same.before, same.after):
-        if repeat.failure:
-            raise TrialError(repeat.complaint("when it was run again"))
+        repeat.raise_if_failed("when it was run again")
     findings.calibration, findings.took_turns = same, runner.concurrency > 1
     findings.noise = runner.noise = timing.noise_of(same.speedup or timing.Speedup(), findings.took_turns)
     checker = Checker(runner.first_steps, stock, [same.before, same.after])

@@ -1,7 +1,5 @@
 """How far two trials' traces are apart, and how far rounding may take them."""
 
-from __future__ import annotations
-
 import collections
 import math
 import statistics
@@ -138,10 +136,6 @@ def _rank_gaps(rank: int, stock: Trace, other: Trace) -> Iterator[Gap]:
         yield from _state_gaps(rank, step, *states)
 
 
-def traced_steps(result: Result) -> int:
-    return min((len(trace.losses) for trace in result.traces.values()), default=0)
-
-
 def gaps(stock: Result, other: Result) -> list[Gap]:
     """Of everything that both have traced, earliest first."""
     found = [
@@ -152,7 +146,7 @@ def gaps(stock: Result, other: Result) -> list[Gap]:
     if other.failure:
         what = f"or before, the job {other.what_failed} ({other.cause})"
         found.append(Gap(LOSSES, 0, max(1, other.failed_by), "", math.inf, what))
-    elif other.ended and (made := traced_steps(other)) < traced_steps(stock):
+    elif other.ended and (made := other.traced_steps) < stock.traced_steps:
         found.append(Gap(LOSSES, 0, made + 1, "", math.inf, "the job has ended"))
     return sorted(found, key=lambda gap: (gap.step, QUANTITIES.index(gap.quantity), gap.rank))
 

@@ -1,15 +1,13 @@
 """Reaches the verdict, with further trials only where the first three leave it open."""
 
-from __future__ import annotations
-
 import bisect
 import functools
 from dataclasses import dataclass, field
 
 from hyperacc.options import FEATURES
-from hyperacc.tools.harness.protocol import SAMPLES, WAYS_IN, Result, TrialError, ended_note
+from hyperacc.tools.harness.protocol import SAMPLES, WAYS_IN, Result, ended_note
 from hyperacc.tools.verify import speed
-from hyperacc.tools.verify.comparison import Gap, Tolerance, gaps, traced_steps
+from hyperacc.tools.verify.comparison import Gap, Tolerance, gaps
 from hyperacc.tools.verify.runs import Runs, Timed
 
 SAME, DIFFERS, UNREPEATABLE = "same", "differs", "differs from itself"
@@ -37,8 +35,7 @@ class Verdict:
 def judge(runs: Runs) -> Verdict:
     stock = runs.first_stock()
     timed = runs.timed(stock)
-    if timed.stock.failure:
-        raise TrialError(timed.stock.complaint("when stock was run again"))
+    timed.stock.raise_if_failed("when stock was run again")
     runs.load.stock_took(timed.stock.step_seconds if timed.stock.warm_up else stock.step_seconds)
     tolerance, repeat = Tolerance(stock), gaps(stock, timed.stock)
     tolerance.ignore_settings(repeat)
@@ -87,7 +84,7 @@ class _Judge:
 
     def _may_be_rounding(self, from_step: int) -> bool:
         first = next(iter(self._verdict.faults), None)
-        if first is None or first.step > traced_steps(self._accelerated):
+        if first is None or first.step > self._accelerated.traced_steps:
             return False
         return first.quantity != SAMPLES and first.step >= from_step
 

@@ -1,14 +1,11 @@
 """Starts the job as stock and as accelerated, and times the two over the same steps."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from hyperacc.hardware import limits
 from hyperacc.options.kinds import OFF
 from hyperacc.options.resolve import CONFIG
 from hyperacc.options.table import OPTIONS
@@ -18,7 +15,6 @@ from hyperacc.tools.harness.load import HostLoad
 from hyperacc.tools.harness.protocol import CHECKED_STEPS, Result, Spec, TrialError
 from hyperacc.tools.harness.sandbox import Sandbox
 from hyperacc.tools.harness.trial import Trial, recording_variables, turn_order
-from hyperacc.tools.verify.comparison import traced_steps
 
 #: Unless `--steps` says otherwise, stock is timed for about this long, and for at least so many steps.
 _TIMED_SECONDS, _TIMED_STEPS = 8.0, 2 * LEAST_TURNS + 1
@@ -68,7 +64,7 @@ class Runs:
         with contextlib.closing(trial):
             yield trial
         if trial.result.advice:  # the sandbox ended it, which says nothing about hyperacc
-            raise TrialError(trial.result.complaint("at a write"))
+            trial.result.raise_if_failed("at a write")
 
     def _accelerated(self, without: Sequence[str] = ()) -> Spec:
         return replace(self._stock, options=dict.fromkeys(without, OFF), own_options=True)
@@ -81,9 +77,8 @@ class Runs:
     def first_stock(self) -> Result:
         """It shows how long the other trials can be."""
         stock = self._measure_stock("running stock")
-        if stock.failure:
-            raise TrialError(stock.complaint("as stock"))
-        if not traced_steps(stock):
+        stock.raise_if_failed("as stock")
+        if not stock.traced_steps:
             raise TrialError("the job makes no step with a torch optimizer.")
         if stock.applied:  # what a job may not run without. If it does run, those are compared too.
             needed, self._stock = self._stock, replace(self._stock, keep_enabling=False)
@@ -106,7 +101,7 @@ class Runs:
                 self._choose_steps(stock)
                 self._advance(trial, *self._turn_ends(stock))
         if stock.ended:
-            self.steps = self._most_steps = traced_steps(stock)
+            self.steps = self._most_steps = stock.traced_steps
         return stock
 
     def _choose_steps(self, stock: Result) -> None:
@@ -129,8 +124,7 @@ class Runs:
 
     def timed(self, first: Result) -> Timed:
         """The accelerated job and stock once more. They take turns where two copies of the job can run."""
-        _, available = limits.memory()
-        if schedule.concurrency(first, available) > 1:
+        if schedule.concurrency(first) > 1:
             timed = self._in_turns(first)
             # Two copies may want the same port or lock, or not fit.
             if not timed.stock.failure:
@@ -164,8 +158,7 @@ class Runs:
 
     def stock(self, label: str, steps: int, perturb: int = 0) -> Result:
         result = self._check(label, replace(self._stock, perturb=perturb), steps)
-        if result.failure:
-            raise TrialError(result.complaint("when stock was run again"))
+        result.raise_if_failed("when stock was run again")
         return result
 
     def accelerated(self, label: str, steps: int, without: Sequence[str] = ()) -> Result:

@@ -1,7 +1,5 @@
 """The speed-up, and the step from which a slower start has been won back."""
 
-from __future__ import annotations
-
 import itertools
 import statistics
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The verdict for people, and as JSON."""
 
-from __future__ import annotations
-
 import math
 import textwrap
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ The sandbox is what protects files. The frameworks' output is off because it wou
 end the trial under Landlock.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib
 import itertools

@@ -1,7 +1,5 @@
 """Makes every way in see the trial's options, whatever the script, the variables and their files say."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

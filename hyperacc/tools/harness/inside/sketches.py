@@ -1,7 +1,5 @@
 """Reduces tensors and batches to a few numbers, by which two processes can compare them."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import zlib

@@ -1,7 +1,5 @@
 """Makes a rank's `Trace`: its batches and losses throughout, and its whole model in the warm-up steps."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import time
