@@ -7,11 +7,12 @@ The same adapter makes a missing extension, on the reference, and patches an exi
 from __future__ import annotations
 
 import contextlib
+import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, ClassVar, TypeGuard, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -39,15 +40,16 @@ class Extension:
 class Binding(Replacement[Any, Unpack[Inputs]]):
     """One computation of an extension, as a frozen dataclass of its constants.
 
-    Its context is the extension's module, whose functions have no types.
+    Its context is the extension's module, whose functions have no types. It is one call of the first of its
+    `operators`, on what `prepare` gives, unless it overrides `compute`.
     """
 
     #: The extension has a backward function of its own, which `upstream_gradients` calls.
     has_backward: ClassVar[bool] = False
-
-    @abstractmethod
-    def reference(self, *tensors: Unpack[Inputs]) -> Output:
-        """The result in plain PyTorch, differentiable."""
+    #: The result is at least float32. Otherwise it has the first tensor's dtype.
+    widens: ClassVar[bool] = False
+    #: How many rows of each tensor the guard compares on, unless it overrides `sample`.
+    sample_rows: ClassVar[int] = 8192
 
     @abstractmethod
     def upstream(self, module: ModuleType, /, *tensors: Unpack[Inputs]) -> Output:
@@ -60,20 +62,32 @@ class Binding(Replacement[Any, Unpack[Inputs]]):
         """What `gradients` gives, through the extension."""
         raise NotImplementedError
 
-    def gradients(self, grad: Tensor, /, *tensors: Unpack[Inputs]) -> Tensors:
-        """Each tensor's gradient or None, given that of the first result. Override to spare a forward."""
-        return self.by_autograd(lambda *t: self.fused(None, *t), grad, cast(Tensors, tensors))
+    def prepare(self, *tensors: Unpack[Inputs]) -> Sequence[Any]:
+        """The operator's arguments."""
+        raise NotImplementedError
 
-    def by_autograd(self, function: Callable[..., Output], grad: Tensor, tensors: Tensors) -> Tensors:
-        with torch.enable_grad():
-            inputs = [
-                t.detach().requires_grad_(i not in self.constant) if _is_float(t) else t
-                for i, t in enumerate(tensors)
-            ]
-            wanted = [t for t in inputs if t is not None and t.requires_grad]
-            result = probe.as_tuple(function(*inputs))[0]
-            found = iter(torch.autograd.grad(result, wanted, grad.to(result), materialize_grads=True))
-        return [next(found) if t is not None and t.requires_grad else None for t in inputs]
+    def _result_dtype(self, tensors: Sequence[Any]) -> torch.dtype:
+        return torch.promote_types(tensors[0].dtype, torch.float32) if self.widens else tensors[0].dtype
+
+    def compute(self, *tensors: Unpack[Inputs], by_reference: bool) -> Output:
+        """The result through the kernels, or in plain, differentiable PyTorch."""
+        operator = OPERATORS[self.operators[0]]
+        function = operator.reference if by_reference else operator
+        return function(*self.prepare(*tensors)).to(self._result_dtype(tensors))
+
+    def fused(self, _: object, /, *tensors: Unpack[Inputs]) -> Output:
+        return self.compute(*tensors, by_reference=False)
+
+    def gradients(self, grad: Tensor, /, *tensors: Unpack[Inputs]) -> Tensors:
+        """Each tensor's gradient or None, given that of the result."""
+        operator, arguments = OPERATORS[self.operators[0]], self.prepare(*tensors)
+        found = operator.gradients(grad.to(self._result_dtype(arguments)), *arguments, constant=self.constant)
+        # The operator may take more tensors than the extension, or fewer.
+        pairs = itertools.zip_longest(found[: len(tensors)], cast("Sequence[Any]", tensors))
+        return [None if g is None else g.view(t.shape).to(t.dtype) for g, t in pairs]
+
+    def sample(self, *tensors: Unpack[Inputs]) -> Tensors:
+        return [t[: self.sample_rows] for t in cast("Sequence[Tensor]", tensors)]
 
     def backend(self, *tensors: Unpack[Inputs]) -> str | None:
         self.check(*tensors)
@@ -84,21 +98,39 @@ class Binding(Replacement[Any, Unpack[Inputs]]):
             return self.upstream(module, *tensors)
         return _Joined.apply(self.upstream, self.upstream_gradients, module, *tensors)
 
-    def comparison_pair(self, module: ModuleType, /, *tensors: Unpack[Inputs]) -> Pair:
-        def ours(*inputs: Unpack[Inputs]) -> Output:
-            if not self.has_backward:
-                return self.fused(module, *inputs)
-            return _Joined.apply(self.fused, lambda _, *rest: self.gradients(*rest), module, *inputs)
+    def comparable(self, result: Any, /, *tensors: Unpack[Inputs]) -> Output:
+        """What the guard compares of a result, where two that differ may both be right."""
+        return result
 
-        return probe.in_float32(lambda *t: self.original(module, *t), ours), ours
+    def comparison_pair(self, module: ModuleType, /, *tensors: Unpack[Inputs]) -> Pair:
+        def theirs(*inputs: Unpack[Inputs]) -> Output:
+            return self.comparable(self.original(module, *inputs), *inputs)
+
+        def ours(*inputs: Unpack[Inputs]) -> Output:
+            if self.has_backward:
+                result = _Joined.apply(self.fused, lambda _, *rest: self.gradients(*rest), module, *inputs)
+            else:
+                result = self.fused(module, *inputs)
+            return self.comparable(result, *inputs)
+
+        return probe.in_float32(theirs, ours), ours
 
 
 #: One that takes its tensors as `*tensors`.
 TensorBinding = Binding[Unpack[tuple[Tensor, ...]]]
 
 
-def _is_float(tensor: Tensor | None) -> TypeGuard[Tensor]:
-    return tensor is not None and tensor.is_floating_point()
+def _by_autograd(binding: Binding[Unpack[tuple[Any, ...]]], grad: Tensor, tensors: Tensors) -> Tensors:
+    """What `Binding.gradients` gives, through the reference."""
+    inputs = [
+        t if t is None else t.detach().requires_grad_(t.is_floating_point() and i not in binding.constant)
+        for i, t in enumerate(tensors)
+    ]
+    wanted = [t for t in inputs if t is not None and t.requires_grad]
+    with torch.enable_grad():
+        result = probe.as_tuple(binding.compute(*inputs, by_reference=True))[0]
+        found = iter(torch.autograd.grad(result, wanted, grad.to(result), materialize_grads=True))
+    return [next(found) if t is not None and t.requires_grad else None for t in inputs]
 
 
 class _Joined(torch.autograd.Function):
@@ -130,7 +162,7 @@ class Dispatch:
 
     def __call__(self, binding: Binding[Unpack[Inputs]], *tensors: Unpack[Inputs]) -> Any:
         if self._guard is None or _has_empty(tensors):  # on which extensions crash
-            return binding.reference(*tensors)
+            return binding.compute(*tensors, by_reference=True)
         if (result := self._guard.run(binding, self.module, *tensors)) is None:
             raise UseOriginal
         return result
@@ -139,7 +171,7 @@ class Dispatch:
         self, binding: Binding[Unpack[tuple[Any, ...]]], grad: Tensor, *tensors: Tensor | None
     ) -> Sequence[Any]:
         if self._guard is None or _has_empty(tensors):
-            return binding.by_autograd(binding.reference, grad, tensors)
+            return _by_autograd(binding, grad, tensors)
         if not self._guard.admits(Call(binding, self.module, tensors)):
             raise UseOriginal
         return binding.gradients(grad, *tensors)

@@ -1,6 +1,6 @@
 """BEVFusion's `bev_pool_ext`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -8,20 +8,19 @@ from torch import Tensor
 
 from hyperacc.guard.replacement import Output, Tensors
 from hyperacc.ops.core.arguments import described
-from hyperacc.ops.perception.bev_pool import bev_pool, locate, operator, prepare, reference
+from hyperacc.ops.perception.bev_pool import locate, prepare
 from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding
-
-_SAMPLE_INTERVALS = 2048
 
 
 @dataclass(frozen=True)
 class _Pool(TensorBinding):
     operators = ("bev_pool",)
     has_backward = True
+    sample_rows = 2048  # of the intervals
 
     shape: tuple[int, ...]
 
-    def _prepare(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, list[int]]:
+    def prepare(self, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor, list[int]]:
         x, coords, lengths, starts = tensors
         return prepare(x, coords, lengths, starts, self.shape)
 
@@ -29,18 +28,7 @@ class _Pool(TensorBinding):
         return tensors[0].dtype, tensors[0].shape[1:]
 
     def check(self, *tensors: Tensor) -> None:
-        locate(*self._prepare(tensors)[1:])
-
-    def reference(self, *tensors: Tensor) -> Output:
-        return reference(*self._prepare(tensors)).to(tensors[0].dtype)
-
-    def fused(self, _: object, *tensors: Tensor) -> Output:
-        x, coords, lengths, starts = tensors
-        return bev_pool(x, coords, lengths, starts, self.shape)
-
-    def gradients(self, grad: Tensor, *tensors: Tensor) -> Tensors:
-        x, *rest = self._prepare(tensors)
-        return operator.gradients(grad.to(x.dtype), x, *rest)[0].to(grad.dtype), None, None, None
+        locate(*self.prepare(*tensors)[1:])
 
     def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
         return module.bev_pool_forward(*tensors, *self.shape)
@@ -50,7 +38,7 @@ class _Pool(TensorBinding):
 
     def sample(self, *tensors: Tensor) -> Tensors:
         x, coords, lengths, starts = tensors
-        lengths, starts = lengths[:_SAMPLE_INTERVALS], starts[:_SAMPLE_INTERVALS]
+        lengths, starts = lengths[: self.sample_rows], starts[: self.sample_rows]
         rows = int((starts + lengths).max())
         return x[:rows].contiguous(), coords[:rows], lengths, starts
 

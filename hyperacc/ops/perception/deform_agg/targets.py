@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hyperacc.guard.replacement import Output, Tensors
 from hyperacc.ops.perception import bilinear
-from hyperacc.ops.perception.deform_agg import deformable_aggregation, operator, prepare, reference
+from hyperacc.ops.perception.deform_agg import prepare
 from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding
 
 _DIFFERENTIABLE = (0, 3, 4)
@@ -18,18 +18,10 @@ _DIFFERENTIABLE = (0, 3, 4)
 class _Aggregation(TensorBinding):
     operators = ("deformable_aggregation",)
     has_backward = True
+    widens = True
 
-    def reference(self, *tensors: Tensor) -> Output:
-        return reference(*prepare(*tensors))
-
-    def fused(self, _: object, *tensors: Tensor) -> Output:
-        return deformable_aggregation(*tensors)
-
-    def gradients(self, grad: Tensor, *tensors: Tensor) -> Tensors:
-        found = operator.gradients(grad.float(), *prepare(*tensors))
-        return [
-            None if g is None else g.view(t.shape).to(t.dtype) for g, t in zip(found, tensors, strict=True)
-        ]
+    def prepare(self, *tensors: Tensor) -> list[Tensor]:
+        return prepare(*tensors)
 
     def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
         return module.deformable_aggregation_forward(*tensors)

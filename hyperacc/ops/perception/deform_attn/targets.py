@@ -17,9 +17,10 @@ from hyperacc.guard.sites import Args, FunctionSite, Fusion, Kwargs, Site, Unkno
 from hyperacc.hardware.backends import autocast_dtype
 from hyperacc.ops.core.samples import Maker
 from hyperacc.ops.perception import bilinear
-from hyperacc.ops.perception.deform_attn import ms_deform_attn, operator, prepare, reference, samples
+from hyperacc.ops.perception.deform_attn import ms_deform_attn, prepare, samples
 from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding
 
+_MMCV = "mmcv._ext"
 #: Each level's height and width.
 Levels = Tensor | Sequence[tuple[int, int]]
 
@@ -28,14 +29,8 @@ Levels = Tensor | Sequence[tuple[int, int]]
 class _Attention(TensorBinding):
     operators = ("ms_deform_attn",)
 
-    def reference(self, *tensors: Tensor) -> Output:
-        return reference(*prepare(*tensors))
-
-    def fused(self, _: object, *tensors: Tensor) -> Output:
-        return ms_deform_attn(*tensors)
-
-    def gradients(self, grad: Tensor, *tensors: Tensor) -> Tensors:
-        return operator.gradients(grad, *prepare(*tensors))
+    def prepare(self, *tensors: Tensor) -> list[Tensor]:
+        return prepare(*tensors)
 
     def sample(self, *tensors: Tensor) -> Tensors:
         value, shapes, _, locations, weights = prepare(*tensors)
@@ -53,21 +48,18 @@ class _Attention(TensorBinding):
 class _Compiled(_Attention):
     has_backward = True
 
-    #: mmcv's backward fills buffers, and Deformable-DETR's returns its gradients.
-    fills: bool
-
     def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
         return module.ms_deform_attn_forward(*tensors, len(tensors[0]))
 
     def upstream_gradients(self, module: ModuleType, grad: Tensor, *tensors: Tensor) -> Tensors:
-        buffers = [torch.zeros_like(tensors[i]) for i in (0, 3, 4)] if self.fills else []
+        """mmcv's backward fills buffers, and Deformable-DETR's returns its gradients."""
+        buffers = [torch.zeros_like(tensors[i]) for i in (0, 3, 4)] if module.__name__ == _MMCV else []
         returned = module.ms_deform_attn_backward(*tensors, grad, *buffers, len(tensors[0]))
         value, *others = buffers or returned
         return value, None, None, *others
 
 
 def _forward(
-    fills: bool,
     dispatch: Dispatch,
     value: Tensor,
     value_spatial_shapes: Tensor,
@@ -77,29 +69,22 @@ def _forward(
     im2col_step: int,
 ) -> Tensor:
     tensors = value, value_spatial_shapes, value_level_start_index, sampling_locations, attention_weights
-    return dispatch(_Compiled(fills), *tensors)
-
-
-def _backward_into(dispatch: Dispatch, *args: Tensor, im2col_step: int = 0) -> None:
-    value, _, _, *others = dispatch.gradients(_Compiled(True), args[5], *args[:5])
-    for buffer, gradient in zip(args[6:9], (value, *others), strict=True):
-        buffer.add_(gradient)
+    return dispatch(_Compiled(), *tensors)
 
 
 def _backward(dispatch: Dispatch, *args: Tensor, im2col_step: int = 0) -> list[Tensor]:
-    value, _, _, *others = dispatch.gradients(_Compiled(False), args[5], *args[:5])
+    value, _, _, *others = dispatch.gradients(_Compiled(), args[5], *args[:5])
     return [value, *others]
 
 
+def _backward_into(dispatch: Dispatch, *args: Tensor, im2col_step: int = 0) -> None:
+    for buffer, gradient in zip(args[6:9], _backward(dispatch, *args), strict=True):
+        buffer.add_(gradient)
+
+
 EXTENSIONS = tuple(
-    Extension(
-        module,
-        {
-            "ms_deform_attn_forward": functools.partial(_forward, fills),
-            "ms_deform_attn_backward": _backward_into if fills else _backward,
-        },
-    )
-    for module, fills in (("mmcv._ext", True), ("MultiScaleDeformableAttention", False))
+    Extension(module, {"ms_deform_attn_forward": _forward, "ms_deform_attn_backward": backward})
+    for module, backward in ((_MMCV, _backward_into), ("MultiScaleDeformableAttention", _backward))
 )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hyperacc.guard.replacement import Output, Tensors
 from hyperacc.ops.core.arguments import described
-from hyperacc.ops.perception.deform_conv import operator, prepare, reference
+from hyperacc.ops.perception.deform_conv import prepare
 from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding
 
 
@@ -51,17 +51,6 @@ class _Convolution(TensorBinding):
 
     def check(self, *tensors: Tensor) -> None:
         self.prepare(*tensors)
-
-    def reference(self, *tensors: Tensor) -> Output:
-        return reference(*self.prepare(*tensors)).to(tensors[0].dtype)
-
-    def fused(self, _: object, *tensors: Tensor) -> Output:
-        return operator(*self.prepare(*tensors)).to(tensors[0].dtype)
-
-    def gradients(self, grad: Tensor, *tensors: Tensor) -> Tensors:
-        prepared = self.prepare(*tensors)
-        found = operator.gradients(grad.to(prepared[0].dtype), *prepared)
-        return [g.to(t.dtype) for g, t in zip(found, tensors, strict=False)]
 
     def _in_upstream_order(
         self, x: Tensor, offset: Tensor, mask: Tensor, *parameters: Tensor

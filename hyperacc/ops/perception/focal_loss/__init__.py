@@ -1,5 +1,6 @@
 """The softmax and sigmoid focal losses."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -81,18 +82,22 @@ def _run_on_cpu(
     kernel(*tensors, result, *logits.shape, gamma, alpha, logits.dtype)
 
 
-def _cpu_forward(outputs: Tensors, *arguments: Any) -> None:
-    _run_on_cpu(None, outputs[0], *arguments)
+def both_passes(run: Callable[..., None]) -> tuple[Callable[..., None], Callable[..., Grads]]:
+    """Forward and backward from `run(grad, result, *arguments)`, which gives the losses if `grad` is None."""
 
+    def forward(outputs: Tensors, *arguments: Any) -> None:
+        run(None, outputs[0], *arguments)
 
-def _cpu_backward(grad: Tensor, stash: Tensors, needs: Needs, logits: Tensor, *rest: Any) -> Grads:
-    result = logits.new_empty(logits.shape)
-    _run_on_cpu(grad, result, logits, *rest)
-    return result, None, None
+    def backward(grad: Tensor, stash: Tensors, needs: Needs, logits: Tensor, *rest: Any) -> Grads:
+        result = logits.new_empty(logits.shape)
+        run(grad, result, logits, *rest)
+        return result, None, None
+
+    return forward, backward
 
 
 #: Binds csrc/perception/focal_loss.cpp.
-cpu = Kernels(_cpu_forward, _cpu_backward)
+cpu = Kernels(*both_passes(_run_on_cpu))
 
 
 #: The losses, at least float32: [N] with `softmax`, and otherwise [N, C]. For the sigmoid form the target may

@@ -1,14 +1,11 @@
 """The focal losses in Triton. The formulas are those of csrc/perception/focal_loss.cpp."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hyperacc.ops.core import launch
-from hyperacc.ops.core.operator import Grads, Needs, Tensors
-from hyperacc.ops.perception.focal_loss import check_classes
+from hyperacc.ops.perception.focal_loss import both_passes, check_classes
 
 
 @triton.jit
@@ -112,11 +109,4 @@ def _run(
     launch.run(kernel, (programs,), *inputs, result, *logits.shape, gamma, alpha, **constants)
 
 
-def forward(outputs: Tensors, *arguments: Any) -> None:
-    _run(None, outputs[0], *arguments)
-
-
-def backward(grad: Tensor, stash: Tensors, needs: Needs, logits: Tensor, *rest: Any) -> Grads:
-    result = logits.new_empty(logits.shape)
-    _run(grad, result, logits, *rest)
-    return result, None, None
+forward, backward = both_passes(_run)

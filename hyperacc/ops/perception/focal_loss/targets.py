@@ -18,7 +18,6 @@ from hyperacc.guard.sites import Args, FunctionSite, Fusion, Kwargs
 from hyperacc.hardware.backends import autocast_dtype
 from hyperacc.ops.perception import focal_loss
 from hyperacc.ops.perception.extension import Binding, Dispatch, Extension, UseOriginal
-from hyperacc.ops.perception.focal_loss import reference
 
 _MMCV, _TORCHVISION = "mmcv._ext", "torchvision.ops.focal_loss"
 #: Beyond this, the originals lose 1 - p to rounding, and our exact results would seem to disagree.
@@ -32,20 +31,14 @@ class _Focal(Binding[Tensor, Tensor, Tensor | None]):
     operators = ("focal_loss",)
     constant = (2,)
     has_backward = True
+    widens = True
 
     gamma: float
     alpha: float
     softmax: bool
 
-    def reference(self, logits: Tensor, target: Tensor, weight: Tensor | None) -> Output:
-        return reference(logits, target, weight, self.gamma, self.alpha, self.softmax)
-
-    def fused(self, _: object, logits: Tensor, target: Tensor, weight: Tensor | None) -> Output:
-        return focal_loss.operator(logits, target, weight, self.gamma, self.alpha, self.softmax)
-
-    def gradients(self, grad: Tensor, logits: Tensor, target: Tensor, weight: Tensor | None) -> Tensors:
-        arguments = logits, target, weight, self.gamma, self.alpha, self.softmax
-        return focal_loss.operator.gradients(grad, *arguments, constant=self.constant)
+    def prepare(self, logits: Tensor, target: Tensor, weight: Tensor | None) -> tuple[Any, ...]:
+        return logits, target, weight, self.gamma, self.alpha, self.softmax
 
     def _call(
         self, direction: str, logits: Tensor, target: Tensor, weight: Tensor | None, *buffers: Tensor
@@ -105,7 +98,8 @@ def _extension_forward(
     output.copy_(dispatch(_Focal(gamma, alpha, softmax), *tensors))
 
 
-def _sigmoid_backward(
+def _extension_backward(
+    softmax: bool,
     dispatch: Dispatch,
     input: Tensor,
     target: Tensor,
@@ -113,7 +107,6 @@ def _sigmoid_backward(
     grad_input: Tensor,
     gamma: float,
     alpha: float,
-    softmax: bool = False,
 ) -> None:
     tensors = _extension_tensors(softmax, input, target, weight, gamma)
     ones = torch.ones(input.shape[: 1 if softmax else 2], dtype=torch.float32, device=input.device)
@@ -121,16 +114,10 @@ def _sigmoid_backward(
 
 
 def _softmax_backward(
-    dispatch: Dispatch,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor,
-    buff: Tensor,
-    grad_input: Tensor,
-    gamma: float,
-    alpha: float,
+    dispatch: Dispatch, input: Tensor, target: Tensor, weight: Tensor, buff: Tensor, *args: Any, **kwargs: Any
 ) -> None:
-    _sigmoid_backward(dispatch, input, target, weight, grad_input, gamma, alpha, softmax=True)
+    """Has a scratch buffer, which is not needed."""
+    _extension_backward(True, dispatch, input, target, weight, *args, **kwargs)
 
 
 # mmcv's autograd Functions are patched too: they hold the softmax, the sums in 16 bits, and the
@@ -170,7 +157,7 @@ EXTENSIONS = (
         {
             "sigmoid_focal_loss_forward": functools.partial(_extension_forward, False),
             "softmax_focal_loss_forward": functools.partial(_extension_forward, True),
-            "sigmoid_focal_loss_backward": _sigmoid_backward,
+            "sigmoid_focal_loss_backward": functools.partial(_extension_backward, False),
             "softmax_focal_loss_backward": _softmax_backward,
         },
     ),

@@ -14,10 +14,7 @@ from hyperacc.ops.core.samples import Case, Maker
 
 
 def _against_reference(draw: Callable[..., Tensor], *inputs: Tensor) -> Case:
-    def eager(*tensors: Tensor) -> Tensor:
-        with use_backend(REFERENCE):
-            return draw(*tensors)
-
+    eager = use_backend(REFERENCE)(draw)
     return Case([t.detach().requires_grad_() for t in inputs], eager, draw, 0, compiles=False)
 
 

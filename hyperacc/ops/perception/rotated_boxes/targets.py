@@ -9,7 +9,7 @@ from torch import Tensor
 from hyperacc.guard.replacement import Output, Tensors
 from hyperacc.ops.core.arguments import described
 from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding
-from hyperacc.ops.perception.rotated_boxes import operator, prepare, reference, suppress
+from hyperacc.ops.perception.rotated_boxes import prepare, suppress
 
 
 @dataclass(frozen=True)
@@ -20,22 +20,17 @@ class _Overlap(TensorBinding):
     over_first: bool
     aligned: bool
 
+    def prepare(self, *tensors: Tensor) -> tuple[Tensor, Tensor, bool, bool]:
+        return *prepare(tensors[0], tensors[1], self.aligned), self.over_first, self.aligned
+
     def check(self, *tensors: Tensor) -> None:
-        prepare(tensors[0], tensors[1], self.aligned)
-
-    def reference(self, *tensors: Tensor) -> Output:
-        boxes = prepare(tensors[0], tensors[1], self.aligned)
-        return reference(*boxes, self.over_first, self.aligned).flatten().to(tensors[0].dtype)
-
-    def fused(self, _: object, *tensors: Tensor) -> Output:
-        boxes = prepare(tensors[0], tensors[1], self.aligned)
-        return operator(*boxes, self.over_first, self.aligned).flatten().to(tensors[0].dtype)
+        self.prepare(*tensors)
 
     def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
         first, second = tensors
         ious = first.new_zeros(len(first) * (1 if self.aligned else len(second)))
         module.box_iou_rotated(first, second, ious, mode_flag=int(self.over_first), aligned=self.aligned)
-        return ious
+        return ious if self.aligned else ious.view(len(first), len(second))
 
     def sample(self, *tensors: Tensor) -> Tensors:
         """Boxes and nudged copies. Real pairs seldom overlap, and mmcv may be wrong where they coincide."""
@@ -54,7 +49,7 @@ def _box_iou(
         raise ValueError(
             f"the overlaps of {len(boxes1)} and {len(boxes2)} boxes do not fit {described(ious)}"
         )
-    ious.copy_(dispatch(_Overlap(bool(mode_flag), bool(aligned)), boxes1, boxes2).view(ious.shape))
+    ious.copy_(dispatch(_Overlap(bool(mode_flag), bool(aligned)), boxes1, boxes2).reshape(ious.shape))
 
 
 @dataclass(frozen=True)
@@ -63,6 +58,7 @@ class _Suppression(TensorBinding):
 
     operators = ("box_iou_rotated",)
     constant = (0,)
+    sample_rows = 256
 
     threshold: float = field(compare=False)
 
@@ -71,19 +67,13 @@ class _Suppression(TensorBinding):
         limit = torch.tensor(self.threshold, dtype=torch.float32, device="cpu")
         return limit.nextafter(limit - 1).item() if boxes.is_cpu else self.threshold
 
-    def reference(self, *tensors: Tensor) -> Output:
-        return suppress(tensors[0], self._greatest_allowed(tensors[0]), by_reference=True)
-
-    def fused(self, _: object, *tensors: Tensor) -> Output:
-        return suppress(tensors[0], self._greatest_allowed(tensors[0]))
+    def compute(self, *tensors: Tensor, by_reference: bool) -> Output:
+        return suppress(tensors[0], self._greatest_allowed(tensors[0]), by_reference=by_reference)
 
     def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
         boxes, order = tensors[0].contiguous(), torch.arange(len(tensors[0]), device=tensors[0].device)
         scores, labels = -order.to(boxes.dtype), order.new_empty(0, dtype=torch.int32)
         return module.nms_rotated(boxes, scores, order, boxes, labels, self.threshold, False)
-
-    def sample(self, *tensors: Tensor) -> Tensors:
-        return [tensors[0][:256]]
 
 
 def _nms(

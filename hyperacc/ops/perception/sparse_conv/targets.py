@@ -1,6 +1,6 @@
 """Sparse convolution in `mmcv._ext`."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -8,17 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperacc.guard.replacement import Output, Pair, Tensors
+from hyperacc.guard.replacement import Output, Tensors
 from hyperacc.ops.core.arguments import described
 from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding, UseOriginal
-from hyperacc.ops.perception.sparse_conv import check_pairs, operator, prepare, reference, sparse_conv
+from hyperacc.ops.perception.sparse_conv import check_pairs, prepare
 from hyperacc.ops.perception.sparse_conv.pairs import Geometry, check_sites, find_pairs
-
-
-def _in_order(indices: Tensor, pairs: Tensor, counts: Tensor) -> list[Tensor]:
-    """mmcv lists a position's pairs in the order in which its threads find them."""
-    order = pairs[:, :1].argsort(dim=2, stable=True).expand_as(pairs)
-    return [indices, pairs.gather(2, order), counts]
 
 
 @dataclass(frozen=True)
@@ -38,23 +32,17 @@ class _Pairs(TensorBinding):
     def check(self, *tensors: Tensor) -> None:
         check_sites(tensors[0], self.geometry, self.batch_size)
 
-    def reference(self, *tensors: Tensor) -> Output:
-        return find_pairs(tensors[0], self.geometry, self.batch_size, by_reference=True)[:3]
-
-    def fused(self, _: object, *tensors: Tensor) -> Output:
-        return find_pairs(tensors[0], self.geometry, self.batch_size)[:3]
+    def compute(self, *tensors: Tensor, by_reference: bool) -> Output:
+        return find_pairs(tensors[0], self.geometry, self.batch_size, by_reference=by_reference)[:3]
 
     def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
         return module.get_indice_pairs_3d_forward(tensors[0], self.batch_size, *self.arguments)
 
-    def comparison_pair(self, module: ModuleType, /, *tensors: Tensor) -> Pair:
-        def ordered(find: Callable[..., Any]) -> Callable[..., Output]:
-            return lambda indices: _in_order(*find(module, indices))
-
-        return ordered(self.upstream), ordered(self.fused)
-
-    def sample(self, *tensors: Tensor) -> Tensors:
-        return [tensors[0][:8192]]
+    def comparable(self, result: Any, *tensors: Tensor) -> Output:
+        """mmcv lists a position's pairs in the order in which its threads find them."""
+        indices, pairs, counts = result
+        order = pairs[:, :1].argsort(dim=2, stable=True).expand_as(pairs)
+        return indices, pairs.gather(2, order), counts
 
 
 def _get_pairs(dispatch: Dispatch, indices: Tensor, batch_size: int, *arguments: Any) -> list[Tensor]:
@@ -76,18 +64,19 @@ class _Convolution(TensorBinding):
     submanifold: bool
     rows: int = field(compare=False)
 
-    def _paired(self, features: Tensor, weight: Tensor, pairs: Tensor, counts: Tensor) -> Sequence[Tensor]:
+    def prepare(self, *tensors: Tensor) -> Sequence[Any]:
         """For a submanifold, mmcv pairs each row with itself at the position that has the most pairs.
 
         Only repeated sites, or pairs from a filter that is not centred, make that any different.
         """
+        features, weight, pairs, counts = tensors
         if self.submanifold and pairs.shape[1:] == (2, self.rows) and counts.shape == pairs.shape[:1]:
             centre = int(counts.argmax())
             if counts[centre] < self.rows or not torch.equal(*pairs[centre]):
-                self.check(features, weight, pairs, counts)
+                self.check(*tensors)
                 pairs, counts = pairs.clone(), counts.clone()
                 pairs[centre], counts[centre] = torch.arange(self.rows, device=pairs.device), self.rows
-        return features, weight, pairs, counts
+        return *prepare(features, weight, pairs, counts), self.rows, self.inverse
 
     def cache_key(self, *tensors: Tensor) -> Hashable:
         return tensors[0].dtype, tensors[1].dtype, tensors[1].shape
@@ -95,18 +84,6 @@ class _Convolution(TensorBinding):
     def check(self, *tensors: Tensor) -> None:
         features, _, pairs, counts = prepare(*tensors)
         check_pairs(features, pairs, counts, self.rows, self.inverse)
-
-    def reference(self, *tensors: Tensor) -> Output:
-        return reference(*prepare(*self._paired(*tensors)), self.rows, self.inverse).to(tensors[0].dtype)
-
-    def fused(self, _: object, *tensors: Tensor) -> Output:
-        features, weight, pairs, counts = self._paired(*tensors)
-        return sparse_conv(features, weight, pairs, counts, self.rows, self.inverse)
-
-    def gradients(self, grad: Tensor, *tensors: Tensor) -> Tensors:
-        prepared = prepare(*self._paired(*tensors))
-        found = operator.gradients(grad.to(prepared[0].dtype), *prepared, self.rows, self.inverse)
-        return *(g.view(t.shape).to(t.dtype) for g, t in zip(found[:2], tensors, strict=False)), None, None
 
     def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
         return module.indice_conv_forward(*tensors, self.rows, int(self.inverse), int(self.submanifold))

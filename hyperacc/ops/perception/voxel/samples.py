@@ -30,16 +30,13 @@ def lidar_sweep(make: Maker, count: int, features: int) -> Tensor:
 
 
 def _voxels(points: int, features: int, *settings: Any) -> Callable[..., Case]:
-    def eager(cloud: Tensor) -> object:
-        with use_backend(REFERENCE):
-            return ops.voxelization(cloud, *settings)
+    def voxelize(cloud: Tensor) -> object:
+        return ops.voxelization(cloud, *settings)
 
     def case(make: Maker, scale: int = 1) -> Case:
-        inputs, peers = (
-            [lidar_sweep(make, points * scale, features)],
-            mmcv("voxelization", *settings, on_cpu=True),
-        )
-        return Case(inputs, eager, lambda cloud: ops.voxelization(cloud, *settings), 0, peers, compiles=False)
+        inputs = [lidar_sweep(make, points * scale, features)]
+        peers = mmcv("voxelization", *settings, on_cpu=True)
+        return Case(inputs, use_backend(REFERENCE)(voxelize), voxelize, 0, peers, compiles=False)
 
     return case
 

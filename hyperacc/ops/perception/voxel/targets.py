@@ -30,17 +30,12 @@ class _Reduce(TensorBinding):
 
     reduce_type: str
 
-    def reference(self, *tensors: Tensor) -> Output:
-        return scatter.scatter(tensors[0], tensors[1], self.reduce_type, reference)
-
-    def fused(self, _: object, *tensors: Tensor) -> Output:
-        return scatter.scatter(tensors[0], tensors[1], self.reduce_type, scatter.operator)
+    def compute(self, *tensors: Tensor, by_reference: bool) -> Output:
+        reduce = reference if by_reference else scatter.operator
+        return scatter.scatter(tensors[0], tensors[1], self.reduce_type, reduce)
 
     def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
         return module.dynamic_point_to_voxel_forward(*tensors, self.reduce_type)
-
-    def sample(self, *tensors: Tensor) -> Tensors:
-        return [t[:8192] for t in tensors]
 
 
 @dataclass(frozen=True)
@@ -52,27 +47,19 @@ class _Spread(TensorBinding):
 
     reduce_type: str
 
-    def _arguments(self, grad: Tensor, feats: Tensor, _: Tensor, voxel: Tensor, counts: Tensor) -> list[Any]:
+    def compute(self, *tensors: Tensor, by_reference: bool) -> Output:
+        grad, feats, _, voxel, counts = tensors
         if voxel.shape != feats.shape[:1] or grad.shape != (counts.numel(), feats.shape[-1]):
             shapes = ", ".join(str(list(t.shape)) for t in (grad, feats, voxel, counts))
             raise ValueError(
                 f"expected a gradient [M, C], feats [N, C], a map [N] and counts [M], got {shapes}"
             )
-        return [
-            *map(widened, (grad, feats)),
-            voxel.int(),
-            counts.int(),
-            scatter.mode_of(self.reduce_type),
-        ]
-
-    def reference(self, *tensors: Tensor) -> Output:
-        grad, feats, *rest = self._arguments(*tensors)
+        grouping = voxel.int(), counts.int(), scatter.mode_of(self.reduce_type)
+        if not by_reference:
+            return scatter.operator.gradients(widened(grad), widened(feats), *grouping)[0].to(feats.dtype)
         with torch.enable_grad():
-            feats = feats.detach().requires_grad_()
-            return torch.autograd.grad(reference(feats, *rest), feats, grad)[0].to(tensors[1].dtype)
-
-    def fused(self, _: object, *tensors: Tensor) -> Output:
-        return scatter.operator.gradients(*self._arguments(*tensors))[0].to(tensors[1].dtype)
+            leaf = widened(feats.detach()).requires_grad_()
+            return torch.autograd.grad(reference(leaf, *grouping), leaf, widened(grad))[0].to(feats.dtype)
 
     def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
         result = torch.zeros_like(tensors[1])
@@ -103,7 +90,6 @@ def _scatter_backward(
 
 
 _MMCV = "mmcv._ext"
-_SAMPLE_POINTS = 8192
 
 
 @functools.cache
@@ -137,12 +123,11 @@ class _Dynamic(TensorBinding):
     grid: Grid
     order: str
 
-    def reference(self, *tensors: Tensor) -> Output:
+    def compute(self, *tensors: Tensor, by_reference: bool) -> Output:
         (points,) = tensors
-        return voxel.dynamic(points, self.grid, self.order, by_reference=True, staged=not points.is_cpu)
-
-    def fused(self, _: object, *tensors: Tensor) -> Output:
-        return voxel.dynamic(tensors[0], self.grid, self.order, staged=not tensors[0].is_cpu)
+        return voxel.dynamic(
+            points, self.grid, self.order, by_reference=by_reference, staged=not points.is_cpu
+        )
 
     def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
         points, coors = tensors[0], tensors[0].new_zeros((len(tensors[0]), 3), dtype=torch.int32)
@@ -151,9 +136,6 @@ class _Dynamic(TensorBinding):
         else:
             module.dynamic_voxelize(points, coors, *_as_lists(self.grid), 3)
         return coors
-
-    def sample(self, *tensors: Tensor) -> Tensors:
-        return [tensors[0][:_SAMPLE_POINTS]]
 
 
 @dataclass(frozen=True)
@@ -169,11 +151,9 @@ class _Hard(TensorBinding):
     #: Early versions have no `deterministic` argument.
     flag: tuple[bool, ...]
 
-    def reference(self, *tensors: Tensor) -> Output:
-        return voxel.hard(tensors[0], self.grid, self.order, self.limits, by_reference=True)
-
-    def fused(self, _: object, *tensors: Tensor) -> Output:
-        return voxel.hard(tensors[0], self.grid, self.order, self.limits, into=tensors[1])
+    def compute(self, *tensors: Tensor, by_reference: bool) -> Output:
+        points, buffer = tensors
+        return voxel.hard(points, self.grid, self.order, self.limits, by_reference=by_reference, into=buffer)
 
     def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
         points, (most_points, most) = tensors[0], self.limits
@@ -189,7 +169,7 @@ class _Hard(TensorBinding):
         return tuple(buffer[:found] for buffer in buffers)
 
     def sample(self, *tensors: Tensor) -> Tensors:
-        return [tensors[0][:_SAMPLE_POINTS], None]
+        return [tensors[0][: self.sample_rows], None]
 
 
 def _as_lists(grid: Grid) -> list[list[float]]:

@@ -13,10 +13,9 @@ from typing_extensions import Unpack
 
 from hyperacc.guard.replacement import Output, Tensors
 from hyperacc.ops.perception.extension import Binding, Dispatch, Extension, UseOriginal
-from hyperacc.ops.perception.rasterizer.gaussians import KERNELS, REFERENCES, Stages, render, to_splats
+from hyperacc.ops.perception.rasterizer.gaussians import KERNELS, REFERENCES, render, to_splats
 from hyperacc.ops.perception.rasterizer.gaussians.scene import Camera, Scene
 from hyperacc.ops.perception.rasterizer.gaussians.splats import NEAR, RADIUS
-from hyperacc.runtime.supplying import StubModule
 
 _SAMPLE_GAUSSIANS, _SAMPLE_PIXELS = 128, 128
 
@@ -60,15 +59,10 @@ class Rasterization(Binding[Unpack[tuple[Tensor | None, ...]]]):
     operators = ("gaussian_blend", "gaussian_project", "gaussian_harmonics")
     constant = (7, 9, 10, 11, 12)  # the background and the camera
 
-    def _render(self, tensors: Tensors, stages: Stages) -> Output:
+    def compute(self, *tensors: Tensor | None, by_reference: bool) -> Output:
+        stages = REFERENCES if by_reference else KERNELS
         rendering = render(*_unpack(tensors), self.degree, bool(self.antialiasing), stages)
         return rendering[: 2 if self.antialiasing is None else 3]
-
-    def reference(self, *tensors: Tensor | None) -> Output:
-        return self._render(tensors, REFERENCES)
-
-    def fused(self, _: object, *tensors: Tensor | None) -> Output:
-        return self._render(tensors, KERNELS)
 
     def upstream(self, module: ModuleType, *tensors: Tensor | None) -> Output:
         scene, camera = _unpack(tensors)
@@ -206,7 +200,7 @@ def _forward(dispatch: Dispatch, *args: Any, **kwargs: Any) -> Any:
     try:
         call = _prepare(*args, **kwargs)
     except (AttributeError, TypeError, ValueError) as error:
-        if isinstance(dispatch.module, StubModule):
+        if dispatch.is_supplied:
             raise
         raise UseOriginal from error  # one of the many forks, with other arguments or more channels
     return dispatch(*call)

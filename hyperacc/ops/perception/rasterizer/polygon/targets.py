@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -11,14 +10,12 @@ import torch
 from torch import Tensor
 
 from hyperacc.guard import probe
-from hyperacc.guard.replacement import Output, Pair, Tensors
+from hyperacc.guard.replacement import Output, Tensors
 from hyperacc.hardware.devices import REFERENCE
 from hyperacc.ops.core.arguments import widened
 from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding
 from hyperacc.ops.perception.rasterizer import polygon
 from hyperacc.ops.perception.rasterizer.polygon import distance_to, draw, upstream_slope
-
-_SAMPLE_POLYGONS = 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +27,7 @@ class _Raster(TensorBinding):
 
     operators = ("soft_polygon",)
     constant = (0, 1, 3)
+    sample_rows = 4
 
     @property
     def settings(self) -> tuple[int, int, float, int]:
@@ -38,20 +36,14 @@ class _Raster(TensorBinding):
     def least_tolerance(self, *tensors: Tensor) -> float:
         return 1e-3  # a sharp outline magnifies the rounding of coordinates in the hundreds
 
-    def sample(self, *tensors: Tensor) -> Tensors:
-        return [t[:_SAMPLE_POLYGONS] for t in tensors]
-
 
 @dataclass(frozen=True)
 class _Forward(_Raster):
     """vertices -> image, edges"""
 
-    def reference(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        return draw(tensors[0], *self.settings)[:2]
-
-    def fused(self, _: object, *tensors: Tensor) -> Output:
-        if self.backend(*tensors) == REFERENCE:
-            return self.reference(*tensors)
+    def compute(self, *tensors: Tensor, by_reference: bool) -> Output:
+        if by_reference or self.backend(*tensors) == REFERENCE:
+            return draw(tensors[0], *self.settings)[:2]
         image, _, edges = polygon.operator.registered(*tensors, *self.settings, True)
         return image, edges
 
@@ -64,34 +56,23 @@ class _Forward(_Raster):
     def expected(self, module: ModuleType, *tensors: Tensor) -> Output:
         return probe.as_tuple(self.upstream(module, *tensors))[0], None
 
-    def comparison_pair(self, module: ModuleType, *tensors: Tensor) -> Pair:
+    def comparable(self, result: Any, *tensors: Tensor) -> Output:
         """Rounding chooses between edges that are equally near, so their distances are compared."""
-
-        def measured(function: Callable[..., Any]) -> Callable[[Tensor], Output]:
-            def run(vertices: Tensor) -> Output:
-                image, edges = function(module, vertices)
-                return image, 1 / (self.tau + distance_to(vertices, edges))
-
-            return run
-
-        return measured(self.upstream), measured(self.fused)
+        image, edges = result
+        return image, 1 / (self.tau + distance_to(tensors[0], edges))
 
 
 @dataclass(frozen=True)
 class _Backward(_Raster):
     """vertices, image, edges, the image's gradient -> the vertices' gradient"""
 
-    def reference(self, *tensors: Tensor) -> Output:
+    def compute(self, *tensors: Tensor, by_reference: bool) -> Output:
         vertices, image, edges, grad = tensors
-        slope = grad * upstream_slope(image, self.tau)
-        with torch.enable_grad():
-            leaf = vertices.detach().requires_grad_()
-            return torch.autograd.grad(distance_to(leaf, edges), leaf, slope)[0]
-
-    def fused(self, _: object, *tensors: Tensor) -> Output:
-        if self.backend(*tensors) == REFERENCE:
-            return self.reference(*tensors)
-        vertices, image, edges, grad = tensors
+        if by_reference or self.backend(*tensors) == REFERENCE:
+            slope = grad * upstream_slope(image, self.tau)
+            with torch.enable_grad():
+                leaf = vertices.detach().requires_grad_()
+                return torch.autograd.grad(distance_to(leaf, edges), leaf, slope)[0]
         return polygon.operator.gradients(grad, vertices, *self.settings, True, stash=(image, edges))[0]
 
     def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
@@ -100,7 +81,7 @@ class _Backward(_Raster):
 
     def sample(self, *tensors: Tensor) -> Tensors:
         """With a random gradient, since the real one may be zero or cancel, and only edges that exist."""
-        vertices, image, edges, _ = (t[:_SAMPLE_POLYGONS] for t in tensors)
+        vertices, image, edges, _ = (t[: self.sample_rows] for t in tensors)
         edges = edges.clamp(0, vertices.shape[1] - 1)
         return vertices, image, edges, *probe.random_grads([image])
 
@@ -133,7 +114,7 @@ def _forward(
     images = {"rasterized": rasterized, "contribution_map": contribution_map}
     vertices, settings = _checked(vertices, (width, height, inv_smoothness, mode), **images)
     binding = _Forward(*settings)
-    image, edges = dispatch(binding, vertices) if rasterized.numel() else binding.reference(vertices)
+    image, edges = dispatch(binding, vertices) if rasterized.numel() else draw(vertices, *settings)[:2]
     return [rasterized.copy_(image), contribution_map.copy_(edges)]
 
 
@@ -157,8 +138,6 @@ def _backward(
     return grad_vertices.add_(dispatch(_Backward(*settings), vertices, image, contribution_map.int(), grad))
 
 
-_FUNCTIONS: dict[str, Callable[..., object]] = {
-    "forward_rasterize": _forward,
-    "backward_rasterize": _backward,
-}
-EXTENSIONS = (Extension("native_rasterizer", _FUNCTIONS),)
+EXTENSIONS = (
+    Extension("native_rasterizer", {"forward_rasterize": _forward, "backward_rasterize": _backward}),
+)
