@@ -9,6 +9,7 @@ import io
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from tests.generative.layers import SETTINGS
@@ -126,6 +127,7 @@ BEFORE_FORWARD = {
     "reentrant checkpoint": checkpoints(True),
     "validate": validate(torch.no_grad),
     "validate in inference mode": validate(torch.inference_mode),
+    "math attention": lambda run, _: setattr(run, "around_forward", lambda: sdpa_kernel(SDPBackend.MATH)),
     "swap a weight": swap_a_weight,
     "reload": lambda run, _: run.model.load_state_dict(copy.deepcopy(run.model.state_dict())),
 }
@@ -149,6 +151,13 @@ def retain(name):
 
 def saliency(run, _):
     run.see("saliency", torch.autograd.grad(run.loss, run.output.hidden, retain_graph=True))
+
+
+def shift_biases(run, layer):
+    """Backward does not read them, so stock does not mind."""
+    for module in layer.modules():
+        if isinstance(module, nn.Linear) and module.bias is not None:
+            module.bias.data.add_(0.1)
 
 
 def gradient_penalty(run):
@@ -196,6 +205,7 @@ AFTER_FORWARD = READS | {
     "retain the logits' gradient": retain("logits"),
     "retain the states' gradient": retain("hidden"),
     "saliency": saliency,
+    "shift the biases": shift_biases,
     "backward twice": lambda run, _: run.loss.backward(retain_graph=True),
     "write into the logits": lambda run, _: run.output.logits.data.mul_(0.5),
 }

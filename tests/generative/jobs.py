@@ -1,5 +1,6 @@
 """Draws a whole training job from a seed, runs it, and records all that its script can observe."""
 
+import contextlib
 import random
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from hyperacc.options import FEATURES
 from tests.generative.habits import HABITS, LOSSES
-from tests.generative.layers import SETTINGS
+from tests.generative.layers import AUXILIARY, SETTINGS
 from tests.generative.models import BATCHES, CLASSES, MODELS, draw_model
 
 STEPS = 4
@@ -23,8 +24,12 @@ SWITCHES = [
     feature.name
     for feature in FEATURES
     if feature.package in ("ops.transformer", "ops.layers", "passes.model", "passes")
-    and feature.name not in ("dropout", "compile", "dataloader")
+    and feature.name not in ("dropout", "compile", "recompute", "dataloader")
 ]
+#: The features that capture blocks, alone and together. So small a budget stands for a full device.
+_COMPILING = [{"compile": True, "compile_backend": backend} for backend in ("eager", "aot_eager")]
+_RECOMPUTING = [{"recompute": True}, {"memory_budget_mb": 0.01}]
+CAPTURING = [*_COMPILING, *_RECOMPUTING, *(a | b for a in _COMPILING for b in _RECOMPUTING)]
 
 
 @dataclass
@@ -41,7 +46,7 @@ class Job:
     options: dict
 
 
-def draw_job(seed, compiles=False):
+def draw_job(seed, captures=False):
     draw = random.Random(seed)
     model, batches = draw_model(draw)
     habits = []
@@ -50,8 +55,8 @@ def draw_job(seed, compiles=False):
         steps = [first] if moment == "before forward" or draw.random() < 0.5 else [*range(first, STEPS)]
         habits.append((moment, draw.choice(list(HABITS[moment])), steps, draw.randrange(100)))
     options = {name: draw.random() < 0.5 for name in draw.sample(SWITCHES, draw.choice([0, 0, 2, 5]))}
-    if compiles:
-        options |= {"compile": True, "compile_backend": draw.choice(["eager", "aot_eager"])}
+    if captures:
+        options |= draw.choice(CAPTURING)
     loss = None if model[0] == "transformers" and draw.random() < 0.5 else draw.choice(list(LOSSES))
     optimizer, accumulation = draw.choice(list(OPTIMIZERS)), draw.choice([1, 1, 1, 2])
     return Job(model, batches, loss, optimizer, accumulation, draw.random() < 0.2, habits, options)
@@ -69,7 +74,7 @@ class Run:
     def __init__(self, job, optimize):
         torch.manual_seed(0)
         SETTINGS["mixing"] = 0.0
-        self.job, self.step = job, 0
+        self.job, self.step, self.around_forward = job, 0, contextlib.nullcontext
         self.model = optimize(MODELS[job.model[0]](*job.model[1:]))
         self.optimizer = optimize(OPTIMIZERS[job.optimizer](self.model.parameters()))
         self.loader = optimize(
@@ -106,18 +111,19 @@ class Run:
         for name, tensor in self.model.state_dict().items():
             self.see(name, tensor)
         self.seen += [("a class", type(module), None) for module in self.model.modules()]
-        if not self.job.options.get("recompute"):  # a checkpoint repeats what a block does to its weights
-            self.see("versions", torch.tensor([weight._version for weight in self.model.parameters()]))
+        self.see("versions", torch.tensor([weight._version for weight in self.model.parameters()]))
         return self.seen
 
     def one_step(self, batches):
         for _ in range(self.job.accumulation):
             self.batch = next(batches)
             self.act("before forward")
-            with torch.autocast("cpu", enabled=self.job.autocast):
+            AUXILIARY.clear()
+            with torch.autocast("cpu", enabled=self.job.autocast), self.around_forward():
                 self.output = self.model(**self.batch)
                 loss_of = LOSSES.get(self.job.loss)
                 self.loss = loss_of(self.output.logits, self.batch["labels"]) if loss_of else self.output.loss
+            self.loss = self.loss + sum(term for term in AUXILIARY if term.requires_grad)
             self.act("after forward")
             (self.loss / self.job.accumulation).backward()
             self.see("the loss", self.loss)

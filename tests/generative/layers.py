@@ -11,6 +11,8 @@ from tests.invisible.models import Attention, Mlp, Norm, Swish
 
 #: A global that `Neighbours` reads.
 SETTINGS = {"mixing": 0.0}
+#: Losses that layers leave for the script to add.
+AUXILIARY = []
 
 
 class Do(nn.Module):
@@ -79,6 +81,25 @@ class Router(nn.Module):
         return x + (self.experts(x).unflatten(-1, (2, 16)) * shares[..., None]).sum(-2)
 
 
+class Annealed(nn.Module):
+    """Its result depends on a counter, and on an average that it keeps in a frozen parameter."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.average = 0, nn.Parameter(torch.zeros(16), requires_grad=False)
+
+    def forward(self, x):
+        self.calls += 1
+        result = (x - self.average.clone()).tanh() * (1 + 1 / self.calls)
+        self.average.data.lerp_(x.detach().float().mean((0, 1)), 0.5)
+        return result
+
+
+def balanced(x, layer):
+    AUXILIARY.append(layer(x).softmax(-1).mean((0, 1)).square().sum())
+    return x
+
+
 def whitened(x, layer):
     x = layer(x)
     return (x - x.detach().mean((0, 1))) / x.detach().std()
@@ -116,6 +137,9 @@ TOKENS = ANYWHERE | {
     "linear": lambda: nn.Linear(16, 16),
     "neighbours": Neighbours,
     "router": Router,
+    "annealed": Annealed,
+    "auxiliary loss": lambda: Do(balanced, nn.Linear(16, 4)),
+    "branch": lambda: Do(lambda x, _: x.tanh() if x.isfinite().all() else x),
     "whitened": lambda: Do(whitened, nn.Linear(16, 16)),
     "norm": Norm,
     "torch's norm": lambda: nn.RMSNorm(16),

@@ -52,7 +52,7 @@ class Decoder(nn.Module):
     def __init__(self, tokens, is_tied):
         super().__init__()
         self.embedding = nn.Embedding(CLASSES, 16)
-        self.blocks = nn.ModuleList(Block(tokens) for _ in range(2))
+        self.blocks = nn.ModuleList(Block(tokens) for _ in range(3))
         self.head = nn.Linear(16, CLASSES)
         if is_tied:
             self.head.weight = self.embedding.weight
@@ -62,7 +62,7 @@ class Decoder(nn.Module):
 
     def forward(self, input_ids, attention_mask, labels):
         x = hidden = self.blocks[0](self.embedding(input_ids))
-        last = self.blocks[1]
+        x, last = self.blocks[1](x), self.blocks[2]
         x = last(x) if self.reentrant is None else checkpoint(last, x, use_reentrant=self.reentrant)
         return Output(self.head(x / 4), hidden)
 

@@ -23,13 +23,16 @@ def difference(job):
     expected = Run(job, lambda target: target).train()
     settings = {"log_level": "ERROR", "malloc": False, "thp": False, "step_times": False} | job.options
     actual = Run(job, lambda target: hyperacc.optimize(target, **settings)).train()
+    recomputed = hyperacc.report().features["recompute"]
+    if "own checkpoint" in recomputed.reason and {"router", "annealed", "auxiliary loss"} & set(job.model[1]):
+        return None  # torch's checkpoint repeats their side effects, as it does when it is set by hand
     tolerance = TOLERANCE_UNDER_AUTOCAST if job.autocast else TOLERANCE
     # A gradient that is zero in exact arithmetic holds only the rounding errors of the others.
     grads = [want for label, _, want in expected if "gradient of" in label and want is not None]
     least = 0.02 * max((largest(grad) for grad in grads), default=0.0)
     for (label, facts, got), (expected_label, expected_facts, want) in zip(actual, expected, strict=False):
         # A checkpoint saves other tensors, so it may not mind a write that stock's backward rejects.
-        if job.options.get("recompute") and "variables needed for gradient" in str(expected_facts):
+        if recomputed.calls and "variables needed for gradient" in str(expected_facts):
             return None
         if (label, facts) != (expected_label, expected_facts):
             return f"{label} is {facts}, but stock has {expected_label} as {expected_facts}"
@@ -45,11 +48,11 @@ def largest(tensor):
     return float(tensor.abs().max()) if tensor.numel() else 0.0
 
 
-def check(seeds, compiles=False):
+def check(seeds, captures=False):
     """Returns how often each feature acted."""
     calls = collections.Counter()
     for seed in seeds:
-        job = draw_job(seed, compiles)
+        job = draw_job(seed, captures)
         found = difference(job)
         assert found is None, f"seed {seed}: {found}\n{job}"
         calls.update({name: outcome.calls for name, outcome in hyperacc.report().features.items()})
@@ -64,7 +67,8 @@ def test_random_jobs_observe_what_stock_does(first):
         assert calls[name] or compat.missing(name) or (name == "bernoulli" and masks.obstacle()), name
 
 
-@pytest.mark.slow
 @needs("torch", "2.10")
-def test_random_compiled_jobs_observe_what_stock_does(fresh_compiler):
-    assert check(range(6), compiles=True)["compile"]
+@pytest.mark.parametrize("first", [0, 8])
+def test_random_jobs_with_captured_blocks_observe_what_stock_does(first, fresh_compiler):
+    calls = check(range(first, first + 8), captures=True)
+    assert calls["compile"] and calls["recompute"]

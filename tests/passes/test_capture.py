@@ -142,6 +142,44 @@ def test_a_block_that_cannot_be_captured_is_reported_with_its_line(options, call
     assert calls in (None, report["calls"])
 
 
+SCALE = [1.0]
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -SCALE[0] * grad
+
+
+def with_hook(x):
+    x.register_hook(lambda grad: SCALE[0] * grad)
+    return x
+
+
+@pytest.mark.parametrize("scaled", [Reversal.apply, with_hook])
+@pytest.mark.parametrize(
+    "options",
+    [{"compile": True, "compile_backend": "aot_eager"}, {"recompute": "auto", "memory_budget_mb": 0.01}],
+)
+def test_backward_reads_a_scale_that_is_set_after_the_forward_pass(scaled, options):
+    class Scaled(Block):
+        def forward(self, x):
+            return scaled(super().forward(x))
+
+    def loss(model, step):
+        SCALE[0] = 1.0
+        result = loss_of(model, step)
+        SCALE[0] = 3.0
+        return result
+
+    follows(stack(Scaled), loss, **options, strict=False)
+    assert "Scaled.forward" in feature(next(iter(options)))["reason"]
+
+
 def test_with_dynamo_switched_off_the_blocks_run_as_they_are():
     with torch.compiler.set_stance("force_eager"):
         follows(stack(), **GRAPH_ITSELF)

@@ -227,6 +227,11 @@ def test_a_recomputation_finds_its_graph_after_other_shapes_and_a_fallback(reent
     assert follows(stack(0.5), loss_of)["graphs"] >= 2
 
 
+def test_a_reentrant_checkpoints_two_runs_get_a_graph_each():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2)))
+    assert follows(model, lambda m, _: checkpoint(m[0], inputs(), use_reentrant=True).sum())["graphs"] == 2
+
+
 class Checkpointing(nn.Module):
     def __init__(self, inner):
         super().__init__()

@@ -43,6 +43,7 @@ _PICK_INSTRUCTIONS = Private("torch._inductor.cpu_vec_isa", "pick_vec_isa", sinc
 _REORDER = Private("torch._C", "_dynamo.eval_frame._set_lru_cache", since="2.10")
 _RECOMPILE_LIMIT = Private("torch._dynamo.exc", "FailOnRecompileLimitHit", since="2.6")
 _TRANSLATOR = Private("torch._dynamo.symbolic_convert", "InstructionTranslator.current_tx")
+_TRACED_CODE = Private("torch._guards", "TracingContext.get_traced_code", "compile", "capture", since="2.8")
 _GUARD_FAILURES = Private("torch._dynamo.utils", "guard_failures")
 _BREAK_REASON = Private("torch._dynamo.output_graph", "OutputGraph.compile_subgraph_reason")
 _WRAPPED_MODULE = Private("torch._dynamo.eval_frame", "OptimizedModule._orig_mod")
@@ -214,6 +215,11 @@ def graph_break(graph: torch.fx.GraphModule) -> str | None:
     frame = cause.user_stack[-1] if cause.user_stack else None
     where = f"{frame.filename}:{frame.lineno}: " if frame else ""
     return where + str(cause.reason).strip().splitlines()[0]
+
+
+def traced_code() -> list[CodeType]:
+    """Inside a backend: the code of each function that went into the graph."""
+    return _TRACED_CODE.require()() or []
 
 
 def recompile_cause() -> tuple[CodeType, str] | None:

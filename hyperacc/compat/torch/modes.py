@@ -103,10 +103,6 @@ def has_mode() -> bool:
     return _function_mode_count() > 0 or _dispatch_mode_count() > 0
 
 
-def has_dispatch_mode() -> bool:
-    return _dispatch_mode_count() > 0
-
-
 class OwnDispatchMode(_DISPATCH_MODE.get(object)):  # type: ignore[misc]
     """A dispatch mode of ours. Without its base, entering raises."""
 

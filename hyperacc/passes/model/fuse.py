@@ -5,16 +5,15 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hyperacc.compat.torch import dispatcher, modes
-from hyperacc.compat.torch.modules import buffers_of, parameters_of
 from hyperacc.forward_context import context, decided, latest_call, needs_original_ops, updated
-from hyperacc.guard import Guard, Policy, inspection, probe, selftest
+from hyperacc.guard import Guard, Policy, probe, selftest
 from hyperacc.guard.fingerprint import UNFOLLOWED, Fingerprint, FunctionStateCheck, StateCheck
 from hyperacc.guard.route import Router
 from hyperacc.guard.sites import Found, FunctionSite, Fusion, OperatorSite, Site, Unknown
@@ -51,23 +50,6 @@ class _Composite:
             return stock(*args, **kwargs)
         self.has_served = True
         return result
-
-
-def _with_twin(around: Around, module: nn.Module, weights: Collection[str]) -> Callable[[Any, Any, Any], Any]:
-    """Answers for a module's call in a graph that equal modules share, each with its own weights.
-
-    Dynamo's guards show that they all compute what this one does now, so a twin of it stands for them.
-    """
-    twin = inspection.copy_with_children(module)
-    for table in (vars(twin), parameters_of(twin), buffers_of(twin)):
-        table.update(dict.fromkeys(table.keys() & weights))  # or the graph would keep the weights alive
-    return lambda args, kwargs, given: around(
-        _decline, inspection.shallow_copy(twin, **given), *args, **kwargs
-    )
-
-
-def _decline(*_: object, **__: object) -> None:
-    """In the place of the module's own code."""
 
 
 def fusion_of(feature: Feature) -> Fusion | None:
@@ -191,8 +173,8 @@ class Fuse(Pass):
                 return
             if in_graph:
                 in_graph(guard, marked.nodes)
-            elif not any(next(child.parameters(), None) is not None for child in module.children()):
-                graph_fusion.replace(marked, _with_twin(present, module, marked.weights))
+            else:
+                graph_fusion.replace_module_call(marked, module, present)
 
         interception.intercept(
             site.module, site.interceptor.method, self.name, around, self.edits, under_dynamo
@@ -228,9 +210,8 @@ class Fuse(Pass):
                 # A function mode leaves the stack and then calls us again, which must be stock's call too.
                 with updated(missing_modes=1):
                     return original(*args, **kwargs)
-            holds = not (skips_small_calls and inference.is_small(args)) and check.holds(
-                site.inner or original
-            )
+            is_small = skips_small_calls and inference.is_small(args)
+            holds = not is_small and check.holds(site.inner or original)
             result = site.answer(guard, original, args, kwargs) if holds else None
             return original(*args, **kwargs) if result is None else result
 

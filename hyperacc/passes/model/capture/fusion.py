@@ -17,11 +17,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from hyperacc.compat.torch import compiler
-from hyperacc.compat.torch.modules import weight_names
+from hyperacc.compat.torch.modules import buffers_of, parameters_of, weight_names
 from hyperacc.forward_context import context, needs_original_ops
+from hyperacc.guard import inspection
 from hyperacc.passes.model.capture.graph import value_of
 from hyperacc.runtime.edits import Edits
 from hyperacc.runtime.imports import when_imported
+from hyperacc.runtime.interception import Around
 from hyperacc.runtime.weak import WeakIdDict
 
 
@@ -113,6 +115,24 @@ def insert_fused_operators(traced: fx.GraphModule) -> None:
     for owner, marked in reversed(calls):
         if owner in _rewriters and marked.nodes and set(marked.nodes) <= set(traced.graph.nodes):
             _rewriters[owner](owner, marked)
+
+
+def replace_module_call(marked: Marked, module: nn.Module, around: Around) -> None:
+    """Equal modules share the graph, each with its own weights.
+
+    Dynamo's guards show that they all compute what this one does now, so a twin of it stands for them.
+    """
+    if any(next(child.parameters(), None) is not None for child in module.children()):
+        return  # the replacement would call those children
+    twin = inspection.copy_with_children(module)
+    for table in (vars(twin), parameters_of(twin), buffers_of(twin)):
+        table.update(dict.fromkeys(table.keys() & marked.weights))  # or the graph would keep them alive
+
+    def answer(args: Any, kwargs: Any, weights: Any) -> Any:
+        # Where the replacement passes the call on, nothing answers, and so the original nodes run.
+        return around(lambda *_, **__: None, inspection.shallow_copy(twin, **weights), *args, **kwargs)
+
+    replace(marked, answer)
 
 
 def replace(marked: Marked, answer: Callable[[Any, Any, Any], Any]) -> None:

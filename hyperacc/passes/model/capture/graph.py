@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import builtins
+import dis
+import inspect
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +14,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from hyperacc.compat.torch import aot, modes
+from hyperacc.compat.torch import aot, compiler, modes, subclass
 from hyperacc.compat.torch.state import ComputeState
 from hyperacc.guard import probe
 from hyperacc.guard.effects import written_storages
@@ -19,6 +22,19 @@ from hyperacc.hardware.devices import adapter
 
 #: Takes a graph's flat inputs, weights included, and returns its outputs.
 Run = Callable[..., Any]
+
+
+#: Their `autograd.Function`s read nothing that a job sets, and nor does code that names only these globals.
+_KERNEL_LIBRARIES = (
+    "torch",
+    "hyperacc",
+    "transformers",
+    "timm",
+    "bitsandbytes",
+    "flash_attn",
+    "liger_kernel",
+)
+_FIXED_NAMES = {"torch", "F", "math", *vars(builtins)}
 
 
 @dataclass(eq=False)
@@ -49,6 +65,22 @@ def has_checkpoint(graph: GraphModule) -> bool:
     return any(node.op == "call_function" and "checkpoint" in name_of(node) for node in all_nodes(graph))
 
 
+def has_python_in_backward(graph: GraphModule) -> bool:
+    """True if the job's backward pass may read Python values, as a hook or an `autograd.Function` can.
+
+    Dynamo fixes those at what they are during the forward pass, but a job may set a scale only afterwards.
+    """
+    if any(name_of(node) == "register_hook" for node in all_nodes(graph)):
+        return True
+    for code in compiler.traced_code():
+        module = inspect.getmodule(code) if code.co_name == "backward" else torch
+        if getattr(module, "__name__", "").partition(".")[0] not in _KERNEL_LIBRARIES:
+            names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+            if code.co_freevars or not names <= _FIXED_NAMES:
+                return True
+    return False
+
+
 def fingerprint(graph: GraphModule, inputs: Sequence[object]) -> Hashable | None:
     """Equal for graphs that one compilation can serve. None where it would add guards or hold constants."""
     nodes = list(graph.graph.nodes)
@@ -69,7 +101,8 @@ def fingerprint(graph: GraphModule, inputs: Sequence[object]) -> Hashable | None
         return None
     layouts = [(t.dtype, t.device, t.shape, t.stride(), t.storage_offset(), t.requires_grad) for t in tensors]
     rounding = {adapter(t.device).rounds_products() for t in tensors}
-    return tuple(steps), tuple(layouts), any(rounding), ComputeState.now(t.device for t in tensors)
+    state = torch.is_grad_enabled(), any(rounding), ComputeState.now(t.device for t in tensors)
+    return tuple(steps), tuple(layouts), state
 
 
 class Effects(modes.OwnDispatchMode):
@@ -91,7 +124,8 @@ class Effects(modes.OwnDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.has_collective |= "c10d" in op.namespace
         if hasattr(op, "tags"):  # a higher-order operator has neither tags nor a schema
-            self.is_random |= torch.Tag.nondeterministic_seeded in op.tags
+            if torch.Tag.nondeterministic_seeded in op.tags:  # which attention has even without dropout
+                self.is_random |= subclass.argument(op, "dropout_p", args, kwargs or {}) != 0
             self._written += written_storages(op, args, kwargs or {})
         return op(*args, **kwargs or {})
 

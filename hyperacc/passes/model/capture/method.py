@@ -6,9 +6,9 @@ import collections
 import contextlib
 import enum
 import functools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ from hyperacc.compat.torch import compiler, module_calls
 from hyperacc.forward_context import context, updated
 from hyperacc.passes.model.capture import cache_slots, fusion, graph
 from hyperacc.passes.model.capture.graph import Graph, Run
-from hyperacc.runtime import interception, nested
+from hyperacc.runtime import interception
 
 
 class Cause(enum.Enum):
@@ -53,9 +53,8 @@ class Capture:
     """The forward context's record of the captured call that is running."""
 
     method: CapturedMethod
-    #: The ids of the module, and of the tensors that it was called with.
+    #: The id of the module.
     module: int
-    arguments: Collection[int]
     #: The `BlockPass`es that surround the runs of its graph.
     users: Sequence[Any]
     has_run_graph: bool = False
@@ -94,7 +93,7 @@ class CapturedMethod:
         self._compiled = torch.compile(_entry(function, label, self._is_whole), backend=self, **options)
 
     def run(self, module: nn.Module, args: Any, kwargs: Any, slot: int | None, users: Sequence[Any]) -> Any:
-        capture = Capture(self, id(module), set(map(id, nested.tensors((args, kwargs)))), users)
+        capture = Capture(self, id(module), users)
         on_errors = contextlib.nullcontext() if self._is_whole else compiler.eager_on_errors
         try:
             with updated(capture=capture), compiler.while_tracing, on_errors:
@@ -115,8 +114,9 @@ class CapturedMethod:
         if graph.has_checkpoint(traced):
             # A captured checkpoint updates buffers once where stock does twice, and without a compiler
             # behind it, it draws other dropout masks in backward.
-            self.obstacle = Obstacle(Cause.UNFIT, "it has an activation checkpoint inside")
-            raise compiler.skip_frame_error()("hyperacc leaves this function eager")
+            self._give_up(Cause.UNFIT, "it has an activation checkpoint inside")
+        if graph.has_python_in_backward(traced):
+            self._give_up(Cause.GRAPH_BREAK, "its backward pass may read Python values")
         self._count_recompile()
         for work in self._passes:
             work.transform(traced)
@@ -126,6 +126,10 @@ class CapturedMethod:
         if fingerprint is not None:
             self._graphs[fingerprint] = found
         return functools.partial(_run_graph, found)
+
+    def _give_up(self, cause: Cause, reason: str) -> NoReturn:
+        self.obstacle = Obstacle(cause, reason)
+        raise compiler.skip_frame_error()("hyperacc leaves this function eager")
 
     def _finished(self, traced: GraphModule, inputs: list[Any]) -> Graph:
         fusion.insert_fused_operators(traced)

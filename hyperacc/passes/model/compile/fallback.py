@@ -56,52 +56,50 @@ class CompiledGraph:
         tensors = {i: t for i, t in enumerate(inputs) if isinstance(t, Tensor)}
         self.parameters = [i for i, t in tensors.items() if isinstance(t, nn.Parameter)]
         self.others = [i for i in tensors if i not in self.parameters and i not in self.statistics]
-        #: The inputs that it writes to, and whether it draws random numbers. The first call shows both.
-        self.written: list[int] | None = None
-        self.is_random = True
-        #: Whether the compiled graph draws what the eager one does. None until its first call.
-        self.draws_alike: bool | None = None
+        #: The other inputs that it writes to, and whether it draws random numbers. The first call finds out.
+        self.written: list[int] = []
+        self.is_random = self._has_run = False
+        #: False if the eager graph could not repeat its calls, which then runs in its place.
+        self._is_repeatable = True
 
     def __call__(self, *inputs: Any) -> Any:
         if not self.covered_by:
             return self.compiled(*inputs)
-        if self.draws_alike is None:
-            self.draws_alike = self._check_draws(inputs)
-        if not self.draws_alike:
+        is_first, self._has_run = not self._has_run, True
+        if is_first:
+            self._examine(inputs)
+        if not self._is_repeatable:
             return self.eager(*inputs)
         states = self.surroundings.random_states() if self.is_random else []
-        if self.written is None:
-            return self._first_call(inputs, states)
-        copies = {i: inputs[i].clone() for i in self.written}
+        copies = self._watch_inputs(inputs) if is_first else {i: inputs[i].clone() for i in self.written}
         return self._protected(self.compiled(*inputs), inputs, copies, states)
 
-    def _check_draws(self, inputs: Sequence[Any]) -> bool:
+    def _examine(self, inputs: Sequence[Any]) -> None:
         cause = "its compiled graph may draw other random numbers"
         try:
             effects = Effects(self.eager, inputs)
-            if not effects.is_random or draws.are_alike(self.eager, self.compiled, inputs, effects):
-                return True
+            self.written, self.is_random = sorted(effects.written - self.statistics), effects.is_random
+            self._is_repeatable = not self.is_random or draws.are_alike(
+                self.eager, self.compiled, inputs, effects
+            )
         except Exception as error:  # the eager graph raises it again if it is the job's own
-            cause = f"its random numbers could not be checked ({summary(error)})"
-        self.method.fall_back(Runs.EAGER, cause)
-        return False
-
-    def _first_call(self, inputs: Sequence[Any], states: list[Tensor]) -> Any:
-        # Selective checkpointing would miss these copies in a recomputation.
-        with modes.no_dispatch_modes():
-            copies = {i: inputs[i].clone() for i in self.others}
-        versions = {i: version_counter(inputs[i]) for i in (*self.others, *self.parameters)}
-        outputs = self.compiled(*inputs)
-        self.written = [i for i, version in versions.items() if version_counter(inputs[i]) != version]
-        self.is_random = not all(map(torch.equal, states, self.surroundings.random_states()))
-        if any(inputs[i].grad_fn is not None for i in self.written):
+            self._is_repeatable, cause = False, f"its random numbers could not be checked ({summary(error)})"
+        if not self._is_repeatable:
+            self.method.fall_back(Runs.EAGER, cause)
+        elif any(inputs[i].grad_fn is not None for i in self.written):
             self.method.fall_back(Runs.EAGER_PARENT, "it writes into its input")
-        watched = [(weakref.ref(inputs[i]), versions[i]) for i in self.others if i not in self.written]
+
+    def _watch_inputs(self, inputs: Sequence[Any]) -> dict[int, Tensor]:
+        """The first call copies its inputs, in case its caller turns out to write into one afterwards."""
+        unwritten = [inputs[i] for i in self.others if i not in self.written]
+        watched = [(weakref.ref(x), version_counter(x)) for x in unwritten]
         self.method.was_written_to = lambda: any(
             (t := reference()) is not None and t.grad_fn is not None and version_counter(t) != version
             for reference, version in watched
         )
-        return self._protected(outputs, inputs, copies, states)
+        # Selective checkpointing would miss these copies in a recomputation.
+        with modes.no_dispatch_modes():
+            return {i: inputs[i].clone() for i in (*self.others, *self.written)}
 
     def _protected(self, outputs: Any, inputs: Sequence[Any], copies: dict[int, Tensor], states: Any) -> Any:
         node: Any = None
@@ -220,7 +218,7 @@ class _Call:
             # An alias each, at which autograd stops without calling the tensor's hooks.
             inputs = [x.view_as(x) if needed else x for x, needed in zip(inputs, self._needs, strict=True)]
             edges = [get_gradient_edge(x) for x, needed in zip(inputs, self._needs, strict=True) if needed]
-            changing = {*graph.statistics, *(graph.written or ())}
+            changing = {*graph.statistics, *graph.written}
             with graph.surroundings.restored(self._states):
                 outputs = graph.eager(*[x.clone() if i in changing else x for i, x in enumerate(inputs)])
         return outputs, edges

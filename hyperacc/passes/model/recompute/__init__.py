@@ -81,6 +81,8 @@ class Recompute(BlockPass):
         #: For each kind of block, what keeps it from being recomputed.
         self._obstacles: dict[Hashable, str | None] = {}
         self._replayers: dict[Graph, replay.Replayer] = {}
+        #: The ids of the tensors that the present block was called with.
+        self._arguments: set[int] = set()
         self._round: Round | None = None
         #: Gives the hook on the round's autograd graph while that lives. None before the round has a graph.
         self._backward: Callable[[], _Backward | None] | None = None
@@ -135,6 +137,7 @@ class Recompute(BlockPass):
             is_wanted = self._takes_all or self._planner.must_recompute(round_, kind, cost)
             if is_wanted and self._may_recompute(call, inputs):
                 call.users.append(self)
+                self._arguments = set(map(id, inputs))
             result = proceed(call)
         else:  # nothing is recomputed on a guess, so the first such call runs as it is
             result, cost = costs.measured(proceed, call, inputs)
@@ -165,7 +168,7 @@ class Recompute(BlockPass):
                 self._note(capture.method.label, str(reason))
                 return run(*inputs)
         self.outcome.calls += 1
-        return self._replayers[graph].run(run, inputs, capture.arguments)
+        return self._replayers[graph].run(run, inputs, self._arguments)
 
     def around_uncaptured(self, proceed: Proceed, obstacle: Obstacle, call: Call) -> Any:
         # A hook would run twice, and a block that keeps recompiling reads Python state that changes.
