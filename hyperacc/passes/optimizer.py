@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from hyperacc.compat.torch import optim
-from hyperacc.compat.torch.modes import is_transformed
+from hyperacc.compat.torch.modes import foreign_modes, is_transformed
 from hyperacc.compat.torch.optim import Algorithm, Group, Lists
 from hyperacc.compat.torch.tensors import version_counter
 from hyperacc.errors import summary
@@ -90,14 +90,12 @@ class FusedStep(Pass):
             return f"torch has no fused step for {type(target).__name__}"
         if all(map(_user_chose_kernel, target.param_groups)):
             return "the optimizer's own arguments choose its implementation"
-        if optim.algorithm(type(target)) is None:
+        if type(target) not in optim.ALGORITHMS:
             return f"{type(target).__name__} steps in a way that hyperacc does not know"
         return None
 
     def apply(self, target: Optimizer) -> None:
-        algorithm = optim.algorithm(type(target))
-        assert algorithm
-        self._algorithm = algorithm
+        self._algorithm = optim.ALGORITHMS[type(target)]
         self._self_tests = _self_tests.setdefault(self.report, {})
         #: By the id of the group.
         self._plans: dict[int, _Plan] = {}
@@ -174,7 +172,7 @@ def _step_obstacle(optimizer: Optimizer, settings: Group) -> str | None:
     for value in settings.values():
         if value is not None and not (isinstance(value, _NUMBERS) and value >= 0):
             return "settings that are tensors or negative"
-    if torch.is_grad_enabled() or is_transformed() or optim.is_under_a_mode():
+    if torch.is_grad_enabled() or is_transformed() or foreign_modes():
         return "steps that are traced or run under a torch mode"
     grad_scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
     if grad_scale is not None or found_inf is not None:
@@ -293,7 +291,7 @@ def _fused_update(algorithm: Algorithm, optimizer: Optimizer, settings: Group, l
     # counts on the CPU and checkpoints show that.
     copies = torch.stack(counters).to(first.device, torch.float32, non_blocking=True).unbind()
     algorithm.function(*tensors, list(copies), **keywords)
-    optim.count_up(counters)
+    optim.add_to_each(counters, 1)
 
 
 def _raise_versions(lists: Lists, amounts: Sequence[int]) -> None:

@@ -26,7 +26,7 @@ Lists = list[list[Any]]
 # make missing state and fill some lists for each group, and passes the lists to a public function.
 
 _GATHER = Private("torch.optim", "Adam._init_group").name
-_add_to_each = Private("torch", "_foreach_add_", "optimizer").get()
+add_to_each = Private("torch", "_foreach_add_", "optimizer").get()
 _RAISES_MANY = torch.__version__ >= "2.5"
 _ADAM_LISTS = ["params_with_grad", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "state_steps"]
 _LISTS: dict[type[Optimizer], list[str]] = {
@@ -63,11 +63,6 @@ def _namespace(cls: type) -> dict[str, Any]:
     return getattr(sys.modules.get(cls.__module__), "__dict__", {})
 
 
-def algorithm(cls: type[Optimizer]) -> Algorithm | None:
-    """None for any other class, and where torch steps in a way that we do not know."""
-    return _ALGORITHMS.get(cls)
-
-
 def _recognise(cls: type[Optimizer]) -> Algorithm | None:
     # Once an optimizer has been made, each class has a `step` of its own that wraps the inherited one.
     home = inspect.unwrap(cls.step).__module__
@@ -82,7 +77,8 @@ def _recognise(cls: type[Optimizer]) -> Algorithm | None:
     return Algorithm(owner, function, arguments) if "fused" in arguments else None
 
 
-_ALGORITHMS = {cls: found for cls in _LISTS if (found := _recognise(cls))}
+#: A class is left out where torch steps in a way that we do not know.
+ALGORITHMS = {cls: found for cls in _LISTS if (found := _recognise(cls))}
 
 
 def intercept_groups(
@@ -105,7 +101,7 @@ def intercept_groups(
 
         return update
 
-    for owner, function in {(found.owner, found.function) for found in _ALGORITHMS.values()}:
+    for owner, function in {(found.owner, found.function) for found in ALGORITHMS.values()}:
         namespace, name = _namespace(owner), function.__name__
         set_attribute(sys.modules[owner.__module__], name, intercepted(namespace[name], namespace))
 
@@ -123,15 +119,6 @@ def raise_versions(tensors: list[Tensor]) -> None:
     else:
         for tensor in tensors:
             torch.autograd.graph.increment_version(tensor)
-
-
-def count_up(counters: list[Tensor]) -> None:
-    _add_to_each(counters, 1)
-
-
-def is_under_a_mode() -> bool:
-    """True if a torch mode would see which operators run. The one that sets a default device does not."""
-    return any(type(mode).__module__ != modes.DEFAULT_DEVICE for mode in modes.active_modes())
 
 
 #: A number that rises whenever this thread adds a node to a graph. Constant where torch does not tell.
