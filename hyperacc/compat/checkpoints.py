@@ -1,9 +1,8 @@
 """The private names through which Lightning and `transformers.Trainer` save their checkpoints."""
 
-import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from hyperacc.compat import Private
@@ -53,17 +52,11 @@ def can_defer_trainer() -> bool:
     return all(name.exists for name in (SAVE_CHECKPOINT, *MAY_READ_CHECKPOINTS)) and _rotation() is not None
 
 
-@contextlib.contextmanager
-def collecting_rotations(rotations: list[Callable[[], object]]) -> Iterator[None]:
-    """Within, the Trainer deletes no older checkpoint. The calls that would have go to `rotations`."""
+def collect_rotations(edits: Edits, rotations: list[Callable[[], object]]) -> None:
+    """Until undone, the Trainer deletes no older checkpoint. The calls that would have go to `rotations`."""
 
     def collect(rotate: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         rotations.append(functools.partial(rotate, *args, **kwargs))
 
-    edits = Edits()
     if rotation := _rotation():
         edits.wrap(*rotation, collect)
-    try:
-        yield
-    finally:
-        edits.undo()

@@ -51,8 +51,8 @@ class LightningSaves:
             self._writer.join()
         elif hook == "on_train_end":
             self._writer.wait_for_rank_0()
-        elif self._writer.is_pending and (name := foreign(trainer.callbacks, hook)):
-            self._writer.wait_for_rank_0(name)
+        else:
+            self._writer.wait_before(trainer.callbacks, hook)
         outer, self._hook = self._hook, hook
         try:
             return stock(trainer, hook, *args, **kwargs)
@@ -60,8 +60,7 @@ class LightningSaves:
             self._hook = outer
 
     def _call_module(self, stock: Call, trainer: Any, hook: str, /, *args: Any, **kwargs: Any) -> Any:
-        if self._writer.is_pending and (name := foreign([trainer.lightning_module], hook)):
-            self._writer.wait_for_rank_0(name)
+        self._writer.wait_before([trainer.lightning_module], hook)
         return stock(trainer, hook, *args, **kwargs)
 
     def _find_obstacle(self, saver: Any, trainer: Any, path: str) -> str | None:

@@ -14,7 +14,7 @@ import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +77,7 @@ class TrainerSaves:
             raise
 
     def _call_event(self, stock: Call, handler: Any, event: str, /, *args: Any, **kwargs: Any) -> Any:
-        if self._writer.is_pending and (name := foreign(handler.callbacks, event)):
-            self._writer.wait_for_rank_0(name)
+        self._writer.wait_before(handler.callbacks, event)
         outer, self._is_in_callback = self._is_in_callback, True
         try:
             return stock(handler, event, *args, **kwargs)
@@ -122,13 +121,17 @@ class TrainerSaves:
     def _defer(self, save: Callable[[], None], folder: Path, world_size: int) -> None:
         writes: Writes = {}
         rotations: list[Callable[[], object]] = []
+        edits = Edits()
         try:
-            with self._copying_large_files(folder, writes), private.collecting_rotations(rotations):
-                save()
+            self._copy_large_files(edits, folder, writes)
+            private.collect_rotations(edits, rotations)
+            save()
         except BaseException:
+            edits.undo()
             with contextlib.suppress(Exception):  # stock would have written these before the error
                 _write(writes, folder)
             raise
+        edits.undo()
         partial = folder.with_name(PARTIAL + folder.name)
         if obstacle := _hide(folder, partial, world_size):
             self._writer.in_the_loop(obstacle)
@@ -141,10 +144,9 @@ class TrainerSaves:
         for rotate in rotations:
             self._writer.submit(str(folder), rotate)
 
-    @contextlib.contextmanager
-    def _copying_large_files(self, folder: Path, writes: Writes) -> Iterator[None]:
-        """Within, the large files that this thread saves into the folder go to `writes` instead."""
-        edits, thread = Edits(), threading.get_ident()
+    def _copy_large_files(self, edits: Edits, folder: Path, writes: Writes) -> None:
+        """Until undone, the large files that this thread saves into the folder go to `writes` instead."""
+        thread = threading.get_ident()
 
         def defer(file: object, copy: Callable[[], snapshot.Write | None]) -> bool:
             if threading.get_ident() != thread or not isinstance(file, str | os.PathLike):
@@ -172,10 +174,6 @@ class TrainerSaves:
         for name, attribute in _SAVE_FILE.items():
             if hasattr(module := sys.modules.get(name), attribute):
                 edits.wrap(module, attribute, save_file)
-        try:
-            yield
-        finally:
-            edits.undo()
 
 
 def _overridden_saving(trainer: Any) -> str | None:

@@ -8,7 +8,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 from hyperacc.compat.torch.distributed import default_store
 from hyperacc.errors import CheckpointError, summary
 from hyperacc.outcomes import Outcome
+from hyperacc.passes.host.async_checkpoint.hooks import foreign
 from hyperacc.runtime import ranks
 from hyperacc.runtime.edits import Edits
 
@@ -124,14 +125,15 @@ class Writer:
             elif store:
                 self._awaited = store, key
 
-    @property
-    def is_pending(self) -> bool:
-        return bool(self.paths or self._awaited)
+    def wait_before(self, owners: Iterable[object], hook: str) -> None:
+        """Waits if this hook of any of the owners may use a pending checkpoint. The report names it."""
+        if (self.paths or self._awaited) and (name := foreign(owners, hook)):
+            if self.paths:
+                self.outcome.note(f"{name} waits for each write")
+            self.wait_for_rank_0()
 
-    def wait_for_rank_0(self, hook: str | None = None) -> None:
-        """`wait`, on any rank, before code that may use the checkpoint. The report names the `hook`."""
-        if hook and self.paths:
-            self.outcome.note(f"{hook} waits for each write")
+    def wait_for_rank_0(self) -> None:
+        """`wait`, on any rank, before code that may use the checkpoint."""
         self.wait()
         if self._awaited and os.getpid() == self._pid:
             (store, key), self._awaited = self._awaited, None
