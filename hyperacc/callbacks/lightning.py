@@ -81,7 +81,6 @@ class HyperAccCallback(_Callback):
         self.options = options
         self._engine = Engine(options)
         self._running = False
-        self._batch_size: int | None = None
         self._logged_step = 0
         self._engine.diagnostics.prepare()  # Lightning makes the process group before it calls any callback
 
@@ -156,14 +155,11 @@ class HyperAccCallback(_Callback):
                 loop.time_loading(combined, engine.edits)
             engine.edits.wrap(trainer, "save_checkpoint", as_pause(CHECKPOINT))
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: nn.Module) -> None:
-        self._batch_size = getattr(trainer.train_dataloader, "batch_size", None)
-
     def on_train_batch_start(
         self, trainer: Any, pl_module: nn.Module, batch: Any, *args: Any, **kwargs: Any
     ) -> None:
         if loop := self._loop:
-            loop.batch_begins(batch, self._batch_size)
+            loop.batch_begins(batch, getattr(trainer.train_dataloader, "batch_size", None))
 
     def on_validation_start(self, *args: Any) -> None:
         if loop := self._loop:

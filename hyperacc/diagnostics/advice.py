@@ -13,7 +13,7 @@ from hyperacc.hardware import limits, topology
 from hyperacc.hardware.devices import Device
 from hyperacc.options import Options
 from hyperacc.outcomes import Outcome
-from hyperacc.passes.dataloader import ASK_FOR_WORKERS
+from hyperacc.passes.dataloader.read_ahead import ASK_FOR_WORKERS
 
 _MB = 1 << 20
 #: A format counts as slower, or as faster, from this ratio on.

@@ -19,7 +19,7 @@ from hyperacc.hardware import limits
 from hyperacc.options import Options
 from hyperacc.outcomes import STEP_PARTS, Report, Steps
 from hyperacc.passes import Job
-from hyperacc.passes.dataloader import rank_cpus
+from hyperacc.passes.dataloader.budget import rank_cpus
 from hyperacc.runtime import ranks
 from hyperacc.runtime.log import logger
 
@@ -241,28 +241,26 @@ class Exchange:
         if step - self._began >= len(self._stages):
             return
         try:
-            self._store, self._place = default_store(), ranks.current()
-            if self._store is not None and self._place.world_size > 1:
-                self._stages[step - self._began]()
+            store, place = default_store(), ranks.current()
+            if store is not None and place.world_size > 1:
+                self._stages[step - self._began](store, place)
         except Exception as error:  # the rank that served the store has ended
             logger.debug("[step_times] No more figures from other ranks: %s", summary(error))
             self._stages = []
-        finally:
-            self._store = None
 
-    def _write(self) -> None:
+    def _write(self, store: Any, place: ranks.Ranks) -> None:
         count, sums = self._breakdown.totals()
         if count:
             means = {part: seconds / count for part, seconds in sums.parts().items()}
-            self._store.set(f"{_STORE_KEY}{self._place.rank}", json.dumps(means))
+            store.set(f"{_STORE_KEY}{place.rank}", json.dumps(means))
 
-    def _judge(self) -> None:
-        keys = [f"{_STORE_KEY}{rank}" for rank in range(self._place.world_size)]
-        if self._place.rank == 0 and self._store.check(keys):
-            shared = [json.loads(text) for text in self._store.multi_get(keys)]
+    def _judge(self, store: Any, place: ranks.Ranks) -> None:
+        keys = [f"{_STORE_KEY}{rank}" for rank in range(place.world_size)]
+        if place.rank == 0 and store.check(keys):
+            shared = [json.loads(text) for text in store.multi_get(keys)]
             self._breakdown.straggler = find_straggler(shared)
-            self._store.set(f"{_STORE_KEY}verdict", json.dumps(self._breakdown.straggler))
+            store.set(f"{_STORE_KEY}verdict", json.dumps(self._breakdown.straggler))
 
-    def _read(self) -> None:
-        if self._place.rank != 0 and self._store.check([f"{_STORE_KEY}verdict"]):
-            self._breakdown.straggler = json.loads(self._store.get(f"{_STORE_KEY}verdict"))
+    def _read(self, store: Any, place: ranks.Ranks) -> None:
+        if place.rank != 0 and store.check([f"{_STORE_KEY}verdict"]):
+            self._breakdown.straggler = json.loads(store.get(f"{_STORE_KEY}verdict"))

@@ -75,9 +75,7 @@ class CollectiveTimeout(Instrument):
     """As in torchtitan, the shorter timeout waits for the first step, which compiles and warms up."""
 
     name = "train_timeout_seconds"
-
-    def start(self) -> None:
-        self._due = True
+    _due = True
 
     def step_ended(self) -> None:
         if self._due:

@@ -40,13 +40,9 @@ class Synchronisations(Instrument):
         self._report, self._steps = report, 0
         self._lines: collections.Counter[str] = collections.Counter()
 
-    def start(self) -> None:
-        self._watching = Edits()
-        self.edits.on_undo(self._watching.undo)
-
     def step_ended(self) -> None:
         self._steps += 1
-        if self._steps == _WATCHED_STEP - 1 and self.loop.device.warn_of_synchronisations(self._watching):
+        if self._steps == _WATCHED_STEP - 1 and self.loop.device.warn_of_synchronisations(self.edits):
             self._catch_warnings()
         elif self._steps >= _WATCHED_STEP - 1:
             self.edits.undo()
@@ -61,8 +57,8 @@ class Synchronisations(Instrument):
 
         warnings.filterwarnings("always", _WARNING.pattern)
         ours = warnings.filters[0]
-        self._watching.on_undo(lambda: ours in warnings.filters and warnings.filters.remove(ours))  # type: ignore[attr-defined]
-        self._watching.wrap(warnings, "showwarning", show)
+        self.edits.on_undo(lambda: ours in warnings.filters and warnings.filters.remove(ours))  # type: ignore[attr-defined]
+        self.edits.wrap(warnings, "showwarning", show)
 
     def _tell(self) -> None:
         found = self._lines.most_common(_MOST_LINES)

@@ -8,7 +8,6 @@ import io
 import sys
 import threading
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any, ClassVar
@@ -35,7 +34,7 @@ PAUSE = "pause"
 _COUNTS = ("batches", "backwards", "samples", "tokens")
 
 
-class Instrument(ABC):
+class Instrument:
     """Listens to the training loop. One that raises is stopped with a warning, and training goes on."""
 
     name: ClassVar[str]
@@ -44,17 +43,16 @@ class Instrument(ABC):
         self.options, self.loop = options, loop
         self.edits = Edits()
 
-    @abstractmethod
     def start(self) -> None:
         """Record in `self.edits` what stopping takes."""
 
-    def step_ended(self) -> None:  # noqa: B027
+    def step_ended(self) -> None:
         """Step number `loop.step` has ended."""
 
-    def step_begins(self) -> None:  # noqa: B027
+    def step_begins(self) -> None:
         """Step number `loop.step + 1` is next. Every instrument has seen the end of the one before."""
 
-    def failed(self, error: BaseException) -> None:  # noqa: B027
+    def failed(self, error: BaseException) -> None:
         """An exception is on its way up. The same one may be seen several times."""
 
     def watch_uncaught_errors(self) -> None:

@@ -8,27 +8,6 @@ from collections.abc import Sequence
 from hyperacc.hardware import limits, locate, topology
 from hyperacc.hardware.topology import Cpus, Unsure, format_cpus, parse_cpus
 from hyperacc.runtime.edits import Edits
-from hyperacc.runtime.ranks import Ranks
-
-
-def device_indices(kind: str, ranks: Ranks, own_index: int | None, given: Sequence[int]) -> list[int]:
-    """The visible device of each rank on this host. An entry point may have `given` them all."""
-    size, rank = ranks.local_size, ranks.local_rank
-    if size is None and not locate.is_host(kind):
-        size = min(ranks.world_size, len(locate.near_devices(kind)))
-    elif size is None and os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost", "::1"):
-        size = ranks.world_size
-    if size is None or rank >= size:
-        raise Unsure("the number of ranks on this host is not known; set LOCAL_WORLD_SIZE")
-    if locate.is_host(kind):
-        return list(range(size))
-    if len(given) == size:
-        return list(given)
-    if size == 1:
-        return [own_index or 0]
-    if own_index not in (None, rank):
-        raise Unsure(f"local rank {rank} uses device {own_index}, so the other ranks' devices are not known")
-    return list(range(size))
 
 
 def plan(kind: str, indices: Sequence[int], allowed: Cpus) -> list[Cpus]:

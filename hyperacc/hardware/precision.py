@@ -1,15 +1,11 @@
 """The number formats that a job uses, and how fast the device multiplies in each."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import torch
 
-if TYPE_CHECKING:
-    from hyperacc.hardware.devices import Device
+from hyperacc.hardware.devices import Device
 
 #: A product that takes this long shows the device's speed, and no longer that of the call.
 _SECONDS = 2e-3

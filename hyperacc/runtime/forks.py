@@ -20,10 +20,9 @@ _before: list[Action] = []
 _after: list[Action] = []
 
 
-def around_forks(edits: Edits, before: Action, after: Action | None = None) -> None:
+def around_forks(edits: Edits, before: Action, after: Action) -> None:
     edits.append(_before, before)
-    if after:
-        edits.append(_after, after)
+    edits.append(_after, after)
 
 
 def _calling_each(actions: list[Action]) -> Callable[[], object]:

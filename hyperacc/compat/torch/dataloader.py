@@ -4,7 +4,7 @@ import copy
 import functools
 import queue
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,9 +13,11 @@ from torch.utils.data import DataLoader
 from hyperacc.compat import Private, missing
 
 _LOADER = "torch.utils.data.dataloader"
-_GET_ITERATOR = Private(_LOADER, "DataLoader._get_iterator", "dataloader").name
+#: The method, of `(loader)`, that chooses between loading in this process and in workers.
+GET_ITERATOR = Private(_LOADER, "DataLoader._get_iterator", "dataloader").name
 _WORKER_INFO = Private("torch.utils.data._utils.worker", "_worker_info", "dataloader")
-_PIN = Private("torch.utils.data._utils.pin_memory", "pin_memory", "dataloader")
+#: The function that pins a batch, and that calls itself for each of the batch's parts.
+PIN = Private("torch.utils.data._utils.pin_memory", "pin_memory", "dataloader")
 _COLLATORS = Private("torch.utils.data._utils.collate", "default_collate_fn_map", "dataloader")
 _HOOKS = [
     Private("torch.nn.modules.module", name, "dataloader")
@@ -26,8 +28,13 @@ _WAITS = [
     Private(_LOADER, "_BaseDataLoaderIter.__next__", "step_times"),
     Private(_LOADER, "_MultiProcessingDataLoaderIter.__init__", "step_times"),
 ]
-for _name in ("_dataset_fetcher", "_sampler_iter", "_index_sampler", "_base_seed", "_pin_memory"):
-    Private(_LOADER, f"_SingleProcessDataLoaderIter.{_name}", "dataloader")
+#: The sampler that yields the indices of each batch, and its running iterator.
+SAMPLER = Private(_LOADER, "_SingleProcessDataLoaderIter._index_sampler", "dataloader")
+INDICES = Private(_LOADER, "_SingleProcessDataLoaderIter._sampler_iter", "dataloader")
+#: The seed for workers, which every iterator draws, even one without workers.
+BASE_SEED = Private(_LOADER, "_SingleProcessDataLoaderIter._base_seed", "dataloader")
+PINS_MEMORY = Private(_LOADER, "_SingleProcessDataLoaderIter._pin_memory", "dataloader")
+FETCHER = Private(_LOADER, "_SingleProcessDataLoaderIter._dataset_fetcher", "dataloader")
 Private(_LOADER, "DataLoader._iterator", "dataloader")
 for _name in ("_worker_pids_set", "_shutdown_workers"):
     Private(_LOADER, f"_MultiProcessingDataLoaderIter.{_name}", "dataloader")
@@ -46,18 +53,8 @@ def is_supported() -> bool:
 
 
 def makes_own_iterator(loader: Any) -> bool:
-    name = _GET_ITERATOR
+    name = GET_ITERATOR
     return name in vars(loader) or getattr(type(loader), name, None) is not getattr(DataLoader, name, None)
-
-
-def wrap_iterator_factory(wrap: Callable[..., None], around: Callable[..., Any]) -> None:
-    """Wrap the method, of `(loader)`, that chooses between loading in this process and in workers."""
-    wrap(DataLoader, _GET_ITERATOR, around)
-
-
-def wrap_pinning(wrap: Callable[..., None], around: Callable[..., Any]) -> None:
-    """Wrap the function that pins a batch, and that calls itself for each of the batch's parts."""
-    wrap(_PIN.owner(), _PIN.name, around)
 
 
 def follow_ready_batches(wrap: Callable[..., None]) -> Callable[[], Any]:
@@ -104,34 +101,6 @@ def fetch(dataset: Any, collate_fn: Callable[..., Any], indices: list[Any]) -> A
     return map_fetcher()(dataset, True, collate_fn, False).fetch(indices)
 
 
-def fetcher_of(iterator: Any) -> Any:
-    """The fetcher of a single-process iterator over a map-style dataset, or None for any other iterator."""
-    fetcher = getattr(iterator, "_dataset_fetcher", None)
-    return fetcher if type(fetcher) is map_fetcher() else None
-
-
-def set_fetcher(iterator: Any, fetcher: Any) -> None:
-    iterator._dataset_fetcher = fetcher
-
-
-def sampler_of(iterator: Any) -> tuple[Any, Iterator[Any]]:
-    """The sampler that yields the indices of each batch, and its running iterator."""
-    return iterator._index_sampler, iterator._sampler_iter
-
-
-def set_indices(iterator: Any, indices: Iterator[Any]) -> None:
-    iterator._sampler_iter = indices
-
-
-def base_seed(iterator: Any) -> int:
-    """The seed for workers, which every iterator draws, even one without workers."""
-    return iterator._base_seed
-
-
-def pins_memory(iterator: Any) -> bool:
-    return iterator._pin_memory
-
-
 def hand_to_workers(iterator: Any, loader: Any, count: int) -> None:
     """Have torch's workers serve a single-process iterator, with its running sampler and from its seed.
 
@@ -174,5 +143,5 @@ def loader_waits() -> list[tuple[type, str]]:
 
 
 def batch_size_of(iterator: Any) -> int | None:
-    size = getattr(getattr(iterator, "_index_sampler", None), "batch_size", None)
+    size = getattr(SAMPLER.of(iterator), "batch_size", None)
     return size if isinstance(size, int) else None

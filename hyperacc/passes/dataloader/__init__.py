@@ -12,11 +12,8 @@ from hyperacc.compat.torch import dataloader as private
 from hyperacc.errors import summary
 from hyperacc.passes.base import DETERMINISTIC, Declined, Pass, counted
 from hyperacc.passes.dataloader import budget, recipes, samplers, unshareable, worker_count
-from hyperacc.passes.dataloader.budget import rank_cpus, spare_cpus
 from hyperacc.passes.dataloader.known import UnknownError
 from hyperacc.passes.dataloader.read_ahead import ASK_FOR_WORKERS, DRAWS_DIFFER, ReadAhead
-
-__all__ = ["ASK_FOR_WORKERS", "PASS", "copy_of", "rank_cpus"]
 
 _SAMPLER_STATE = "its sampler may have state or follow training, and workers read ahead in it"
 
@@ -68,7 +65,8 @@ class Loader(Pass):
         self.outcome.done = True
 
     def _may_read_ahead(self, loader: DataLoader) -> bool:
-        return samplers.has_fixed_order(samplers.index_sampler(loader), trusting=self._was_asked)
+        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        return samplers.has_fixed_order(sampler, trusting=self._was_asked)
 
     def _prefetch_factor(self, loader: DataLoader) -> int:
         wanted, own = self.options["dataloader_prefetch"], loader.prefetch_factor
@@ -107,7 +105,7 @@ class Loader(Pass):
             return own, reason
         if is_set:
             return wanted, "as set"
-        allowed = {"the ceiling": wanted, "spare CPUs": spare_cpus(self.job)}
+        allowed = {"the ceiling": wanted, "spare CPUs": budget.spare_cpus(self.job)}
         if is_torchs:
             # Only loading a batch would tell its size. A worker may come to copy all of this process.
             process_bytes = max(budget.ASSUMED_BYTES, psutil.Process().memory_info().rss)

@@ -62,9 +62,10 @@ class ReadAhead:
     epochs: WeakIdSet[_Fetcher] = field(default_factory=WeakIdSet)
 
     def serve(self, iterator: Any) -> None:
-        if private.fetcher_of(iterator):
+        """Only a single-process iterator over a map-style dataset has this kind of fetcher."""
+        if type(private.FETCHER.of(iterator)) is private.map_fetcher():
             self.epochs.add(fetcher := _Fetcher(self, iterator))
-            private.set_fetcher(iterator, fetcher)
+            setattr(iterator, private.FETCHER.name, fetcher)
 
     def stop(self) -> None:
         for fetcher in list(self.epochs):
@@ -115,9 +116,8 @@ def _packed(batch: Any) -> Any:
     if isinstance(batch, recipes.Samples):  # as one message, since each shared tensor costs a file descriptor
         torch.save(list(batch), file := io.BytesIO())
         return file.getvalue()
-    for part in nested.leaves(batch):
-        if isinstance(part, torch.Tensor):
-            part.share_memory_()  # a lack of room raises here, but is lost in the queue's own thread
+    for tensor in nested.tensors(batch, enters_objects=True):
+        tensor.share_memory_()  # a lack of room raises here, but is lost in the queue's own thread
     return batch
 
 
@@ -129,12 +129,13 @@ class _Fetcher:
     """Stands in for the fetcher of one epoch. It loads the first batch itself, and then starts workers."""
 
     def __init__(self, shared: ReadAhead, iterator: Any) -> None:
-        self._shared, self._outcome, self._stock = shared, shared.outcome, private.fetcher_of(iterator)
+        self._shared, self._outcome, self._stock = shared, shared.outcome, private.FETCHER.of(iterator)
         self._collates = self._stock.collate_fn is default_collate
-        self._pins, self._seed = private.pins_memory(iterator), private.base_seed(iterator)
+        self._pins, self._seed = private.PINS_MEMORY.of(iterator), private.BASE_SEED.of(iterator)
         self._predicted: list[Iterator[Any]] = []
-        self._sampler, real = private.sampler_of(iterator)
-        private.set_indices(iterator, _predicting(self._sampler, real, self._stock.dataset, self._predicted))
+        self._sampler, real = private.SAMPLER.of(iterator), private.INDICES.of(iterator)
+        indices = _predicting(self._sampler, real, self._stock.dataset, self._predicted)
+        setattr(iterator, private.INDICES.name, indices)
         self._requests: collections.deque[_Request] = collections.deque()
         self._workers: Any = None
         self._pid = os.getpid()

@@ -13,11 +13,6 @@ _SEQUENCES = (list, tuple, range)
 _DRAWN_AT_ONCE = (data.DistributedSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
-def index_sampler(loader: data.DataLoader) -> Any:
-    """The sampler that yields once for each batch."""
-    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-
-
 def has_fixed_order(sampler: Any, trusting: bool = False) -> bool:
     """True if the sampler's order is fixed at its first index, so that reading further changes nothing.
 

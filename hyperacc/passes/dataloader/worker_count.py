@@ -111,5 +111,5 @@ def _pin(original: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) ->
     return original(value, *args, **kwargs)
 
 
-_iterators = Shared(lambda edits: private.wrap_iterator_factory(edits.wrap, _iterate))
-_pinning = Shared(lambda edits: private.wrap_pinning(edits.wrap, _pin))
+_iterators = Shared(lambda edits: edits.wrap(DataLoader, private.GET_ITERATOR, _iterate))
+_pinning = Shared(lambda edits: edits.wrap(private.PIN.owner(), private.PIN.name, _pin))

@@ -23,7 +23,24 @@ _LAUNCHERS = ("TORCHELASTIC_RUN_ID", "SLURM_LOCALID", "OMPI_COMM_WORLD_RANK", "P
 
 
 def device_indices(job: Job, kind: str) -> list[int]:
-    return affinity.device_indices(kind, job.ranks, job.device.index if job.device else None, job.indices)
+    """The visible device of each rank on this host. An entry point may have given them all."""
+    size, rank = job.ranks.local_size, job.ranks.local_rank
+    if size is None and not locate.is_host(kind):
+        size = min(job.ranks.world_size, len(locate.near_devices(kind)))
+    elif size is None and os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost", "::1"):
+        size = job.ranks.world_size
+    if size is None or rank >= size:
+        raise Unsure("the number of ranks on this host is not known; set LOCAL_WORLD_SIZE")
+    if locate.is_host(kind):
+        return list(range(size))
+    if len(job.indices) == size:
+        return list(job.indices)
+    own_index = job.device.index if job.device else None
+    if size == 1:
+        return [own_index or 0]
+    if own_index not in (None, rank):
+        raise Unsure(f"local rank {rank} uses device {own_index}, so the other ranks' devices are not known")
+    return list(range(size))
 
 
 def _ask_parent(method: str, default: Any) -> Any:
