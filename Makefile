@@ -43,7 +43,7 @@ slow: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror csrc/*/*
+	$(BIN)/clang-format --dry-run --Werror csrc/*/* tests/second_device/csrc/*
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

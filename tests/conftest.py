@@ -25,6 +25,8 @@ if sanitized := os.environ.get("SANITIZED_KERNELS"):  # set by `make sanitize`
     hyperacc.__path__.insert(0, sanitized)
     assert importlib.import_module("hyperacc.hardware.native")._load()[0]._name.startswith(sanitized)
 
+pytest_plugins = ["tests.second_device.plugin"]
+
 hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
 
