@@ -1,4 +1,4 @@
-"""Fine-tunes on two ranks with a GPU's decisions, stock and accelerated, and compares every step.
+"""Fine-tunes on two ranks of the simulated device, stock and accelerated, and compares every step.
 
 Its arguments are the ways to distribute. Each leaves its report in a file.
 """
@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import hyperacc
-from hyperacc.guard import timing
-from tests import clean_exit  # noqa: F401
+from tests import clean_exit, second_device  # noqa: F401
 from tests.helpers import as_stock, assert_same
 from tests.rehearsal import gpu
+from tests.second_device.collectives import BACKEND
 from tests.skipping.jobs import model_of
 
 
@@ -46,11 +46,11 @@ def whole(tensor):
 
 
 def train(way, change):
-    model = way(model_of("llama", num_hidden_layers=3), change)
+    model = way(model_of("llama", num_hidden_layers=3).to(gpu.DEVICE), change)
     optimizer = change(torch.optim.AdamW(model.parameters(), 0.01, eps=0.01))
     generator = torch.Generator().manual_seed(dist.get_rank())
     for _ in range(3):
-        tokens = torch.randint(3, 96, (2, 28), generator=generator)
+        tokens = torch.randint(3, 96, (2, 28), generator=generator).to(gpu.DEVICE)
         optimizer.zero_grad()
         (loss := model(tokens, labels=tokens).loss).backward()
         optimizer.step()
@@ -64,10 +64,10 @@ WAYS = {
     "fsdp2_eager": (fsdp2, {"compile": False}),
 }
 
-dist.init_process_group("gloo")
-mesh = dist.init_device_mesh("cpu", (2,))
-gpu.devices.ADAPTERS["cpu"] = gpu.Gpu
-timing.time_share = lambda *_: 0.5
+second_device.install()
+dist.init_process_group(BACKEND)
+torch.sim.set_device(dist.get_rank())
+mesh = dist.init_device_mesh(gpu.DEVICE, (2,))
 for name in sys.argv[1:]:
     way, options = WAYS[name]
     gpu.runs.clear()

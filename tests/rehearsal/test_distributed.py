@@ -1,4 +1,7 @@
-"""Two ranks, under DDP, FSDP2 and the real DeepSpeed."""
+"""Two ranks, under DDP and FSDP2 with a simulated device each, and under the real DeepSpeed.
+
+DeepSpeed knows only its own list of accelerators, so its ranks train on the CPU.
+"""
 
 import json
 import os
@@ -15,10 +18,11 @@ DEEPSPEED = Path(sys.prefix, "deepspeed")
 
 
 @needs("torch", "2.10")
+@pytest.mark.second_device
 def test_ddp_and_fsdp2_compile_every_block_and_fuse_the_head_and_the_optimizer():
     # The first way must be the first to shard a Llama, because FSDP2 keeps the subclass that it makes.
     runs = {"fsdp2": 9, "ddp": 9, "fsdp2_first": 18, "fsdp2_eager": 0}
-    run(*TORCHRUN, ROOT / "tests/rehearsal/ranks.py", *runs, env={"CUDA_VISIBLE_DEVICES": ""})
+    run(*TORCHRUN, ROOT / "tests/rehearsal/ranks.py", *runs)
     for way, rank in ((way, rank) for way in runs for rank in range(2)):
         report = json.loads(Path(f"{way}{rank}.json").read_text())
         assert (report["ignored_labels"]["calls"], report["optimizer"]["calls"]) == (3, 3), way

@@ -9,29 +9,20 @@ import lightning
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, _utils
+from torch.utils.data import DataLoader
 
 import hyperacc
-from hyperacc.passes.model.ignored_labels import labelled
 from tests.helpers import feature, only
 from tests.rehearsal import gpu
 from tests.skipping.jobs import causal_loss, model_of, needs_lazy_logits
 
+pytestmark = gpu.on_device
 OPTIONS = {"all": False, "device_prefetch": True, "strict": True}
 DATA = torch.arange(48.0).view(12, 4)
 
 
 @pytest.fixture
-def loader(monkeypatch):
-    """With a worker and a pinning thread, which without a GPU hands the batches on as they are."""
-    if gpu.DEVICE == "cpu":
-        if not hasattr(torch, "accelerator"):
-            pytest.skip("this torch starts a pinning thread only for a real GPU")
-        monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cpu"))
-        monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
-        monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
-        monkeypatch.setattr(_utils.pin_memory, "pin_memory", lambda data, *_: data)
+def loader():
     return DataLoader(DATA, 2, num_workers=1, pin_memory=True)
 
 
@@ -59,9 +50,7 @@ class WithHooks(Module):
 def fit(module, loader):
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     callback = hyperacc.HyperAccCallback(**OPTIONS)
-    lightning.Trainer(accelerator=gpu.DEVICE, devices=1, max_epochs=1, callbacks=callback, **quiet).fit(
-        module, loader
-    )
+    lightning.Trainer(**gpu.trainer_settings(), max_epochs=1, callbacks=callback, **quiet).fit(module, loader)
     return torch.cat(module.seen)
 
 
@@ -77,7 +66,8 @@ def test_a_transfer_hook_sees_its_batch_first_and_at_the_usual_time(loader):
     assert feature("device_prefetch")["calls"] == 6 and "copied_early" not in feature("device_prefetch")
 
 
-def test_accelerates_next_batch(loader):
+def test_accelerates_next_batch(loader, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", gpu.DEVICE)
     accelerator = hyperacc.HyperAccPlugin(**OPTIONS).attach(accelerate.Accelerator())
     _, loader = accelerator.prepare(nn.Linear(4, 1), loader)
     assert torch.equal(torch.cat([time.sleep(0.05) or batch.cpu() for batch in loader]), DATA)
@@ -91,19 +81,20 @@ def test_a_plain_loop_is_told_why_not():
 
 @needs_lazy_logits
 @pytest.mark.parametrize("has_own_loss", [False, True])
-def test_a_plain_loop_with_nothing_to_skip_soon_stops_waiting(has_own_loss, monkeypatch):
-    waits, exactly = [], labelled._exactly
-    monkeypatch.setattr(labelled, "_exactly", lambda has_label: waits.append(1) or exactly(has_label))
+def test_a_plain_loop_with_nothing_to_skip_soon_stops_waiting(has_own_loss):
     model = hyperacc.optimize(model_of("llama", num_hidden_layers=1).to(gpu.DEVICE), compile=False)
-    for step in range(60):
-        if step == 40:
-            waits.clear()
-        tokens = torch.arange(3, 67, device=gpu.DEVICE).view(2, 32)
-        output = model(
-            tokens, attention_mask=torch.ones_like(tokens), labels=None if has_own_loss else tokens
-        )
-        (causal_loss(output.logits, tokens) if has_own_loss else output.loss).backward()
-    assert len(waits) <= 1 and feature("ignored_labels")["calls"] == 60
+    tokens = torch.arange(3, 67, device=gpu.DEVICE).view(2, 32)
+
+    def waits_in(steps):
+        with gpu.own_waits() as waits:
+            for _ in range(steps):
+                labels = None if has_own_loss else tokens
+                output = model(tokens, attention_mask=torch.ones_like(tokens), labels=labels)
+                (causal_loss(output.logits, tokens) if has_own_loss else output.loss).backward()
+        return waits
+
+    assert gpu.COUNTING_LABELS in waits_in(40)
+    assert waits_in(20) in ([], [gpu.COUNTING_LABELS]) and feature("ignored_labels")["calls"] == 60
 
 
 def test_the_report_names_the_jobs_own_synchronisations(log):

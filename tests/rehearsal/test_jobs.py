@@ -1,4 +1,4 @@
-"""Whole Lightning jobs under the default set, with a GPU's decisions. Each step is compared with stock's."""
+"""Whole Lightning jobs under the default set, on a real or simulated GPU. Steps are compared with stock's."""
 
 import copy
 
@@ -9,13 +9,12 @@ import torchvision
 from torch.utils.data import DataLoader
 
 import hyperacc
-from hyperacc.passes.model.ignored_labels import labelled
 from tests.helpers import as_stock, assert_same, close, feature, needs, ran, slow
 from tests.perception.models import Detector
 from tests.rehearsal import gpu
 from tests.skipping.jobs import batch_of, model_of, skipped, with_lora
 
-pytestmark = needs("torch", "2.10")
+pytestmark = [gpu.on_device, needs("torch", "2.10")]
 LAYERS, STEPS = 12, 4
 
 
@@ -43,8 +42,7 @@ class Module(lightning.LightningModule):
 def fit(module, batches, *callbacks):
     """One batch is validated before training, and two in the middle and at the end."""
     trainer = lightning.Trainer(
-        accelerator=gpu.DEVICE,
-        devices=1,
+        **gpu.trainer_settings(),
         max_epochs=1,
         val_check_interval=2,
         num_sanity_val_steps=1,
@@ -57,13 +55,18 @@ def fit(module, batches, *callbacks):
     return module
 
 
-def rehearse(model, loss_of, batches, tolerance=5e-4, **options):
+def compare_with_stock(model, loss_of, batches, tolerance=5e-4, **options):
     stock = as_stock(fit, Module(copy.deepcopy(model), loss_of), batches)
     ours = fit(Module(model, loss_of), batches, hyperacc.HyperAccCallback(**gpu.OPTIONS | options))
     for actual, expected in zip(ours.steps, stock.steps, strict=True):
         assert_same(actual, expected, tolerance)
     close(torch.stack(ours.validation), torch.stack(stock.validation), tolerance)
     assert len(ours.steps) == len(batches) and feature("optimizer")["calls"] == len(batches)
+    return ours
+
+
+def rehearse(model, loss_of, batches, **options):
+    ours = compare_with_stock(model, loss_of, batches, **options)
     assert feature("device_prefetch")["calls"] == len(batches) + len(ours.validation)
 
 
@@ -84,7 +87,6 @@ def dense():
     [
         ("llama", None, "eager"),
         slow("llama", "lora and checkpoints", "eager"),
-        slow("llama", None, "inductor"),
         slow("llama", "lora and reentrant checkpoints", "aot_eager"),
         slow("bert", None, "aot_eager"),
         slow("gpt2", None, "aot_eager"),
@@ -104,18 +106,30 @@ def test_every_block_of_every_step_runs_a_shared_graph(kind, change, backend, mo
     # A graph that is compiled while `step_times` watches the modules' calls is compiled again afterwards.
     assert len(gpu.graphs) in (5, 6) if not change else len(gpu.graphs) < LAYERS
     assert not any(gpu.graphs), "the compiler fuses a block's own maths"
-    assert feature("ignored_labels")["calls"] == STEPS and ran("cross_entropy", gpu.KERNELS)
+    assert feature("ignored_labels")["calls"] == STEPS and ran("cross_entropy", "triton")
     # The final norm lies outside the blocks. Without gradients, so small an input is left to the original.
     assert kind not in ("llama", "qwen3_moe") or feature("rmsnorm")["calls"] == STEPS
 
 
+@pytest.mark.slow
+def test_inductor_compiles_every_block_of_every_step(monkeypatch):
+    """Inductor has no code for the simulated device, so without a GPU this job trains on the CPU."""
+    monkeypatch.setattr(gpu, "inner", "inductor")
+    if not gpu.IS_REAL:
+        monkeypatch.setattr(gpu, "trainer_settings", lambda: {"accelerator": "cpu"})
+    model = model_of("llama", num_hidden_layers=LAYERS, initializer_range=0.05)
+    compare_with_stock(model, own_loss, dense(), compile=True)
+    assert sum(gpu.runs.values()) == LAYERS * (STEPS + 5) and len(gpu.graphs) in (5, 6)
+    assert "eagerly" not in feature("compile")["reason"]
+
+
 def test_fine_tuning_compiles_its_blocks_and_waits_once_a_batch_for_the_count_of_labels(monkeypatch):
-    waits, exactly = [], labelled._exactly
     monkeypatch.setattr(gpu, "inner", "eager")
-    monkeypatch.setattr(labelled, "_exactly", lambda has_label: waits.append(1) or exactly(has_label))
-    batches = [batch_of(step) for step in range(4)]
+    batches = [batch_of(step) for step in range(5)]
     rehearse(model_of("llama"), own_loss, batches)
-    assert len(waits) == 4 and gpu.runs["training"] == 2 * 4
+    watched = hyperacc.report().to_dict()["synchronisations"]
+    places = [wait["line"].rsplit(":", 1) for wait in watched for _ in range(wait["count"])]
+    assert gpu.in_hyperacc(places) == [gpu.COUNTING_LABELS] and gpu.runs["training"] == 2 * 5
     assert skipped("ignored_labels") == sum(int((batch["labels"] < 0).sum()) for batch in batches)
     assert "would make the host wait" in feature("padding")["reason"]
 
