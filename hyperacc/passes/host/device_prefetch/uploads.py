@@ -1,4 +1,4 @@
-"""Answers `Tensor.to(device)` while a framework moves a batch. Its code and its users' hooks run as ever.
+"""Serves each copy to the device while a framework moves a batch. Its code and the user's hooks run as ever.
 
 The next batch is copied while this one runs, if a loader's workers have it ready. It stays in their queue,
 so no sampler advances early.
@@ -7,7 +7,7 @@ so no sampler advances early.
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,10 @@ from hyperacc.compat.torch.tensors import version_counter
 from hyperacc.forward_context import needs_original_ops
 from hyperacc.hardware import devices
 from hyperacc.outcomes import Outcome
+from hyperacc.runtime.batches import fields
 from hyperacc.runtime.edits import Edits
+
+_MOVES = (Tensor.to, Tensor.type_as, torch.as_tensor)
 
 
 class _Early(NamedTuple):
@@ -31,14 +34,6 @@ def _is_sendable(value: object) -> bool:
     if type(value) is not Tensor or value.requires_grad or value.is_nested:
         return False
     return value.is_cpu and value.layout is torch.strided
-
-
-def _tensors_in(batch: object, depth: int = 4) -> Iterator[Any]:
-    if _is_sendable(batch):
-        yield batch
-    elif depth and isinstance(batch, Mapping | list | tuple):
-        for part in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from _tensors_in(part, depth - 1)
 
 
 class Uploads(modes.OwnMode):
@@ -63,7 +58,8 @@ class Uploads(modes.OwnMode):
         return batch
 
     def _send_upcoming(self) -> None:
-        tensors = [t for t in _tensors_in(self._upcoming()) if not any(id(t) in sent for sent in self._early)]
+        sendable = filter(_is_sendable, fields(self._upcoming()))
+        tensors = [t for t in sendable if not any(id(t) in sent for sent in self._early)]
         try:
             self._early.append(
                 {id(t): _Early(t, version_counter(t), self._device.upload(t)) for t in tensors}
@@ -76,11 +72,9 @@ class Uploads(modes.OwnMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function is not Tensor.to or len(args) != 2 or kwargs.keys() - {"non_blocking"}:
+        if not (args and _is_sendable(args[0]) and self._moves_to_us(function, args[1:], kwargs)):
             return function(*args, **kwargs)
-        original, target = args
-        if not (_is_sendable(original) and isinstance(target, str | torch.device) and self._is_ours(target)):
-            return function(*args, **kwargs)
+        original, *settings = args
         found = [sent.pop(id(original)) for sent in self._early if id(original) in sent]
         if found and found[0].version == version_counter(original):
             finish = found[0].finish
@@ -88,8 +82,25 @@ class Uploads(modes.OwnMode):
         else:
             finish = self._device.upload(original)
         self._has_sent = True
-        return finish(not kwargs.get("non_blocking"))
+        # In every signature, `non_blocking` is the first of the flags.
+        non_blocking = kwargs.get("non_blocking", next((s for s in settings if isinstance(s, bool)), False))
+        # On the device's copy, the same call has only the dtype left to change, and checks its arguments.
+        moved = function(finish(not non_blocking), *settings, **kwargs)
+        # Within one device, `to` may keep strides that a copy from the host would not have.
+        return moved.clone(memory_format=kwargs["memory_format"]) if "memory_format" in kwargs else moved
 
-    def _is_ours(self, target: str | torch.device) -> bool:
-        target = torch.device(target)
-        return target.type == self._device.kind and target.index in (None, self._device.index)
+    def _moves_to_us(self, function: Any, settings: Any, kwargs: Any) -> bool:
+        kind = self._device.kind
+        is_shorthand = function is getattr(Tensor, kind, None)  # such as `Tensor.cuda`
+        if not (is_shorthand or function in _MOVES):
+            return False
+        named = [kwargs[name] for name in ("device", "tensor", "other") if kwargs.get(name) is not None]
+        target: Any = next(iter([*named, *settings]), None)
+        if isinstance(target, Tensor):
+            target = target.device
+        elif is_shorthand and target is None:
+            target = kind
+        if type(target) not in (str, int, torch.device):
+            return False
+        device = devices.adapter(torch.device(target))
+        return device.kind == kind and device.numbered().index == self._device.index
