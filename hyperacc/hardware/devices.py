@@ -101,8 +101,8 @@ class Device:
     def has_bfloat16(self) -> bool:
         return True
 
-    def has_grouped_gemm(self) -> bool:
-        """Whether torch's `grouped_mm` is the way to multiply by stacked weights here."""
+    def has_grouped_gemm(self, dtype: torch.dtype) -> bool:
+        """Whether torch's `grouped_mm` is the way to multiply by stacked weights of this dtype here."""
         return False
 
     def rounds_products(self) -> bool:
@@ -163,14 +163,14 @@ class Device:
             start = perf_counter()
             return lambda: functools.partial(float, perf_counter() - start)
         first, last = (self.runtime.Event(enable_timing=True) for _ in range(2))
-        first.record()
+        first.record(self.runtime.current_stream(self.index))
 
         def seconds() -> float:
             last.synchronize()
             return first.elapsed_time(last) / 1000
 
         def stop() -> Callable[[], float]:
-            last.record()
+            last.record(self.runtime.current_stream(self.index))
             return seconds
 
         return stop
@@ -245,6 +245,9 @@ class Accelerator(Device):
         usable = min(allowed, free + self.runtime.memory_reserved(self.index))
         return int(usable) - self.runtime.memory_allocated(self.index)
 
+    def synchronize(self) -> None:
+        self.runtime.synchronize(self.index)
+
     def numbered(self) -> Device:
         return type(self)(self.kind, self.runtime.current_device()) if self.index is None else self
 
@@ -257,6 +260,8 @@ class Cuda(Accelerator):
     has_streams = True
     dispatch_key = "CUDA"
     trace_category = "kernel"
+    #: The major compute capabilities for which torch has a grouped kernel, in bfloat16 only.
+    grouped_gemm_majors: tuple[int, ...] = (9, 10)
 
     def backend(self) -> str:
         return TRITON if has_triton() else REFERENCE
@@ -292,8 +297,11 @@ class Cuda(Accelerator):
         edits.on_undo(lambda: torch.cuda.set_sync_debug_mode("default"))
         return True
 
-    def has_grouped_gemm(self) -> bool:
-        return hasattr(torch.nn.functional, "grouped_mm") and self.has_bfloat16()
+    def has_grouped_gemm(self, dtype: torch.dtype) -> bool:
+        # Elsewhere torch loops over the groups, with a wait in every product, and tracing rejects float32.
+        if dtype != torch.bfloat16 or not hasattr(torch.nn.functional, "grouped_mm"):
+            return False
+        return torch.cuda.get_device_capability(self.index)[0] in self.grouped_gemm_majors
 
     def rounds_products(self) -> bool:
         matmul = torch.backends.cuda.matmul
@@ -323,17 +331,16 @@ class Cuda(Accelerator):
         return torch.cuda.get_device_properties(self.index).multi_processor_count
 
     def seconds(self, work: Callable[[], object]) -> float:
+        stop = self.start_timer()
         with self.as_current():
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            start.record()
             work()
-            end.record()
-            end.synchronize()
-        return start.elapsed_time(end) / 1000
+        return stop()()
 
 
 class Rocm(Cuda):
     """AMD GPUs and Hygon DCUs."""
+
+    grouped_gemm_majors = ()
 
     def against_compile(self) -> str | None:
         return None if has_triton() else "Triton is not installed"

@@ -65,7 +65,7 @@ def test_any_sizes_match_float64(tokens, choices, experts, hidden, inner, seed):
 @pytest.mark.parametrize("backend", DEVICES)
 @pytest.mark.parametrize("grouped", [False, pytest.param(True, marks=needs("torch", "2.10"))])
 def test_every_backend_with_and_without_torchs_grouped_product(backend, grouped, monkeypatch):
-    monkeypatch.setattr(devices.Cpu, "has_grouped_gemm", lambda _: grouped)
+    monkeypatch.setattr(devices.Cpu, "has_grouped_gemm", lambda *_: grouped)
     with use_backend(backend):
         agree(ops.routed_experts, by_token, *arguments(device=DEVICES[backend]))
 

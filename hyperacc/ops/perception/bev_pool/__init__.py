@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.hardware.native import Argument, Kernel, struct
-from hyperacc.ops.core.arguments import described, explained, widened
+from hyperacc.ops.core.arguments import constant, described, explained, widened
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 __all__ = ["bev_pool"]
@@ -31,7 +31,7 @@ def locate(coords: Tensor, intervals: Tensor, shape: list[int]) -> tuple[Tensor,
         torch.arange(len(interval), device=coords.device) + (starts + lengths - lengths.cumsum(0))[interval]
     )
     named, limits = coords[rows], [height, width, depth, batch]
-    if (outside := ((named < 0) | (named >= torch.tensor(limits, device=named.device))).any(1)).any():
+    if (outside := ((named < 0) | (named >= constant(limits, named.device))).any(1)).any():
         row = int(rows[_first(outside)])
         raise IndexError(f"row {row} has (x, y, z, batch) {coords[row].tolist()}, outside a grid of {limits}")
     x, y, z, item = named.long().unbind(1)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.hardware.native import Argument, Kernel, struct
+from hyperacc.ops.core.arguments import sent_to
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 from hyperacc.ops.perception import bilinear
 
@@ -77,7 +78,7 @@ def prepare(
     if not groups or features.shape[-1] % groups:
         raise ValueError(f"{features.shape[-1]} channels cannot be split into {groups} groups")
     bilinear.check_levels(shapes, starts, (levels,) if is_v2 else (cameras, levels))
-    shapes, starts = (t.to(features.device, torch.int64) for t in (shapes, starts))
+    shapes, starts = (sent_to(t, features.device, torch.int64) for t in (shapes, starts))
     if is_v2:
         starts = starts + features.shape[2] * torch.arange(cameras, device=starts.device)[:, None]
         features, shapes = features.flatten(1, 2), shapes.expand(cameras, -1, -1)

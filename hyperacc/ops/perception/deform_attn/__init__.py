@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.hardware.native import Argument, Kernel, struct
+from hyperacc.ops.core.arguments import sent_to
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 from hyperacc.ops.perception import bilinear
 
@@ -77,7 +78,7 @@ def prepare(
             f"{value.dtype}, {locations.dtype} and {weights.dtype}"
         )
     bilinear.check_levels(shapes, starts, (weights.shape[3],))
-    return [value, *(t.to(value.device, torch.int64) for t in (shapes, starts)), locations, weights]
+    return [value, *(sent_to(t, value.device, torch.int64) for t in (shapes, starts)), locations, weights]
 
 
 def ms_deform_attn(

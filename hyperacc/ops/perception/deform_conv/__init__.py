@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.compat.torchvision import deform_conv_backward
-from hyperacc.ops.core.arguments import PerAxis, described, per_axis, widened
+from hyperacc.ops.core.arguments import PerAxis, constant, described, per_axis, widened
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 __all__ = ["modulated_deform_conv2d"]
@@ -15,7 +15,7 @@ __all__ = ["modulated_deform_conv2d"]
 
 def positions(offset: Tensor, kernel: Sequence[int], *settings: list[int]) -> Tensor:
     """The row and the column of each sample, [B, offset groups, taps, 2, H, W]."""
-    stride, padding, dilation = torch.tensor(settings, device=offset.device)
+    stride, padding, dilation = constant(settings, offset.device)
     taps = torch.cartesian_prod(*(torch.arange(size, device=offset.device) for size in kernel))
     axes = (torch.arange(size, device=offset.device) for size in offset.shape[2:])
     pixels = torch.stack(torch.meshgrid(*axes, indexing="ij"))
@@ -26,7 +26,7 @@ def positions(offset: Tensor, kernel: Sequence[int], *settings: list[int]) -> Te
 
 def _is_near(x: Tensor, places: Tensor) -> Tensor:
     """False for a sample that is a whole pixel or more off the image. It has no value, and no slope."""
-    size = torch.tensor(x.shape[2:], device=x.device)[:, None, None]
+    size = constant(x.shape[2:], x.device)[:, None, None]
     return ((places > -1) & (places < size)).all(3, keepdim=True)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from hyperacc.hardware.backends import backend_for
 from hyperacc.hardware.devices import CPU
 from hyperacc.hardware.native import Kernel
-from hyperacc.ops.core.arguments import described, widened
+from hyperacc.ops.core.arguments import described, sent_to, widened
 from hyperacc.ops.core.operator import Kernels, Operator, Tensors
 
 __all__ = ["box_iou_rotated", "nms_rotated"]
@@ -135,7 +135,7 @@ def suppress(boxes: Tensor, threshold: float, *, by_reference: bool = False) -> 
         for row in beats.any(1).nonzero().flatten().tolist():
             if not beaten[row]:
                 beaten |= beats[row]
-        kept.append(block[~beaten.to(block.device)])
+        kept.append(block[sent_to((~beaten).nonzero().flatten(), block.device)])
         left = left[~(overlap(boxes[kept[-1]], boxes[left], False, False) > threshold).any(0)]
     return torch.cat(kept)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.hardware.native import Kernel, Struct, struct
-from hyperacc.ops.core.arguments import described, explained, widened
+from hyperacc.ops.core.arguments import described, explained, sent_to, widened
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 from hyperacc.ops.perception.sparse_conv.pairs import sparse_conv_pairs
 
@@ -121,7 +121,8 @@ def prepare(
             f"a weight of {list(weight.shape)} needs int32 pairs [{positions}, 2, P] and counts "
             f"[{positions}], got {described(pairs)} and {described(counts)}"
         )
-    return features, filters.to(features.dtype), pairs.to(features.device), counts.to(features.device)
+    pairs, counts = (sent_to(t, features.device) for t in (pairs, counts))
+    return features, filters.to(features.dtype), pairs, counts
 
 
 def sparse_conv(

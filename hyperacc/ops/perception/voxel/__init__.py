@@ -14,7 +14,7 @@ from torch import Tensor
 from hyperacc.hardware.backends import backend_for
 from hyperacc.hardware.devices import CPU
 from hyperacc.hardware.native import Kernel, struct
-from hyperacc.ops.core.arguments import described, widened
+from hyperacc.ops.core.arguments import constant, described, widened
 from hyperacc.ops.core.operator import Kernels, Operator, Tensors
 from hyperacc.ops.perception.voxel.scatter import dynamic_scatter
 
@@ -62,9 +62,10 @@ class Grid:
 def reference(points: Tensor, low: list[float], size: list[float], counts: list[int]) -> Tensor:
     """Each point's cell along x, y and z, or -1 along an axis on which it lies outside."""
     xyz = widened(points[:, :3])
+    origin, sides, limits = constant([low, size, counts], xyz.device, xyz.dtype)
     # A tensor as the divisor: for a number, CUDA multiplies by its reciprocal, which moves some points.
-    cells = ((xyz - xyz.new_tensor(low)) / xyz.new_tensor(size)).floor()
-    return torch.where((cells >= 0) & (cells < xyz.new_tensor(counts)), cells, -1).int().contiguous()
+    cells = ((xyz - origin) / sides).floor()
+    return torch.where((cells >= 0) & (cells < limits), cells, -1).int().contiguous()
 
 
 def allocate(points: Tensor, *grid: list[float]) -> tuple[Tensor]:

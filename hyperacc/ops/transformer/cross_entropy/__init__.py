@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hyperacc.compat.torch.tensors import read_address
 from hyperacc.hardware.native import Kernel
-from hyperacc.ops.core.arguments import described, widened
+from hyperacc.ops.core.arguments import described, sent_to, widened
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 __all__ = ["cross_entropy"]
@@ -86,7 +86,7 @@ def normalize(
     total: Tensor, target: Tensor, ignore_index: int, reduction: str, items: Tensor | int | None
 ) -> Tensor:
     if items is not None:
-        return total / (items.to(total.device) if isinstance(items, Tensor) else items)
+        return total / (sent_to(items, total.device) if isinstance(items, Tensor) else items)
     if reduction == "sum":
         return total
     # With every target ignored the mean is NaN and the gradients are zero, as in torch.

@@ -27,7 +27,7 @@ class Groups(NamedTuple):
         numbers = torch.arange(len(weight), dtype=experts.dtype, device=experts.device)
         ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
         is_aligned = all(width * weight.itemsize % 16 == 0 for width in widths)
-        if is_aligned and weight.itemsize < 8 and adapter(weight.device).has_grouped_gemm():
+        if is_aligned and adapter(weight.device).has_grouped_gemm(weight.dtype):
             return cls(experts, ends, None, False)
         spans = [slice(*pair) for pair in itertools.pairwise([0, *ends.tolist()])]
         is_served = weight.is_cpu and weight.dtype == torch.float32 and native.is_tuned()

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hyperacc.ops.core.arguments import sent_to
 from hyperacc.ops.perception.rasterizer.gaussians import blend, harmonics, project, tiles
 from hyperacc.ops.perception.rasterizer.gaussians.blend import reference as plain_blend
 from hyperacc.ops.perception.rasterizer.gaussians.harmonics import reference as plain_harmonics
@@ -58,7 +59,7 @@ class _CenterGradients(torch.autograd.Function):
 
 def to_splats(scene: Scene, camera: Camera, antialiasing: bool, stages: Stages = KERNELS) -> Tensor:
     shapes = scene.scales, scene.rotations, scene.covariances
-    matrices = camera.view.to(scene.means), camera.projection.to(scene.means)
+    matrices = (sent_to(m, scene.means.device, scene.means.dtype) for m in (camera.view, camera.projection))
     lens = int(camera.width), int(camera.height), float(camera.tan_x), float(camera.tan_y)
     return stages.project(scene.means, scene.opacities, *shapes, *matrices, *lens, bool(antialiasing))
 
@@ -75,7 +76,8 @@ def render(
         splats = to_splats(scene, camera, antialiasing, stages)
         radii = splats.detach()[:, RADIUS].int()
         if colors is None:
-            colors = stages.shade(scene.harmonics, means, camera.position.to(means), radii > 0, int(degree))
+            eye = sent_to(camera.position, means.device, means.dtype)
+            colors = stages.shade(scene.harmonics, means, eye, radii > 0, int(degree))
         if scene.means2d is not None and scene.means2d.requires_grad:
             splats = _CenterGradients.apply(splats, scene.means2d, *size)
         planes = stages.blend(splats, colors, *stages.lists(splats.detach(), *size), *size)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyperacc.ops.core.arguments import described
+from hyperacc.ops.core.arguments import described, sent_to
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,5 +119,5 @@ class Scene(NamedTuple):
                 raise ValueError(f"{name} is on {tensor.device}, but means is on {device}")
         dtype = torch.promote_types(self.means.dtype, torch.float32)
         flat = self._replace(opacities=self.opacities.flatten())
-        cast: list[Any] = [None if tensor is None else tensor.to(device, dtype) for tensor in flat]
+        cast: list[Any] = [None if tensor is None else sent_to(tensor, device, dtype) for tensor in flat]
         return Scene(*cast)

@@ -7,6 +7,7 @@ from torch import Tensor
 from hyperacc.hardware.backends import backend_for
 from hyperacc.hardware.devices import CPU
 from hyperacc.hardware.native import Kernel
+from hyperacc.ops.core.arguments import constant
 from hyperacc.ops.perception.rasterizer.gaussians.splats import DEPTH, RADIUS, TILE, tiles_in
 
 _place = Kernel("ha_gaussian_tiles")
@@ -39,7 +40,8 @@ def _by_counting(splats: Tensor, width: int, height: int) -> tuple[Tensor, Tenso
 def by_sorting(splats: Tensor, width: int, height: int) -> tuple[Tensor, Tensor]:
     across, down = tiles_in(width), tiles_in(height)
     order = splats[:, DEPTH].argsort(stable=True)
-    centers, radii, limit = splats[order, :2], splats[order, RADIUS, None], splats.new_tensor([across, down])
+    centers, radii = splats[order, :2], splats[order, RADIUS, None]
+    limit = constant([across, down], splats.device, splats.dtype)
     low, high = (
         (edge / TILE).clamp(min=0).minimum(limit).long()
         for edge in (centers - radii, centers + radii + (TILE - 1))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.hardware.native import Argument, Kernel
+from hyperacc.ops.core.arguments import constant
 from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 
@@ -39,10 +40,7 @@ def reference(coefficients: Tensor, means: Tensor, eye: Tensor, visible: Tensor,
     around = {0: torch.ones_like(x), 1: x, -1: y}
     for m in range(1, degree):
         around[m + 1], around[-m - 1] = around[m] * x - around[-m] * y, around[m] * y + around[-m] * x
-    cubics = (
-        torch.stack([around[0], z, z * z, z * z * z], 1)
-        @ torch.tensor(CUBICS[:used], dtype=z.dtype, device=z.device).T
-    )
+    cubics = torch.stack([around[0], z, z * z, z * z * z], 1) @ constant(CUBICS[:used], z.device, z.dtype).T
     basis = cubics * torch.stack([around[m] for m in ORDERS[:used]], 1)
     colors = (basis[:, None] @ coefficients[:, :used]).squeeze(1) + 0.5
     return torch.where(visible, colors.clamp(min=0), 0)
