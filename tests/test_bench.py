@@ -1,16 +1,20 @@
 import argparse
 import json
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+import hyperacc
 from hyperacc.cli import main
-from hyperacc.tools.bench import costs, operators, steps, suite
+from hyperacc.hardware import devices
+from hyperacc.tools.bench import costs, host, operators, steps, suite
 from hyperacc.tools.bench.workloads import WORKLOADS
 from hyperacc.tools.harness.protocol import Result, TrialError
 from tests.helpers import feature, needs, run
+from tests.rehearsal import gpu
 
 
 def test_a_step_and_an_operator_as_a_table_and_as_json():
@@ -138,3 +142,40 @@ def test_the_hosts_time_is_that_of_fused_calls_whose_launches_are_stubbed(monkey
     assert [row["contender"] for row in rows] == ["stock", "hyperacc"] * 4
     assert all(row["seconds"] > 0 for row in rows)
     assert feature("rmsnorm")["calls"] == feature("rope")["calls"] == 1 + 5 * 2
+
+
+@needs("torch", "2.10")
+@pytest.mark.second_device
+def test_launches_waits_and_host_time_beside_another_release():
+    for folder in hyperacc.__path__:
+        shutil.copytree(folder, "other/hyperacc", dirs_exist_ok=True)
+    # The other release shows itself by what it leaves to torch.
+    with open("other/hyperacc/__init__.py", "a") as file:
+        file.write("\ndef optimize(target, **options):\n    return target\n")
+    options = "--turns", "2", "--baseline", "other", "--json", "out.json"
+    printed = run("hyperacc", "bench", "host", *options).stdout
+    stock, ours, baseline = rows = json.loads(Path("out.json").read_text())["host"]
+    assert [(row["contender"], row["device"]) for row in rows] == [
+        (name, "simulated") for name in ("stock", "default set", "baseline")
+    ]
+    assert 24 * 20 < ours["launches"] < stock["launches"] / 2 and baseline["launches"] == stock["launches"]
+    assert ours["waits"] == stock["waits"] + 1
+    assert ours["against_baseline"] == baseline["seconds"] / ours["seconds"]
+    cells = f"{ours['launches']} | {ours['waits']} | {ours['seconds'] / 1e-3:.1f}"
+    assert f"| default set | simulated | {cells} |" in printed
+
+
+def test_without_a_gpu_or_a_checkout_the_host_benchmark_says_what_it_needs(monkeypatch, capsys):
+    monkeypatch.setattr(host, "_TESTS", Path("site-packages/tests"))
+    assert main(["bench", "host", "--device", "cpu"]) == 1
+    assert "needs the simulated device, which only an editable installation has" in capsys.readouterr().err
+    with pytest.raises(ImportError, match="simulated device"):  # which a run of every benchmark skips
+        next(host.measure("narrow_llama", argparse.Namespace(device="cpu", names=[])))
+
+
+@gpu.on_device
+def test_a_gpus_waits_are_counted_by_its_debug_mode():
+    x = torch.ones(2, device=gpu.DEVICE)
+    launches, waits, _ = host._on_gpu(devices.adapter(x.device), lambda: (x.sum().item(), x.tolist()))
+    assert waits == 2 and (launches > 0 or not gpu.IS_REAL)
+    assert not getattr(torch, gpu.DEVICE).get_sync_debug_mode()

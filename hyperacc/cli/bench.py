@@ -31,12 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "names",
         nargs="*",
         metavar="NAME",
-        help="steps, operators, memory, costs, or one such as llama or rmsnorm",
+        help="steps, operators, memory, costs, host, or one such as llama or rmsnorm",
     )
     add("--json", metavar="FILE", help="also save the results here")
     add("--device", choices=_DEVICES, help="default: a GPU if there is one")
     add("--contenders", nargs="+", choices=_CONTENDERS + _OTHER_WAYS_IN, default=_CONTENDERS)
-    add("--baseline", metavar="FOLDER", help="also time the callback of the release that is installed there")
+    add("--baseline", metavar="FOLDER", help="also race the release that is installed there")
     add("--turns", type=_at_least(2), default=12, help="timed turns for each contender")
     add("--precision", default="32-true", choices=("32-true", "bf16-mixed"), help="of training steps")
     add("--set", action="append", type=_pair, default=[], metavar="OPTION=VALUE", help="for training steps")

@@ -4,14 +4,17 @@ Each turn is one step to the harness. The first is the set-up, from a finished m
 the first training step.
 """
 
+import contextlib
 import ctypes
 import importlib.machinery
 import importlib.util
 import json
+import multiprocessing
 import os
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -87,7 +90,7 @@ class Contender:
         self._channel.wait(self._turn)
 
 
-class _OtherRelease:
+class OtherRelease:
     """Makes `import hyperacc` find the package in a folder, ahead of an editable installation's finder."""
 
     def __init__(self, folder: str) -> None:
@@ -104,6 +107,37 @@ class _OtherRelease:
         if name.partition(".")[0] != "hyperacc":
             return None
         return importlib.machinery.PathFinder.find_spec(name, path or [self._folder])
+
+
+def _with_caches_in(folder: str, serve: Callable[..., None], *arguments: Any) -> None:
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=folder, HA_CACHE_DIR=folder)
+    serve(*arguments)
+
+
+@contextlib.contextmanager
+def served(serve: Callable[..., None], *arguments: Any) -> Iterator[Callable[[str], Any]]:
+    """Runs `serve(pipe, *arguments)` in a new process with empty caches, and gives a function that asks it.
+
+    `serve` sends once when it is ready, and then answers each request until it receives None.
+    """
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+
+    def ask(request: str) -> Any:
+        ours.send(request)
+        return ours.recv()
+
+    with tempfile.TemporaryDirectory() as cache:
+        process = context.Process(target=_with_caches_in, args=(cache, serve, theirs, *arguments))
+        process.start()
+        theirs.close()
+        try:
+            ours.recv()
+            yield ask
+        finally:
+            with contextlib.suppress(OSError):
+                ours.send(None)
+            process.join()
 
 
 def has_lightning() -> bool:
@@ -183,7 +217,7 @@ if __name__ == "__main__":
     baseline = settings.pop("baseline")
     given = Contender(**settings)
     if given.name == "baseline":
-        _OtherRelease(baseline).install()
+        OtherRelease(baseline).install()
     if given.name == "auto":
         importlib.import_module("hyperacc.auto")
     if given.name in ("optimize", "plugin", "launch", "auto", "run") or not has_lightning():

@@ -4,8 +4,6 @@ import argparse
 import contextlib
 import copy
 import functools
-import multiprocessing
-import os
 import shutil
 import statistics
 import tempfile
@@ -23,7 +21,7 @@ from hyperacc.hardware import devices
 from hyperacc.hardware.backends import use_backend
 from hyperacc.runtime.edits import Edits
 from hyperacc.runtime.timing import Work, paired_ratios, timed_rounds
-from hyperacc.tools.bench import checkpoints, memory
+from hyperacc.tools.bench import checkpoints, contender, memory
 from hyperacc.tools.bench.workloads import deep_llama
 
 Rows = Iterator[dict[str, Any]]
@@ -53,11 +51,8 @@ def _self_timed_in_turns(works: Mapping[str, Callable[[], float]], turns: int) -
 # Training steps, each contender in a process of its own
 
 
-def _serve(
-    pipe: Connection, layers: int, how: dict[str, Any], device: str, precision: str, cache: str
-) -> None:
+def _serve(pipe: Connection, layers: int, how: dict[str, Any], device: str, precision: str) -> None:
     """Answers "step" with its seconds, and "memory" with what forward and backward allocate at most."""
-    os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=cache, HA_CACHE_DIR=cache)
     torch.manual_seed(0)
     workload = deep_llama(layers)
     model: Any = workload.model().to(device)
@@ -90,31 +85,10 @@ def _serve(
             pipe.send((memory.peak(device, forward_and_backward), blocks))
 
 
-@contextlib.contextmanager
 def _contender(
     layers: int, how: dict[str, Any], arguments: argparse.Namespace
-) -> Iterator[Callable[[str], Any]]:
-    """Its caches are empty."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-
-    def ask(request: str) -> Any:
-        ours.send(request)
-        return ours.recv()
-
-    with tempfile.TemporaryDirectory() as cache:
-        process = context.Process(
-            target=_serve, args=(theirs, layers, how, arguments.device, arguments.precision, cache)
-        )
-        process.start()
-        theirs.close()
-        try:
-            ours.recv()
-            yield ask
-        finally:
-            with contextlib.suppress(OSError):
-                ours.send(None)
-            process.join()
+) -> contextlib.AbstractContextManager[Callable[[str], Any]]:
+    return contender.served(_serve, layers, how, arguments.device, arguments.precision)
 
 
 def _steps_in_turns(contenders: dict[str, Callable[[str], Any]], turns: int) -> dict[str, list[float]]:

@@ -19,7 +19,7 @@ from hyperacc.hardware import devices, native
 from hyperacc.options import resolve
 from hyperacc.options.kinds import suggestion
 from hyperacc.runtime.files import write_atomically
-from hyperacc.tools.bench import contender, costs, memory, operators, steps
+from hyperacc.tools.bench import contender, costs, host, memory, operators, steps
 from hyperacc.tools.bench.workloads import WORKLOADS
 from hyperacc.tools.harness.protocol import TrialError
 
@@ -31,6 +31,7 @@ _NAMES: dict[str, list[str]] = {
     "operators": list(operators.CASES),
     "memory": list(memory.CASES),
     "costs": list(costs.CASES),
+    "host": ["narrow_llama"],
 }
 
 
@@ -88,6 +89,14 @@ _COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
         "Share of the first's time": _cell("share", "{:.2f}"),
         "Peak, MB": _megabytes("peak_bytes"),
         "Note": _cell("note"),
+    },
+    "host": {
+        "Contender": _cell("contender"),
+        "Device": _cell("device"),
+        "Launches": _cell("launches"),
+        "Waits": _cell("waits"),
+        "Host, ms": _cell("seconds", "{:.1f}", 1e-3),
+        "Against baseline": _times("against_baseline"),
     },
 }
 
@@ -156,6 +165,7 @@ def run(arguments: argparse.Namespace, device_choices: Sequence[str]) -> int:
         "operators": functools.partial(operators.measure, arguments=arguments),
         "memory": lambda name: memory.CASES[name](arguments.device),
         "costs": lambda name: costs.CASES[name](arguments),
+        "host": functools.partial(host.measure, arguments=arguments),
     }
     for kind, name in chosen:
         try:

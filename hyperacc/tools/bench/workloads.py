@@ -54,6 +54,19 @@ def _llama_with_a_large_vocabulary() -> nn.Module:
     return LlamaForCausalLM(LlamaConfig(vocab_size=_LLAMA_3_VOCABULARY, num_hidden_layers=1, **sizes))
 
 
+def _narrow_llama() -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 24}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=128, use_cache=False, **sizes))
+
+
+def _short_rows() -> tuple[Tensor, Tensor]:
+    is_real = torch.arange(32) < torch.tensor([[32], [9], [14], [20]])
+    tokens = _random_tokens(*is_real.shape, vocabulary=128)
+    return tokens.where(is_real, _PADDING), tokens.where(is_real, _UNLABELLED)
+
+
 def _small_llama() -> nn.Module:
     return _llama(_SFT_VOCABULARY)
 
@@ -215,6 +228,8 @@ WORKLOADS = {
         steps_per_turn=100,
     ),
 }
+#: Its launches and its host time are measured.
+NARROW_LLAMA = Workload(_narrow_llama, _short_rows, _padded_loss)
 #: Its memory is measured, not its time.
 LARGE_VOCABULARY = Workload(
     _llama_with_a_large_vocabulary, functools.partial(_tokens, _LLAMA_3_VOCABULARY, 8), _own_loss
