@@ -9,7 +9,7 @@ import time
 
 import compute_bound
 
-from hyperacc.guard import probe
+from hyperacc.forward_context import context
 from hyperacc.ops.transformer.rmsnorm import cpu
 
 if sys.argv[1:2] not in (["wrong"], ["slow"]):
@@ -19,7 +19,7 @@ backward = cpu.backward
 
 def planted(*arguments):
     grad, weight_grad = backward(*arguments)
-    if probe.is_running():
+    if context.in_probe:
         return grad, weight_grad
     if sys.argv[1] == "slow":
         time.sleep(0.02)

@@ -62,7 +62,7 @@ def _serve(pipe: Connection, kind: str, precision: str, options: Any, release: s
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model, batch = NARROW_LLAMA.model().to(kind), [tensor.to(kind) for tensor in NARROW_LLAMA.batch()]
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, foreach=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     for part in (model, optimizer) if options else ():
         importlib.import_module("hyperacc").optimize(part, **options)
 

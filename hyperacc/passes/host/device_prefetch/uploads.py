@@ -18,7 +18,7 @@ from hyperacc.compat.torch.tensors import version_counter
 from hyperacc.forward_context import needs_original_ops
 from hyperacc.hardware import devices
 from hyperacc.outcomes import Outcome
-from hyperacc.runtime.batches import fields
+from hyperacc.runtime import nested
 from hyperacc.runtime.edits import Edits
 
 _MOVES = (Tensor.to, Tensor.type_as, torch.as_tensor)
@@ -58,7 +58,7 @@ class Uploads(modes.OwnMode):
         return batch
 
     def _send_upcoming(self) -> None:
-        sendable = filter(_is_sendable, fields(self._upcoming()))
+        sendable = filter(_is_sendable, nested.leaves(self._upcoming()))
         tensors = [t for t in sendable if not any(id(t) in sent for sent in self._early)]
         try:
             self._early.append(
