@@ -24,8 +24,10 @@ def difference(job):
     settings = {"log_level": "ERROR", "malloc": False, "thp": False, "step_times": False} | job.options
     actual = Run(job, lambda target: hyperacc.optimize(target, **settings)).train()
     recomputed = hyperacc.report().features["recompute"]
-    if "own checkpoint" in recomputed.reason and {"router", "annealed", "auxiliary loss"} & set(job.model[1]):
-        return None  # torch's checkpoint repeats their side effects, as it does when it is set by hand
+    # torch's checkpoint repeats side effects and writes, as it does when it is set by hand.
+    repeats_python = "own checkpoint" in recomputed.reason
+    if repeats_python and {"router", "annealed", "auxiliary loss"} & set(job.model[1]):
+        return None
     tolerance = TOLERANCE_UNDER_AUTOCAST if job.autocast else TOLERANCE
     # A gradient that is zero in exact arithmetic holds only the rounding errors of the others.
     grads = [want for label, _, want in expected if "gradient of" in label and want is not None]
@@ -34,6 +36,8 @@ def difference(job):
         # A checkpoint saves other tensors, so it may not mind a write that stock's backward rejects.
         if recomputed.calls and "variables needed for gradient" in str(expected_facts):
             return None
+        if repeats_python and label == expected_label == "versions":
+            continue
         if (label, facts) != (expected_label, expected_facts):
             return f"{label} is {facts}, but stock has {expected_label} as {expected_facts}"
         if want is None or got.equal(want):
