@@ -204,7 +204,9 @@ SETTINGS = (
         "default",
         "Inductor's mode.",
     ),
-    Setting("compile_fullgraph", BOOLEAN, False, "Demand one graph per compiled region, and not only per block."),
+    Setting(
+        "compile_fullgraph", BOOLEAN, False, "Demand one graph per compiled region, and not only per block."
+    ),
     Setting("compile_dynamic", BOOLEAN, None, "Dynamic shapes. Unset: torch decides."),
     Setting("compile_explain", BOOLEAN, False, "Report graph breaks and recompiles with cause and line."),
     Setting("compile_max_parallel", integer(1), None, "Background compile workers. Unset: torch decides."),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from hyperacc.compat.torch.modes import has_dispatch_mode, is_transformed
+from hyperacc.compat.torch.modes import has_mode, is_transformed
 from hyperacc.hardware.devices import adapter
 
 PerAxis = int | Sequence[int]
@@ -27,7 +27,7 @@ def sent_to(x: Tensor, device: torch.device, dtype: torch.dtype | None = None) -
     """`x.to(device, dtype)` for a small tensor. From the host, that would wait for every queued kernel."""
     if x.is_cpu and x.device != device and not (torch.compiler.is_compiling() or is_transformed()):
         target = adapter(device)
-        if target.pins_memory and not (has_dispatch_mode() or target.is_capturing()):
+        if target.pins_memory and not (has_mode() or target.is_capturing()):
             # The copy is ours alone, so the caller may write to x while the upload is queued.
             return x.to(dtype or x.dtype, copy=True).pin_memory().to(device, non_blocking=True)
     return x.to(device, dtype)
