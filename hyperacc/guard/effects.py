@@ -23,18 +23,19 @@ _MUTATORS = """append extend insert pop popitem remove clear sort reverse update
     difference_update intersection_update symmetric_difference_update move_to_end __setitem__"""
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+def with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    """The code, and that of the functions, lambdas and comprehensions which are defined within it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
+            yield from with_nested(constant)
 
 
 @functools.lru_cache(maxsize=4096)
 def _writes(function: types.CodeType) -> tuple[bool, bool]:
     """Whether it may set a name that outlives its call, and whether it may change a container."""
-    steps = [step for code in _codes(function) for step in dis.get_instructions(code)]
-    names = {name for code in _codes(function) for name in code.co_names}
+    steps = [step for code in with_nested(function) for step in dis.get_instructions(code)]
+    names = {name for code in with_nested(function) for name in code.co_names}
     sets_a_name = not _SETTERS.isdisjoint(names) or any(
         step.opname in _SETS_A_NAME or (step.opname == "STORE_DEREF" and step.argval in function.co_freevars)
         for step in steps

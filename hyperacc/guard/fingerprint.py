@@ -12,7 +12,7 @@ import itertools
 import random
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -73,23 +73,14 @@ def _own_classes(classes: tuple[type, ...]) -> list[type]:
     return [cls for cls in classes if not _is_library(cls.__module__)]
 
 
-def _code_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _code_names(constant)
-        elif isinstance(constant, str) and constant.isidentifier():
-            yield constant
-
-
 @functools.lru_cache(maxsize=4096)
 def _globals_and_imports(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The names that it may read from its globals, and the Python modules that it imports when it runs."""
-    imported = {step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"}
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            imported |= _globals_and_imports(constant)[1]
-    return frozenset(_code_names(code)), frozenset(imported)
+    names, imported = set[str](), set[str]()
+    for part in effects.with_nested(code):
+        names.update(part.co_names, (c for c in part.co_consts if isinstance(c, str) and c.isidentifier()))
+        imported.update(step.argval for step in dis.get_instructions(part) if step.opname == "IMPORT_NAME")
+    return frozenset(names), frozenset(imported)
 
 
 def _only_decorates(function: types.FunctionType) -> bool:

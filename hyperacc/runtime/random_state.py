@@ -4,13 +4,11 @@ Only the libraries that are already imported take part, so nothing here imports 
 """
 
 import contextlib
-import ctypes
 import pickle
 import random
 import sys
 import zlib
 from collections.abc import Iterator
-from typing import Any
 
 
 def global_generators() -> list[object]:
@@ -44,22 +42,11 @@ def preserved() -> Iterator[None]:
         yield
 
 
-def state_of(generator: Any) -> object:
-    """A comparable value that changes with each draw from a Python, torch or NumPy generator on the host."""
-    if isinstance(generator, random.Random):
-        return random.Random.getstate(generator)
-    if (torch := sys.modules.get("torch")) and isinstance(generator, torch.Generator):
-        state = generator.get_state()
-        return ctypes.string_at(state.data_ptr(), state.numel())
-    if isinstance(generator, sys.modules["numpy.random"].RandomState):
-        return pickle.dumps(generator.get_state(legacy=False))
-    return pickle.dumps(generator.bit_generator.state)
-
-
-def global_states() -> list[object]:
-    return [state_of(generator) for generator in global_generators()]
-
-
 def fingerprint(*other_states: object) -> int:
-    """A checksum of the global states and of any others given. Equal states give it in every process."""
-    return zlib.crc32(pickle.dumps([*global_states(), *other_states]))
+    """A checksum of the global generators and of any other states. It changes with each draw."""
+    states = [random.getstate(), *other_states]
+    if torch := sys.modules.get("torch"):
+        states.append(torch.get_rng_state().tolist())
+    if numpy_random := sys.modules.get("numpy.random"):
+        states.append(numpy_random.get_state(legacy=False))
+    return zlib.crc32(pickle.dumps(states))

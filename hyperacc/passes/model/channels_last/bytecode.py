@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dis
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType
+
+from hyperacc.guard.effects import with_nested
 
 #: An instruction, and the attributes that are then read from its result.
 Expression = tuple[dis.Instruction, list[str]]
@@ -42,17 +43,10 @@ def summarize(code: CodeType) -> Summary:
     summary = Summary()
     first = code.co_varnames[0] if code.co_argcount else None
     summary.passes_self = first is None or "__class__" in code.co_freevars  # as `super()` does
-    for part in _with_nested(code):
+    for part in with_nested(code):
         for instruction, attributes in _expressions(part):
             _add(summary, instruction, attributes, first, code.co_freevars)
     return summary
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
 
 
 def _expressions(code: CodeType) -> list[Expression]:

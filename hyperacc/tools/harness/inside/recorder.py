@@ -64,13 +64,6 @@ def _precisions(parameters: Iterable[Tensor], device: devices.Device) -> set[str
     return names | {"tf32"} if device.convolves_in_tf32 else names
 
 
-def _random_fingerprint(device: devices.Device) -> int:
-    """A number that changes whenever a random number is drawn."""
-    if hasattr(device.runtime, "get_rng_state"):
-        return random_state.fingerprint(device.runtime.get_rng_state(device.device).tolist())
-    return random_state.fingerprint()
-
-
 def _guard_is_probing() -> bool:
     from hyperacc.forward_context import context
 
@@ -220,7 +213,7 @@ class Recorder:
             self._tracer.send(losses)
         if self._steps <= CHECKED_STEPS:
             record["norms"] = self._norms or _gradient_norms(self._parameters())
-            self._fingerprints.add(_random_fingerprint(self._device))
+            self._fingerprints.add(random_state.fingerprint(self._device.random_state().tolist()))
         if self._steps >= self._channel.allowed() or self._steps == CHECKED_STEPS:
             facts = self._facts
             facts.draws_random_numbers = len(self._fingerprints) > 1
