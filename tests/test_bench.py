@@ -144,6 +144,16 @@ def test_the_hosts_time_is_that_of_fused_calls_whose_launches_are_stubbed(monkey
     assert feature("rmsnorm")["calls"] == feature("rope")["calls"] == 1 + 5 * 2
 
 
+@pytest.mark.slow
+@needs("torch", "2.10")
+def test_captured_blocks_are_timed_beside_uncaptured_ones():
+    run("hyperacc", "bench", "capture", "--turns", "2", "--json", "out.json")
+    rows = [(row["case"], row["contender"]) for row in json.loads(Path("out.json").read_text())["costs"]]
+    assert rows == [
+        (case, who) for case in ("cold start", "steady step") for who in ("uncaptured", "captured")
+    ]
+
+
 @needs("torch", "2.10")
 @pytest.mark.second_device
 def test_launches_waits_and_host_time_beside_another_release():

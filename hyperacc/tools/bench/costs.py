@@ -1,4 +1,4 @@
-"""What the features cost: the compiler's start, a fused call's host time, recomputation and checkpoints."""
+"""What the features cost: compiling, capturing, a fused call's host time, recomputation and checkpoints."""
 
 import argparse
 import contextlib
@@ -22,7 +22,7 @@ from hyperacc.hardware.backends import use_backend
 from hyperacc.runtime.edits import Edits
 from hyperacc.runtime.timing import Work, paired_ratios, timed_rounds
 from hyperacc.tools.bench import checkpoints, contender, memory
-from hyperacc.tools.bench.workloads import deep_llama
+from hyperacc.tools.bench.workloads import WORKLOADS, Workload, deep_llama
 
 Rows = Iterator[dict[str, Any]]
 
@@ -51,10 +51,9 @@ def _self_timed_in_turns(works: Mapping[str, Callable[[], float]], turns: int) -
 # Training steps, each contender in a process of its own
 
 
-def _serve(pipe: Connection, layers: int, how: dict[str, Any], device: str, precision: str) -> None:
+def _serve(pipe: Connection, workload: Workload, how: dict[str, Any], device: str, precision: str) -> None:
     """Answers "step" with its seconds, and "memory" with what forward and backward allocate at most."""
     torch.manual_seed(0)
-    workload = deep_llama(layers)
     model: Any = workload.model().to(device)
     batch, optimizer = [t.to(device) for t in workload.batch()], torch.optim.AdamW(model.parameters(), 1e-4)
 
@@ -86,9 +85,9 @@ def _serve(pipe: Connection, layers: int, how: dict[str, Any], device: str, prec
 
 
 def _contender(
-    layers: int, how: dict[str, Any], arguments: argparse.Namespace
+    workload: Workload, how: dict[str, Any], arguments: argparse.Namespace
 ) -> contextlib.AbstractContextManager[Callable[[str], Any]]:
-    return contender.served(_serve, layers, how, arguments.device, arguments.precision)
+    return contender.served(_serve, workload, how, arguments.device, arguments.precision)
 
 
 def _steps_in_turns(contenders: dict[str, Callable[[str], Any]], turns: int) -> dict[str, list[float]]:
@@ -96,21 +95,30 @@ def _steps_in_turns(contenders: dict[str, Callable[[str], Any]], turns: int) -> 
     return _self_timed_in_turns(works, turns)
 
 
-def cold_start(arguments: argparse.Namespace) -> Rows:
-    """A 12-layer Llama, with empty caches: its first step, and its later ones."""
-    ways: dict[str, Any] = {
-        "torch.compile": {"torch.compile": True},
-        "compile=True": {"options": {"compile": True}},
-    }
+def _first_and_later_steps(workload: Workload, ways: dict[str, Any], arguments: argparse.Namespace) -> Rows:
     with contextlib.ExitStack() as stack:
-        contenders = {name: stack.enter_context(_contender(12, how, arguments)) for name, how in ways.items()}
-        yield from _rows("cold start", {name: [ask("step")] for name, ask in contenders.items()})
-        yield from _rows("steady step", _steps_in_turns(contenders, arguments.turns))
+        asks = {name: stack.enter_context(_contender(workload, how, arguments)) for name, how in ways.items()}
+        yield from _rows("cold start", {name: [ask("step")] for name, ask in asks.items()})
+        yield from _rows("steady step", _steps_in_turns(asks, arguments.turns))
+
+
+def cold_start(arguments: argparse.Namespace) -> Rows:
+    """A 12-layer Llama that Inductor compiles."""
+    ways = {"torch.compile": {"torch.compile": True}, "compile=True": {"options": {"compile": True}}}
+    return _first_and_later_steps(deep_llama(12), ways, arguments)
+
+
+def capture(arguments: argparse.Namespace) -> Rows:
+    """`sft`, whose blocks run as they are or as captured graphs. Both have our fused operators."""
+    captured = {"compile": True, "compile_backend": "eager", "strict": True}
+    ways = {"uncaptured": {"options": {"compile": False}}, "captured": {"options": captured}}
+    return _first_and_later_steps(WORKLOADS["sft"], ways, arguments)
 
 
 def recompute(arguments: argparse.Namespace) -> Rows:
     """A 24-layer Llama that is given a third of the memory that its activations take in stock."""
-    with _contender(24, {}, arguments) as stock:
+    llama = deep_llama(24)
+    with _contender(llama, {}, arguments) as stock:
         stock("step")
         budget = stock("memory")[0] / 3 / _MB
     ways: dict[str, dict[str, Any]] = {
@@ -119,10 +127,10 @@ def recompute(arguments: argparse.Namespace) -> Rows:
         f"memory_budget_mb={budget:.0f}": {"options": {"compile": False, "memory_budget_mb": budget}},
     }
     with contextlib.ExitStack() as stack:
-        contenders = {name: stack.enter_context(_contender(24, how, arguments)) for name, how in ways.items()}
-        _steps_in_turns(contenders, 2)
-        times, extras = _steps_in_turns(contenders, arguments.turns), {}
-        for name, ask in contenders.items():
+        asks = {name: stack.enter_context(_contender(llama, how, arguments)) for name, how in ways.items()}
+        _steps_in_turns(asks, 2)
+        times, extras = _steps_in_turns(asks, arguments.turns), {}
+        for name, ask in asks.items():
             peak, blocks = ask("memory")
             extras[name] = {"peak_bytes": peak, "note": f"{blocks} blocks recomputed" if blocks else None}
     yield from _rows("recompute", times, extras)
@@ -219,4 +227,4 @@ def checkpoint(arguments: argparse.Namespace) -> Rows:
 
 
 #: By their names on the command line.
-CASES = {"host_time": host_time, "recompute": recompute, "cold_start": cold_start, "checkpoint": checkpoint}
+CASES = {case.__name__: case for case in (host_time, recompute, cold_start, capture, checkpoint)}
