@@ -62,6 +62,8 @@ WAYS = {
     "fsdp2": (fsdp2, {}),
     "fsdp2_first": (fsdp2_first, {}),
     "fsdp2_eager": (fsdp2, {"compile": False}),
+    "ddp_recomputed": (ddp, {"recompute": True, "compile": False}),
+    "fsdp2_recomputed": (fsdp2, {"recompute": True}),
 }
 
 second_device.install()

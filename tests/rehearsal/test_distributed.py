@@ -22,11 +22,13 @@ DEEPSPEED = Path(sys.prefix, "deepspeed")
 def test_ddp_and_fsdp2_compile_every_block_and_fuse_the_head_and_the_optimizer():
     # The first way must be the first to shard a Llama, because FSDP2 keeps the subclass that it makes.
     runs = {"fsdp2": 9, "ddp": 9, "fsdp2_first": 18, "fsdp2_eager": 0}
+    runs |= {"ddp_recomputed": 0, "fsdp2_recomputed": 18}
     run(*TORCHRUN, ROOT / "tests/rehearsal/ranks.py", *runs)
     for way, rank in ((way, rank) for way in runs for rank in range(2)):
         report = json.loads(Path(f"{way}{rank}.json").read_text())
         assert (report["ignored_labels"]["calls"], report["optimizer"]["calls"]) == (3, 3), way
         assert (report["runs"].get("training", 0), report["compile"].get("graphs", 1)) == (runs[way], 1), way
+        assert report["recompute"]["calls"] == (9 if "recomputed" in way else 0), way
 
 
 @pytest.mark.skipif(not DEEPSPEED.exists(), reason="DeepSpeed is not installed")

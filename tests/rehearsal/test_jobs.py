@@ -103,8 +103,7 @@ def test_every_block_of_every_step_runs_a_shared_graph(kind, change, backend, mo
     assert sum(gpu.runs.values()) == LAYERS * (STEPS * (2 if change else 1) + 5)
     assert "eagerly" not in feature("compile")["reason"]
     # For the first shape, any length and any size of batch, and for the first two in validation.
-    # A graph that is compiled while `step_times` watches the modules' calls is compiled again afterwards.
-    assert len(gpu.graphs) in (5, 6) if not change else len(gpu.graphs) < LAYERS
+    assert len(gpu.graphs) == 5 if not change else len(gpu.graphs) < LAYERS
     assert not any(gpu.graphs), "the compiler fuses a block's own maths"
     assert feature("ignored_labels")["calls"] == STEPS and ran("cross_entropy", "triton")
     # The final norm lies outside the blocks. Without gradients, so small an input is left to the original.
@@ -119,7 +118,7 @@ def test_inductor_compiles_every_block_of_every_step(monkeypatch):
         monkeypatch.setattr(gpu, "trainer_settings", lambda: {"accelerator": "cpu"})
     model = model_of("llama", num_hidden_layers=LAYERS, initializer_range=0.05)
     compare_with_stock(model, own_loss, dense(), compile=True)
-    assert sum(gpu.runs.values()) == LAYERS * (STEPS + 5) and len(gpu.graphs) in (5, 6)
+    assert sum(gpu.runs.values()) == LAYERS * (STEPS + 5) and len(gpu.graphs) == 5
     assert "eagerly" not in feature("compile")["reason"]
 
 
