@@ -62,6 +62,21 @@ def _holds(cell: types.CellType, value: object) -> bool:
         return False
 
 
+def _redirect_subclasses(cls: type, name: str, old: object, new: object) -> None:
+    """Where a subclass's method wraps `old`, makes it call `new`.
+
+    transformers gives every subclass of a layer a wrapper around the `forward` of that moment. FSDP2 moves
+    modules into such a subclass and keeps it, so it can be older than a replacement, or outlive one.
+    """
+    for subclass in cls.__subclasses__():
+        wrapper = vars(subclass).get(name)
+        if replaced := _methods.get(id(wrapper)):
+            wrapper = replaced.original
+        for cell in getattr(wrapper, "__closure__", None) or ():
+            if _holds(cell, old):
+                cell.cell_contents = new
+
+
 class _Method:
     """One replaced method or property of one class."""
 
@@ -79,6 +94,8 @@ class _Method:
         method = own_name.cell_contents = self._replacement(f"{cls.__name__}.{name}")
         self.installed = original.getter(method) if isinstance(original, property) else method
         self.edits.set_attribute(cls, name, self.installed)
+        _redirect_subclasses(cls, name, original, self.installed)
+        self.edits.on_undo(lambda: _redirect_subclasses(cls, name, self.installed, original))
         _fx_patch.acquire(self.edits)
 
     def _replacement(self, name: str) -> Any:

@@ -201,6 +201,25 @@ def test_the_order_of_optimize_calls_does_not_matter():
         assert counts == [4, 4, 8]
 
 
+@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("made", ["before", "under an earlier optimize", "after"])
+def test_blocks_stay_captured_in_a_subclass_such_as_fsdp2_moves_them_to(made, checkpoints):
+    model = model_of("llama", num_hidden_layers=3)
+    if checkpoints:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    layer = type(model.model.layers[0])
+    if made == "under an earlier optimize":
+        only(model, **GRAPH_ITSELF)
+    subclass = None if made == "after" else type("Sharded", (layer,), {})
+    hyperacc.undo()
+    pair = Pair(model, **GRAPH_ITSELF)
+    subclass = subclass or type("Sharded", (layer,), {})
+    for block in pair.model.model.layers:
+        block.__class__ = subclass
+    pair.follow(own_loss(), steps=1)
+    assert (feature("compile")["calls"], feature("compile")["graphs"]) == (6 if checkpoints else 3, 1)
+
+
 def convolutions():
     return nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.Tanh(), nn.Conv2d(4, 4, 3, padding=1))
 

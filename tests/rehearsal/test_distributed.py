@@ -20,7 +20,7 @@ DEEPSPEED = Path(sys.prefix, "deepspeed")
 @needs("torch", "2.10")
 @pytest.mark.second_device
 def test_ddp_and_fsdp2_compile_every_block_and_fuse_the_head_and_the_optimizer():
-    # The first way must be the first to shard a Llama, because FSDP2 keeps the subclass that it makes.
+    # FSDP2 keeps the subclass that it makes of a layer. The later ways find that of the first.
     runs = {"fsdp2": 9, "ddp": 9, "fsdp2_first": 18, "fsdp2_eager": 0}
     runs |= {"ddp_recomputed": 0, "fsdp2_recomputed": 18}
     run(*TORCHRUN, ROOT / "tests/rehearsal/ranks.py", *runs)
