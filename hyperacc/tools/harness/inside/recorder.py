@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, get_worker_info
 
 from hyperacc import outcomes
-from hyperacc.hardware import devices, precision
+from hyperacc.hardware import devices
 from hyperacc.runtime import random_state, ranks
 from hyperacc.runtime.edits import Edits
 from hyperacc.tools.harness.inside import patches, pinning
@@ -60,6 +60,8 @@ def _perturb(parameters: Iterable[Tensor], times: int) -> None:
 
 def _precisions(parameters: Iterable[Tensor], device: devices.Device) -> set[str]:
     """The number formats in use at this moment."""
+    from hyperacc.hardware import precision
+
     names = precision.in_use(parameters, device)
     return names | {"tf32"} if device.convolves_in_tf32 else names
 
