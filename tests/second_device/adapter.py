@@ -79,6 +79,8 @@ class _Launcher:
 def _kernels_of(operator):
     """The Python of the operator's Triton module runs as on a GPU. Its C++ kernel then writes the values."""
     gpu = operator.module("gpu")
+    if gpu.forward is operator.cpu.forward:
+        return gpu  # a loop around other operators' kernels, which write the values
 
     def forward(outputs, *arguments):
         gpu.forward(outputs, *arguments)
