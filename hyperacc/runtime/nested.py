@@ -4,33 +4,46 @@ torch's pytree enters only the containers that are registered with it. Batches a
 any mapping, such as `BatchEncoding`, and as plain objects, such as transformers' cache.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
 
 #: An object may refer to anything, such as its whole dataset, so the walk has to end somewhere.
 DEPTH = 6
-_SCALARS = (str, bytes, int, float)
+_SCALARS, _SEQUENCES = (str, bytes, int, float), (list, tuple)
+_LEAVES = (Tensor, *_SCALARS)
 
 
 def parts(value: Any, enters_objects: bool = True) -> Collection[Any]:
     """What the value itself holds. A callable, such as a module, counts as holding nothing."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return value
     if isinstance(value, Mapping):
         return value.values()
     return getattr(value, "__dict__", {}).values() if enters_objects and not callable(value) else ()
 
 
-def leaves(value: Any, enters_objects: bool = True, depth: int = DEPTH) -> Iterator[Any]:
+def leaves(value: Any, enters_objects: bool = True) -> list[Any]:
     """The tensors, arrays, scalars and lists of scalars within the value, in order."""
-    is_flat = isinstance(value, list | tuple) and all(isinstance(item, _SCALARS) for item in value)
-    if is_flat or isinstance(value, (Tensor, *_SCALARS)) or hasattr(type(value), "__array_interface__"):
-        yield value
-    elif depth:
-        for part in parts(value, enters_objects):
-            yield from leaves(part, enters_objects, depth - 1)
+    found: list[Any] = []
+    _collect([value], enters_objects, DEPTH, found)
+    return found
+
+
+def _collect(values: Collection[Any], enters_objects: bool, depth: int, found: list[Any]) -> None:
+    # Every call of a block comes through here, so the commonest values take no function call.
+    for value in values:
+        if isinstance(value, _LEAVES) or _is_array(value):
+            found.append(value)
+        elif depth and value is not None:
+            _collect(parts(value, enters_objects), enters_objects, depth - 1, found)
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, _SEQUENCES):
+        return all(isinstance(item, _SCALARS) for item in value)
+    return hasattr(type(value), "__array_interface__")
 
 
 def tensors(value: Any, enters_objects: bool = False) -> list[Tensor]:
