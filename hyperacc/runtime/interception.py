@@ -89,6 +89,8 @@ class _Method:
         self.interceptors: dict[int, dict[str, Around]] = {}
         #: The compiler cannot tell instances apart without compiling each, so these act for the whole class.
         self.traced: list[Traced] = []
+        #: The one that is used. At each call of a graph, Dynamo checks every item of a list that it has read.
+        self.first_traced: list[Traced] = []
         self.edits = Edits()
         self.chains: dict[int, Callable[..., Any]] = {}
         method = own_name.cell_contents = self._replacement(f"{cls.__name__}.{name}")
@@ -100,7 +102,7 @@ class _Method:
 
     def _replacement(self, name: str) -> Any:
         # It gets the original's globals, so it must use none of its own.
-        stock, traced, chains = self.stock, self.traced, self.chains
+        stock, traced, chains = self.stock, self.first_traced, self.chains
         is_compiling, identity = torch.compiler.is_compiling, id
 
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -178,6 +180,7 @@ def intercept(
     method.link(instance)
     if traced:
         method.traced.append(traced)
+        method.first_traced[:] = method.traced[:1]
 
     # Another object may get the id of a module that has died, so its entries go with it.
     references = [popping_ref(module, table) for table in (method.interceptors, method.chains)]
@@ -188,6 +191,7 @@ def intercept(
             method.link(instance)
         if traced:
             method.traced.remove(traced)
+            method.first_traced[:] = method.traced[:1]
         if not method.interceptors and id(method.installed) in _methods:
             del _methods[id(method.installed)]
             method.edits.undo()

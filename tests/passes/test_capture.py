@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.utils import counters
+from torch._dynamo.utils import counters, get_compilation_metrics
 
 import hyperacc
 from tests.helpers import as_stock, assert_same, feature, needs, only, python, ran, with_twin
@@ -75,6 +75,15 @@ def test_equal_blocks_share_a_graph_that_has_our_fused_operators(kind, calls, tr
     assert traces() <= 4, "the first two blocks are traced with their own slots of the cache"
     for name, in_each_block in calls.items():
         assert ran(name) and feature(name)["calls"] == 6 * in_each_block + (name == "rmsnorm")
+
+
+def test_a_deeper_model_has_no_more_guards_to_check_in_each_block():
+    def guards(layers):
+        Pair(model_of("llama", num_hidden_layers=layers), **GRAPH_ITSELF, **FUSED).follow(own_loss(), steps=1)
+        hyperacc.undo()
+        return get_compilation_metrics()[-1].guard_count
+
+    assert 0 < guards(12) <= guards(4)
 
 
 def test_varying_shapes_soon_stop_adding_graphs(traces):
