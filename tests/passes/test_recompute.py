@@ -67,6 +67,49 @@ def test_the_fewest_blocks_make_it_fit(room, recomputed):
     assert peak("cpu", lambda: loss_of(model, 0).backward()) <= (room + 0.05) * BLOCK_MB * MB
 
 
+class KeptOnCtx(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.copies = [x.repeat(16, 1)]
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        del ctx.copies
+        return grad
+
+
+class Headed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = stack()
+
+    def forward(self, x):
+        return KeptOnCtx.apply(self.blocks(x))
+
+
+def test_what_a_function_keeps_on_its_ctx_counts():
+    follows(model := Headed(), memory_budget_mb=8.5 * BLOCK_MB)
+    assert peak("cpu", lambda: loss_of(model, 0).backward()) <= 8.5 * BLOCK_MB * MB
+
+
+@pytest.mark.parametrize("share", [0.55, 0.7, 0.85])
+def test_a_language_model_with_a_chunked_loss_stays_within_the_budget(share, fresh_compiler):
+    tokens = torch.randint(3, 2048, (4, 64))
+
+    def trained(**options):
+        """The peak of a third step, without the gradients, which the budget does not cover."""
+        model = model_of("llama", num_hidden_layers=12, hidden_size=64, vocab_size=2048)
+        only(model, all=True, **options)
+        for _ in range(2):
+            model(tokens, labels=tokens).loss.backward()
+        return peak("cpu", lambda: model(tokens, labels=tokens).loss.backward()) / MB
+
+    budget = share * trained(recompute=False)
+    assert trained(memory_budget_mb=budget) <= budget
+    assert feature("ignored_labels")["calls"] and 0 < feature("recompute")["blocks"] < 12
+
+
 def test_the_budget_is_what_the_device_has_free(monkeypatch):
     monkeypatch.setattr(devices.Cpu, "is_host", False)
     free = iter([100, 5.6 * BLOCK_MB, 5.6 * BLOCK_MB])

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from hyperacc.compat import Private
+from hyperacc.runtime import nested
 
 Private("torch._C", "_autograd.SavedTensor.data", "recompute", since="2.8")
 _NUMBER = Private("torch.autograd.function", "BackwardCFunction._sequence_nr", "recompute").name
@@ -30,7 +31,11 @@ def saved_tensors(outputs: Iterable[Tensor], first: int, counts: Callable[[int],
             continue
         seen.add(node)
         waiting += [before for before, _ in node.next_functions]
-        for name in _slots(type(node)) if counts(number) else ():  # type: ignore[arg-type]
+        if not counts(number):
+            continue
+        # An `autograd.Function` may also keep tensors as attributes of its `ctx`, which is the node.
+        yield from nested.tensors(getattr(node, "__dict__", None))
+        for name in _slots(type(node)):  # type: ignore[arg-type]
             try:
                 found = getattr(node, name)
                 kept = [slot.data for slot in (found if isinstance(found, tuple) else [found]) if slot]

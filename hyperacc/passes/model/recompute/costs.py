@@ -73,12 +73,17 @@ def measured(proceed: Callable[[Call], Any], call: Call, inputs: list[Tensor]) -
 
 
 def around_blocks(model: nn.Module, result: object, first: int, block_edges: list[int]) -> int:
-    """What a model's call keeps outside its blocks. A loss on its results will keep about as much again.
+    """What a model's call keeps outside its blocks, and the room that its loss needs.
 
     Autograd numbers its nodes in order, and `block_edges` has the number at each block's start and end.
     """
     outputs = [y for y in nested.tensors(result, enters_objects=True) if y.requires_grad]
-    saved = saved_tensors(outputs, first, lambda number: bisect.bisect(block_edges, number) % 2 == 0)
-    own = _storages(saved).keys() - _storages(_state_of(model)).keys()
-    returned = [y for y in nested.tensors(result) if y.requires_grad and is_dense(y)]
-    return sum(storage.nbytes() for storage in own) + 2 * sum(y.nbytes for y in returned)
+    state = _storages(_state_of(model)).keys()
+
+    def kept_since(start: int) -> list[int]:
+        saved = saved_tensors(outputs, start, lambda number: bisect.bisect(block_edges, number) % 2 == 0)
+        return [storage.nbytes() for storage in _storages(saved).keys() - state]
+
+    # A loss needs about twice the size of the results, or of the largest tensor kept after the last block.
+    returned = sum(y.nbytes for y in nested.tensors(result) if y.requires_grad and is_dense(y))
+    return sum(kept_since(first)) + 2 * max([returned, *kept_since(max(block_edges, default=first))])
