@@ -1,6 +1,12 @@
 """Lightning's private names, which `pytorch_lightning` has too."""
 
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
 from hyperacc.compat import Private
+from hyperacc.runtime.edits import Edits
+from hyperacc.runtime.imports import when_imported
 
 #: The plugin with which a strategy converts BatchNorm layers. Without it, `syncbn` does not see those layers.
 LAYER_SYNC = Private("lightning.pytorch.strategies", "ParallelStrategy._layer_sync")
@@ -8,3 +14,20 @@ LAYER_SYNC = Private("lightning.pytorch.strategies", "ParallelStrategy._layer_sy
 SIGTERM_HANDLER = Private(
     "lightning.pytorch.trainer.connectors.signal_connector", "_SignalConnector._sigterm_notifier_fn"
 )
+_LAUNCHER = "strategies.launchers.subprocess_script"
+_KILL_RANKS = Private(f"lightning.fabric.{_LAUNCHER}", "_ChildProcessObserver._terminate_all")
+
+
+def before_killing_ranks(action: Callable[[], None], edits: Edits) -> None:
+    """Once a rank has died, a thread of the first rank ends them all with SIGKILL, which no handler sees."""
+
+    def around(kill: Callable[[Any], None], observer: Any) -> None:
+        action()
+        kill(observer)
+
+    def patch(launcher: ModuleType) -> None:
+        if _KILL_RANKS.of(observer := getattr(launcher, "_ChildProcessObserver", None)):
+            edits.wrap(observer, _KILL_RANKS.name, around)
+
+    for package in ("lightning.fabric", "lightning_fabric"):
+        edits.on_undo(when_imported(f"{package}.{_LAUNCHER}", patch))

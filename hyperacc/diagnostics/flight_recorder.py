@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from hyperacc.compat.lightning import SIGTERM_HANDLER
+from hyperacc.compat.lightning import SIGTERM_HANDLER, before_killing_ranks
 from hyperacc.compat.torch.distributed import (
     collective_logger,
     process_groups,
@@ -95,6 +95,7 @@ class FlightRecorder(Instrument):
         self.edits.on_undo(self._stopped.set)
         signals.listen(self.dump, self.edits)
         signals.before_terminate(self.dump, self.edits)
+        before_killing_ranks(lambda: signals.with_patience(self.dump, "outlived another rank"), self.edits)
         self._watch_collectives()
         self.watch_uncaught_errors()
         if self.options["comm.train_timeout_seconds"]:

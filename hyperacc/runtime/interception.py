@@ -68,7 +68,8 @@ def _redirect_subclasses(cls: type, name: str, old: object, new: object) -> None
     transformers gives every subclass of a layer a wrapper around the `forward` of that moment. FSDP2 moves
     modules into such a subclass and keeps it, so it can be older than a replacement, or outlive one.
     """
-    for subclass in cls.__subclasses__():
+    subclasses: list[type] = cls.__subclasses__()
+    for subclass in subclasses:
         wrapper = vars(subclass).get(name)
         if replaced := _methods.get(id(wrapper)):
             wrapper = replaced.original

@@ -28,7 +28,9 @@ def loss_of(model, x, index):
     mine = fault if (distributed.get_rank(), index) == (1, 3) else None
     if mine == "sleep":
         time.sleep(8)  # asleep
-    if mine == "kill":
+    if fault == "kill unnoticed" and (distributed.get_rank(), index) == (0, 3):
+        time.sleep(60)  # unaware
+    if mine in ("kill", "kill unnoticed"):
         os.kill(os.getpid(), signal.SIGKILL)
     if mine != "skip":
         distributed.all_reduce(torch.ones(3))  # metric

@@ -72,6 +72,15 @@ def test_trace_names_the_rank(style, fault, capsys):
         assert re.search(r"(?i)missing ranks: \{1\}", theirs.stdout + theirs.stderr)
 
 
+@pytest.mark.slow
+@needs_recorder
+def test_a_rank_that_lightning_kills_dumps_first():
+    command = [sys.executable, JOB, "lightning", "kill unnoticed", "ddp"]
+    done = launch(command, "comm: {trace_buf_size: 100}", HA_CONFIG="options.yaml", HA_USE_LIGHTNING="1")
+    stacks = Path("outputs/comm_traces/stacks.0.txt").read_text()
+    assert done.returncode == -9 and "outlived another rank" in stacks and "# unaware" in stacks
+
+
 def test_a_straggler_is_named_and_only_the_chosen_rank_is_profiled():
     window = "enable_profiling: on, profile_ranks: [1], profile_step_start: 11, profile_step_end: 13"
     done = launch([*RUN, *TORCHRUN, "plain", "slow"], f"report: r.json, profiling: {{{window}}}")

@@ -27,5 +27,6 @@ def test_the_page_lists_exactly_what_is_patched_and_nothing_stays():
     )
     methods = {name for name in found["during"] if name.endswith(".forward")}
     during = {name.replace("pytorch_lightning.", "lightning.pytorch.") for name in found["during"]}
+    during = {name.replace("lightning_fabric.", "lightning.fabric.") for name in during}
     assert during - methods == set(found["listed"]) - ONLY_ON_A_GPU
     assert found["after"] == []
