@@ -10,7 +10,7 @@ import pytest
 import hyperacc
 from hyperacc import compat, outcomes
 from hyperacc.ops.layers.bernoulli import masks
-from tests.generative.jobs import Run, draw_job
+from tests.generative.jobs import Job, Run, draw_job
 from tests.helpers import needs
 
 #: Relative to a tensor's largest value.
@@ -36,7 +36,7 @@ def difference(job):
         # A checkpoint saves other tensors, so it may not mind a write that stock's backward rejects.
         if recomputed.calls and "variables needed for gradient" in str(expected_facts):
             return None
-        if repeats_python and label == expected_label == "versions":
+        if repeats_python and label == expected_label and label.endswith("versions"):
             continue
         if (label, facts) != (expected_label, expected_facts):
             return f"{label} is {facts}, but stock has {expected_label} as {expected_facts}"
@@ -76,3 +76,27 @@ def test_random_jobs_observe_what_stock_does(first):
 def test_random_jobs_with_captured_blocks_observe_what_stock_does(first, fresh_compiler):
     calls = check(range(first, first + 8), captures=True)
     assert calls["compile"] and calls["recompute"]
+
+
+@needs("torch", "2.10")
+@pytest.mark.parametrize(
+    ("model", "habits", "options"),
+    [
+        # A checkpoint's recomputation finds transformers' hooks idle, after a number has become variable.
+        (
+            ("transformers", "mixtral", False),
+            [("before forward", "checkpoint", [1], 50), ("before forward", "variance_epsilon", [1], 27)],
+            {"compile": True, "compile_backend": "eager"},
+        ),
+        # A block gets torch's own checkpoint, and only the forward pass chooses the attention kernel.
+        (
+            ("transformers", "mixtral", True),
+            [("before forward", "math attention", [1], 7)],
+            {"recompute": True},
+        ),
+        # A block writes to a parameter through `.data`.
+        (("decoder", ["silu", "annealed"], False), [], {"compile": True, "compile_backend": "aot_eager"}),
+    ],
+)
+def test_rare_jobs_with_captured_blocks(model, habits, options, fresh_compiler):
+    assert difference(Job(model, "left", "shifted", "sgd", 1, False, habits, options)) is None

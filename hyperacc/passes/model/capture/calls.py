@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 from hyperacc.compat import transformers
 from hyperacc.compat.torch import compiler
 from hyperacc.compat.torch.modules import hooks_within
-from hyperacc.forward_context import context, decided, needs_original_ops
+from hyperacc.forward_context import context, decided, is_checkpointed, needs_original_ops
 from hyperacc.options.table import RANKS
 from hyperacc.passes.base import Declined, Pass
 from hyperacc.passes.model import blocks
@@ -223,7 +223,13 @@ def _method_for(call: Call) -> CapturedMethod:
 
 
 def _hooked(module: nn.Module) -> Obstacle | None:
-    """Dynamo overlooks some hooks, and would hand the others values that are not the real call's."""
-    if all(getattr(hook, "__module__", None) == transformers.OUTPUT_HOOKS for hook in hooks_within(module)):
+    """Dynamo overlooks some hooks, and would hand the others values that are not the real call's.
+
+    Those with which transformers collects outputs can be captured, but not inside a checkpoint. They are
+    idle in its recomputation, so Dynamo would trace again, and the new graph might save other tensors.
+    """
+    hooks = hooks_within(module)
+    are_collectors = all(getattr(hook, "__module__", None) == transformers.OUTPUT_HOOKS for hook in hooks)
+    if not hooks or (are_collectors and not is_checkpointed()):
         return None
     return Obstacle(Cause.HOOK, "a module within it is hooked")

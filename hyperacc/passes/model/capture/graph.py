@@ -16,6 +16,7 @@ from torch.fx.node import map_aggregate
 
 from hyperacc.compat.torch import aot, compiler, modes, subclass
 from hyperacc.compat.torch.state import ComputeState
+from hyperacc.compat.torch.tensors import version_counter
 from hyperacc.guard import probe
 from hyperacc.guard.effects import written_storages
 from hyperacc.hardware.devices import adapter
@@ -116,10 +117,13 @@ class Effects(modes.OwnDispatchMode):
         self._written: list[torch.UntypedStorage] = []
         with probe.isolated(), aot.without_data(inputs) as stand_ins:
             storages = {i: x.untyped_storage() for i, x in enumerate(stand_ins) if _has_storage(x)}
+            versions = {i: version_counter(stand_ins[i]) for i in storages}
             with self:
                 graph(*stand_ins)
         #: The positions of the inputs that it writes to, also through a view or through `.data`.
         self.written = {i for i, storage in storages.items() if storage in self._written}
+        #: Those of them that autograd does not know to be written, as after a write through `.data`.
+        self.written_unseen = {i for i in self.written if version_counter(stand_ins[i]) == versions[i]}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.has_collective |= "c10d" in op.namespace

@@ -82,6 +82,9 @@ class CompiledGraph:
             self._is_repeatable = not self.is_random or draws.are_alike(
                 self.eager, self.compiled, inputs, effects
             )
+            if effects.written_unseen - self.statistics:
+                # The compiled write would be an ordinary one, after which autograd rejects a saved tensor.
+                self._is_repeatable, cause = False, "it writes to a tensor through `.data`"
         except Exception as error:  # the eager graph raises it again if it is the job's own
             self._is_repeatable, cause = False, f"its random numbers could not be checked ({summary(error)})"
         if not self._is_repeatable:

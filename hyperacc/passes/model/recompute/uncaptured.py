@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.checkpoint import checkpoint
 
 from hyperacc.compat import transformers
+from hyperacc.compat.torch.state import ComputeState
 from hyperacc.passes.model.capture import Call, Proceed
 from hyperacc.runtime import nested
 
@@ -28,9 +29,14 @@ def _with_own_caches(call: Call) -> Call:
 def checkpointed(proceed: Proceed, call: Call) -> Any:
     """The block's Python runs twice. The second run writes into a copy of the cache as it was before."""
     first, before = [call], _with_own_caches(call)
+    # torch restores autocast, but not a choice of kernels that the job makes around its forward pass.
+    kernels = ComputeState.now(())._replace(autocast=())
 
     def forward(*_: object) -> Any:
-        return proceed(first.pop() if first else _with_own_caches(before))
+        if first:
+            return proceed(first.pop())
+        with kernels.restored():
+            return proceed(_with_own_caches(before))
 
     # From the tensors, torch learns which generators to rewind, and which inputs must not be written to.
     return checkpoint(forward, *nested.tensors((call.args, call.kwargs)), use_reentrant=False)
