@@ -100,3 +100,8 @@ def test_random_jobs_with_captured_blocks_observe_what_stock_does(first, fresh_c
 )
 def test_rare_jobs_with_captured_blocks(model, habits, options, fresh_compiler):
     assert difference(Job(model, "left", "shifted", "sgd", 1, False, habits, options)) is None
+
+
+def test_a_checkpoint_of_attention_whose_kernel_only_the_forward_pass_chooses():
+    model, habits = ("decoder", ["checkpointed"], False), [("before forward", "math attention", [2], 0)]
+    assert difference(Job(model, "dense", "shifted", "sgd", 1, False, habits, {})) is None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.compat.torch import dispatcher
-from hyperacc.forward_context import context
+from hyperacc.forward_context import context, decided
 from hyperacc.guard import Guard, probe
 from hyperacc.guard.replacement import Replacement, Tensors
 from hyperacc.guard.sites import OperatorSite
@@ -76,8 +76,10 @@ def _intercept(
     causal: bool = False,
     **rest: Any,
 ) -> Tensor | None:
-    # The flag also serves the CPU. It is off where the program has chosen another backend.
-    if not (0 < p < 1 and is_plain((q, k, v, mask)) and torch.backends.cuda.flash_sdp_enabled()):
+    # The flag also serves the CPU. It is off where the program has chosen another backend, which it may
+    # do for its forward pass alone.
+    is_allowed = decided("operators", torch.backends.cuda.flash_sdp_enabled)
+    if not (is_allowed and 0 < p < 1 and is_plain((q, k, v, mask))):
         return None
     if not flash.fits(q, k, v, mask) or (mask is not None and (causal or mask.requires_grad)):
         return None
