@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 
 _DEVICES = ("cpu", "cuda")
-_CONTENDERS = ("stock", "compile", "hand-tuned", "peers", "callback")
+_CONTENDERS = ("stock", "compile", "hand-tuned", "expert", "peers", "callback")
 _OTHER_WAYS_IN = ("strategy", "flag", "plugin", "launch", "optimize", "auto", "run")
 
 

@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader
 
 import hyperacc
 from hyperacc.hardware import devices
+from hyperacc.tools.bench import expert
 from hyperacc.tools.bench.workloads import WORKLOADS, lengths
 from hyperacc.tools.harness.protocol import FOLDER_VARIABLE, Channel
 
@@ -34,6 +35,8 @@ class Contender:
         self.name, self.precision, self.options = name, precision, options
         self.device = devices.adapter(device)
         self._workload, self._turns = WORKLOADS[workload], turns
+        self._is_tuned = name in ("hand-tuned", "expert")
+        self._loss = (expert.LOSSES.get(workload) if name == "expert" else None) or self._workload.loss
         self._channel = Channel(os.environ[FOLDER_VARIABLE])
         self._steps = self._turn = 0
         self._losses: list[Tensor] = []
@@ -45,7 +48,7 @@ class Contender:
             apply_liger_kernel_to_llama()
         torch.manual_seed(0)
         model: Any = self._workload.model().to(self.device.kind)
-        if self.name == "hand-tuned":
+        if self._is_tuned:
             libc = ctypes.CDLL(None)
             libc.mallopt(-4, 0)  # M_MMAP_MAX
             libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
@@ -53,7 +56,7 @@ class Contender:
         return torch.compile(model) if self.name == "compile" else model
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        fused = True if self.name == "hand-tuned" else None
+        fused = True if self._is_tuned else None
         return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=fused)
 
     def loader(self) -> DataLoader[Any]:
@@ -68,9 +71,9 @@ class Contender:
             self._end_turn()
         self._steps += 1
         inputs, labels = batch
-        if self.name == "hand-tuned" and inputs.dim() == 4:
+        if self._is_tuned and inputs.dim() == 4:
             inputs = inputs.contiguous(memory_format=torch.channels_last)
-        loss = self._workload.loss(model, inputs, labels)
+        loss = self._loss(model, inputs, labels)
         self._losses.append(loss.detach())
         return loss
 

@@ -15,7 +15,7 @@ _SFT_VOCABULARY, _SFT_ROWS, _LONGEST_PROMPT, _LONGEST_ROW = 8192, 8, 128, 256
 _SYSTEM_PROMPT, _LONGEST_ANSWER = 128, 160
 _BERT_VOCABULARY, _MASK_TOKEN = 30522, 103
 _LLAMA_3_VOCABULARY = 128256
-_PADDING, _FIRST_WORD, _UNLABELLED = 0, 1, -100
+PADDING, _FIRST_WORD, UNLABELLED = 0, 1, -100
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def _narrow_llama() -> nn.Module:
 def _short_rows() -> tuple[Tensor, Tensor]:
     is_real = torch.arange(32) < torch.tensor([[32], [9], [14], [20]])
     tokens = _random_tokens(*is_real.shape, vocabulary=128)
-    return tokens.where(is_real, _PADDING), tokens.where(is_real, _UNLABELLED)
+    return tokens.where(is_real, PADDING), tokens.where(is_real, UNLABELLED)
 
 
 def _small_llama() -> nn.Module:
@@ -156,8 +156,8 @@ def _answers(data: str, step: int = 0) -> tuple[Tensor, Tensor]:
     prompts = rows[:, :1].clamp(max=_LONGEST_PROMPT)
     ends = (prompts + rows[:, 1:]).clamp(max=_LONGEST_ROW)
     positions = torch.arange(int(ends.max()))
-    tokens = _random_tokens(_SFT_ROWS, len(positions)).masked_fill(positions >= ends, _PADDING)
-    return tokens, tokens.masked_fill((positions < prompts) | (positions >= ends), _UNLABELLED)
+    tokens = _random_tokens(_SFT_ROWS, len(positions)).masked_fill(positions >= ends, PADDING)
+    return tokens, tokens.masked_fill((positions < prompts) | (positions >= ends), UNLABELLED)
 
 
 def _groups(step: int = 0) -> tuple[Tensor, Tensor]:
@@ -176,7 +176,7 @@ def _groups(step: int = 0) -> tuple[Tensor, Tensor]:
 
 
 def _policy_loss(model: Any, tokens: Tensor, advantages: Tensor) -> Tensor:
-    count, mask = advantages.shape[1], (tokens != _PADDING).long()
+    count, mask = advantages.shape[1], (tokens != PADDING).long()
     logits = model(input_ids=tokens, attention_mask=mask, logits_to_keep=count + 1).logits[:, :-1]
     log_probabilities = logits.log_softmax(-1).gather(-1, tokens[:, -count:, None]).squeeze(-1)
     return -(log_probabilities * advantages).sum() / mask[:, -count:].sum()
@@ -189,11 +189,11 @@ def _pairs(step: int = 0) -> tuple[Tensor, Tensor]:
 
 def _masked_words() -> tuple[Tensor, Tensor]:
     tokens, is_hidden = _random_tokens(8, 128, vocabulary=_BERT_VOCABULARY), torch.rand(8, 128) < 0.15
-    return tokens.masked_fill(is_hidden, _MASK_TOKEN), tokens.masked_fill(~is_hidden, _UNLABELLED)
+    return tokens.masked_fill(is_hidden, _MASK_TOKEN), tokens.masked_fill(~is_hidden, UNLABELLED)
 
 
 def _padded_loss(model: Any, inputs: Tensor, labels: Tensor) -> Tensor:
-    return model(input_ids=inputs, attention_mask=(inputs != _PADDING).long(), labels=labels).loss
+    return model(input_ids=inputs, attention_mask=(inputs != PADDING).long(), labels=labels).loss
 
 
 def _own_loss(model: Any, inputs: Tensor, labels: Tensor) -> Tensor:
