@@ -30,6 +30,10 @@ class _Entry:
     following: _Entry | None = None
 
 
+def _new_tapes() -> dict[str, _Entry]:
+    return {"blocks": _Entry(), "plans": _Entry(), "operators": _Entry()}
+
+
 class ForwardContext(threading.local):
     #: The guard is running an original or a replacement for itself, and the job must notice nothing.
     in_probe = False
@@ -39,6 +43,8 @@ class ForwardContext(threading.local):
     compiles = False
     #: The call that Dynamo has captured, while that runs. Nothing within it is captured again.
     capture: Any = None
+    #: Within a captured call that `padding` packs: its stand-ins, and whether its weights may be shared.
+    packed_call: Any = None
     #: Inside a channels_last region: gives a context manager in which all tensors have stock's layout.
     stock_layout: Callable[[], AbstractContextManager[object]] | None = None
     #: One of torch's checkpoints is repeating its forward pass.
@@ -49,7 +55,7 @@ class ForwardContext(threading.local):
 
     def __init__(self) -> None:
         #: For each topic of `decided`, the latest entry that this thread has written or read.
-        self.tapes = {"blocks": _Entry(), "operators": _Entry()}
+        self.tapes = _new_tapes()
 
 
 context = ForwardContext()
@@ -100,6 +106,11 @@ def decided(topic: str, decide: Callable[[], Decision]) -> Decision:
         latest.following = _Entry(decide())
     context.tapes[topic] = latest.following
     return latest.following.decision
+
+
+def outside_recomputation() -> updated:
+    """For work that only one of a checkpoint's two runs may do. Its decisions are on no tape."""
+    return updated(tapes=_new_tapes(), is_recomputing=False, missing_modes=0)
 
 
 def _with_present_context(function: Callable[..., Any]) -> Callable[..., Any]:

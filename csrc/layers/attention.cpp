@@ -3,8 +3,7 @@
 //   P = softmax(scale Q K' + bias)     O = (P * N) V
 //   dS = scale P * (dO V' * N - rowsum(dO * O))     dQ = dS K     dK = dS' Q     dV = (P * N)' dO
 // `stats` is [batch, heads, queries, 2]: each row's maximum and sum exp(s - maximum). A task is one query
-// head. `spans` is null, or [batch, 4]: the first query, the end of the queries, and the same for the keys.
-// Queries outside their span give zeros, and keys outside theirs are hidden.
+// head. With `spans`, the examples' rows lie end to end in a batch of one. `bias` and `noise` stay padded.
 #include "core/softmax.h"
 #include "layers/gemm.h"
 
@@ -35,11 +34,17 @@ struct Array {
   }
 };
 
+// The positions of one example that have rows, and the first of those rows.
+struct Span {
+  i64 start, end, row;
+};
+
 // Filled by `_run` in hyperacc/ops/layers/attention/flash.py.
 // `group` query heads share a key head. The gradients of keys and values have a head for each query head.
 struct Problem {
   i64 batch, heads, group, queries, keys, head_dim, causal;
-  const i64* spans;
+  // Null, or for each example that of its queries and that of its keys.
+  const Span* spans;
   Array q, k, v, bias, noise, out, stats, grad, dq, dk, dv;
 };
 
@@ -54,19 +59,24 @@ struct Window {
   }
 };
 
+// Where one example is: its place in the batch, and its first query's and first key's rows there.
+struct Origin {
+  i64 batch, query, key;
+};
+
 Window window_of(const Problem& p, i64 b) {
   if (!p.spans) return {0, p.queries, 0, p.keys, p.head_dim, p.causal};
-  const i64* span = p.spans + 4 * b;
-  const i64 left = std::clamp<i64>(span[2], 0, p.keys), keys = std::clamp(span[3], left, p.keys) - left;
-  // A causal query before the first key sees nothing.
-  const i64 top = std::clamp<i64>(p.causal ? std::max(span[0], left) : span[0], 0, p.queries);
-  return {top, keys ? std::clamp(span[1], top, p.queries) - top : 0, left, keys, p.head_dim, p.causal};
+  const Span queries = p.spans[2 * b], keys = p.spans[2 * b + 1];
+  return {queries.start, queries.end - queries.start, keys.start, keys.end - keys.start, p.head_dim,
+          p.causal};
 }
 
-// Zeroes the rows before `first`, and those from `first + count` up to `all`.
-void clear_outside(Matrix m, i64 first, i64 count, i64 all, i64 width) {
-  for (i64 row = 0; row < first; ++row) std::fill_n(m[row], width, 0.0f);
-  for (i64 row = first + count; row < all; ++row) std::fill_n(m[row], width, 0.0f);
+Origin origin_of(const Problem& p, i64 b) {
+  return p.spans ? Origin{0, p.spans[2 * b].row, p.spans[2 * b + 1].row} : Origin{b, 0, 0};
+}
+
+void clear(Matrix m, i64 first, i64 end, i64 width) {
+  for (i64 row = first; row < end; ++row) std::fill_n(m[row], width, 0.0f);
 }
 
 bool is_zero(const float* row, i64 width) {
@@ -162,21 +172,16 @@ HA_INLINE void each_tile(const Window& p, const Head& head, i64 first, i64 count
 HA_INLINE float shift_for(float row_max) { return row_max == -INFINITY ? 0 : row_max; }
 HA_INLINE float inverse_of(float total) { return total == 0 ? 0 : 1 / total; }
 
-Head head_of(const Problem& all, const Window& p, i64 b, i64 h) {
-  return {all.q.at(b, h).from(p.top),
-          all.k.at(b, h / all.group).from(p.left),
-          all.v.at(b, h / all.group).from(p.left),
-          all.bias.at(b, h).from(p.top, p.left),
-          all.noise.at(b, h).from(p.top, p.left),
-          all.out.at(b, h).from(p.top),
-          all.stats.at(b, h).from(p.top)};
+Head head_of(const Problem& all, const Window& p, const Origin& at, i64 b, i64 h) {
+  return {all.q.at(at.batch, h).from(at.query),           all.k.at(at.batch, h / all.group).from(at.key),
+          all.v.at(at.batch, h / all.group).from(at.key), all.bias.at(b, h).from(p.top, p.left),
+          all.noise.at(b, h).from(p.top, p.left),         all.out.at(at.batch, h).from(at.query),
+          all.stats.at(at.batch, h).from(at.query)};
 }
 
 void forward(Tiles& tiles, const Problem& all, i64 b, i64 h, float scale) {
   const Window p = window_of(all, b);
-  clear_outside(all.out.at(b, h), p.top, p.queries, all.queries, p.head_dim);
-  clear_outside(all.stats.at(b, h), p.top, p.queries, all.queries, 2);
-  const Head head = head_of(all, p, b, h);
+  const Head head = head_of(all, p, origin_of(all, b), b, h);
   const Matrix q = head.q, k = head.k, v = head.v, out = head.out;
   const Matrix bias = head.bias, noise = head.noise, stats = head.stats;
   const Matrix scores{tiles.scores, kScoreStride};
@@ -220,28 +225,31 @@ void forward(Tiles& tiles, const Problem& all, i64 b, i64 h, float scale) {
 
 void backward(Tiles& tiles, const Problem& all, i64 b, i64 h, float scale) {
   Window p = window_of(all, b);
+  Origin at = origin_of(all, b);
   // Queries without a gradient add nothing to any other.
-  const Matrix incoming = all.grad.at(b, h);
-  while (p.queries && is_zero(incoming[p.top + p.queries - 1], p.head_dim)) --p.queries;
-  for (; p.queries && is_zero(incoming[p.top], p.head_dim); --p.queries) ++p.top;
-  clear_outside(all.dq.at(b, h), p.top, p.queries, all.queries, p.head_dim);
-  clear_outside(all.dk.at(b, h), p.left, p.keys, all.keys, p.head_dim);
-  clear_outside(all.dv.at(b, h), p.left, p.keys, all.keys, p.head_dim);
-  const Head head = head_of(all, p, b, h);
+  const Matrix incoming = all.grad.at(at.batch, h).from(at.query),
+               all_dq = all.dq.at(at.batch, h).from(at.query);
+  i64 start = 0, end = p.queries;
+  while (end && is_zero(incoming[end - 1], p.head_dim)) --end;
+  while (start < end && is_zero(incoming[start], p.head_dim)) ++start;
+  clear(all_dq, 0, start, p.head_dim);
+  clear(all_dq, end, p.queries, p.head_dim);
+  p.top += start;
+  p.queries = end - start;
+  at.query += start;
+  const Head head = head_of(all, p, at, b, h);
   const Matrix q = head.q, k = head.k, v = head.v, out = head.out;
   const Matrix bias = head.bias, noise = head.noise, stats = head.stats;
-  const Matrix grad = incoming.from(p.top), dq = all.dq.at(b, h).from(p.top);
-  const Matrix dk = all.dk.at(b, h).from(p.left), dv = all.dv.at(b, h).from(p.left);
+  const Matrix grad = incoming.from(start), dq = all_dq.from(start);
+  const Matrix dk = all.dk.at(at.batch, h).from(at.key), dv = all.dv.at(at.batch, h).from(at.key);
   const Matrix scores{tiles.scores, kScoreStride}, grads{tiles.grads, kScoreStride};
   for (i64 first = 0; first < p.keys; first += kKeys) {
     const i64 count = std::min(kKeys, p.keys - first);
     pack(tiles.keys_t, p.head_dim, count, k[first], 1, k.stride);
     pack(tiles.values_t, p.head_dim, count, v[first], 1, v.stride);
     pack(tiles.key_rows, count, p.head_dim, k[first], k.stride, 1);
-    for (i64 key = first; key < first + count; ++key) {
-      std::fill_n(dk[key], p.head_dim, 0.0f);
-      std::fill_n(dv[key], p.head_dim, 0.0f);
-    }
+    clear(dk, first, first + count, p.head_dim);
+    clear(dv, first, first + count, p.head_dim);
     each_tile(p, head, first, count, [&](i64 top, i64 height, i64 keys) HA_LAMBDA {
       const i64 padded = ceil_div(keys, kPanel) * kPanel;
       tile_gemm(q.from(top), scores, height, tiles.keys_t, p.head_dim, p.head_dim, padded, false);

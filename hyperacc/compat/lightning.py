@@ -14,8 +14,16 @@ LAYER_SYNC = Private("lightning.pytorch.strategies", "ParallelStrategy._layer_sy
 SIGTERM_HANDLER = Private(
     "lightning.pytorch.trainer.connectors.signal_connector", "_SignalConnector._sigterm_notifier_fn"
 )
+_BACKWARD_CHECK = Private("lightning.fabric.wrappers", "_backward_hook")
 _LAUNCHER = "strategies.launchers.subprocess_script"
 _KILL_RANKS = Private(f"lightning.fabric.{_LAUNCHER}", "_ChildProcessObserver._terminate_all")
+
+
+def is_fabrics(hook: object) -> bool:
+    """Fabric's hook on a model's outputs checks who has called backward. It looks at no gradient."""
+    function = getattr(hook, "func", None)
+    is_in_fabric = getattr(function, "__module__", "").endswith("fabric.wrappers")
+    return is_in_fabric and getattr(function, "__name__", "") == _BACKWARD_CHECK.name
 
 
 def before_killing_ranks(action: Callable[[], None], edits: Edits) -> None:

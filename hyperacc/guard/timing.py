@@ -1,6 +1,6 @@
 """Times a replacement against its original, once for each host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -25,6 +25,11 @@ def time_share(original: Work, replacement: Work, device: torch.device) -> float
         if len(ours) == _ROUNDS or (len(ours) > 1 and is_settled):
             break
     return share
+
+
+def step_share(original: Sequence[float], replacement: Sequence[float]) -> float:
+    """The same, from the times of whole steps that ran each way."""
+    return min(replacement) / max(min(original), 1e-12)
 
 
 def is_faster(policy: Policy, key: object, device: torch.device, measure: Callable[[], bool]) -> bool:

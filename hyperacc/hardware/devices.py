@@ -145,6 +145,16 @@ class Device:
         """Starts to copy a tensor of the host's."""
         raise NotImplementedError
 
+    def send(self, table: torch.Tensor) -> torch.Tensor:
+        """The device's copy of a small tensor that nobody will write to. The host does not wait for it."""
+        if self.is_host:
+            return table
+        return (table.pin_memory() if self.has_streams else table).to(self.device, non_blocking=True)
+
+    def has_varlen_attention(self, dtype: torch.dtype, head_dim: int) -> bool:
+        """Whether torch has a kernel here for attention over sequences that lie end to end."""
+        return False
+
     def warn_of_synchronisations(self, edits: Edits) -> bool:
         """Has each call that waits for the device give a warning, until undone. False if it cannot."""
         return False
@@ -189,6 +199,12 @@ class Device:
     def free_bytes(self) -> int:
         """What new tensors could take. It does not wait for the device."""
         raise NotImplementedError
+
+    def spare_bytes(self) -> int:
+        """What would still be free at the job's peak so far."""
+        if self.is_host:  # the heap keeps what the job has freed
+            return self.free_bytes()
+        return self.free_bytes() + (self.allocated_bytes() or 0) - self.peak_bytes()
 
     def allocated_bytes(self) -> int | None:
         """It rises and falls with the tensors that are alive. None where that cannot be told."""
@@ -302,6 +318,10 @@ class Cuda(Accelerator):
         if dtype != torch.bfloat16 or not hasattr(torch.nn.functional, "grouped_mm"):
             return False
         return torch.cuda.get_device_capability(self.index)[0] in self.grouped_gemm_majors
+
+    def has_varlen_attention(self, dtype: torch.dtype, head_dim: int) -> bool:
+        fits = dtype in (torch.float16, torch.bfloat16) and head_dim <= 256 and head_dim % 8 == 0
+        return fits and torch.cuda.get_device_capability(self.index) >= (8, 0)
 
     def rounds_products(self) -> bool:
         matmul = torch.backends.cuda.matmul

@@ -35,7 +35,7 @@ def register():
     devices.ADAPTERS[KIND] = Simulated
     del devices.ADAPTERS["cuda"]
     # A kernel's time here says nothing about a GPU's, so every replacement counts as the faster.
-    timing.time_share = lambda *_: 0.5
+    timing.time_share = timing.step_share = lambda *_: 0.5
     # The self-test runs Triton's code in a new process, which has neither that code nor the device.
     selftest._test = lambda names, *_: dict.fromkeys(names)
     if devices.has_triton():

@@ -23,6 +23,8 @@ from hyperacc.runtime.imports import when_imported
 
 #: Loaded once anything may be compiled.
 COMPILER = "torch._dynamo"
+#: The types of a graph's numbers that depend on sizes.
+SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 
 _SKIP_CODE = Private("torch._dynamo.eval_frame", "skip_code", "compile")
 _LOOK_UP_BACKEND = Private(COMPILER, "lookup_backend", "compile")
@@ -35,6 +37,14 @@ _SKIP_HOOK_GUARDS = Private("torch._dynamo.config", "skip_nnmodule_hook_guards")
 _NUMPYS_RANDOM = Private("torch._dynamo.config", "use_numpy_random_stream", "compile", "capture")
 _COMPTIME = Private("torch._dynamo.comptime", "comptime", "compile", "capture")
 _TRACKER = Private("torch._dynamo.comptime", "ComptimeVar._i_will_not_complain_if_bc_breaks_VariableTracker")
+_FIXED_FLOATS = Private("torch._dynamo.config", "specialize_float", since="2.6")
+_FIXED_INTEGERS = Private("torch._dynamo.config", "specialize_int")
+_EQUAL_SIZES = Private("torch.fx.experimental._config", "use_duck_shape", since="2.5")
+_FAKE_TENSOR = Private("torch._subclasses", "FakeTensor")
+_MODE_SWITCHES = [
+    Private("torch._C", "_set_grad_enabled"),
+    *(Private("torch.amp.autocast_mode", name) for name in ("_enter_autocast", "_exit_autocast")),
+]
 _SPLIT_FOR_DDP = Private("torch._dynamo.config", "optimize_ddp")
 _LIMIT = Private("torch._dynamo.config", "recompile_limit", since="2.7")
 _TOTAL_LIMIT = Private("torch._dynamo.config", "accumulated_recompile_limit", since="2.7")
@@ -127,6 +137,8 @@ eager_on_errors = Settings({_SUPPRESS_ERRORS: True})
 while_tracing = Settings(
     {_SKIP_HOOK_GUARDS: False, _NUMPYS_RANDOM: True, _SPLIT_FOR_DDP: False, _LIMIT: 4096, _TOTAL_LIMIT: 4096}
 )
+#: Under `dynamic=True` only tensors' sizes vary, and two that happen to be equal get a symbol each.
+with_symbolic_sizes = Settings({_FIXED_FLOATS: True, _FIXED_INTEGERS: True, _EQUAL_SIZES: False})
 #: A backward graph's errors surface where a backend can catch them, and random numbers are torch's own.
 while_compiling = Settings({_BACKWARD_NOW: True, _TORCHS_RANDOM: True})
 _forced_layout = Settings({_FORCE_LAYOUT: True})
@@ -205,6 +217,35 @@ def generate_code(graph: torch.fx.GraphModule) -> None:
     """Brings `graph.forward` up to date. Dynamo's graphs put that off, and then run global hooks."""
     graph.recompile()
     graph.code  # noqa: B018  (reading it does the work)
+
+
+def switches_mode(node: torch.fx.Node) -> bool:
+    """True for the nodes with which a graph enters and leaves autocast or `no_grad`."""
+    return any(node.target is switch.get() for switch in _MODE_SWITCHES)
+
+
+def is_custom_function(node: torch.fx.Node) -> bool:
+    """Its first two arguments are the graphs of an `autograd.Function`'s forward and backward."""
+    is_nested = getattr(node.target, "namespace", None) == "higher_order"
+    return is_nested and getattr(node.target, "__name__", "") == "autograd_function_apply"
+
+
+def is_plain_example(value: torch.Tensor) -> bool:
+    """For a graph's example of a tensor: False if that is sparse, or a subclass with a behaviour of its own."""
+    return type(value) is _FAKE_TENSOR.get() and value.layout is torch.strided and not value.is_nested
+
+
+def size_at(size: Any, symbols: dict[str, int]) -> int:
+    """A graph's size or stride, with these values for its symbols."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    expression = size.node.expr
+    return int(expression.xreplace({symbol: symbols[str(symbol)] for symbol in expression.free_symbols}))
+
+
+def as_traced(sizes: Any) -> tuple[int, ...]:
+    """A graph's sizes or strides as they were in the traced call. Asking adds no guard."""
+    return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes)
 
 
 def graph_break(graph: torch.fx.GraphModule) -> str | None:

@@ -18,6 +18,12 @@ _COMPILED_HOMES = frozenset(
 #: torch's other public methods all go to the mode, which a test checks.
 _UNSEEN_METHODS = frozenset({"as_subclass", "set_"})
 
+#: Where `torch.nn.functional` finds its compiled functions. A captured graph calls them there.
+NATIVE = Private("torch._C", "_nn").get()
+#: The name of torch's product with a matrix for each group of rows.
+GROUPED_PRODUCT = Private("torch", "_grouped_mm", since="2.8")
+_QUALIFIED = Private("torch._ops", "OpOverloadPacket._qualified_op_name")
+
 #: Our replacements, and the decorator that hides a function such as `checkpoint` from the compiler.
 FORWARDING_HOMES = ("hyperacc", repr(Private("torch", "_compile")))
 
@@ -61,3 +67,8 @@ def is_seen_by_modes(function: FunctionType | BuiltinFunctionType) -> bool:
         return home(function) in _PYTHON_HOMES
     is_operator = function.__qualname__.startswith("_VariableFunctionsClass.")
     return (is_operator or home(function) in _COMPILED_HOMES) and not function.__name__.startswith("_")
+
+
+def registered_name(function: object) -> str | None:
+    """Such as "aten::alias", for an operator of `torch.ops` or one of its overloads."""
+    return _QUALIFIED.of(getattr(function, "overloadpacket", function))

@@ -14,7 +14,7 @@ T = TypeVar("T", bound=Tensor)
 
 
 def _needed(module: str, path: str, since: str | None = None) -> Private:
-    return Private(module, path, "ignored_labels", since=since)
+    return Private(module, path, "ignored_labels", "deferred tensors", since=since)
 
 
 _MAKE = _needed("torch", "Tensor._make_wrapper_subclass")
@@ -28,6 +28,8 @@ _SCRIPTS = [_needed("torch._C", name) for name in ("ScriptFunction", "ScriptMeth
 
 #: A context in which torch's functions treat a subclass as a plain tensor, down to the dispatcher.
 as_base_class = _needed("torch._C", "DisableTorchFunctionSubclass").get(contextlib.nullcontext)
+#: A context in which operators see a subclass's sizes and strides, and never ask it for its values.
+no_subclass_dispatch = _NO_DISPATCH.get(contextlib.nullcontext)
 #: The operators behind `log_softmax`, `to` and a copying `reshape`.
 LOG_SOFTMAX, TO_COPY, UNSAFE_VIEW = (
     _needed("torch", f"ops.aten.{name}.default").get()
@@ -53,7 +55,7 @@ class NoViewToCompiler(Tensor):
         return not (is_compiling() or compiler.in_dynamo()) and super()._is_view()
 
 
-def without_memory(cls: type, like: Tensor, device: torch.device, address_error: str | None) -> Any:
+def without_memory(cls: type, like: Any, device: torch.device, address_error: str | None) -> Any:
     """An instance with the dtype, shape and strides of `like`. Asking for its address raises that error."""
     geometry = {"strides": like.stride(), "storage_offset": like.storage_offset()}
     tensor = _MAKE.require()(cls, like.shape, dtype=like.dtype, device=device, **geometry)
@@ -66,7 +68,7 @@ def without_memory(cls: type, like: Tensor, device: torch.device, address_error:
 def share_memory(tensor: Tensor, values: Tensor) -> None:
     """Gives such an instance the memory and geometry of real values. The compiler's fake ones have none."""
     if type(values) is Tensor and not values.is_meta:
-        with as_base_class(), _NO_DISPATCH.require()():
+        with as_base_class(), no_subclass_dispatch():
             tensor.data = values
 
 
@@ -76,21 +78,21 @@ def prepare_for_compiler(tensor: Tensor, values: Tensor) -> None:
     A slice of that storage is another object on the same memory.
     """
     if torch.__version__ < "2.14" and type(values) is Tensor and not values.is_meta:
-        with as_base_class(), _NO_DISPATCH.require()():
+        with as_base_class(), no_subclass_dispatch():
             geometry = values.storage_offset(), values.shape, values.stride()
             tensor.data = values.new_empty(0).set_(values.untyped_storage()[:], *geometry)
 
 
 def plain_alias(tensor: Tensor) -> Tensor:
     """A plain tensor on the memory of an instance that has some."""
-    with as_base_class(), _NO_DISPATCH.require()():
+    with as_base_class(), no_subclass_dispatch():
         return tensor.data
 
 
 @contextlib.contextmanager
-def outside_the_job(like: Tensor) -> Iterator[None]:
-    """For a late computation on this tensor's device, which must not depend on the modes of its reader."""
-    kind = "cpu" if like.is_meta else like.device.type
+def outside_the_job(device: torch.device) -> Iterator[None]:
+    """For a late computation on this device, which must not depend on the modes of its reader."""
+    kind = "cpu" if device.type == "meta" else device.type
     with (
         torch.inference_mode(False),
         torch.no_grad(),

@@ -18,6 +18,9 @@ _USE_COUNT = Private("torch", "Tensor._use_count")
 _FIX_WEAKREF = Private("torch", "Tensor._fix_weakref")
 _VERSION = Private("torch", "Tensor._version", "model", "optimizer", "dataloader")
 BASE = Private("torch", "Tensor._base", "compile")
+_STORAGE_ID = Private("torch", "UntypedStorage._cdata")
+_storage_holders = Private("torch._C", "_storage_Use_Count").get()
+_flatten = Private("torch._utils", "_flatten_dense_tensors").get()
 _ever_rising = itertools.count()
 
 
@@ -65,17 +68,43 @@ def held_by_python(reference: weakref.ref[Tensor]) -> Tensor | None:
 
 #: A tensor's address, for reading. `data_ptr` would make a copy that has been put off.
 read_address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
-_lazy_clone = Private("torch", "_lazy_clone").get() if hasattr(Tensor, "const_data_ptr") else None
+_lazy_clone: Any = Private("torch", "_lazy_clone").get() if hasattr(Tensor, "const_data_ptr") else None
+
+
+def can_put_off_copy(tensor: Tensor) -> bool:
+    if not (_lazy_clone and tensor.is_cpu):  # a GPU's kernels ask for write access even to read
+        return False
+    storage = tensor.untyped_storage()
+    # NumPy, which fixes a storage's size, and other processes would write unnoticed.
+    return storage.nbytes() == tensor.nbytes and storage.resizable() and not storage.is_shared()
 
 
 def put_off_copy(tensor: Tensor) -> Tensor | None:
     """A copy that is made only once either of the two is written to. None where that cannot be relied on."""
-    if not (_lazy_clone and tensor.is_cpu):  # a GPU's kernels ask for write access even to read
-        return None
-    storage = tensor.untyped_storage()
-    # NumPy, which fixes a storage's size, and other processes would write unnoticed.
-    is_private = storage.nbytes() == tensor.nbytes and storage.resizable() and not storage.is_shared()
-    return _lazy_clone(tensor) if is_private else None
+    return _lazy_clone(tensor) if can_put_off_copy(tensor) else None
+
+
+def has_other_holders(weight: Tensor) -> bool:
+    """True if another tensor or a DLPack capsule may refer to its memory.
+
+    autograd and DDP hold a trained weight itself, which DLPack accepts only once it is detached.
+    """
+    storage = weight.untyped_storage()
+    is_alone = _storage_holders and _storage_holders(_STORAGE_ID.of(storage)) == 2  # the weight and `storage`
+    return not (is_alone and (weight.requires_grad or weight._use_count() == 1))
+
+
+def is_same_view(a: Tensor, b: Tensor) -> bool:
+    return read_address(a) == read_address(b) and (a.dtype, a.shape, a.stride()) == (
+        b.dtype,
+        b.shape,
+        b.stride(),
+    )
+
+
+def joined_copy(tensors: list[Tensor]) -> Tensor:
+    """Their values, one after the other."""
+    return _flatten(tensors) if len(tensors) > 1 and _flatten else torch.cat([x.flatten() for x in tensors])
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:

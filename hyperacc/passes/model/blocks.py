@@ -53,11 +53,16 @@ def _has_equal_blocks(module: nn.Module) -> bool:
     return any(len(set(some)) < len(some) for some in kinds)
 
 
+def _has_list_of_blocks(module: nn.Module) -> bool:
+    return any(isinstance(child, nn.ModuleList) and _repeated_children(child) for child in module.children())
+
+
 def _outermost(parent: nn.Module) -> Iterator[nn.Module]:
     repeated = _repeated_children(parent)
     # Stages in a list differ from each other, and towers are in none. Each repeats the real block.
     are_equal = len(set(map(kind_of, repeated))) < len(repeated) and isinstance(parent, _LISTS)
-    are_stages = not are_equal and any(map(_has_equal_blocks, repeated))
+    are_towers = not isinstance(parent, _LISTS) and any(map(_has_list_of_blocks, repeated))
+    are_stages = are_towers or (not are_equal and any(map(_has_equal_blocks, repeated)))
     for child in map(unwrapped, parent.children()):
         is_repeated = any(child is block for block in repeated)
         inner = [] if is_repeated and not are_stages else list(_outermost(child))

@@ -28,10 +28,13 @@ class Arguments(NamedTuple):
     scale: float | None
 
 
-def _settings(call: Arguments, q: Tensor, k: Tensor, mask: Tensor | None) -> flash.Settings:
+def noise_for(scores: tuple[int, ...], p: float) -> Tensor:
     generator = torch.Generator().manual_seed(0) if context.in_probe else torch.default_generator
-    empty = q.new_empty((*q.shape[:3], k.shape[2]), dtype=torch.float32)
-    noise = masks.dropout_factors(empty, call.p, generator)
+    return masks.dropout_factors(torch.empty(scores, dtype=torch.float32, device="cpu"), p, generator)
+
+
+def _settings(call: Arguments, q: Tensor, k: Tensor, mask: Tensor | None) -> flash.Settings:
+    noise = noise_for((*q.shape[:3], k.shape[2]), call.p)
     return dataclasses.replace(flash.settings_for(q, k, mask, call.causal, call.scale), noise=noise)
 
 

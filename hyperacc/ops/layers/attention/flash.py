@@ -24,9 +24,14 @@ class Settings:
     #: Added to the scores, and dropout's factors. Both are float32, with the shape of the scores.
     bias: Tensor | None = None
     noise: Tensor | None = None
-    #: Contiguous int64 [batch, 4]: the first query, the end of the queries, and the same for the keys.
-    #: Queries outside their span give zeros, and keys outside theirs are hidden. `noise` is not read there.
+    #: For sequences that lie end to end in a batch of one: contiguous int64 [examples, 6], with the first
+    #: position of an example's queries, their end and their first row, and then the same for its keys. The
+    #: spans must cover all rows, and each query must see a key. `bias` and `noise` keep the padded shape.
     spans: Tensor | None = None
+
+
+def serves(dtype: torch.dtype, head_dim: int) -> bool:
+    return dtype in native.DTYPES and head_dim <= _MAX_HEAD_DIM and native.available()
 
 
 def fits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
@@ -37,8 +42,7 @@ def fits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     (batch, heads, queries, head_dim), keys = q.shape, k.shape[2]
     if k.shape != v.shape or (len(k), k.shape[3]) != (batch, head_dim) or heads % k.shape[1]:
         return False
-    is_served = q.dtype in native.DTYPES and head_dim <= _MAX_HEAD_DIM and native.available()
-    if not is_served or batch * heads * queries * keys < MIN_SCORES:
+    if not serves(q.dtype, head_dim) or batch * heads * queries * keys < MIN_SCORES:
         return False
     if mask is None:
         return True
@@ -63,12 +67,14 @@ def torch_gives_nan(mask: Tensor | None) -> bool:
 
 def settings_for(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Settings:
     scale = q.shape[3] ** -0.5 if scale is None else scale
-    if mask is None:
-        return Settings(causal, scale)
+    return Settings(causal, scale, None if mask is None else bias_of(mask, (*q.shape[:3], k.shape[2])))
+
+
+def bias_of(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
     if mask.dtype == torch.bool:
-        mask = q.new_full(mask.shape, -torch.inf, dtype=torch.float32).masked_fill_(mask, 0)
-    bias = mask.float().expand(*q.shape[:3], k.shape[2])
-    return Settings(causal, scale, bias if bias.stride(3) == 1 else bias.contiguous())
+        mask = mask.new_full(mask.shape, -torch.inf, dtype=torch.float32).masked_fill_(mask, 0)
+    bias = mask.float().expand(scores)
+    return bias if bias.stride(3) == 1 else bias.contiguous()
 
 
 def _array(tensor: Tensor | None) -> tuple[int, ...]:
@@ -79,6 +85,7 @@ def _array(tensor: Tensor | None) -> tuple[int, ...]:
 def _run(settings: Settings, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor | None, backward: bool) -> None:
     """The tensors are those of the kernel's `Problem`, in float32."""
     batch, heads, queries, head_dim = q.shape
+    batch = batch if settings.spans is None else len(settings.spans)
     sizes = batch, heads, heads // k.shape[1], queries, k.shape[2], head_dim, settings.causal
     tensors = q, k, v, settings.bias, settings.noise, *rest
     spans = 0 if settings.spans is None else settings.spans.data_ptr()
@@ -122,22 +129,37 @@ def backward(
 
 def reference(settings: Settings, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """As torch computes it from plain operators."""
+    if settings.spans is not None:
+        examples = enumerate(settings.spans.tolist())
+        return torch.cat([_reference_for_span(settings, q, k, v, b, span) for b, span in examples], 2)
     k, v = (t.float().repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     scores = q.float() @ k.mT * settings.scale
     if settings.bias is not None:
         scores = scores + settings.bias
     if settings.causal:
         scores = scores + scores.new_full(scores.shape[2:], -torch.inf).triu(1)
-    noise = settings.noise
-    if settings.spans is not None:
-        top, bottom, left, right = settings.spans.t()[:, :, None, None, None]
-        rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[2:])
-        inside = (top <= rows[:, None]) & (rows[:, None] < bottom) & (left <= columns) & (columns < right)
-        scores = scores.masked_fill(~inside, -torch.inf)
-        noise = None if noise is None else noise.masked_fill(~inside, 0)
     blind = scores.isneginf().all(-1, keepdim=True)
     weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-    return ((weights if noise is None else weights * noise) @ v).to(q.dtype)
+    return ((weights if settings.noise is None else weights * settings.noise) @ v).to(q.dtype)
+
+
+def _reference_for_span(
+    settings: Settings, q: Tensor, k: Tensor, v: Tensor, b: int, span: list[int]
+) -> Tensor:
+    top, bottom, first_query, left, right, first_key = span
+    bias, noise = (
+        None if t is None else t[b : b + 1, :, top:bottom, left:right]
+        for t in (settings.bias, settings.noise)
+    )
+    if settings.causal:
+        hidden = q.new_full((bottom - top, right - left), -torch.inf, dtype=torch.float32).triu(
+            1 + top - left
+        )
+        bias = hidden if bias is None else bias + hidden
+    k, v = (t.narrow(2, first_key, right - left) for t in (k, v))
+    return reference(
+        Settings(False, settings.scale, bias, noise), q.narrow(2, first_query, bottom - top), k, v
+    )
 
 
 class _Attention(torch.autograd.Function):

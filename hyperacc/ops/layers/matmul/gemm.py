@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from hyperacc.compat.torch.tensors import read_address
 from hyperacc.hardware import native, topology
 
 _kernel = native.Kernel("ha_gemm")
@@ -51,7 +52,7 @@ def multiply(
         result = a.new_empty((splits, m, n) if splits > 1 else (*batch, m, n))
     sizes = batch[0] if batch else 1, m, n, k, *_strides(a), *_strides(b)
     gemm = native.struct(*sizes, splits, add_to is not None, torch.get_num_threads())
-    _kernel(a, b, None if bias is None else bias.contiguous(), result, gemm)
+    _kernel(read_address(a), read_address(b), None if bias is None else bias.contiguous(), result, gemm)
     return torch.sum(result, 0, out=out) if splits > 1 else result
 
 
@@ -60,7 +61,7 @@ def multiply_rows(a: Tensor, b: Tensor, rows: Tensor) -> Tensor:
     (m, k), n = a.shape, b.shape[1]
     result = a.new_empty((m, n))
     gemm = native.struct(1, len(rows), n, k, *_strides(a), *_strides(b), 1, False, torch.get_num_threads())
-    _rows_kernel(a, b, result, gemm, rows, m, False)
+    _rows_kernel(a, read_address(b), result, gemm, rows, m, False)
     return result
 
 
@@ -80,7 +81,7 @@ def multiply_groups(a: Tensor, b: Tensor, bias: Tensor | None, bounds: list[int]
     result = a.new_empty((m, n))
     gemm = native.struct(len(b), m, n, k, 0, k, 1, *b.stride(), 1, False, torch.get_num_threads())
     bias = None if bias is None else bias.contiguous()
-    _grouped_kernel(a, b, bias, result, gemm, native.struct(*bounds), False)
+    _grouped_kernel(a, read_address(b), bias, result, gemm, native.struct(*bounds), False)
     return result
 
 

@@ -22,6 +22,7 @@ from hyperacc.passes.model import blocks
 from hyperacc.passes.model.capture import cache_slots
 from hyperacc.passes.model.capture.graph import Graph, Run
 from hyperacc.passes.model.capture.method import CapturedMethod, Cause, NotCaptured, Obstacle
+from hyperacc.passes.model.deferred.tensor import as_plain
 from hyperacc.runtime import interception
 from hyperacc.runtime.edits import Edits
 from hyperacc.runtime.weak import WeakIdDict
@@ -66,6 +67,8 @@ class BlockPass(Pass):
     generates_kernels = False
     #: False if `transform` and `compile` do nothing, so that the pass can use another one's graphs.
     changes_graph = True
+    #: Its `compile` gives a function that runs an `InnerGraph`, on which the other passes then act.
+    has_inner_graph = False
 
     @functools.cached_property
     def methods(self) -> dict[Hashable, CapturedMethod]:
@@ -91,6 +94,13 @@ class BlockPass(Pass):
         """Decides whether the pass has a use for this call's graph."""
         call.users.append(self)
         return proceed(call)
+
+    def around_capture(self, run: Callable[[Any, Any], Any], call: Call) -> Any:
+        """For a pass with an inner graph: surrounds Dynamo's call, which is `run(args, kwargs)`."""
+        raise NotImplementedError
+
+    def without_graph(self, obstacle: Obstacle, call: Call) -> None:
+        """For a pass with an inner graph: the call goes on as if the pass had no use for it."""
 
     def transform(self, graph: GraphModule) -> None:
         """Edits a newly captured graph in place."""
@@ -179,26 +189,54 @@ _sites: WeakIdDict[nn.Module, dict[str, Site]] = WeakIdDict()
 
 def _run(call: Call) -> Any:
     """The end of the passes' chain: runs the graph if one is wanted and can be had, and else the method."""
-    obstacle = None
-
-    def decide() -> _Decision:
-        nonlocal obstacle
-        method = _method_for(call) if call.users else None
-        obstacle = method and (method.obstacle or _hooked(call.module))
-        return _Decision(None if obstacle else method, call.users)
-
     # A recomputation repeats its forward pass's decision, even if the method has been given up since.
-    decision = decided("blocks", decide)
+    decision = decided("blocks", lambda: _Decision(None, call.users))
+    return _run_as_decided(
+        call, decision, None if decision.users is not call.users else _decide(call, decision)
+    )
+
+
+def _decide(call: Call, decision: _Decision) -> Obstacle | None:
+    method = _method_for(call) if call.users else None
+    obstacle = method and (method.obstacle or _hooked(call.module))
+    if obstacle and _drop_outer_pass(call, obstacle):
+        return _decide(call, decision)
+    decision.method = None if obstacle else method
+    return obstacle
+
+
+def _outer_pass(users: Sequence[BlockPass]) -> BlockPass | None:
+    return next((work for work in users if work.has_inner_graph), None)
+
+
+def _drop_outer_pass(call: Call, obstacle: Obstacle) -> bool:
+    """The other passes may still have a use for the block's own graph."""
+    if outer := _outer_pass(call.users):
+        outer.without_graph(obstacle, call)
+        call.users.remove(outer)
+    return outer is not None
+
+
+def _run_as_decided(call: Call, decision: _Decision, obstacle: Obstacle | None) -> Any:
     if (method := decision.method) is None:
         return _run_uncaptured(call, obstacle) if obstacle else call.run_eagerly()
+
+    def run(args: Any, kwargs: Any) -> Any:
+        return method.run(call.module, args, kwargs, call.site.cache_slot, decision.users)
+
     try:
         with context.stock_layout() if context.stock_layout else contextlib.nullcontext():
-            return method.run(call.module, call.args, call.kwargs, call.site.cache_slot, decision.users)
+            if outer := _outer_pass(decision.users):
+                return outer.around_capture(run, call)
+            return run([*map(as_plain, call.args)], {name: as_plain(x) for name, x in call.kwargs.items()})
     except NotCaptured as failure:
         decision.method, obstacle = None, method.obstacle or failure.obstacle
     # Tracing fails before any of the call has run, so nothing is repeated. If the cause was an error of the
     # job's own, this raises it as stock does, and the next call is traced again.
-    result = _run_uncaptured(call, obstacle)
+    if _drop_outer_pass(call, obstacle):
+        result = _run_as_decided(call, decision, _decide(call, decision))
+    else:
+        result = _run_uncaptured(call, obstacle)
     method.obstacle = obstacle
     return result
 
@@ -215,7 +253,7 @@ def _method_for(call: Call) -> CapturedMethod:
     methods, key = passes[0].methods, (call.key, passes)
     if key not in methods:
         options = {"fullgraph": True}
-        for work in passes:
+        for work in [outer] if (outer := _outer_pass(passes)) else passes:
             options |= work.method_options(call)
         function = call.inner or vars(call.site.owner)[call.site.name]
         methods[key] = CapturedMethod(function, call.label, call.key, passes, options)

@@ -55,6 +55,10 @@ def _end(args: object, kwargs: object, weights: object, result: object) -> None:
     """Marks a graph, and refers to the nodes that its arguments are."""
 
 
+def is_marker(node: fx.Node) -> bool:
+    return node.target is _begin or node.target is _end
+
+
 def _is_marking() -> bool:
     return context.capture is not None and context.capture.method.marks_fusions
 

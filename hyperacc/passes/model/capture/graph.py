@@ -56,6 +56,10 @@ def name_of(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
+def returned(graph: torch.fx.Graph) -> Any:
+    return next(iter(reversed(graph.nodes))).args[0]
+
+
 def all_nodes(graph: GraphModule) -> list[Node]:
     """Its own, and those of the graphs nested in it."""
     bodies = [body for body in graph.modules() if isinstance(body, GraphModule)]
@@ -89,7 +93,7 @@ def fingerprint(graph: GraphModule, inputs: Sequence[object]) -> Hashable | None
         return None
     if not all(type(t) in (Tensor, torch.nn.Parameter) for t in inputs):
         return None
-    if any(isinstance(value_of(node), torch.SymInt | torch.SymFloat | torch.SymBool) for node in nodes):
+    if any(isinstance(value_of(node), compiler.SYMBOLIC) for node in nodes):
         return None  # such as a dropout rate that differs between blocks
     position = {node: index for index, node in enumerate(nodes)}
 

@@ -57,6 +57,8 @@ class Capture:
     module: int
     #: The `BlockPass`es that surround the runs of its graph.
     users: Sequence[Any]
+    #: Those that surround the runs of an `InnerGraph` instead.
+    inner_users: Sequence[Any] = ()
     has_run_graph: bool = False
 
 
@@ -75,7 +77,11 @@ class CapturedMethod:
     def __init__(
         self, function: Callable[..., Any], label: str, key: Hashable, passes: Sequence[Any], options: Any
     ) -> None:
-        self.label, self.key, self._passes = label, key, passes
+        self.label, self.key = label, key
+        outer = [work for work in passes if work.has_inner_graph]
+        self._passes = outer or passes
+        #: Where a pass runs a graph of its own making, the others get that one.
+        self.inner_passes = [work for work in passes if work not in self._passes]
         #: Without this, Dynamo may cut the method into several graphs, with Python between them.
         self._is_whole: bool = options["fullgraph"]
         self.marks_fusions = self._is_whole and not any(work.generates_kernels for work in passes)
@@ -92,8 +98,10 @@ class CapturedMethod:
         self._limit = compiler.recompile_limit()
         self._compiled = torch.compile(_entry(function, label, self._is_whole), backend=self, **options)
 
-    def run(self, module: nn.Module, args: Any, kwargs: Any, slot: int | None, users: Sequence[Any]) -> Any:
-        capture = Capture(self, id(module), users)
+    def run(self, module: Any, args: Any, kwargs: Any, slot: int | None, users: Sequence[Any]) -> Any:
+        inner_users = [work for work in users if not work.has_inner_graph]
+        is_outer = len(inner_users) < len(users)
+        capture = Capture(self, id(module), () if is_outer else users, inner_users)
         on_errors = contextlib.nullcontext() if self._is_whole else compiler.eager_on_errors
         try:
             with updated(capture=capture), compiler.while_tracing, on_errors:
@@ -114,9 +122,9 @@ class CapturedMethod:
         if graph.has_checkpoint(traced):
             # A captured checkpoint updates buffers once where stock does twice, and without a compiler
             # behind it, it draws other dropout masks in backward.
-            self._give_up(Cause.UNFIT, "it has an activation checkpoint inside")
+            self.give_up(Cause.UNFIT, "it has an activation checkpoint inside")
         if graph.has_python_in_backward(traced):
-            self._give_up(Cause.GRAPH_BREAK, "its backward pass may read Python values")
+            self.give_up(Cause.GRAPH_BREAK, "its backward pass may read Python values")
         self._count_recompile()
         for work in self._passes:
             work.transform(traced)
@@ -125,15 +133,16 @@ class CapturedMethod:
         found = self._graphs.get(fingerprint) or self._finished(traced, inputs)
         if fingerprint is not None:
             self._graphs[fingerprint] = found
-        return functools.partial(_run_graph, found)
+        return functools.partial(_run_captured, found)
 
-    def _give_up(self, cause: Cause, reason: str) -> NoReturn:
+    def give_up(self, cause: Cause, reason: str) -> NoReturn:
         self.obstacle = Obstacle(cause, reason)
         raise compiler.skip_frame_error()("hyperacc leaves this function eager")
 
     def _finished(self, traced: GraphModule, inputs: list[Any]) -> Graph:
-        fusion.insert_fused_operators(traced)
-        compiler.generate_code(traced)
+        if not self._passes[0].has_inner_graph:
+            fusion.insert_fused_operators(traced)
+            compiler.generate_code(traced)
         compiled = (work.compile(traced, inputs) for work in self._passes if not self.obstacle)
         run = next(filter(None, compiled), None)
         return Graph(traced, run or traced.forward, is_compiled=run is not None)
@@ -147,11 +156,16 @@ class CapturedMethod:
                 self.obstacle = Obstacle(Cause.UNFIT, f"{code.co_name} keeps recompiling: {cause}")
 
 
-def _run_graph(found: Graph, /, *inputs: Any) -> Any:
-    run, capture = found.run, context.capture
-    for work in capture.users:
+def run_graph(found: Graph, users: Sequence[Any], inputs: Sequence[Any]) -> Any:
+    run = found.run
+    for work in users:
         run = functools.partial(work.around_graph, run, found)
+    return run(*inputs)
+
+
+def _run_captured(found: Graph, /, *inputs: Any) -> Any:
+    capture = context.capture
     try:
-        return run(*inputs)
+        return run_graph(found, capture.users, inputs)
     finally:
         capture.has_run_graph = True

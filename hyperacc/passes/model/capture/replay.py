@@ -17,7 +17,9 @@ class Surroundings:
     """The generators of a graph's devices, and torch's settings as they are when this is made."""
 
     def __init__(self, inputs: Sequence[object]) -> None:
+        """`inputs` may have devices besides tensors."""
         devices = {torch.device("cpu"), *(x.device for x in inputs if isinstance(x, Tensor))}
+        devices.update(x for x in inputs if isinstance(x, torch.device))
         self._devices, self._state = [*map(adapter, devices)], ComputeState.now(devices)
 
     def random_states(self) -> list[Tensor]:

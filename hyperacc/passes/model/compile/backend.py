@@ -51,7 +51,7 @@ class Backend:
             self._count(graph)
             return graph.forward
         outputs = Outputs(graph)
-        if outputs.are_chained:
+        if outputs.chained:
             method.fall_back(Runs.EAGER_PARENT, "one of its results is computed from another")
         if method.runs is not Runs.COMPILED:
             return None

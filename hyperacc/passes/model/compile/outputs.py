@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from hyperacc.passes.model.capture.graph import name_of, value_of
+from hyperacc.passes.model.capture.graph import name_of, returned, value_of
 
 
 def _is_differentiable(node: object) -> bool:
     return isinstance(node, Node) and isinstance(value := value_of(node), Tensor) and value.requires_grad
 
 
-def _ancestors(node: Node) -> set[Node]:
+def ancestors(node: Node) -> set[Node]:
     """Those that a gradient can reach from it."""
     found: set[Node] = set()
     waiting = [node]
@@ -51,18 +51,19 @@ class Outputs:
     """How the outputs that have a gradient depend on each other, by their positions."""
 
     def __init__(self, graph: GraphModule) -> None:
-        (returned,) = (node.args[0] for node in graph.graph.nodes if node.op == "output")
-        nodes = {i: node for i, node in enumerate(returned) if _is_differentiable(node)}  # type: ignore[arg-type]
+        nodes = {i: node for i, node in enumerate(returned(graph.graph)) if _is_differentiable(node)}
         viewed = {i: _viewed(node) for i, node in nodes.items()}
-        behind = {i: _ancestors(node) for i, node in viewed.items()}
+        behind = {i: ancestors(node) for i, node in viewed.items()}
         #: For each, those whose backward passes through all of its own.
         self.covered_by = {
             i: {j for j in nodes if viewed[i] in behind[j] or viewed[i] is viewed[j]} for i in nodes
         }
-        #: One is computed from another. A hook on that one, or `autograd.grad`, would miss this path.
-        self.are_chained = any(
-            node in behind[j] for node in nodes.values() if not _fills_empty_cache(node) for j in nodes
-        )
+        #: Those from which another is computed. A hook on one, or `autograd.grad`, would miss that path.
+        self.chained = {
+            i
+            for i, node in nodes.items()
+            if not _fills_empty_cache(node) and any(node in behind[j] for j in nodes)
+        }
 
 
 def statistics_inputs(graph: GraphModule) -> set[int]:

@@ -17,9 +17,11 @@ from hyperacc.hardware.backends import is_plain
 from hyperacc.outcomes import Outcome
 from hyperacc.passes.base import Declined, Pass
 from hyperacc.passes.model.capture import hints
-from hyperacc.passes.model.ignored_labels import addresses, lazy
+from hyperacc.passes.model.deferred import addresses, rows
+from hyperacc.passes.model.deferred.tensor import as_plain
+from hyperacc.passes.model.ignored_labels import lazy
 from hyperacc.passes.model.ignored_labels.labelled import LabelledRows
-from hyperacc.passes.model.ignored_labels.lazy import Family
+from hyperacc.passes.model.ignored_labels.lazy import Logits
 from hyperacc.passes.model.ignored_labels.losses import Scorer
 from hyperacc.runtime import interception
 from hyperacc.runtime.backoff import BackOff
@@ -52,7 +54,7 @@ class _HeadHistory:
     """Where a job reads its logits at every step, deferring them only computes some rows twice."""
 
     def __init__(self) -> None:
-        self.latest: Family | None = None
+        self.latest: Logits | None = None
         self._back_off, self._was_compiled = BackOff(), False
 
     def defers(self) -> bool:
@@ -86,7 +88,7 @@ class IgnoredLabels(Pass):
         #: Then a frozen layer's logits may be added to trained ones.
         self._has_adapter = len(heads) > 1
         #: Those whose values may not exist yet, oldest first.
-        self._families: list[Family] = []
+        self._families: list[Logits] = []
         addresses.patches.acquire(self.edits)
         self.edits.on_undo(self._compute_survivors)
         ids = set(map(id, heads))
@@ -108,7 +110,8 @@ class IgnoredLabels(Pass):
         if len(args) != 1 or kwargs or not self._may_defer(args[0]) or has_backward_hooks(head):
             return proceed(head, *args, **kwargs)
         x, weight, bias = args[0], head.weight, head.bias
-        if not (is_plain((x, weight, bias)) or _are_meta(x, weight)):
+        x = x if rows.stored(x) else as_plain(x)
+        if not (is_plain((weight, bias) if rows.stored(x) else (x, weight, bias)) or _are_meta(x, weight)):
             self.outcome.note("the output layer's tensors are not plain ones")
             return proceed(head, x)
         self._bound_memory()
@@ -118,7 +121,7 @@ class IgnoredLabels(Pass):
         own_gemm = self.options.enabled("matmul")
         guard = None if x.is_meta else self._guard
         scorer = Scorer(self.outcome, guard, self._labelled.finder(x), own_gemm, head.training)
-        history.latest = family = Family(scorer, self._was_read)
+        history.latest = family = Logits(scorer, self._was_read)
         self._families.append(family)
         return lazy.linear(family, x, weight, bias)
 
@@ -133,9 +136,9 @@ class IgnoredLabels(Pass):
 
     def _saves_memory(self, x: Tensor, weight: Tensor) -> bool:
         """Lazy logits hold copies of the layer's input, weight and bias. Those must not outweigh them."""
-        (classes, width), rows = weight.shape, x.shape[:-1].numel()
-        held = (rows + classes) * width + classes
-        if held <= rows * classes or (not self.auto and held * x.itemsize <= _ALLOWANCE):
+        (classes, width), count = weight.shape, x.shape[:-1].numel()
+        held = (count + classes) * width + classes
+        if held <= count * classes or (not self.auto and held * x.itemsize <= _ALLOWANCE):
             return True
         if not self.outcome.calls:
             self.outcome.default_reason = "the logits are smaller than the output layer's weight and input"
@@ -156,7 +159,7 @@ class IgnoredLabels(Pass):
         while self._families:
             self._families.pop().compute()
 
-    def _was_read(self, family: Family) -> None:
+    def _was_read(self, family: Logits) -> None:
         self.outcome.count_rows(0, -family.skipped)
 
     def after_step(self) -> None:

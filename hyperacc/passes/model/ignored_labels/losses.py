@@ -19,8 +19,12 @@ from hyperacc.ops.transformer.cross_entropy import REDUCTIONS, cross_entropy, in
 from hyperacc.ops.transformer.cross_entropy.targets import PlainLoss, unless_out_of_range
 from hyperacc.ops.transformer.linear_cross_entropy.chunks import Scoring, as_terms, in_chunks
 from hyperacc.outcomes import Outcome
-from hyperacc.passes.model.ignored_labels.lazy import Family, LazyLogits, as_plain
+from hyperacc.passes.model.deferred import functions
+from hyperacc.passes.model.deferred.tensor import Deferred, as_plain
+from hyperacc.passes.model.ignored_labels import selection
+from hyperacc.passes.model.ignored_labels.lazy import Logits
 from hyperacc.passes.model.ignored_labels.recipes import UNCHANGED, Formula, Recipe
+from hyperacc.passes.model.ignored_labels.selection import Chosen
 
 #: Gives the numbers of the labelled rows, and perhaps of some others, or None for all the rows.
 Labelled = Callable[[Tensor], Tensor | None]
@@ -57,7 +61,7 @@ class Scorer:
     def __call__(self, name: str, /, *args: Any, **kwargs: Any) -> Tensor | None:
         if name not in ("cross_entropy", "nll_loss", "gather", "take_along_dim", "logsumexp"):
             return None
-        lazy, recipe = args[0], args[0].recipe
+        lazy, recipe = args[0], args[0].promise and args[0].promise.recipe
         if recipe is not None and _can_bypass(lazy, recipe):
             try:
                 result = getattr(self, f"_{name}")(recipe, *args, **kwargs)
@@ -69,16 +73,16 @@ class Scorer:
             return nn.functional.cross_entropy(as_plain(lazy), *args[1:], **kwargs)
         return None
 
-    def _cross_entropy(self, recipe: Recipe, lazy: LazyLogits, target: object, **rest: Any) -> Tensor | None:
+    def _cross_entropy(self, recipe: Recipe, lazy: Deferred, target: object, **rest: Any) -> Tensor | None:
         return self._loss(recipe, lazy, target, of_log_probabilities=False, **rest)
 
-    def _nll_loss(self, recipe: Recipe, lazy: LazyLogits, target: object, **rest: Any) -> Tensor | None:
+    def _nll_loss(self, recipe: Recipe, lazy: Deferred, target: object, **rest: Any) -> Tensor | None:
         return self._loss(recipe, lazy, target, of_log_probabilities=True, **rest)
 
     def _loss(
         self,
         recipe: Recipe,
-        lazy: LazyLogits,
+        lazy: Deferred,
         target: object,
         of_log_probabilities: bool,
         ignore_index: int = _IGNORED,
@@ -94,7 +98,10 @@ class Scorer:
             return None
         assert isinstance(target, Tensor)
         labels = target.flatten()
-        chosen = self.labelled(labels != ignore_index)
+        if packing := selection.packing_of(recipe):
+            chosen = selection.labelled(recipe, packing, labels != ignore_index)
+        else:
+            chosen = selection.at(recipe, self.labelled(labels != ignore_index))
         scoring = self._row_losses(formula, ignore_index, float(label_smoothing))
         if reduction != "none":
             is_eager = self.is_training and torch.is_grad_enabled() and _has_room_for_gradients(lazy, recipe)
@@ -105,22 +112,23 @@ class Scorer:
             and labels.is_cpu
             and all(s.term.x.dtype == torch.float32 for s in recipe.sources)
         ):
-            scoring = replace(scoring, likely_grad=1 / max(1, len(labels if chosen is None else chosen)))
+            scoring = replace(scoring, likely_grad=1 / max(1, len(labels if chosen is None else chosen.rows)))
         plain = functools.partial(_RowLosses(ignore_index, "none", True).original, label_smoothing)
         if of_log_probabilities:
             plain = functools.partial(nn.functional.nll_loss, ignore_index=ignore_index, reduction="none")
+        dtype = torch.float32 if autocast_dtype(lazy) and lazy.dtype != torch.float64 else lazy.dtype
+        if reduction == "none" and chosen is None:
+            return self._score_each(lazy, recipe, scoring, plain, labels, dtype).view(target.shape)
         result = self._score(lazy, recipe, scoring, plain, labels, chosen)
         if reduction != "none":
-            result = normalize(result, labels, ignore_index, reduction, None)
-        elif chosen is not None:
-            result = result.new_zeros(len(labels)).index_copy(0, chosen, result)
-        is_widened = autocast_dtype(lazy) and lazy.dtype != torch.float64
-        return result.view(target.shape if reduction == "none" else ()).to(
-            torch.float32 if is_widened else lazy.dtype
+            return normalize(result, labels, ignore_index, reduction, None).view(()).to(dtype)
+        assert chosen
+        return (
+            result.new_zeros(len(labels)).index_copy(0, chosen.positions, result).view(target.shape).to(dtype)
         )
 
     def _gather(
-        self, recipe: Recipe, lazy: LazyLogits, dim: object = None, index: object = None, **rest: object
+        self, recipe: Recipe, lazy: Deferred, dim: object = None, index: object = None, **rest: object
     ) -> Tensor | None:
         if rest or not _is_class_axis(dim, lazy, recipe) or not _is_index(index, lazy, recipe.rows.shape):
             return None
@@ -130,21 +138,21 @@ class Scorer:
             return None
         if before := _before_log_softmax(formula):
             scoring = self._row_losses(before, _IGNORED, 0.0)
-            losses = self._score(lazy, recipe, scoring, lambda z, at: -_at_columns(z, at), columns)
-            return (-losses).view(index.shape).to(lazy.dtype)
+            plain = lambda z, at: -_at_columns(z, at)  # noqa: E731
+            return self._score_each(lazy, recipe, scoring, plain, columns, lazy.dtype, -1).view(index.shape)
         if formula.is_elementwise:
             scoring = Scoring(lambda logits, _: formula.apply(logits)[:, 0], picks=True)
         else:
             scoring = self._scoring(lambda logits, at: _at_columns(formula.apply(logits), at))
-        return self._score(lazy, recipe, scoring, _at_columns, columns).view(index.shape).to(lazy.dtype)
+        return self._score_each(lazy, recipe, scoring, _at_columns, columns, lazy.dtype).view(index.shape)
 
     def _take_along_dim(
-        self, recipe: Recipe, lazy: LazyLogits, indices: object = None, dim: object = None, **rest: object
+        self, recipe: Recipe, lazy: Deferred, indices: object = None, dim: object = None, **rest: object
     ) -> Tensor | None:
         return self._gather(recipe, lazy, dim, indices, **rest)
 
     def _logsumexp(
-        self, recipe: Recipe, lazy: LazyLogits, dim: object = None, keepdim: bool = False, **rest: object
+        self, recipe: Recipe, lazy: Deferred, dim: object = None, keepdim: bool = False, **rest: object
     ) -> Tensor | None:
         # What autocast does to it depends on the device.
         if rest or not _is_class_axis(dim, lazy, recipe) or (autocast_dtype(lazy) and lazy.itemsize < 4):
@@ -153,10 +161,11 @@ class Scorer:
         scoring = replace(
             self._scoring(lambda logits, _: formula.apply(logits).logsumexp(1)), is_wasteful=True
         )
-        result = self._score(lazy, recipe, scoring, lambda z, _: z.logsumexp(1), recipe.rows.flatten()).view(
-            recipe.rows.shape
+        rows = recipe.rows if keepdim else recipe.rows.squeeze(recipe.axis)
+        result = self._score_each(
+            lazy, recipe, scoring, lambda z, _: z.logsumexp(1), rows.flatten(), lazy.dtype
         )
-        return (result if keepdim else result.squeeze(recipe.axis)).to(lazy.dtype)
+        return result.view(rows.shape)
 
     def _row_losses(self, formula: Formula, ignore_index: int, smoothing: float) -> Scoring:
         formula, guard = formula.before_cast or formula, self.guard  # the kernel widens as it reads
@@ -182,34 +191,58 @@ class Scorer:
     def _scoring(self, score: Callable[[Sequence[Tensor], Tensor], Tensor]) -> Scoring:
         return Scoring(score, may_keep=True, own_gemm=self.own_gemm, is_wasteful=self.guard is None)
 
-    def _score(
+    def _score_each(
         self,
-        lazy: LazyLogits,
+        lazy: Deferred,
         recipe: Recipe,
         scoring: Scoring,
         plain: _Plain,
         target: Tensor,
-        chosen: Tensor | None = None,
+        dtype: torch.dtype,
+        sign: int = 1,
+    ) -> Tensor:
+        """A number for each row, times the sign. It is deferred where `padding` has left the row out."""
+        packing = selection.packing_of(recipe)
+        chosen, layout = selection.existing(recipe, packing) if packing else (None, None)
+        if layout and not layout.size:
+            chosen = layout = None
+        result = self._score(lazy, recipe, scoring, plain, target, chosen)
+        result = (result if sign > 0 else -result).to(dtype)
+        if layout is None or layout.size == layout.count:
+            return result
+        axis = recipe.axis
+
+        def of_all_rows(logits: Tensor, target: Tensor) -> list[Tensor]:
+            return [(sign * plain(logits.movedim(axis, -1).reshape(len(target), -1), target)).to(dtype)]
+
+        return functions.deferred_call(recipe.sources[0].term.x, of_all_rows, [lazy, target], result, layout)
+
+    def _score(
+        self,
+        lazy: Deferred,
+        recipe: Recipe,
+        scoring: Scoring,
+        plain: _Plain,
+        target: Tensor,
+        chosen: Chosen | None,
     ) -> Tensor:
         """`target` has an entry for each of the tensor's rows, of which those in `chosen` are scored."""
-        rows, terms = recipe.rows.flatten(), [source.term for source in recipe.sources]
-        offered = len(terms[0].x)
-        if chosen is not None:
-            rows, target = rows[chosen], target[chosen]
-        if chosen is not None or not recipe.is_whole:
-            terms = [term._replace(x=term.x.index_select(0, rows)) for term in terms]
-        target = target.clone()  # the caller may write to its own
+        terms = [source.term for source in recipe.sources]
+        offered, positions = len(terms[0].x), chosen and chosen.positions
+        rows = chosen.rows if chosen else None if recipe.is_whole else recipe.rows.flatten()
+        terms = [term._replace(x=selection.inputs_at(term.x, rows)) for term in terms]
+        target = target[positions] if chosen else target.clone()  # the caller may write to its own
         with torch.set_grad_enabled(torch.is_grad_enabled() and lazy.requires_grad):
             result = in_chunks(scoring, terms, target)
             if result.requires_grad:
                 detour = _Detour(lazy.family, recipe.formula, plain, lazy.shape, recipe.axis)
                 result = _Switch.apply(
-                    detour, result, lazy, target, chosen, *(t for term in terms for t in term)
+                    detour, result, lazy, target, positions, *(t for term in terms for t in term)
                 )
-        self._count(lazy.family, offered, 0 if scoring.picks else len(rows))
+        self._count(lazy.family, offered, 0 if scoring.picks else len(target))
         return result
 
-    def _count(self, family: Family, offered: int, computed: int) -> None:
+    def _count(self, family: Logits, offered: int, computed: int) -> None:
         if not family.was_scored:
             family.was_scored, family.skipped = True, offered
             self.outcome.calls += 1
@@ -220,7 +253,7 @@ class Scorer:
         self.outcome.count_rows(0, -computed)
 
 
-def _has_room_for_gradients(lazy: LazyLogits, recipe: Recipe) -> bool:
+def _has_room_for_gradients(lazy: Deferred, recipe: Recipe) -> bool:
     """Early gradients and the weights' copies must fit into the log-probabilities that stock keeps."""
     return sum(2 * s.term.weight.nbytes for s in recipe.sources if s.term.weight.requires_grad) <= lazy.nbytes
 
@@ -233,7 +266,7 @@ def _at_columns(values: Tensor, columns: Tensor) -> Tensor:
     return values.gather(1, columns[:, None])[:, 0]
 
 
-def _can_bypass(lazy: LazyLogits, recipe: Recipe) -> bool:
+def _can_bypass(lazy: Deferred, recipe: Recipe) -> bool:
     needs_grad = torch.is_grad_enabled() and lazy.requires_grad
     if not lazy.numel() or (needs_grad and (not recipe.is_recorded or lazy.family.is_watched)):
         return False
@@ -241,7 +274,7 @@ def _can_bypass(lazy: LazyLogits, recipe: Recipe) -> bool:
     return not (is_checkpointed() or (needs_original_ops() and not lazy.is_meta))
 
 
-def _is_index(index: object, lazy: LazyLogits, shape: torch.Size) -> bool:
+def _is_index(index: object, lazy: Deferred, shape: torch.Size) -> bool:
     return type(index) is Tensor and (index.dtype, index.device, index.shape) == (
         torch.int64,
         lazy.device,
@@ -249,7 +282,7 @@ def _is_index(index: object, lazy: LazyLogits, shape: torch.Size) -> bool:
     )
 
 
-def _is_class_axis(dim: object, lazy: LazyLogits, recipe: Recipe) -> bool:
+def _is_class_axis(dim: object, lazy: Deferred, recipe: Recipe) -> bool:
     return isinstance(dim, int) and dim in (recipe.axis, recipe.axis - lazy.dim())
 
 
@@ -257,7 +290,7 @@ def _is_class_axis(dim: object, lazy: LazyLogits, recipe: Recipe) -> bool:
 class _Detour:
     """What it takes to find the gradient of the lazy tensor itself. It holds no tensor."""
 
-    family: Family
+    family: Logits
     formula: Formula
     score: _Plain
     shape: torch.Size

@@ -107,6 +107,13 @@ def of_product(source: Source) -> Promise:
     return Promise(recipe, geometry, lambda: nn.functional.linear(*source.term))
 
 
+def values_of(recipe: Recipe) -> Tensor:
+    """From the sources, so that no write to the tensor itself shows in them."""
+    with subclass.as_base_class():
+        logits = recipe.formula.apply([nn.functional.linear(*source.term) for source in recipe.sources])
+    return logits[recipe.rows.squeeze(recipe.axis)].movedim(-1, recipe.axis)
+
+
 def derive(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Promise | list[Promise] | None:
     """The result of an operator whose lazy arguments are given as promises. None if it needs their values."""
     promises = [value for value in args if isinstance(value, Promise)]

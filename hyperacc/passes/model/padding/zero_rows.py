@@ -115,4 +115,5 @@ class ZeroRows:
         if self._pass != modes.graph_task_id():
             self._pass = modes.graph_task_id()
             self._outcome.calls += 1
-            self._outcome.default_reason = "backward only: rows whose gradient is zero"
+            if not self._outcome.details["rows"]:
+                self._outcome.default_reason = "backward only: rows whose gradient is zero"

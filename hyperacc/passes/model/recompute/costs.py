@@ -15,6 +15,7 @@ from hyperacc.compat.torch.optim import graph_nodes_made
 from hyperacc.compat.torch.saved import saved_tensors
 from hyperacc.hardware.backends import autocast_dtype
 from hyperacc.passes.model.capture import Call
+from hyperacc.passes.model.deferred import rows
 from hyperacc.passes.model.recompute.replay import is_cheap_to_copy, is_dense
 from hyperacc.runtime import nested
 
@@ -69,6 +70,9 @@ def measured(proceed: Callable[[Call], Any], call: Call, inputs: list[Tensor]) -
     casts = [s for s in own & saved.keys() if saved[s].shape in shapes and saved[s].itemsize == 2]
     kept, held, fixed = (sum(storage.nbytes() for storage in some) for some in (own, cached, casts))
     copies = sum(t.nbytes for t in _state_of(block) if is_cheap_to_copy(t))
+    # The cost must hold for a batch without padding too.
+    packed = [found.layout for y in nested.tensors(result) if (found := rows.stored(y))]
+    kept = fixed + (kept - fixed) * max((layout.count / layout.capacity for layout in packed), default=1)
     return result, Cost(sum(map(Tensor.numel, inputs)), kept, x.numel() * x.itemsize + held + copies, fixed)
 
 

@@ -19,6 +19,7 @@ from hyperacc.errors import summary
 from hyperacc.passes.model.capture import Graph, Run
 from hyperacc.passes.model.capture.graph import Effects, all_nodes, name_of, value_of
 from hyperacc.passes.model.capture.replay import Surroundings
+from hyperacc.passes.model.deferred.snapshots import copy_of
 from hyperacc.runtime.weak import WeakIdDict
 
 _SMALL_BYTES = 1 << 16
@@ -85,7 +86,7 @@ class _Kept:
         if not isinstance(x, Tensor):
             return
         if is_cheap_to_copy(x) or (is_dense(x) and is_written):
-            self._value = _copy(x.detach())
+            self._value = copy_of(x.detach())
         elif is_dense(x) and is_argument:
             self._value = _shared_copy(x)
         else:
@@ -111,7 +112,7 @@ class _Kept:
         if not (isinstance(x, Tensor) and is_dense(x)):
             return x
         x = x.detach().requires_grad_(self._requires_grad)
-        return _copy(x) if self._is_written else x
+        return copy_of(x) if self._is_written else x
 
 
 def is_dense(x: Tensor) -> bool:
@@ -123,17 +124,9 @@ def is_cheap_to_copy(x: Tensor) -> bool:
     return is_dense(x) and x.nbytes <= _SMALL_BYTES and not (x.requires_grad and x.dim() > 1)
 
 
-def _copy(x: Tensor) -> Tensor:
-    """Unlike `clone`, it keeps any strides, which a compiled graph relies on."""
-    if x.is_contiguous() or not x.numel():
-        return x.clone()
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.as_strided((extent,), (1,)).clone().as_strided(x.shape, x.stride())
-
-
 def _shared_copy(x: Tensor) -> Tensor:
     version, reference = _copies.get(x, (None, lambda: None))
     if (copy := reference()) is None or version != version_counter(x):
-        copy = _copy(x.detach())
+        copy = copy_of(x.detach())
         _copies[x] = version_counter(x), weakref.ref(copy)
     return copy

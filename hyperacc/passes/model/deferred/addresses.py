@@ -10,12 +10,13 @@ from typing import Any
 from torch.utils import dlpack
 
 from hyperacc.compat.torch import dispatcher, subclass
-from hyperacc.passes.model.ignored_labels.lazy import compute_all
+from hyperacc.passes.model.deferred.tensor import deferred_in
 from hyperacc.runtime.edits import Edits, Shared
 
 
 def _on_computed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    compute_all([args, kwargs])
+    for member in deferred_in([args, kwargs]):
+        member.family.compute()
     return function(*args, **kwargs)
 
 
@@ -31,5 +32,5 @@ def _install(edits: Edits) -> None:
                 edits.wrap(module, name, _on_computed)
 
 
-#: While it is held, each of them computes lazy logits first.
+#: While it is held, each of them computes deferred tensors first.
 patches = Shared(_install)

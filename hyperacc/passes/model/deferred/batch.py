@@ -1,0 +1,102 @@
+"""What the deferred tensors of one forward pass share."""
+
+from __future__ import annotations
+
+import functools
+import os
+import traceback
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import hyperacc
+from hyperacc.compat.torch.tensors import version_counter
+from hyperacc.forward_context import context
+from hyperacc.outcomes import Outcome
+from hyperacc.passes.model.deferred.snapshots import Keeper, Snapshot, copy_of
+from hyperacc.passes.model.deferred.tensor import Deferred, Family
+from hyperacc.runtime.weak import WeakIdDict, WeakIdSet
+
+_PLUMBING = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, hyperacc))
+
+
+class Unchanged:
+    """Tells whether a tensor still has the values that it had. It holds a copy of them."""
+
+    def __init__(self, x: Tensor) -> None:
+        with torch.no_grad():
+            self.copy, self._version = copy_of(x), version_counter(x)
+
+    def holds_for(self, x: Tensor) -> bool:
+        # Only values show every write. A device would have to be waited for, so there the version must do.
+        if x.is_cpu or x.is_inference():
+            return x.dtype == self.copy.dtype and torch.equal(x, self.copy)
+        return version_counter(x) == self._version
+
+
+class Batch:
+    def __init__(self, outcome: Outcome, keeper: Keeper, on_fill: Callable[[], None]) -> None:
+        self.outcome, self.keeper, self._on_fill = outcome, keeper, on_fill
+        self.was_filled = False
+        self.families: WeakIdSet[Family] = WeakIdSet()
+        #: The tensors that all its blocks get, such as the mask, are copied once.
+        self._arguments: WeakIdDict[Tensor, Unchanged] = WeakIdDict()
+
+    def copy_of(self, x: Tensor) -> Tensor:
+        """The same object for as long as the tensor keeps its values. Nobody may write to it."""
+        known = self._arguments.get(x)
+        if known is None or not known.holds_for(x):
+            known = self._arguments[x] = Unchanged(x)
+        return known.copy
+
+    def snapshots(
+        self, values: Sequence[Any], weights: Collection[int], may_share: bool
+    ) -> list[Snapshot | None]:
+        """For each tensor among the values, a function that will give it as it is now.
+
+        `weights` has the positions of those that belong to the model, and not to this batch.
+        """
+        found: list[Snapshot | None] = [None] * len(values)
+        kept = []
+        for i, x in enumerate(values):
+            if isinstance(x, Deferred) and (promised := x.family.snapshot(x)):
+                found[i] = promised
+            elif not isinstance(x, Tensor):
+                continue
+            elif context.is_recomputing:  # what it makes lives only while its backward pass runs
+                found[i] = x.detach
+            elif i in weights and not isinstance(x, Deferred):
+                kept.append(i)
+            else:
+                found[i] = self.copy_of(x.plain if isinstance(x, Deferred) else x).detach
+        for i, snapshot in zip(kept, self.keeper.weights([values[i] for i in kept], may_share), strict=True):
+            found[i] = snapshot
+        return found
+
+    def replayed(self, skipped: int, cause: str | None = None) -> None:
+        """A call has been repeated on all its rows."""
+        self.outcome.count_rows(0, -skipped)
+        if not self.was_filled:
+            self.was_filled = True
+            self.outcome.count("fills")
+            self.outcome.note(cause or f"masked positions were computed, because {_reader()} read them")
+            self._on_fill()
+
+    def is_deferred(self) -> bool:
+        return not all(family.was_read for family in self.families)
+
+    def compute_survivors(self, cause: str) -> None:
+        for family in list(self.families):
+            if not family.was_read:
+                self.replayed(0, cause)
+                family.compute()
+
+    def stop_reporting(self) -> None:
+        self.outcome, self._on_fill = Outcome(self.outcome.name), functools.partial(int)
+
+
+def _reader() -> str:
+    frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(_PLUMBING)]
+    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "a gradient"

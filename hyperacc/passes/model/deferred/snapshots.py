@@ -1,0 +1,98 @@
+"""Keeps the values that a deferred computation will read, whatever the job does to its tensors meanwhile.
+
+On CPU a weight is shared until one side writes to it. That write moves the writer to new memory, so it is
+done only for a weight whose address nobody else is known to hold. Everything else is copied at once.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from hyperacc.compat.torch import tensors
+from hyperacc.runtime.weak import WeakIdDict, WeakIdSet
+
+Snapshot = Callable[[], Tensor]
+
+#: Up to this size a copy costs less than sharing.
+_SMALL_BYTES = 1 << 16
+
+
+def copy_of(x: Tensor) -> Tensor:
+    """Unlike `clone`, it keeps any strides, which a graph may rely on."""
+    if x.is_contiguous() or not x.numel():
+        return x.clone()
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.as_strided((extent,), (1,)).clone().as_strided(x.shape, x.stride())
+
+
+def _itself(x: Tensor) -> Tensor:
+    return x
+
+
+def _part(joined: Tensor, start: int, shape: torch.Size) -> Tensor:
+    return (
+        joined[start : start + shape.numel()].view(shape).clone()
+    )  # the clone is aligned, as the weight was
+
+
+class Keeper:
+    """For one model."""
+
+    def __init__(self) -> None:
+        #: For each weight, the snapshot that was last shared with it.
+        self._shared: WeakIdDict[Tensor, weakref.ref[Tensor]] = WeakIdDict()
+        self._copies: WeakIdSet[Tensor] = WeakIdSet()
+
+    def copied_bytes(self) -> int:
+        """What the copies of weights take that are still alive."""
+        return sum(copy.nbytes for copy in self._copies)
+
+    def _present_share(self, weight: Tensor) -> Tensor | None:
+        reference = self._shared.get(weight)
+        share = reference() if reference else None
+        return share if share is not None and tensors.is_same_view(share, weight) else None
+
+    def can_share(self, weight: Tensor) -> bool:
+        if weight.nbytes <= _SMALL_BYTES or not tensors.can_put_off_copy(weight):
+            return False
+        return self._present_share(weight) is not None or not tensors.has_other_holders(weight)
+
+    def weights(self, weights: Sequence[Tensor], may_share: bool = True) -> list[Snapshot]:
+        """Those that must be copied are joined, so that a device launches one kernel for each dtype."""
+        snapshots: dict[int, Snapshot] = {}
+        groups: dict[object, list[int]] = {}
+        with torch.no_grad():
+            for i, weight in enumerate(weights):
+                if may_share and self.can_share(weight):
+                    snapshots[i] = functools.partial(_itself, self._share(weight))
+                elif weight.is_contiguous():
+                    groups.setdefault((weight.dtype, weight.device), []).append(i)
+                else:
+                    self._copies.add(copy := copy_of(weight))
+                    snapshots[i] = functools.partial(_itself, copy)
+            for group in groups.values():
+                joined, start = tensors.joined_copy([weights[i] for i in group]), 0
+                self._copies.add(joined)
+                for i in group:
+                    snapshots[i] = functools.partial(_part, joined, start, weights[i].shape)
+                    start += weights[i].numel()
+        return [snapshots[i] for i in range(len(weights))]
+
+    def _share(self, weight: Tensor) -> Tensor:
+        if (share := self._present_share(weight)) is None:
+            share = tensors.put_off_copy(weight.detach())
+            assert share is not None
+            self._shared[weight] = weakref.ref(share)
+        return share
+
+    def before_update(self) -> None:
+        """Moves the snapshots of trained weights to memory of their own, so that the weights stay put."""
+        for weight in list(self._shared):
+            if weight.requires_grad and (share := self._present_share(weight)) is not None:
+                share.data_ptr()
+                self._copies.add(share)

@@ -1,0 +1,170 @@
+"""Decides for each forward pass of a model whether it is packed, and bounds what earlier ones still hold."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperacc.compat.torch import modes, steps
+from hyperacc.forward_context import context
+from hyperacc.guard import Policy
+from hyperacc.hardware.backends import autocast_dtype
+from hyperacc.outcomes import Outcome
+from hyperacc.passes.base import Pass
+from hyperacc.passes.model.deferred.batch import Batch
+from hyperacc.passes.model.deferred.rows import is_deferred
+from hyperacc.passes.model.deferred.snapshots import Keeper
+from hyperacc.passes.model.padding import guess
+from hyperacc.passes.model.padding.block import PackedBlock, Plan
+from hyperacc.passes.model.padding.payoff import Payoff
+from hyperacc.passes.model.padding.plan import Planner
+from hyperacc.runtime.backoff import BackOff
+from hyperacc.runtime.edits import Edits
+
+#: On auto, packing needs this share of padding, and on CPU this many multiplications to spare in a block.
+_LEAST_SHARE, _LEAST_MULTIPLIES = 1 / 8, 1 << 25
+#: The share of the free memory that copies of weights may take: at first, and once a step's peak is known.
+_FIRST_ROOM, _ROOM = 1 / 16, 1 / 2
+#: So many batches may stay deferred at once.
+_MOST_DEFERRED = 16
+_KEPT_TOO_LONG = "masked positions were computed, because the job keeps its outputs"
+
+
+class _Thread(threading.local):
+    #: The forward pass that this thread is in, and the place of its latest block.
+    planner: Planner | None = None
+    place = 0
+
+    def __init__(self) -> None:
+        #: Whether to pack, by the shapes and ids of the masks.
+        self.verdicts: dict[object, bool] = {}
+
+
+class Batches:
+    def __init__(self, work: Pass, blocks: list[nn.Module]) -> None:
+        self._work, self._keeper, self._thread = work, Keeper(), _Thread()
+        self._sizes = [sum(p.numel() for p in b.parameters() if not nn.parameter.is_lazy(p)) for b in blocks]
+        self._model = tuple(
+            sorted({(type(b).__name__, size) for b, size in zip(blocks, self._sizes, strict=True)})
+        )
+        policy = Policy.of(work.name, work.report, work.device, work.options, work.fault)
+        self._payoff = Payoff(policy) if work.auto and not work.device.is_host else None
+        #: With and without gradients, since validation often reads what training does not.
+        self._back_offs = {False: BackOff(), True: BackOff()}
+        #: The batches that were packed and may still be deferred, oldest first, each with its step.
+        self._earlier: collections.deque[tuple[weakref.ref[Batch], int]] = collections.deque()
+        #: Of the latest packed batch, until the next begins: its back-off, and whether it was in vain.
+        self._open: tuple[BackOff, list[bool]] | None = None
+        self._step, self._room = 0, None
+
+    def follow_steps(self, edits: Edits) -> None:
+        steps.subscribe(edits, self._step_ended, optimizer_begins=self._keeper.before_update)
+        edits.on_undo(self._compute_survivors)
+
+    def _step_ended(self, _: object) -> None:
+        self._step += 1
+        self._thread.planner = None
+        if self._step == 1:
+            self._room = None
+        if self._payoff:
+            self._payoff.after_step()
+
+    def _compute_survivors(self) -> None:
+        """Tensors that outlive the run must not depend on its patches."""
+        self._thread.planner = None
+        while self._earlier:
+            if batch := self._earlier.pop()[0]():
+                batch.stop_reporting()
+                batch.compute_survivors("")
+
+    def current(self) -> Batch:
+        if context.is_recomputing or self._thread.planner is None:
+            return Batch(Outcome(self._work.name), self._keeper, functools.partial(int))
+        return self._thread.planner.batch
+
+    def wants_packing(self, place: int, values: Sequence[Any]) -> bool:
+        """For the call of the block at this place, with these arguments."""
+        thread, masks = self._thread, guess.find_masks(values)
+        if place <= thread.place:
+            thread.planner = None
+        thread.place = place
+        if not masks or self._work.device.is_capturing():
+            return False
+        planner = thread.planner or self._begin()
+        if planner.batch.was_filled:
+            return False
+        if any(map(is_deferred, values)) and any(thread.verdicts.values()):
+            return True
+        key = tuple((id(mask), mask.shape) for mask in masks)
+        if key not in thread.verdicts:
+            thread.verdicts[key] = self._pays(place, masks, planner)
+        return thread.verdicts[key]
+
+    def _begin(self) -> Planner:
+        if self._open:
+            (back_off, failures), self._open = self._open, None
+            back_off.record(has_paid=not failures)
+        self._bound_memory()
+        self._failures: list[bool] = []
+        batch = Batch(self._work.outcome, self._keeper, functools.partial(self._failures.append, True))
+        self._thread.planner, self._thread.verdicts = Planner(batch), {}
+        return self._thread.planner
+
+    def _bound_memory(self) -> None:
+        """A deferred tensor holds its step's weights, so a job that collects outputs gets their values."""
+        alive = [
+            (batch, step) for reference, step in self._earlier if (batch := reference()) and batch.families
+        ]
+        for place, (batch, step) in enumerate(alive):
+            if step < self._step - 1 or place < len(alive) - _MOST_DEFERRED:
+                batch.compute_survivors(_KEPT_TOO_LONG)
+        self._earlier = collections.deque((weakref.ref(b), step) for b, step in alive if b.is_deferred())
+
+    def _pays(self, place: int, masks: list[Tensor], planner: Planner) -> bool:
+        work, is_training = self._work, torch.is_grad_enabled() or modes.in_custom_function()
+        back_off = self._back_offs[is_training]
+        if not (self._open or back_off.is_due()):
+            return False
+        tokens, share = max((guess.guess(mask, planner) for mask in masks), key=lambda found: found.share)
+        is_large = not work.device.is_host or tokens * share * self._sizes[place] >= _LEAST_MULTIPLIES
+        if not (share >= _LEAST_SHARE and is_large if work.auto else share > 0):
+            if not (work.device.is_host or self._open):  # the wait was in vain
+                self._open = back_off, [True]
+            return False
+        self._open = back_off, self._failures
+        return not self._payoff or self._payoff.packs((self._model, autocast_dtype(masks[0])), tokens, share)
+
+    def plan(self, block: PackedBlock, inputs: Sequence[Any], may_share: bool) -> Plan | None:
+        planner = self._thread.planner or self._begin()
+        plan, outcome = block.plan(inputs, planner), self._work.outcome
+        is_first = not (self._earlier and self._earlier[-1][0]() is planner.batch)
+        if (
+            isinstance(plan, Plan)
+            and is_first
+            and not self._has_room([inputs[i] for i in block.weights], may_share)
+        ):
+            plan = "copies of its weights would take too much memory"
+        if not isinstance(plan, Plan):
+            outcome.note(f"a batch kept its padding, because {plan}")
+            self._failures.append(True)
+            self._thread.verdicts = dict.fromkeys(self._thread.verdicts, False)
+            return None
+        if is_first:
+            self._earlier.append((weakref.ref(planner.batch), self._step))
+            outcome.calls += 1
+            outcome.default_reason = "blocks run on packed rows"
+        return plan
+
+    def _has_room(self, weights: Sequence[Tensor], may_share: bool) -> bool:
+        """Judged from the first block's weights."""
+        copied = sum(x.nbytes for x in weights if not (may_share and self._keeper.can_share(x)))
+        if self._room is None:
+            self._room = (_ROOM if self._step else _FIRST_ROOM) * self._work.device.spare_bytes()
+        return copied * len(self._sizes) + self._keeper.copied_bytes() <= self._room

@@ -1,0 +1,56 @@
+"""Guesses from a block's arguments how much of its batch is padding, before anything is captured.
+
+A wrong guess costs only time. What is left out follows from the proof and from the mask that it has found.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyperacc.passes.model.padding.masks import Mask, hiding_limit
+from hyperacc.passes.model.padding.plan import Planner
+from hyperacc.passes.model.padding.program import AS_GIVEN
+
+
+class Guess(NamedTuple):
+    tokens: int
+    share: float
+
+
+def find_masks(values: Iterable[Any]) -> list[Tensor]:
+    """The arguments that have the shape of a mask for one of the others."""
+    tensors = [x for x in values if isinstance(x, Tensor) and not x.is_nested and not x.is_meta]
+    states = [x.shape[:2] for x in tensors if x.dim() == 3 and x.is_floating_point() and x.shape[2] > 1]
+
+    def fits(x: Tensor) -> bool:
+        if type(x) is not Tensor or x.requires_grad or not 2 <= x.dim() <= 4 or x.layout is not torch.strided:
+            return False
+        if x.dim() == 3 and x.is_floating_point() and x.shape[1] not in (1, x.shape[2]):
+            return False
+        return x.shape[-1] > 1 and any(sorted(state) == sorted((x.shape[0], x.shape[-1])) for state in states)
+
+    return [*filter(fits, tensors)]
+
+
+def _as_given(mask: Tensor) -> list[Mask]:
+    return [Mask(mask, True if mask.dtype == torch.bool else None)]
+
+
+def guess(mask: Tensor, planner: Planner) -> Guess:
+    examples, keys = mask.shape[0], mask.shape[-1]
+    if mask.dim() == 4 and mask.shape[2] > 1 and (mask.dtype == torch.bool or mask.is_floating_point()):
+        return Guess(examples * keys, planner.sight(AS_GIVEN, _as_given, [mask], examples, keys).hidden_share)
+    # Such a mask may mark the padding or the tokens. An example without padding, or else the first position,
+    # tells which. Numbers other than these two are no mask.
+    mask = mask.cpu().reshape(examples, -1, keys)
+    is_zero = mask == 0
+    is_marked = (mask == 1) | (mask <= hiding_limit(mask.dtype)) if mask.is_floating_point() else mask == 1
+    if not bool((is_zero | is_marked).all()):
+        return Guess(examples * keys, 0)
+    always = is_zero.all(1), is_marked.all(1)
+    shares = [float(x.float().mean()) for x in always if not x.all(1).any()]
+    return Guess(examples * keys, min(shares, default=0))

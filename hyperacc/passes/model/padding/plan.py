@@ -1,0 +1,90 @@
+"""Which positions of one batch are kept. It is worked out on the host, once for all the blocks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperacc.hardware.devices import adapter
+from hyperacc.passes.model.deferred.batch import Batch
+from hyperacc.passes.model.deferred.layout import Layout, host_range
+from hyperacc.passes.model.padding import masks
+from hyperacc.passes.model.padding.masks import Mask, Sight
+
+#: On an accelerator, batches of one padded shape have at most this many row counts, all multiples of 8.
+_ROW_COUNTS = 16
+
+
+class Packing:
+    """Each example keeps one span of its positions. They are stored example by example."""
+
+    def __init__(self, starts: Tensor, ends: Tensor, length: int, device: torch.device) -> None:
+        self.starts, self.ends, self.length, self._device = starts, ends, length, adapter(device)
+        positions = host_range(length)
+        where = ((starts[:, None] <= positions) & (positions < ends[:, None])).flatten().nonzero().flatten()
+        count, capacity = len(starts) * length, len(where)
+        if not self._device.is_host:
+            step = max(8, (1 << (count - 1).bit_length()) // _ROW_COUNTS)
+            capacity = min(count, -(-capacity // step) * step)
+        self.layout = Layout(where, count, device, capacity)
+
+    @functools.cached_property
+    def positions_first(self) -> Layout:
+        """The same rows, of a tensor [positions, batch, ...]."""
+        layout = self.layout
+        where = layout.where % self.length * len(self.starts) + layout.where // self.length
+        return Layout(where, layout.count, layout.device, layout.capacity)
+
+    @functools.cached_property
+    def slots(self) -> Tensor:
+        return self._device.send(self.layout.slots.clamp(min=0).view(-1, self.length))
+
+    @functools.cached_property
+    def first_rows(self) -> Tensor:
+        sizes = self.ends - self.starts
+        return sizes.cumsum(0) - sizes
+
+    @functools.cached_property
+    def offsets(self) -> Tensor:
+        """For variable-length attention. The fillers form sequences of their own, none longer than a row."""
+        fillers = self.layout.size + self.length * host_range(len(self.starts) + 1)
+        return self._device.send(torch.cat([self.first_rows, fillers.clamp(max=self.layout.capacity)]).int())
+
+
+class Planner:
+    """Remembers what it has read of one batch, for as long as the tensors keep their values."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        #: Each entry also holds the copies that its key names by id.
+        self._sights: dict[Hashable, tuple[Sight, list[Any]]] = {}
+        self._packings: dict[Hashable, Packing] = {}
+        self.plans: dict[Hashable, Any] = {}
+
+    def sight(
+        self, how: Hashable, read: Callable[..., list[Mask]], inputs: Sequence[Any], examples: int, keys: int
+    ) -> Sight:
+        """Of the masks that `read(*inputs)` gives. Equal `how`s stand for equal functions."""
+        copies = [self.batch.copy_of(x) if isinstance(x, Tensor) else x for x in inputs]
+        key = how, examples, keys, *(id(x) if isinstance(x, Tensor) else x for x in copies)
+        if key not in self._sights:
+            with torch.no_grad():
+                table = masks.survey(read(*inputs), keys).cpu()
+            self._sights[key] = Sight(table, examples, keys), copies
+        return self._sights[key][0]
+
+    def packing(self, sights: Sequence[Sight], examples: int, length: int, device: torch.device) -> Packing:
+        """Keeps what any of them sees, and without any, everything."""
+        starts, ends = host_range(examples) * 0, host_range(examples) * 0 + length
+        if sights:
+            ends = torch.stack([sight.ends for sight in sights]).amax(0)
+            firsts = [sight.starts.where(sight.ends > sight.starts, length) for sight in sights]
+            starts = torch.stack(firsts).amin(0).minimum(ends)
+        key = length, device, *starts.tolist(), *ends.tolist()
+        if key not in self._packings:
+            self._packings[key] = Packing(starts, ends, length, device)
+        return self._packings[key]

@@ -1,0 +1,205 @@
+"""Makes the packed form of a graph, by the forms that the proof has found.
+
+Its inputs are `index` and `slots` for each length, a `Kernel` or None for each fused attention, and then
+the block's own tensors. Of those, the ones that begin with the batch and the positions arrive packed.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch import Tensor, fx
+from torch.fx import GraphModule, Node
+
+from hyperacc.compat.torch import compiler
+from hyperacc.passes.model.capture import fusion
+from hyperacc.passes.model.capture.graph import value_of
+from hyperacc.passes.model.deferred.operators import Kind, argument, dropout_rate
+from hyperacc.passes.model.padding import operators
+from hyperacc.passes.model.padding.axes import (
+    Axes,
+    carried,
+    factors_of,
+    in_order,
+    is_fixed,
+    require,
+    sizes_of,
+    symbols_in,
+)
+from hyperacc.passes.model.padding.forms import Packed, Scores
+from hyperacc.passes.model.padding.proof import SDPA, Proof
+from hyperacc.passes.model.padding.terms import operator_at
+
+_SDPA_SETTINGS = ("dropout_p", "is_causal")
+
+
+def row_order(proof: Proof, node: Node) -> bool | None:
+    """For a tensor that begins with the batch and the positions: whether the positions come first."""
+    form = proof.forms.get(node)
+    if not isinstance(form, Packed) or form.order:
+        return None
+    symbols = [proof.batch, form.length] if proof.batch else [form.length]
+    first = in_order(form.axes)[: len(symbols)]
+    return False if first == symbols else True if first[::-1] == symbols else None
+
+
+def arrives_packed(proof: Proof, node: Node) -> bool:
+    return (
+        row_order(proof, node) is not None
+        and not symbols_in(sizes_of(value_of(node))[2:])
+        and value_of(node).dim() > 2
+    )
+
+
+def sdpa_settings(node: Node) -> dict[str, Any]:
+    given = dict(zip(_SDPA_SETTINGS, node.args[4:], strict=False), **node.kwargs)
+    return {name: value for name, value in given.items() if name != "attn_mask"}
+
+
+class Rewriter:
+    def __init__(self, traced: GraphModule, proof: Proof, outputs: list[Node]) -> None:
+        self._proof, self._graph = proof, fx.Graph()
+        self._index, self._slots, self._new = {}, {}, {}
+        for length in proof.lengths:
+            self._index[length] = self._graph.placeholder(f"index_{length}")
+            self._slots[length] = self._graph.placeholder(f"slots_{length}")
+        fused = [found.node for found in proof.attentions if _name(found.node) == SDPA]
+        self._kernels = {node: self._graph.placeholder(f"kernel_{node.name}") for node in fused}
+        inputs = [node for node in traced.graph.nodes if node.op == "placeholder"]
+        for node in inputs:
+            if isinstance(value_of(node), Tensor):
+                self._new[node] = self._graph.placeholder(node.name)
+                self._new[node].meta["example_value"] = value_of(node)
+        for node in inputs:
+            self._argument(node)
+        for node in traced.graph.nodes:
+            if node.op not in ("placeholder", "output"):
+                self._new[node] = self._step(node)
+        self._graph.output(tuple(self._new[node] for node in outputs))
+        self.module = GraphModule(traced, self._graph)
+
+    def _argument(self, node: Node) -> None:
+        proof, value = self._proof, value_of(node)
+        if isinstance(form := proof.forms.get(node), Packed):
+            if not arrives_packed(proof, node):
+                self._new[node] = self._pack(self._new[node], form.axes, form.length)
+                self._new[node].meta["example_value"] = value
+        elif not isinstance(value, Tensor) and node.users:
+            (size, *others) = factors_of(value)
+            require(
+                not others and (isinstance(size, int) or size in (proof.batch, *proof.lengths)),
+                "another size varies",
+            )
+            slots = self._slots[size if size in proof.lengths else proof.lengths[0]]  # type: ignore[index]
+            is_known = isinstance(size, int)
+            self._new[node] = (
+                size if is_known else self._graph.call_method("size", (slots, int(size != proof.batch)))
+            )
+
+    def _named(self, axes: Axes) -> Axes:
+        """With the names that the operators have for the symbols."""
+        names = {self._proof.batch: operators.BATCH, **dict.fromkeys(self._proof.lengths, operators.LENGTH)}
+        return tuple(tuple(names.get(factor, factor) for factor in axis) for axis in axes)  # type: ignore[call-overload]
+
+    def _call(self, function: Any, *args: Any) -> Node:
+        return self._graph.call_function(function, args)
+
+    def _pack(self, x: Node, axes: Axes, length: str) -> Node:
+        return self._call(operators.pack, x, self._named(axes), self._index[length], self._slots[length])
+
+    def _step(self, node: Node) -> Any:
+        proof, found = self._proof, operator_at(node)
+        form, source = (
+            proof.forms.get(node),
+            proof.forms.get(node.args[0]) if _starts_with_node(node) else None,
+        )
+        if found and found.name == "size" and isinstance(source, Packed):
+            shape = self._call(operators.padded_shape, self._named(source.axes), self._slots[source.length])
+            dim = argument(node.args, node.kwargs, 1, "dim")
+            return shape if dim is None else self._call(operator.getitem, shape, dim)
+        if isinstance(form, Scores):
+            return self._graph.node_copy(node, self._padded)
+        if fusion.is_marker(node):
+            return self._graph.node_copy(node, lambda x: self._new.get(x))  # type: ignore[arg-type, return-value]
+        if not (found and isinstance(form, Packed)):
+            return self._graph.node_copy(node, self._new.__getitem__)
+        if isinstance(source, Scores):
+            new = self._pack(self._graph.node_copy(node, self._padded), form.axes, form.length)
+        elif found.name == SDPA:
+            new = self._attention(node, form)
+        elif found.kind is Kind.RESHAPE or found.name in ("expand", "expand_as"):
+            # Any view may have become a copy, and the other way round.
+            shape = [-1 if size < 0 else size for size in operators.shape_of(self._named(form.axes), 1, -1)]
+            method = "reshape" if found.kind is Kind.RESHAPE else "expand"
+            new = self._graph.call_method(method, (self._new[node.args[0]], shape))
+        elif found.name == "dropout" and (rate := dropout_rate(node.args, dict(node.kwargs))):
+            strides = compiler.as_traced(value_of(node.args[0]).stride())  # type: ignore[arg-type]
+            require(all(strides), "it drops values of an expanded tensor")
+            order = tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+            tables = self._index[form.length], self._slots[form.length]
+            new = self._call(
+                operators.drop, self._new[node.args[0]], rate, self._named(form.axes), order, *tables
+            )
+        else:
+            return self._each_row(node, form, found.kind, found.name)
+        new.meta["example_value"] = value_of(node)
+        return new
+
+    def _padded(self, node: Node) -> Node:
+        if not isinstance(form := self._proof.forms.get(node), Packed):
+            return self._new[node]
+        return self._call(operators.unpack, self._new[node], self._named(form.axes), self._slots[form.length])
+
+    def _each_row(self, node: Node, form: Packed, kind: Kind, name: str) -> Node:
+        def operand(x: Node) -> Node:
+            value = value_of(x)
+            if (
+                x in self._proof.forms
+                or not isinstance(value, Tensor)
+                or not symbols_in(sizes := sizes_of(value))
+            ):
+                return self._new[x]
+            if kind is Kind.POINTWISE:  # a size of 1 may stand for the batch or the positions
+                sizes = ((1,),) * (len(form.axes) - len(sizes)) + sizes
+                axes: Any = tuple(
+                    own if is_fixed(axis) else axis for own, axis in zip(sizes, form.axes, strict=True)
+                )
+            else:
+                axes = carried([form.axes], sizes)
+            return self._pack(self._new[x], axes, form.length)
+
+        new = self._graph.node_copy(node, operand)
+        if name == "getitem" and isinstance(index := node.args[1], tuple | slice):
+            # The proof has shown that a slice with a symbolic end takes everything.
+            entries = index if isinstance(index, tuple) else (index,)
+            pairs = zip(entries, new.args[1] if isinstance(index, tuple) else (new.args[1],), strict=True)  # type: ignore[arg-type]
+            new.update_arg(1, tuple(slice(None) if _ends_with_symbol(old) else entry for old, entry in pairs))
+        return new
+
+    def _attention(self, node: Node, form: Packed) -> Node:
+        keys: Any = self._proof.forms[node.args[1]]  # type: ignore[index]
+        mask = argument(node.args, node.kwargs, 3, "attn_mask")
+        tensors = [x and self._new[x] for x in (*node.args[:3], mask)]
+        tables = self._index[form.length], self._slots[form.length], self._slots[keys.length]
+        return self._call(
+            operators.attend,
+            *tensors,
+            sdpa_settings(node),
+            value_of(node).dtype,
+            self._kernels[node],
+            *tables,
+        )
+
+
+def _name(node: Node) -> str | None:
+    return found.name if (found := operator_at(node)) else None
+
+
+def _starts_with_node(node: Node) -> bool:
+    return bool(node.args) and isinstance(node.args[0], Node)
+
+
+def _ends_with_symbol(entry: object) -> bool:
+    stop = entry.stop if isinstance(entry, slice) else None
+    return isinstance(stop, Node) and not is_fixed(factors_of(value_of(stop)))
