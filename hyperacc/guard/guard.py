@@ -198,7 +198,11 @@ class Guard:
                 self._verified[signature] = False
                 policy.fault(f"kept the original {self._label} for {where}: {mismatch}")
         timed = policy.auto and not torch.are_deterministic_algorithms_enabled()
-        if not self._verified[signature] or (timed and not self._is_fast(signature, size, call)):
+        # A kernel's lead grows with its input, and varying batches bring ever new sizes.
+        has_won_nearby = any(self._admitted.get((signature, other)) for other in range(size + 2))
+        if not self._verified[signature] or (
+            timed and not has_won_nearby and not self._is_fast(signature, size, call)
+        ):
             return False
         self.backend = policy.outcome.backend = backend
         policy.outcome.default_reason = self._label

@@ -101,3 +101,17 @@ class Replacement(ABC, Generic[Context, Unpack[Inputs]]):
 
 
 AnyReplacement = Replacement[Any, Unpack[tuple[Any, ...]]]
+
+
+class MayLackRows:
+    """A tensor of which `padding` has perhaps computed only some rows."""
+
+    def by_rows(
+        self, now: Callable[[Tensor], Tensor | None], later: Callable[..., Tensor], weight: Tensor | None
+    ) -> Tensor | None:
+        """The result of a function of the last axis, or None.
+
+        `now(rows)` computes it for the rows that exist, or gives None. `later(x, weight)` serves if the others
+        are read, and must depend on nothing else.
+        """
+        raise NotImplementedError

@@ -133,8 +133,13 @@ def measure(workload: str, arguments: argparse.Namespace) -> Iterator[dict[str, 
         for name, result in zip(names, results, strict=True)
     ]
     for row, result in zip(rows, results, strict=True):
-        ratios = timing.paired_ratios(results[1].turns, result.turns) if arguments.baseline else None
-        row["against_baseline"] = ratios and statistics.median(ratios)
+        for rival in ("baseline", "expert"):
+            ratios = (
+                timing.paired_ratios(results[names.index(rival)].turns, result.turns)
+                if rival in names
+                else None
+            )
+            row[f"against_{rival}"] = ratios and statistics.median(ratios)
     yield from rows
     yield dict.fromkeys(rows[0]) | {
         "workload": workload,

@@ -74,6 +74,7 @@ _COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
         "Peak, MB": _megabytes("peak_bytes"),
         "First turn, s": _cell("first_turn_seconds", "{:.1f}"),
         "Loss gap": _cell("loss_gap", "{:.0e}"),
+        "Against expert": _times("against_expert"),
         "Against baseline": _times("against_baseline"),
     },
     "memory": {

@@ -72,6 +72,11 @@ def _matrices(problem: Gemm, *batch: int) -> tuple[Tensor, Tensor]:
     )
 
 
+def _size_class(size: int) -> int:
+    """Few classes, because row counts change with every batch and each new problem is checked and timed."""
+    return bucket(size) if size <= 32 else 64 if size <= 128 else 768
+
+
 class _Route(Route[Gemm]):
     def is_small(self, problem: Gemm) -> bool:
         fewest = _MIN_MULTIPLIES if problem.dtype == torch.float32 else _MIN_MULTIPLIES // 16
@@ -89,7 +94,7 @@ class _Route(Route[Gemm]):
         def is_enough(batch: int, m: int, n: int, k: int) -> bool:
             return batch * m * n * k <= most and batch * (m * k + k * n + m * n) <= _MAX_VALUES
 
-        sizes = [min(bucket(problem.batch), 16), *map(bucket, (problem.m, problem.n, problem.k))]
+        sizes = [min(bucket(problem.batch), 16), *map(_size_class, (problem.m, problem.n, problem.k))]
         batch, m, n, k = halved_until(sizes, is_enough)
         return problem._replace(batch=batch, m=m, n=n, k=k)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hyperacc.guard import Guard, Policy, inspection, probe
 from hyperacc.guard.inspection import shallow_copy
-from hyperacc.guard.replacement import Output, Replacement, Tensors, leading_rows
+from hyperacc.guard.replacement import MayLackRows, Output, Replacement, Tensors, leading_rows
 from hyperacc.guard.sites import Args, Fusion, Kwargs, Site, Unknown, interceptor
 from hyperacc.ops.core.samples import Maker
 from hyperacc.ops.transformer.rmsnorm import adaptive, normalize, reference
@@ -43,7 +43,13 @@ class Variant(Replacement[nn.Module, Tensor, Tensor | None]):
         # openpi's norm takes a condition, and returns a gate of None where that is None.
         if not args or (extras and not (self.pair and all(extra is None for extra in extras))):
             return None
-        result = guard.run(self, module, args[0], getattr(module, "weight", None))
+        x, weight = args[0], getattr(module, "weight", None)
+        if isinstance(x, MayLackRows):
+            eps = self.eps(module, args[0].dtype)
+            later = functools.partial(reference, eps=eps, offset=self.offset, cast=self.cast)
+            result = x.by_rows(lambda rows: guard.run(self, module, rows, weight), later, weight)
+        else:
+            result = guard.run(self, module, x, weight)
         return (result, None) if self.pair and result is not None else result
 
     def eps(self, module: nn.Module, dtype: torch.dtype) -> float:

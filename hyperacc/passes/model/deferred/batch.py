@@ -15,7 +15,7 @@ import hyperacc
 from hyperacc.compat.torch.tensors import version_counter
 from hyperacc.forward_context import context
 from hyperacc.outcomes import Outcome
-from hyperacc.passes.model.deferred.snapshots import Keeper, Snapshot, copy_of
+from hyperacc.passes.model.deferred.snapshots import Keeper, Snapshot, copy_of, have_same_bytes
 from hyperacc.passes.model.deferred.tensor import Deferred, Family
 from hyperacc.runtime.weak import WeakIdDict, WeakIdSet
 
@@ -32,7 +32,7 @@ class Unchanged:
     def holds_for(self, x: Tensor) -> bool:
         # Only values show every write. A device would have to be waited for, so there the version must do.
         if x.is_cpu or x.is_inference():
-            return x.dtype == self.copy.dtype and torch.equal(x, self.copy)
+            return have_same_bytes(x, self.copy)
         return version_counter(x) == self._version
 
 

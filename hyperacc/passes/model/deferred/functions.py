@@ -51,6 +51,21 @@ def answer(x: Deferred, function: Any, args: Any, kwargs: dict[str, Any]) -> Any
     return _each_row(x, have, function, args, kwargs, has_weights=found.kind is not Kind.ALONG)
 
 
+def on_last_axis(x: Deferred, now: Any, later: Any, weight: Tensor | None) -> Tensor | None:
+    """See `MayLackRows.by_rows`."""
+    have = rows.stored(x)
+    if not (have and x.dim() > len(have.leading) and 0 < have.layout.size < have.layout.count):
+        return None
+    if (
+        is_checkpointed()
+        or not _is_in_order(x)
+        or (result := now(rows.take(x, have.leading, have.layout))) is None
+    ):
+        return None
+    call = functools.partial(_call_flat, later, 2, [])
+    return deferred_call(x, call, [x, weight], result, have.layout, x.shape)
+
+
 def _acts_on_features(x: Tensor, lead: int, kind: Kind, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     rest = (*args[1:], *kwargs.values())
     if kind is Kind.CAST:
@@ -264,4 +279,4 @@ _SPECIAL: dict[str, Callable[..., Tensor | None]] = {
     "cross_entropy": _loss,
     "nll_loss": _loss,
 }
-rows.Rows.rowwise = answer
+rows.Rows.rowwise, rows.Rows.on_last_axis = answer, on_last_axis

@@ -19,7 +19,7 @@ from hyperacc.hardware.devices import adapter
 from hyperacc.passes.model.deferred.batch import Batch
 from hyperacc.passes.model.deferred.layout import Layout, RowView, dense_strides, host_range
 from hyperacc.passes.model.deferred.replay import Geometry, Promise, Reading, Replay
-from hyperacc.passes.model.deferred.snapshots import copy_of
+from hyperacc.passes.model.deferred.snapshots import copy_of, linked
 from hyperacc.passes.model.deferred.tensor import Deferred, Family, as_plain
 
 aten = torch.ops.aten
@@ -63,8 +63,9 @@ class Rows(Family):
         "Compiled code asked for the address of a tensor whose masked positions hyperacc has not computed. "
         "Call its `data_ptr()` once beforehand, or set padding=False (HA_USE_PADDING=0)."
     )
-    #: Answers the torch functions that act on each row alone. `functions.py` sets it.
+    #: These answer what acts on each row alone. `functions.py` sets them.
     rowwise: Callable[..., Any]
+    on_last_axis: Callable[..., Any]
 
     def __init__(
         self,
@@ -95,6 +96,9 @@ class Rows(Family):
 
     def answer(self, member: Deferred, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return Rows.rowwise(member, function, args, kwargs) if self.promise and self.is_deferred else None
+
+    def by_rows(self, member: Deferred, now: Any, later: Any, weight: Tensor | None) -> Tensor | None:
+        return Rows.on_last_axis(member, now, later, weight) if self.promise and self.is_deferred else None
 
     def prepare(self, member: Deferred, name: str | None) -> None:
         if name in _STAY_DEFERRED:
@@ -330,22 +334,10 @@ def _replayed_gradients(
         if versions != [version_counter(source.tensor) for source in sources]:
             raise RuntimeError("a variable needed for gradient computation has been modified in place")
         for source in sources:
-            args[source.position] = _Link.apply(source.tensor, args[source.position].detach)  # type: ignore[no-untyped-call]
+            args[source.position] = linked(source.tensor, args[source.position])
     result = replay.run(args)[position]
     wanted = [args[source.position] for source in sources]
     return torch.autograd.grad(result, wanted, grad, create_graph=again, allow_unused=True)
-
-
-class _Link(torch.autograd.Function):
-    """A snapshot's values, whose gradient goes to the tensor that it was taken of."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, values: Callable[[], Tensor]) -> Tensor:
-        return values()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
 
 
 def defer(

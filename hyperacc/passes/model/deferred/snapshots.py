@@ -6,9 +6,11 @@ done only for a weight whose address nobody else is known to hold. Everything el
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +23,11 @@ Snapshot = Callable[[], Tensor]
 #: Up to this size a copy costs less than sharing.
 _SMALL_BYTES = 1 << 16
 
+#: Many times faster on a mask than `torch.equal`.
+_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcmp", ctypes.CDLL(None))
+)
+
 
 def copy_of(x: Tensor) -> Tensor:
     """Unlike `clone`, it keeps any strides, which a graph may rely on."""
@@ -28,6 +35,14 @@ def copy_of(x: Tensor) -> Tensor:
         return x.clone()
     extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return x.as_strided((extent,), (1,)).clone().as_strided(x.shape, x.stride())
+
+
+def have_same_bytes(x: Tensor, copy: Tensor) -> bool:
+    if (x.dtype, x.shape, x.stride()) != (copy.dtype, copy.shape, copy.stride()):
+        return False
+    if not (x.is_cpu and x.is_contiguous()):
+        return torch.equal(x, copy)
+    return _memcmp(tensors.read_address(x), tensors.read_address(copy), x.nbytes) == 0
 
 
 def _itself(x: Tensor) -> Tensor:
@@ -90,9 +105,37 @@ class Keeper:
             self._shared[weight] = weakref.ref(share)
         return share
 
+    def clone(self, weight: Tensor, may_share: bool) -> Tensor:
+        """A snapshot through which a gradient reaches the weight."""
+        if not (may_share and self.can_share(weight)):
+            return weight.clone()
+        return linked(weight, self._share(weight))
+
     def before_update(self) -> None:
         """Moves the snapshots of trained weights to memory of their own, so that the weights stay put."""
         for weight in list(self._shared):
             if weight.requires_grad and (share := self._present_share(weight)) is not None:
                 share.data_ptr()
                 self._copies.add(share)
+
+
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, values: list[Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return values.pop().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        return grad, None
+
+
+def linked(x: Tensor, snapshot: Tensor) -> Tensor:
+    """The snapshot's values, whose gradient goes to the tensor that it was taken of."""
+    result = _Link.apply(x, [snapshot])  # type: ignore[no-untyped-call]
+    _bases[result] = snapshot
+    return result
+
+
+#: A `Keeper` follows a snapshot for as long as that tensor object is alive.
+_bases: WeakIdDict[Tensor, Tensor] = WeakIdDict()

@@ -17,6 +17,7 @@ from torch import Tensor
 from hyperacc.compat.lightning import is_fabrics
 from hyperacc.compat.torch import compiler, subclass
 from hyperacc.compat.torch.distributed import is_fsdps
+from hyperacc.guard.replacement import MayLackRows
 from hyperacc.runtime import nested
 from hyperacc.runtime.weak import WeakIdSet
 
@@ -76,6 +77,9 @@ class Family:
         """The result of a torch function, found without the values. None if there is no such way."""
         return None
 
+    def by_rows(self, member: Deferred, now: Any, later: Any, weight: Tensor | None) -> Tensor | None:
+        return None
+
     def prepare(self, member: Deferred, name: str | None) -> None:
         """Gives the member memory, unless the function of this name reads it only through ATen operators."""
 
@@ -97,7 +101,7 @@ class Family:
         """Gives each member its values, through `Deferred.show`."""
 
 
-class Deferred(subclass.NoViewToCompiler):
+class Deferred(subclass.NoViewToCompiler, MayLackRows):
     family: Family
     #: What its family has noted of it, until it has memory.
     promise: Any = None
@@ -116,6 +120,10 @@ class Deferred(subclass.NoViewToCompiler):
         subclass.share_memory(self, values)
         # `.data` is no view, which the compiler needs.
         self.memory, self.promise = values.data if type(values) is Tensor else values, None
+
+    def by_rows(self, now: Any, later: Any, weight: Tensor | None) -> Tensor | None:
+        with subclass.as_base_class():
+            return self.family.by_rows(self, now, later, weight)
 
     def as_subclass(self, cls: Any) -> Any:
         return as_plain(self).as_subclass(cls)

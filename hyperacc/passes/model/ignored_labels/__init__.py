@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyperacc.compat.torch import compiler
+from hyperacc.compat.torch import compiler, steps
+from hyperacc.compat.torch.distributed import is_managed_by_fsdp
 from hyperacc.compat.torch.modules import has_backward_hooks
 from hyperacc.forward_context import is_checkpointed, needs_original_ops
 from hyperacc.guard import Guard, Policy, selftest
@@ -18,6 +19,7 @@ from hyperacc.outcomes import Outcome
 from hyperacc.passes.base import Declined, Pass
 from hyperacc.passes.model.capture import hints
 from hyperacc.passes.model.deferred import addresses, rows
+from hyperacc.passes.model.deferred.snapshots import Keeper
 from hyperacc.passes.model.deferred.tensor import as_plain
 from hyperacc.passes.model.ignored_labels import lazy
 from hyperacc.passes.model.ignored_labels.labelled import LabelledRows
@@ -89,6 +91,8 @@ class IgnoredLabels(Pass):
         self._has_adapter = len(heads) > 1
         #: Those whose values may not exist yet, oldest first.
         self._families: list[Logits] = []
+        self._keeper = Keeper()
+        steps.subscribe(self.edits, lambda _: None, optimizer_begins=self._keeper.before_update)
         addresses.patches.acquire(self.edits)
         self.edits.on_undo(self._compute_survivors)
         ids = set(map(id, heads))
@@ -123,7 +127,8 @@ class IgnoredLabels(Pass):
         scorer = Scorer(self.outcome, guard, self._labelled.finder(x), own_gemm, head.training)
         history.latest = family = Logits(scorer, self._was_read)
         self._families.append(family)
-        return lazy.linear(family, x, weight, bias)
+        clone = functools.partial(self._keeper.clone, may_share=not is_managed_by_fsdp(head))
+        return lazy.linear(family, x, weight, bias, clone)
 
     def _may_defer(self, x: object) -> bool:
         if not torch.is_grad_enabled() or self.outcome.withdrawn or compiler.in_dynamo():

@@ -121,17 +121,22 @@ class _DeferProduct(modes.OwnDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def linear(family: Logits, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, lazily. The shapes must fit."""
-    x = x.contiguous()  # or torch might add the bias in place
-    if isinstance(x, Deferred) and x.dtype != torch.float64:  # autocast's own cast would read all its rows
-        x = x.to(autocast_dtype(x) or x.dtype)
+def linear(
+    family: Logits, x: Tensor, weight: Tensor, bias: Tensor | None, clone: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """`F.linear`, lazily. The shapes must fit. `clone` copies the weight."""
+    x, dtype = x.contiguous(), autocast_dtype(x)  # or torch might add the bias in place
+    if (
+        isinstance(x, Deferred) and dtype and x.dtype != torch.float64
+    ):  # autocast's cast would read all its rows
+        x = x.to(dtype)
+    # The logits get copies, because an optimizer may change the weights and FSDP may free them. What
+    # autocast casts is a copy already.
+    own = None if dtype and weight.dtype not in (dtype, torch.float64) else clone(weight)
     with subclass.as_base_class(), _DeferProduct(family) as mode:
         logits = call_as("view", nn.functional.linear, x, weight, bias)
     if mode.operands:
-        # The logits get copies, because an optimizer may change the weights and FSDP may free them.
-        # What autocast has cast is a copy already.
         rows, columns, cast_bias = mode.operands
-        own = columns.t() if columns.dtype != weight.dtype else columns.t().clone()
+        own = columns.t() if own is None else own
         mode.source.term = Term(rows.clone(), own, None if cast_bias is None else cast_bias.clone())
     return logits

@@ -101,7 +101,7 @@ def _disagreement(problem: Problem, reach: Reach) -> str | None:
 
     def attend(kernel: Kernel | None, *tensors: Tensor) -> Tensor:
         tables = packing.layout.index, packing.slots, packing.slots
-        result = operators.attend(*tensors, mask, settings, problem.dtype, kernel, *tables)  # type: ignore[call-arg, arg-type]
+        result = operators.attend(*tensors, mask, settings, problem.dtype, 1, kernel, *tables)  # type: ignore[call-arg, arg-type]
         return result[:, :, : packing.layout.size]
 
     kernels = None, _kernel(packing, packing, reach)

@@ -89,12 +89,16 @@ def attend(
     mask: Tensor | None,
     settings: dict[str, Any],
     dtype: torch.dtype,
+    copies: int,
     kernel: Kernel | None,
     index: Tensor,
     query_slots: Tensor,
     key_slots: Tensor,
 ) -> Tensor:
-    """`scaled_dot_product_attention` with these keywords. The mask is stock's, and `dtype` the result's."""
+    """`scaled_dot_product_attention` with these keywords.
+
+    The mask is stock's, and `dtype` the result's. Stock's call has each head of k and v `copies` times.
+    """
     scale = settings.get("scale")
     if kernel is not None and not q.is_cpu:
         q, k, v = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (q, k, v))
@@ -104,6 +108,8 @@ def attend(
         scores = (*query_slots.shape, key_slots.shape[1])
         return _attend_on_cpu(*(x.to(dtype) for x in (q, k, v)), mask, settings, kernel, scores)
     padded = [_unpack_heads(x, slots) for x, slots in ((q, query_slots), (k, key_slots), (v, key_slots))]
+    if copies > 1:
+        padded[1:] = [x[:, :, None].expand(-1, -1, copies, -1, -1).flatten(1, 2) for x in padded[1:]]
     result = nn.functional.scaled_dot_product_attention(*padded, attn_mask=mask, **settings)
     return result.transpose(1, 2).flatten(0, 1).index_select(0, index).transpose(0, 1)[None]
 

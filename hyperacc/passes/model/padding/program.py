@@ -18,7 +18,7 @@ from hyperacc.passes.model.compile.outputs import Outputs, ancestors
 from hyperacc.passes.model.deferred.layout import dense_strides
 from hyperacc.passes.model.deferred.operators import argument
 from hyperacc.passes.model.deferred.replay import Geometry
-from hyperacc.passes.model.padding import multihead, rewrite
+from hyperacc.passes.model.padding import multihead, peepholes, rewrite
 from hyperacc.passes.model.padding.axes import in_order, require, sizes_of, symbols_in
 from hyperacc.passes.model.padding.forms import Attention, Packed, Routing, Term
 from hyperacc.passes.model.padding.kernels import Problem
@@ -229,7 +229,7 @@ def _read(masks: Callable[..., Any], forms: list[tuple[int, int, bool | None]], 
 
 
 def _problem(node: Node, has_dropout: bool) -> Problem:
-    q, k, v = (sizes_of(value_of(x)) for x in node.args[:3])  # type: ignore[arg-type]
+    q, k, v = (sizes_of(value_of(peepholes.before_repeating(x)[0])) for x in node.args[:3])
     mask, result = argument(node.args, node.kwargs, 3, "attn_mask"), value_of(node)
     head_dim: Any = q[3][0] if q[3] == v[3] and k[1] == v[1] and q[1][0] % k[1][0] == 0 else None  # type: ignore[operator]
     trains_mask = mask is not None and value_of(mask).requires_grad

@@ -16,7 +16,7 @@ from hyperacc.compat.torch import compiler
 from hyperacc.passes.model.capture import fusion
 from hyperacc.passes.model.capture.graph import value_of
 from hyperacc.passes.model.deferred.operators import Kind, argument, dropout_rate
-from hyperacc.passes.model.padding import operators
+from hyperacc.passes.model.padding import operators, peepholes
 from hyperacc.passes.model.padding.axes import (
     Axes,
     carried,
@@ -29,7 +29,7 @@ from hyperacc.passes.model.padding.axes import (
 )
 from hyperacc.passes.model.padding.forms import Packed, Scores
 from hyperacc.passes.model.padding.proof import SDPA, Proof
-from hyperacc.passes.model.padding.terms import operator_at
+from hyperacc.passes.model.padding.terms import name_at, operator_at
 
 _SDPA_SETTINGS = ("dropout_p", "is_causal")
 
@@ -61,10 +61,12 @@ class Rewriter:
     def __init__(self, traced: GraphModule, proof: Proof, outputs: list[Node]) -> None:
         self._proof, self._graph = proof, fx.Graph()
         self._index, self._slots, self._new = {}, {}, {}
+        #: Repeated keys and values, which attention no longer reads.
+        self._unused: list[Any] = []
         for length in proof.lengths:
             self._index[length] = self._graph.placeholder(f"index_{length}")
             self._slots[length] = self._graph.placeholder(f"slots_{length}")
-        fused = [found.node for found in proof.attentions if _name(found.node) == SDPA]
+        fused = [found.node for found in proof.attentions if name_at(found.node) == SDPA]
         self._kernels = {node: self._graph.placeholder(f"kernel_{node.name}") for node in fused}
         inputs = [node for node in traced.graph.nodes if node.op == "placeholder"]
         for node in inputs:
@@ -77,6 +79,12 @@ class Rewriter:
             if node.op not in ("placeholder", "output"):
                 self._new[node] = self._step(node)
         self._graph.output(tuple(self._new[node] for node in outputs))
+        for node in map(self._new.__getitem__, dict.fromkeys(self._unused)):
+            while not node.users and name_at(node) in ("reshape", "expand", "getitem"):
+                source = node.args[0]
+                self._graph.erase_node(node)
+                node = source
+        peepholes.fold_adapters(self._graph)
         self.module = GraphModule(traced, self._graph)
 
     def _argument(self, node: Node) -> None:
@@ -180,20 +188,14 @@ class Rewriter:
     def _attention(self, node: Node, form: Packed) -> Node:
         keys: Any = self._proof.forms[node.args[1]]  # type: ignore[index]
         mask = argument(node.args, node.kwargs, 3, "attn_mask")
-        tensors = [x and self._new[x] for x in (*node.args[:3], mask)]
+        (k, copies), (v, value_copies) = map(peepholes.before_repeating, node.args[1:3])
+        if copies != value_copies or not all(x in self._proof.forms for x in (k, v)):
+            k, v, copies = *node.args[1:3], 1  # type: ignore[assignment]
+        tensors = [x and self._new[x] for x in (node.args[0], k, v, mask)]
         tables = self._index[form.length], self._slots[form.length], self._slots[keys.length]
-        return self._call(
-            operators.attend,
-            *tensors,
-            sdpa_settings(node),
-            value_of(node).dtype,
-            self._kernels[node],
-            *tables,
-        )
-
-
-def _name(node: Node) -> str | None:
-    return found.name if (found := operator_at(node)) else None
+        call = sdpa_settings(node), value_of(node).dtype, copies
+        self._unused += node.args[1:3] if copies > 1 else ()
+        return self._call(operators.attend, *tensors, *call, self._kernels[node], *tables)
 
 
 def _starts_with_node(node: Node) -> bool:

@@ -20,8 +20,8 @@ def operator_at(node: Node) -> Operator | None:
     return operator_of(target, node.args, dict(node.kwargs)) if node.op.startswith("call_") else None
 
 
-def _name(node: Node) -> str | None:
-    return found.name if (found := operator_at(node)) else None
+def name_at(node: Any) -> str | None:
+    return found.name if isinstance(node, Node) and (found := operator_at(node)) else None
 
 
 def _source(node: Node) -> Node:
@@ -47,9 +47,9 @@ def _source(node: Node) -> Node:
 
 
 def _number(value: Any) -> float | None:
-    if isinstance(value, Node) and _name(value) in ("tensor", "scalar_tensor"):
+    if name_at(value) in ("tensor", "scalar_tensor"):
         value = value.args[0]
-    elif isinstance(value, Node) and _name(value) == "full":
+    elif name_at(value) == "full":
         value = argument(value.args, value.kwargs, 1, "fill_value")
     return value if isinstance(value, int | float) else None
 
@@ -57,7 +57,7 @@ def _number(value: Any) -> float | None:
 def hidden_by(node: Node, rank: int) -> tuple[Term, Any] | None:
     """For a `where` or `masked_fill` that puts in a hugely negative number: its mask, and the other operand."""
     if (
-        _name(node) not in ("where", "masked_fill")
+        name_at(node) not in ("where", "masked_fill")
         or len(node.args) != 3
         or not value_of(node).is_floating_point()
     ):
@@ -66,7 +66,7 @@ def hidden_by(node: Node, rank: int) -> tuple[Term, Any] | None:
     if node.target is torch.where:
         choices = [(first, True, second, third), (first, False, third, second)]
     else:
-        choices = [(second, _name(node) == "where", first, third)]
+        choices = [(second, name_at(node) == "where", first, third)]
     for mask, shows_if, rest, fill in choices:
         if (number := _number(fill)) is not None and number <= hiding_limit(value_of(node).dtype):
             assert isinstance(mask, Node)
@@ -81,7 +81,7 @@ def added(node: Node, rank: int) -> tuple[Term, ...]:
         return (Term(node, None, rank),)
     if found := hidden_by(node, rank):
         return (found[0],)
-    if _name(node) != "add" or node.kwargs:
+    if name_at(node) != "add" or node.kwargs:
         return ()
     operands = [x for x in node.all_input_nodes if isinstance(value_of(x), Tensor)]
     return tuple(term for x in operands for term in added(x, rank))
