@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 
 _DEVICES = ("cpu", "cuda")
-_CONTENDERS = ("stock", "compile", "hand-tuned", "expert", "peers", "callback")
+_CONTENDERS = ("stock", "compile", "hand-tuned", "peers", "callback")
 _OTHER_WAYS_IN = ("strategy", "flag", "plugin", "launch", "optimize", "auto", "run")
 
 
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--json", metavar="FILE", help="also save the results here")
     add("--device", choices=_DEVICES, help="default: a GPU if there is one")
-    add("--contenders", nargs="+", choices=_CONTENDERS + _OTHER_WAYS_IN, default=_CONTENDERS)
+    add("--contenders", nargs="+", choices=(*_CONTENDERS, "expert", *_OTHER_WAYS_IN), default=_CONTENDERS)
     add("--baseline", metavar="FOLDER", help="also race the release that is installed there")
     add("--turns", type=_at_least(2), default=12, help="timed turns for each contender")
     add("--precision", default="32-true", choices=("32-true", "bf16-mixed"), help="of training steps")

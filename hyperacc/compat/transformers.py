@@ -2,15 +2,22 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from hyperacc.compat import Private
+from hyperacc.runtime.edits import Edits
 
 #: Writes a checkpoint and deletes older ones.
 SAVE_CHECKPOINT = Private("transformers.trainer", "Trainer._save_checkpoint")
 _CHECKPOINT = Private("transformers.modeling_utils", "PreTrainedModel._gradient_checkpointing_func").name
+_MASKING = "transformers.masking_utils"
+#: Gives a tuple whose second item is the boolean form of the mask.
+_CONVERT_MASK = Private(_MASKING, "_preprocess_mask_arguments", since="4.53")
+_MASK_MAKERS = Private(_MASKING, "AttentionMaskInterface._global_mapping", since="4.53")
+_ATTENTION = Private("transformers", "PreTrainedConfig._attn_implementation", since="5.0")
 #: Its hooks only collect what a model returns besides its output.
 OUTPUT_HOOKS = "transformers.utils.output_capturing"
 
@@ -44,6 +51,47 @@ def around_checkpointed(layer: Any, around: Callable[..., Any]) -> Iterator[None
         yield
     finally:
         vars(layer)[_CHECKPOINT] = stock
+
+
+def is_own_model(module: Any) -> bool:
+    """True for a model whose `forward` is transformers' own code."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return isinstance(module, base) and type(module).forward.__module__.startswith("transformers.models.")
+
+
+def has_own_loss(model: Any) -> bool:
+    function = getattr(model, "loss_function", None)
+    return function is not None and getattr(inspect.unwrap(function), "__module__", "").startswith("transformers.")
+
+
+def expands_masks(model: Any) -> bool:
+    return _ATTENTION.of(model.config) in ("sdpa", "eager")
+
+
+def wrap_mask_making(edits: Edits, conversion: Callable[..., Any], expansion: Callable[..., Any]) -> None:
+    """Each gets the original function first."""
+    if _MASKING not in sys.modules or not (_CONVERT_MASK.exists and _MASK_MAKERS.exists):
+        return
+    edits.wrap(_CONVERT_MASK.owner(), _CONVERT_MASK.name, conversion)
+    makers = _MASK_MAKERS.get()
+    for name in ("sdpa", "eager"):
+        if (original := makers[name]) is getattr(sys.modules[_MASKING], f"{name}_mask", None):
+            makers[name] = ours = functools.partial(expansion, original)
+            edits.on_undo(functools.partial(_put_back, makers, name, ours, original))
+
+
+def _put_back(table: dict[str, Any], name: str, ours: object, original: object) -> None:
+    if table[name] is ours:
+        table[name] = original
+
+
+def causality(keywords: dict[str, Any]) -> bool | None:
+    """For a mask that is being made: whether it is causal. None unless it is plain self-attention's."""
+    offsets = keywords.get("q_offset"), keywords.get("kv_offset")
+    if any(type(n) is not int or n for n in offsets) or keywords.get("q_length") != keywords.get("kv_length"):
+        return None
+    masking, function = sys.modules[_MASKING], keywords.get("mask_function")
+    return {masking.causal_mask_function: True, masking.bidirectional_mask_function: False}.get(function)
 
 
 def is_cache(value: object) -> bool:

@@ -198,8 +198,8 @@ class Guard:
                 self._verified[signature] = False
                 policy.fault(f"kept the original {self._label} for {where}: {mismatch}")
         timed = policy.auto and not torch.are_deterministic_algorithms_enabled()
-        # A kernel's lead grows with its input, and varying batches bring ever new sizes.
-        has_won_nearby = any(self._admitted.get((signature, other)) for other in range(size + 2))
+        # Varying batches bring ever new sizes, so a win also counts for those within a factor of four.
+        has_won_nearby = any(self._admitted.get((signature, other)) for other in range(size - 2, size + 3))
         if not self._verified[signature] or (
             timed and not has_won_nearby and not self._is_fast(signature, size, call)
         ):

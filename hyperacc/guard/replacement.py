@@ -115,3 +115,7 @@ class MayLackRows:
         are read, and must depend on nothing else.
         """
         raise NotImplementedError
+
+
+class HasHostCopy(Tensor):
+    """An ordinary tensor's alias, through which `padding` follows a batch's labels. A kernel may read it."""

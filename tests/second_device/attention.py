@@ -4,6 +4,9 @@ Tensors are [batch, heads, tokens, width]. Forward draws a seed from the device'
 makes the same mask from it.
 """
 
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 
 from .library import host_views, kernel
@@ -61,3 +64,46 @@ def backward(grad, query, key, value, bias, *saved, scale=None):
         for result, values in zip(host_views(results), by_query_head, strict=True):
             result.copy_(values.unflatten(1, (result.shape[1], -1)).sum(2))
     return *results, None
+
+
+def _each_sequence(query, key, value, offsets, scale, before, after):
+    """Variable-length attention over [rows, heads, width], in host memory."""
+    results, positions = [], torch.arange(len(query))
+    for start, end in itertools.pairwise(offsets.tolist()):
+        distance = positions[: end - start, None] - positions[: end - start]
+        is_far = ((distance > before) & (before >= 0)) | ((-distance > after) & (after >= 0))
+        q, k, v = (t[None, start:end].transpose(1, 2) for t in (query, key, value))
+        weights = _weights(q, k, torch.zeros(is_far.shape).masked_fill(is_far, -torch.inf), False, scale)
+        results.append((weights @ _for_each_query_head(v, q))[0].transpose(0, 1))
+    return torch.cat(results)
+
+
+def _varlen_settings(query, offsets, longest, is_causal, scale=None, window_size_left=-1, window_size_right=-1, **_):
+    assert query.dtype in (torch.float16, torch.bfloat16) and offsets.dtype == torch.int32
+    offsets = host_views(offsets)
+    assert offsets[-1] == len(query) and 0 <= offsets.diff().min() <= offsets.diff().max() <= longest
+    return offsets, scale or query.shape[-1] ** -0.5, window_size_left, 0 if is_causal else window_size_right
+
+
+def varlen_forward(query, key, value, offsets, _, longest, __, rate, is_causal, debug, **rest):
+    with kernel("varlen_attention"), torch.autocast("cpu", enabled=False):
+        settings = _varlen_settings(query, offsets, longest, is_causal, **rest)
+        output = torch.empty_like(query)
+        host_views(output).copy_(_each_sequence(*host_views((query, key, value)), *settings))
+        log_sum_exp = query.new_empty((query.shape[1], len(query)), dtype=torch.float32)
+    return output, log_sum_exp, query.new_empty(2), query.new_empty(0), query.new_empty(0)
+
+
+def varlen_backward(grad, query, key, value, _, __, offsets, ___, longest, ____, rate, is_causal, *state, **rest):
+    with kernel("varlen_attention_backward"), torch.autocast("cpu", enabled=False):
+        settings = _varlen_settings(query, offsets, longest, is_causal, **rest)
+        results = [torch.empty_like(t) for t in (query, key, value)]
+
+        def differentiate():
+            inputs = [t.float().requires_grad_() for t in host_views((query, key, value))]
+            return torch.autograd.grad(_each_sequence(*inputs, *settings), inputs, host_views(grad).float())
+
+        with ThreadPoolExecutor(1) as pool:  # this thread is below autograd
+            for result, values in zip(host_views(results), pool.submit(differentiate).result(), strict=True):
+                result.copy_(values)
+    return tuple(results)

@@ -44,6 +44,8 @@ def _grouped_mm(left, right, offs=None, bias=None, out_dtype=None):
 _IN_PYTHON = {
     "histc": _histc,
     "_grouped_mm": _grouped_mm,
+    "_flash_attention_forward": attention.varlen_forward,
+    "_flash_attention_backward": attention.varlen_backward,
     "_scaled_dot_product_fused_attention_overrideable": attention.forward,
     "_scaled_dot_product_fused_attention_overrideable_backward": attention.backward,
 }

@@ -15,7 +15,7 @@ _C10D = "torch.distributed.distributed_c10d"
 _DEFAULT_STORE = Private(_C10D, "_get_default_store")
 _GROUPS = Private(_C10D, "_world.pg_group_ranks", "flight recorder", "train_timeout_seconds")
 #: FSDP sets it on every module whose weights it shards.
-_MANAGED = "_is_fsdp_managed_module"
+_MANAGED = Private("torch._dynamo.variables.builder", "VariableBuilder._is_fsdp_managed_module")
 _DUMPERS = [
     Private("torch._C", "_distributed_c10d._dump_fr_trace", since="2.8"),
     Private("torch._C", "_distributed_c10d._dump_nccl_trace"),
@@ -49,7 +49,7 @@ def is_fsdps(hook: object) -> bool:
 
 def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
     """True if FSDP may free the memory of its weights."""
-    return vars(module).get(_MANAGED, False)
+    return vars(module).get(_MANAGED.name, False)
 
 
 def default_store() -> Any:

@@ -14,7 +14,7 @@ T = TypeVar("T", bound=Tensor)
 
 
 def _needed(module: str, path: str, since: str | None = None) -> Private:
-    return Private(module, path, "ignored_labels", "deferred tensors", since=since)
+    return Private(module, path, "ignored_labels", since=since)
 
 
 _MAKE = _needed("torch", "Tensor._make_wrapper_subclass")

@@ -84,6 +84,14 @@ def put_off_copy(tensor: Tensor) -> Tensor | None:
     return _lazy_clone(tensor) if can_put_off_copy(tensor) else None
 
 
+def witness_of(tensor: Tensor) -> Tensor | None:
+    """For a new tensor on any device: one that has its address until anything asks to write to it."""
+    try:
+        return _lazy_clone and _lazy_clone(tensor)
+    except RuntimeError:  # its allocator cannot share
+        return None
+
+
 def has_other_holders(weight: Tensor) -> bool:
     """True if another tensor or a DLPack capsule may refer to its memory.
 

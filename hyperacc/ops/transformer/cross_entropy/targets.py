@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperacc.guard import Guard, Policy, inspection
-from hyperacc.guard.replacement import Context, Replacement, Tensors, leading_index, shapes_and_dtypes
+from hyperacc.guard.replacement import HasHostCopy, Context, Replacement, Tensors, leading_index, shapes_and_dtypes
 from hyperacc.guard.sites import (
     Args,
     Found,
@@ -156,6 +156,7 @@ def _causal(guard: Guard, function: Callable[..., Tensor], args: Args, kwargs: K
         return None
     items, ignore_index = given.get("num_items_in_batch"), given.get("ignore_index", -100)
     call = _CausalCall(function, {"num_items_in_batch": items, "ignore_index": ignore_index})
+    labels = labels.as_subclass(Tensor) if isinstance(labels, HasHostCopy) else labels
     return guard.run(_Causal(shifted, items is None, ignore_index), call, logits, labels.to(logits.device))
 
 

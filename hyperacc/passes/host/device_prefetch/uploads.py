@@ -18,6 +18,7 @@ from hyperacc.compat.torch.tensors import version_counter
 from hyperacc.forward_context import needs_original_ops
 from hyperacc.hardware import devices
 from hyperacc.outcomes import Outcome
+from hyperacc.passes import host_copies
 from hyperacc.runtime import nested
 from hyperacc.runtime.edits import Edits
 
@@ -87,7 +88,9 @@ class Uploads(modes.OwnMode):
         # On the device's copy, the same call has only the dtype left to change, and checks its arguments.
         moved = function(finish(not non_blocking), *settings, **kwargs)
         # Within one device, `to` may keep strides that a copy from the host would not have.
-        return moved.clone(memory_format=kwargs["memory_format"]) if "memory_format" in kwargs else moved
+        moved = moved.clone(memory_format=kwargs["memory_format"]) if "memory_format" in kwargs else moved
+        host_copies.remember_upload(moved, original)
+        return moved
 
     def _moves_to_us(self, function: Any, settings: Any, kwargs: Any) -> bool:
         kind = self._device.kind

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import hyperacc
-from hyperacc.compat.torch.tensors import version_counter
+from hyperacc.compat.torch.tensors import is_same_view, put_off_copy, version_counter
 from hyperacc.forward_context import context
 from hyperacc.outcomes import Outcome
 from hyperacc.passes.model.deferred.snapshots import Keeper, Snapshot, copy_of, have_same_bytes
@@ -25,14 +25,16 @@ _PLUMBING = tuple(os.path.dirname(package.__file__ or "") + os.sep for package i
 class Unchanged:
     """Tells whether a tensor still has the values that it had. It holds a copy of them."""
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: Tensor, is_new: bool = False) -> None:
+        """Nobody has the address of a new tensor yet, so on CPU its copy can be put off."""
         with torch.no_grad():
-            self.copy, self._version = copy_of(x), version_counter(x)
+            shared = put_off_copy(x) if is_new and not x.is_inference() else None
+            self.copy, self._version = copy_of(x) if shared is None else shared, version_counter(x)
 
     def holds_for(self, x: Tensor) -> bool:
         # Only values show every write. A device would have to be waited for, so there the version must do.
         if x.is_cpu or x.is_inference():
-            return have_same_bytes(x, self.copy)
+            return is_same_view(x, self.copy) or have_same_bytes(x, self.copy)
         return version_counter(x) == self._version
 
 
@@ -43,6 +45,9 @@ class Batch:
         self.families: WeakIdSet[Family] = WeakIdSet()
         #: The tensors that all its blocks get, such as the mask, are copied once.
         self._arguments: WeakIdDict[Tensor, Unchanged] = WeakIdDict()
+
+    def adopt(self, x: Tensor, unchanged: Unchanged) -> None:
+        self._arguments[x] = unchanged
 
     def copy_of(self, x: Tensor) -> Tensor:
         """The same object for as long as the tensor keeps its values. Nobody may write to it."""

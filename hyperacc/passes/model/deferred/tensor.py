@@ -18,18 +18,16 @@ from hyperacc.compat.lightning import is_fabrics
 from hyperacc.compat.torch import compiler, subclass
 from hyperacc.compat.torch.distributed import is_fsdps
 from hyperacc.guard.replacement import MayLackRows
+from hyperacc.hardware.devices import ADAPTERS
 from hyperacc.runtime import nested
 from hyperacc.runtime.weak import WeakIdSet
 
 #: These functions and properties read no value.
-METADATA = {
-    *"""
-    shape dtype device layout ndim itemsize nbytes requires_grad is_leaf is_cpu is_cuda is_meta is_nested
-    is_sparse size dim numel stride storage_offset element_size is_contiguous is_floating_point is_complex
-    __len__
-    """.split(),  # noqa: SIM905
-    *subclass.VIEW_PROPERTIES,
-}
+_METADATA = """
+    shape dtype device layout ndim itemsize nbytes requires_grad is_leaf is_cpu is_meta is_nested is_sparse
+    size dim numel stride storage_offset element_size is_contiguous is_floating_point is_complex __len__
+"""
+METADATA = {*_METADATA.split(), *(f"is_{kind}" for kind in ADAPTERS), *subclass.VIEW_PROPERTIES}
 #: Through these, the program can see or change the gradient of a tensor.
 _WATCHERS = {"register_hook", "retain_grad", "grad", "grad_fn", "backward"}
 #: torch refuses these for a subclass, or would put its class into the result.

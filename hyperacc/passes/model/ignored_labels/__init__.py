@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyperacc.compat import trl
 from hyperacc.compat.torch import compiler, steps
 from hyperacc.compat.torch.distributed import is_managed_by_fsdp
 from hyperacc.compat.torch.modules import has_backward_hooks
@@ -93,6 +94,7 @@ class IgnoredLabels(Pass):
         self._families: list[Logits] = []
         self._keeper = Keeper()
         steps.subscribe(self.edits, lambda _: None, optimizer_begins=self._keeper.before_update)
+        self._follow_trl()
         addresses.patches.acquire(self.edits)
         self.edits.on_undo(self._compute_survivors)
         ids = set(map(id, heads))
@@ -107,6 +109,16 @@ class IgnoredLabels(Pass):
         self.outcome.count_rows(0, 0)
         self.outcome.default_reason = "no loss was computed from the output layer's lazy logits"
         self.outcome.waiting = True
+
+    def _follow_trl(self) -> None:
+        def takes_labelled_rows(stock: Callable[..., bool], /, *args: Any) -> bool:
+            is_stocks = stock(*args)
+            if not is_stocks and self.device.is_host:
+                self.outcome.calls += 1
+                self.outcome.default_reason = "TRL's own output layer gets the labelled rows only"
+            return is_stocks or self.device.is_host
+
+        trl.wrap_choice_of_rows(self.edits, takes_labelled_rows)
 
     def _head(
         self, history: _HeadHistory, proceed: Callable[..., Any], head: Any, /, *args: Any, **kwargs: Any

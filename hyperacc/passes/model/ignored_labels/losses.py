@@ -19,6 +19,7 @@ from hyperacc.ops.transformer.cross_entropy import REDUCTIONS, cross_entropy, in
 from hyperacc.ops.transformer.cross_entropy.targets import PlainLoss, unless_out_of_range
 from hyperacc.ops.transformer.linear_cross_entropy.chunks import Scoring, as_terms, in_chunks
 from hyperacc.outcomes import Outcome
+from hyperacc.passes import host_copies
 from hyperacc.passes.model.deferred import functions
 from hyperacc.passes.model.deferred.tensor import Deferred, as_plain
 from hyperacc.passes.model.ignored_labels import selection
@@ -98,8 +99,10 @@ class Scorer:
             return None
         assert isinstance(target, Tensor)
         labels = target.flatten()
-        if packing := selection.packing_of(recipe):
-            chosen = selection.labelled(recipe, packing, labels != ignore_index)
+        packing, host = selection.packing_of(recipe), None if target.is_meta else host_copies.find(target)
+        if packing or (host is not None and recipe.is_whole):
+            known = labels if host is None else host.flatten()
+            chosen = selection.labelled(recipe, packing, known != ignore_index)
         else:
             chosen = selection.at(recipe, self.labelled(labels != ignore_index))
         scoring = self._row_losses(formula, ignore_index, float(label_smoothing))

@@ -17,7 +17,7 @@ from hyperacc.passes.model.ignored_labels.recipes import Recipe
 class Chosen(NamedTuple):
     #: Flat positions in the lazy tensor, on its device.
     positions: Tensor
-    #: The row of the output layer's input for each. They are the host's if that input is packed.
+    #: The row of the output layer's input for each. They may be the host's.
     rows: Tensor
 
 
@@ -31,13 +31,18 @@ def at(recipe: Recipe, positions: Tensor | None) -> Chosen | None:
     return None if positions is None else Chosen(positions, recipe.rows.flatten()[positions])
 
 
-def labelled(recipe: Recipe, packing: Layout, has_label: Tensor) -> Chosen | None:
-    """For a packed input. None if all rows have a label, and without any, one row that exists."""
-    table, has_label = torch.stack([recipe.rows.flatten(), has_label]).cpu()
+def labelled(recipe: Recipe, packing: Layout | None, has_label: Tensor) -> Chosen | None:
+    """Found on the host. None if all rows have a label. Without any, a packed input gives one that exists."""
+    if recipe.is_whole:
+        table, has_label = host_range(len(has_label)), has_label.cpu()
+    else:
+        table, has_label = torch.stack([recipe.rows.flatten(), has_label.to(recipe.rows.device)]).cpu()
     if has_label.all():
         return None
-    positions = has_label.nonzero() if has_label.any() else (packing.slots[table] >= 0).nonzero()[:1]
-    return _sent(recipe, positions.flatten(), table)
+    positions = has_label.nonzero().flatten()
+    if packing and not len(positions):
+        positions = (packing.slots[table] >= 0).nonzero().flatten()[:1]
+    return Chosen(adapter(recipe.rows.device).send(positions), table[positions])
 
 
 def existing(recipe: Recipe, packing: Layout) -> tuple[Chosen, Layout]:
@@ -47,13 +52,11 @@ def existing(recipe: Recipe, packing: Layout) -> tuple[Chosen, Layout]:
     return Chosen(layout.index, table[layout.where]), layout
 
 
-def _sent(recipe: Recipe, positions: Tensor, table: Tensor) -> Chosen:
-    return Chosen(adapter(recipe.rows.device).send(positions), table[positions])
-
-
 def inputs_at(x: Tensor, where: Tensor | None) -> Tensor:
     """Those rows, or all of them."""
     if where is None:
         return as_plain(x)
     found = functions.select(x, where.cpu()) if rows.is_deferred(x) else None
-    return as_plain(x).index_select(0, where.to(x.device)) if found is None else found
+    if found is not None:
+        return found
+    return as_plain(x).index_select(0, adapter(x.device).send(where) if where.is_cpu else where)

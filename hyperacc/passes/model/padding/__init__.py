@@ -25,6 +25,7 @@ from hyperacc.passes.model.capture import BlockPass, Call, Cause, Obstacle, Proc
 from hyperacc.passes.model.compile import cuda_graphs
 from hyperacc.passes.model.deferred import addresses, functions  # noqa: F401  (it gives `Rows` its functions)
 from hyperacc.passes.model.overrides import Override
+from hyperacc.passes.model.padding import transformers_calls
 from hyperacc.passes.model.padding.axes import Unproved
 from hyperacc.passes.model.padding.batches import Batches
 from hyperacc.passes.model.padding.block import PackedBlock
@@ -46,7 +47,7 @@ class Padding(BlockPass):
             return f"no gain is known on {self.device.kind}; set padding=True"
         if self.options["compile_mode"] in cuda_graphs.WITHOUT:
             return "a CUDA graph cannot follow the number of rows"
-        return super().declines(target) or compat.missing("capture", "deferred tensors")
+        return super().declines(target) or compat.missing("capture", "ignored_labels")
 
     def apply(self, target: nn.Module) -> None:
         self.outcome.count_rows(0, 0)
@@ -69,6 +70,7 @@ class Padding(BlockPass):
             return "the model repeats no block"
         addresses.patches.acquire(self.edits)
         self._batches.follow_steps(self.edits)
+        transformers_calls.follow(target, self.name, self.edits)
         for module in target.modules():
             if hasattr(type(module), "generate") and interception.can_intercept(module, "generate"):
                 interception.intercept(module, "generate", self.name, _unpacked, self.edits)

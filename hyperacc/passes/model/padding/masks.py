@@ -78,6 +78,16 @@ class Sight:
         return found[0], found[1]
 
 
+def of_tokens(is_real: Tensor, is_causal: bool) -> Tensor:
+    """What `survey` would find in the mask that shows each query the real tokens, or those up to itself."""
+    positions = host_range(is_real.shape[1])
+    first = positions.where(is_real, is_real.shape[1]).amin(1, keepdim=True)
+    last, count = positions.where(is_real, -1).cummax(1).values, is_real.cumsum(1)
+    if not is_causal:
+        last, count = last[:, -1:], count[:, -1:]
+    return torch.stack([first.expand_as(last), last, count, torch.zeros_like(count)])
+
+
 def _collapsed(x: Tensor) -> Tensor:
     """Without the repeats that `expand` has made along the first three axes."""
     return x[tuple(slice(None) if step else slice(1) for step in x.stride()[:3])]

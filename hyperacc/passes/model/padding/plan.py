@@ -10,13 +10,24 @@ import torch
 from torch import Tensor
 
 from hyperacc.hardware.devices import adapter
-from hyperacc.passes.model.deferred.batch import Batch
+from hyperacc.passes.model.deferred.batch import Batch, Unchanged
 from hyperacc.passes.model.deferred.layout import Layout, host_range
 from hyperacc.passes.model.padding import masks
 from hyperacc.passes.model.padding.masks import Mask, Sight
+from hyperacc.runtime.weak import WeakIdDict
 
+#: How a 4-D boolean or additive argument is read, if attention takes it as it is.
+AS_GIVEN = "as given"
 #: On an accelerator, batches of one padded shape have at most this many row counts, all multiples of 8.
 _ROW_COUNTS = 16
+
+
+#: For a mask whose making was followed: what a survey of it would find, while it keeps its values.
+_origins: WeakIdDict[Tensor, tuple[Tensor, Unchanged]] = WeakIdDict()
+
+
+def note_origin(mask: Tensor, table: Tensor) -> None:
+    _origins[mask] = table, Unchanged(mask, is_new=True)
 
 
 class Packing:
@@ -69,11 +80,17 @@ class Planner:
         self, how: Hashable, read: Callable[..., list[Mask]], inputs: Sequence[Any], examples: int, keys: int
     ) -> Sight:
         """Of the masks that `read(*inputs)` gives. Equal `how`s stand for equal functions."""
+        table, unchanged = _origins.get(inputs[0], (None, None)) if how == AS_GIVEN else (None, None)
+        if unchanged and unchanged.holds_for(inputs[0]):
+            self.batch.adopt(inputs[0], unchanged)
+        else:
+            table = None
         copies = [self.batch.copy_of(x) if isinstance(x, Tensor) else x for x in inputs]
         key = how, examples, keys, *(id(x) if isinstance(x, Tensor) else x for x in copies)
         if key not in self._sights:
-            with torch.no_grad():
-                table = masks.survey(read(*inputs), keys).cpu()
+            if table is None:
+                with torch.no_grad():
+                    table = masks.survey(read(*inputs), keys).cpu()
             self._sights[key] = Sight(table, examples, keys), copies
         return self._sights[key][0]
 

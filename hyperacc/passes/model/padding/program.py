@@ -23,11 +23,9 @@ from hyperacc.passes.model.padding.axes import in_order, require, sizes_of, symb
 from hyperacc.passes.model.padding.forms import Attention, Packed, Routing, Term
 from hyperacc.passes.model.padding.kernels import Problem
 from hyperacc.passes.model.padding.masks import Mask
+from hyperacc.passes.model.padding.plan import AS_GIVEN
 from hyperacc.passes.model.padding.proof import SDPA, Proof
 from hyperacc.passes.model.padding.terms import operator_at
-
-#: How a 4-D boolean or additive argument is read, if attention takes it as it is.
-AS_GIVEN = "as given"
 
 
 @dataclass(frozen=True)
@@ -215,7 +213,8 @@ def _mask_form(proof: Proof, term: Term) -> tuple[int, int, bool | None]:
     sizes = sizes_of(value_of(term.node))
     lead = sizes[:-2]
     has_batch = len(sizes) == term.rank and symbols_in(lead[:1]) == [proof.batch]
-    require(symbols_in(lead) == [proof.batch] * has_batch, "its attention's mask has another shape")
+    is_broadcast = len(sizes) < term.rank or lead[0] == (1,) or not proof.batch
+    require(symbols_in(lead) == [proof.batch] * has_batch and (has_batch or is_broadcast), "its attention's mask has another shape")
     heads = in_order([tuple(factor for axis in lead for factor in axis if factor != proof.batch)])
     return len(lead), heads[0] if heads else 1, term.shows_if  # type: ignore[return-value]
 

@@ -30,7 +30,7 @@ from hyperacc.passes.model.padding.axes import (
     symbols_in,
 )
 from hyperacc.passes.model.padding.forms import Attention, Form, Packed, Scores
-from hyperacc.passes.model.padding.terms import operator_at
+from hyperacc.passes.model.padding.terms import name_at, operator_at
 
 SDPA = "scaled_dot_product_attention"
 _CUSTOM = "autograd.Function"
@@ -60,9 +60,22 @@ def _steps(graph: fx.Graph) -> list[tuple[Node, Operator]]:
     return steps
 
 
+def _equate_sizes(node: Node) -> None:
+    """A device's fused attention may not have shown Dynamo which of its operands' sizes must be equal."""
+    q, k, v = (value_of(x).shape for x in node.args[:3])  # type: ignore[arg-type]
+    pairs = [(q[0], k[0]), (q[0], v[0]), (k[-2], v[-2])]
+    if mask := argument(node.args, node.kwargs, 3, "attn_mask"):
+        pairs += zip(reversed(value_of(mask).shape), (k[-2], *reversed(q[:-1])), strict=False)
+    for own, other in pairs:
+        bool(own == other)  # Dynamo guards on the answer, and gives equal sizes one symbol
+
+
 def _symbols(graph: fx.Graph) -> tuple[str | None, list[str]]:
     """Those of the batch and of the lengths, as attention has them. A batch of one has none."""
     batches, lengths = set(), []
+    for node in graph.nodes:
+        if name_at(node) == SDPA and len(node.args) >= 3:
+            _equate_sizes(node)
     for node in graph.nodes:
         name = found.name if (found := operator_at(node)) else None
         if name == "baddbmm" and len(node.args) == 1:  # the rules expect the factors by position

@@ -1,0 +1,141 @@
+"""Follows the mask and the labels through a call of one of transformers' models.
+
+Its code expands the mask to every pair of positions, and waits for the device twice to see whether it must.
+With the mask [batch, positions] at hand, the plan is made from that, and one wait serves for the mask, the
+plan and the labels. None is needed for a batch that `device_prefetch` has uploaded.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperacc.compat import transformers
+from hyperacc.compat.torch import compiler, subclass
+from hyperacc.compat.torch.tensors import version_counter
+from hyperacc.forward_context import context, needs_original_ops
+from hyperacc.guard.replacement import HasHostCopy
+from hyperacc.hardware.devices import adapter
+from hyperacc.passes import host_copies
+from hyperacc.passes.model.padding import masks, plan
+from hyperacc.runtime import interception, nested
+from hyperacc.runtime.edits import Edits, Shared
+
+#: With these, a loss shifts and flattens its labels.
+_MIRRORED = {"pad", "__getitem__", "contiguous", "view", "reshape", "flatten", "to"}
+
+
+class _Thread(threading.local):
+    #: In a model's call: the mask that it was given, with its version and its values.
+    mask: tuple[Tensor, int, Tensor] | None = None
+    #: The boolean form of that, from which a mask is about to be made.
+    converted: Tensor | None = None
+
+
+_thread = _Thread()
+
+
+class _Labels(HasHostCopy):
+    """Repeats on the host's copy what the model does to its labels. Once flat, they are an ordinary tensor."""
+
+    host: Tensor
+    host_version: int
+
+    @classmethod
+    def of(cls, labels: Tensor, host: Tensor) -> Tensor:
+        if labels.dim() < 2:
+            host_copies.remember(labels, host)
+            return labels
+        result = labels.as_subclass(cls)
+        result.host, result.host_version = host, version_counter(labels)
+        return result
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(types) > 1:
+            args, kwargs = subclass.tree_map_only(cls, _as_ordinary, (args, kwargs or {}))
+            return function(*args, **kwargs)
+        with subclass.as_base_class():
+            result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "")
+            if name not in _MIRRORED or not isinstance(first := args[0], cls) or result is first:
+                return result
+            is_same = (result.dtype, result.device) == (first.dtype, first.device)
+            is_alone = len(nested.tensors((args, kwargs))) == 1
+            if not (is_same and is_alone and first.host_version == version_counter(first)):
+                return result
+            return cls.of(
+                result, first.host if name == "to" else function(first.host, *args[1:], **(kwargs or {}))
+            )
+
+
+def _as_ordinary(labels: Tensor) -> Tensor:
+    with subclass.as_base_class():
+        return labels.as_subclass(Tensor)
+
+
+def _around_model(proceed: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    mask, labels = kwargs.get("attention_mask"), kwargs.get("labels")
+    if _thread.mask or not host_copies.could_be_mask(mask) or context.capture or needs_original_ops():
+        return proceed(module, *args, **kwargs)
+    assert isinstance(mask, Tensor)
+    # In decoding, the mask is longer than the tokens. An inference tensor has no version counter.
+    tokens = next(
+        (x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None
+    )
+    is_whole = (
+        isinstance(tokens, Tensor) and tokens.shape[:2] == mask.shape and transformers.expands_masks(module)
+    )
+    if not is_whole or (mask.is_inference() and not mask.is_cpu) or adapter(mask.device).is_capturing():
+        return proceed(module, *args, **kwargs)
+    has_labels = (
+        host_copies.could_be_mask(labels) and labels.device == mask.device and torch.is_grad_enabled()
+    )  # type: ignore[union-attr]
+    if has_labels and not mask.is_cpu and transformers.has_own_loss(module):
+        host_mask, host_labels = host_copies.fetch([mask, kwargs["labels"]])
+        kwargs["labels"] = _Labels.of(kwargs["labels"], host_labels.contiguous())
+    else:
+        (host_mask,) = host_copies.fetch([mask])
+    _thread.mask = mask, version_counter(mask), host_mask
+    try:
+        return proceed(module, *args, **kwargs)
+    finally:
+        _thread.mask = _thread.converted = None
+
+
+def _around_conversion(convert: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = convert(*args, **kwargs)
+    if not compiler.in_dynamo() and _thread.mask:
+        mask, version, _ = _thread.mask
+        is_ours = any(x is mask for x in (*args, *kwargs.values())) and version_counter(mask) == version
+        _thread.converted = result[1] if is_ours else None
+    return result
+
+
+def _around_expansion(expand: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if compiler.in_dynamo() or args or not _thread.mask or (given := kwargs.get("attention_mask")) is None:
+        return expand(*args, **kwargs)
+    is_causal, is_real = transformers.causality(kwargs), _thread.mask[2] != 0
+    sizes = kwargs.get("batch_size"), kwargs.get("kv_length")
+    if given is not _thread.converted or is_causal is None or is_real.shape != sizes:
+        return expand(**kwargs)
+    if is_real.all():  # which transformers would find out by waiting
+        return expand(**kwargs | {"attention_mask": None})
+    result = expand(**kwargs | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+    plan.note_origin(result, masks.of_tokens(is_real, is_causal))
+    return result
+
+
+_patches = Shared(lambda edits: transformers.wrap_mask_making(edits, _around_conversion, _around_expansion))
+
+
+def follow(model: nn.Module, feature: str, edits: Edits) -> None:
+    found = [m for m in model.modules() if transformers.is_own_model(m) and interception.can_intercept(m)]
+    for module in found:
+        if not interception.is_intercepted(module, feature):
+            interception.intercept(module, "forward", feature, _around_model, edits)
+    if found:
+        _patches.acquire(edits)
