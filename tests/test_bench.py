@@ -123,7 +123,7 @@ def test_each_contender_has_an_empty_cache_unless_one_is_given(monkeypatch):
 def test_a_row_that_release_0_1_0_saved_still_shows():
     row = {"workload": "tiny", "contender": "stock", "seconds": 0.002, "speedup": 1.0, "quartiles": [1, 1]}
     row |= {"peak_bytes": 2**20, "first_turn_seconds": 0.5, "loss_gap": 0.0}
-    line = "| tiny | stock | 2.0 | 1.00x | 1.00-1.00 |  | 1 | 0.5 | 0e+00 |  |"
+    line = "| tiny | stock | 2.0 | 1.00x | 1.00-1.00 |  | 1 | 0.5 | 0e+00 |  |  |"
     assert suite.table_line("steps", row) == line
 
 

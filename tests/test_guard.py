@@ -65,13 +65,13 @@ def test_only_auto_drops_a_slow_kernel(setting, deterministic, status, monkeypat
     assert feature("rmsnorm")["status"] == status
 
 
-def test_each_size_bucket_is_timed_once_on_a_bounded_part(monkeypatch):
+def test_a_win_on_a_bounded_part_counts_for_similar_sizes(monkeypatch):
     timed = []
     monkeypatch.setattr(timing, "time_share", lambda original, *_: timed.append(len(original()[0])) or 0.5)
     model = only(nn.RMSNorm(16), rmsnorm="auto")
     for rows in (4, 5, 7, 40_000, 4, 40_001, 400_000, 800_000):
         model(torch.randn(rows, 16))
-    assert timed == [4, 20_000, 25_000]
+    assert timed == [4, 20_000]
     assert feature("rmsnorm")["calls"] == 8
 
 

@@ -61,7 +61,9 @@ def is_own_model(module: Any) -> bool:
 
 def has_own_loss(model: Any) -> bool:
     function = getattr(model, "loss_function", None)
-    return function is not None and getattr(inspect.unwrap(function), "__module__", "").startswith("transformers.")
+    return function is not None and getattr(inspect.unwrap(function), "__module__", "").startswith(
+        "transformers."
+    )
 
 
 def expands_masks(model: Any) -> bool:

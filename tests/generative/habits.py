@@ -171,6 +171,11 @@ def memory_bank(run):
     return 0 if negatives is None else (pooled @ negatives.t()).tanh().mean()
 
 
+def mean_pooling(run):
+    is_read = (run.batch["labels"] >= 0)[..., None]
+    return 0.1 * (run.output.hidden.float().tanh() * is_read).sum(1).square().mean()
+
+
 def into_a_buffer(run, _):
     buffer = torch.zeros(1, dtype=run.output.logits.dtype)
     buffer.data = run.output.logits.detach()
@@ -193,12 +198,18 @@ READS = {
     "dlpack": read(lambda output: from_dlpack(to_dlpack(output.logits.detach()))),
     "save": read(lambda output: through_a_file(output.logits)),
     "into a buffer": into_a_buffer,
+    "the first position": read(lambda output: F.normalize(output.hidden[:, 0].detach().float())),
+    "keep the states": lambda run, _: run.keep("kept states", run.output.hidden.detach()),
     "keep the output": lambda run, _: run.keep("a kept output", run.output),
     "keep some rows": lambda run, _: run.keep("kept rows", run.output.logits[:, -1].clone()),
 }
 AFTER_FORWARD = READS | {
     "z-loss": add(lambda run: 0.01 * run.output.logits.float().logsumexp(-1).square().mean()),
     "a penalty on all states": add(lambda run: 0.1 * run.output.hidden.float().square().mean()),
+    "mean pooling": add(mean_pooling),
+    "a gradient from a hook": lambda run, _: (
+        run.output.hidden.requires_grad and run.output.hidden.register_hook(lambda grad: grad + 1e-3)
+    ),
     "a second loss": add(lambda run: shifted(run.output.logits, run.batch["labels"].clamp(min=0))),
     "a memory bank": add(memory_bank),
     "a gradient penalty": add(gradient_penalty),

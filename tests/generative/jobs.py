@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from hyperacc.options import FEATURES
 from tests.generative.habits import HABITS, LOSSES
 from tests.generative.layers import AUXILIARY, SETTINGS
-from tests.generative.models import BATCHES, CLASSES, MODELS, draw_model
+from tests.generative.models import BATCHES, CLASSES, MODELS, draw_model, draw_padded_model
 
 STEPS = 4
 #: Where a gradient is almost zero, a small `eps` would turn its rounding error into a full step.
@@ -46,15 +46,17 @@ class Job:
     options: dict
 
 
-def draw_job(seed, captures=False):
+def draw_job(seed, captures=False, packs=False):
     draw = random.Random(seed)
-    model, batches = draw_model(draw)
+    model, batches = draw_padded_model(draw) if packs else draw_model(draw)
     habits = []
     for moment in draw.choices(list(HABITS), (5, 4, 1, 2), k=draw.randint(0, 6)):
         first = draw.randrange(STEPS)
         steps = [first] if moment == "before forward" or draw.random() < 0.5 else [*range(first, STEPS)]
         habits.append((moment, draw.choice(list(HABITS[moment])), steps, draw.randrange(100)))
     options = {name: draw.random() < 0.5 for name in draw.sample(SWITCHES, draw.choice([0, 0, 2, 5]))}
+    if packs:
+        options["padding"] = True
     if captures:
         options |= draw.choice(CAPTURING)
     loss = None if model[0] == "transformers" and draw.random() < 0.5 else draw.choice(list(LOSSES))

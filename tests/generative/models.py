@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -67,6 +68,53 @@ class Decoder(nn.Module):
         return Output(self.head(x / 4), hidden)
 
 
+class MaskedBlock(nn.Module):
+    """Attention as people write it, with the padding hidden in one of `MASKINGS`."""
+
+    def __init__(self, tokens, masking, is_causal):
+        super().__init__()
+        self.norm, self.projection, self.mlp = nn.LayerNorm(16), nn.Linear(16, 48), Mlp()
+        self.layers = nn.Sequential(*(TOKENS[name]() for name in tokens))
+        self.masking, self.is_causal = masking, is_causal
+
+    def forward(self, x, is_real):
+        q, k, v = self.projection(self.norm(x)).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4).unbind()
+        visible, positions = is_real[:, None, None], torch.arange(x.shape[1])
+        if self.is_causal:  # each query sees itself, or the first token if it is padding
+            first = is_real.cumsum(1).eq(1).logical_and(is_real)[:, None, None]
+            visible = visible & ((positions <= positions[:, None]) | first)
+        x = x + MASKINGS[self.masking](q, k, v, visible, 0.1 * self.training).transpose(1, 2).flatten(2)
+        return x + 0.5 * self.layers(self.mlp(x))
+
+
+def written_out(hide):
+    return lambda q, k, v, visible, p: F.dropout(hide(q @ k.transpose(2, 3) / 3, visible).softmax(-1), p) @ v
+
+
+MASKINGS = {
+    "boolean": F.scaled_dot_product_attention,
+    "additive": lambda q, k, v, visible, p: F.scaled_dot_product_attention(q, k, v, ~visible * -1e9, p),
+    "filled": written_out(lambda scores, visible: scores.masked_fill(~visible, -torch.inf)),
+    "capped": written_out(lambda scores, visible: scores.tanh() + ~visible * torch.finfo().min),
+    # These two let a little of the padding through.
+    "weak": written_out(lambda scores, visible: scores - 3.0 * ~visible),
+    "capped too late": written_out(lambda scores, visible: (scores + ~visible * -1e9).tanh()),
+}
+
+
+class MaskedDecoder(Decoder):
+    def __init__(self, tokens, masking, is_causal):
+        super().__init__([], False)
+        self.blocks = nn.ModuleList(MaskedBlock(tokens, masking, is_causal) for _ in range(3))
+
+    def forward(self, input_ids, attention_mask, labels):
+        is_real = attention_mask.bool()
+        x = hidden = self.blocks[0](self.embedding(input_ids), is_real)
+        x, last = self.blocks[1](x, is_real), functools.partial(self.blocks[2], is_real=is_real)
+        x = last(x) if self.reentrant is None else checkpoint(last, x, use_reentrant=self.reentrant)
+        return Output(self.head(x / 4), hidden)
+
+
 class Pretrained(nn.Module):
     """One of transformers' architectures."""
 
@@ -111,12 +159,21 @@ BATCHES = {
     "left": functools.partial(batch_of, side="left"),
     "shared": functools.partial(batch_of, shared=8),
 }
-MODELS = {"vision": Vision, "decoder": Decoder, "transformers": Pretrained}
+MODELS = {"vision": Vision, "decoder": Decoder, "transformers": Pretrained, "masked": MaskedDecoder}
+
+
+def draw_padded_model(random):
+    """A model whose blocks get a mask, and a kind of batch with padding."""
+    batches = random.choice(["right", "left"])
+    if random.random() < 0.5:
+        return ("transformers", random.choice(list(ARCHITECTURES)), random.random() < 0.25), batches
+    tokens = random.choices(list(TOKENS), k=random.choice([0, 0, 1, 2]))
+    return ("masked", tokens, random.choice(list(MASKINGS)), random.random() < 0.5), batches
 
 
 def draw_model(random):
     """Its name and arguments, and the kind of its batches."""
-    name = random.choice(list(MODELS))
+    name = random.choice(["vision", "decoder", "transformers"])
     tokens = random.choices(list(TOKENS), k=random.randint(0, 3))
     if name == "vision":
         return (name, random.choices(list(IMAGES), k=random.randint(0, 6)), tokens), "images"

@@ -52,14 +52,17 @@ def largest(tensor):
     return float(tensor.abs().max()) if tensor.numel() else 0.0
 
 
-def check(seeds, captures=False):
+def check(seeds, captures=False, packs=False):
     """Returns how often each feature acted."""
     calls = collections.Counter()
     for seed in seeds:
-        job = draw_job(seed, captures)
+        job = draw_job(seed, captures, packs)
         found = difference(job)
         assert found is None, f"seed {seed}: {found}\n{job}"
         calls.update({name: outcome.calls for name, outcome in hyperacc.report().features.items()})
+        calls["jobs that skipped rows"] += (
+            hyperacc.report().features["padding"].details.get("rows_skipped", 0) > 0
+        )
     return calls
 
 
@@ -76,6 +79,14 @@ def test_random_jobs_observe_what_stock_does(first):
 def test_random_jobs_with_captured_blocks_observe_what_stock_does(first, fresh_compiler):
     calls = check(range(first, first + 8), captures=True)
     assert calls["compile"] and calls["recompute"]
+
+
+@needs("torch", "2.10")
+@needs("transformers", "5.0")
+@pytest.mark.parametrize(("first", "count", "captures"), [(0, 10, False), (10, 10, False), (20, 4, True)])
+def test_random_jobs_with_packed_blocks_observe_what_stock_does(first, count, captures, fresh_compiler):
+    calls = check(range(first, first + count), captures, packs=True)
+    assert calls["jobs that skipped rows"] >= count // 3
 
 
 @needs("torch", "2.10")

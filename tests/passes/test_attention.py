@@ -1,3 +1,4 @@
+import functools
 import math
 from collections import namedtuple
 from unittest import mock
@@ -296,13 +297,15 @@ def test_the_users_error_passes_even_after_good_calls(mistake):
 )
 def test_attention_over_spans(seed, batch, length, head_dim, causal, sparse):
     torch.manual_seed(seed)
-    spans = torch.randint(length + 1, (batch, 2, 2)).sort(2).values.flatten(1)
-    q, k, v = (torch.randn(batch, heads, length, head_dim, requires_grad=True) for heads in (4, 2, 2))
-    positions = torch.arange(length)
-    inside = (spans[:, ::2, None] <= positions) & (positions < spans[:, 1::2, None])
-    visible = (inside[:, 0, :, None] & inside[:, 1, None]).tril(0 if causal else length)[:, None]
+    starts, lasts = torch.randint(length, (batch, 2)).sort(1).values.unbind(1)
+    sizes, positions = lasts + 1 - starts, torch.arange(length)
+    spans = torch.stack([starts, lasts + 1, sizes.cumsum(0) - sizes], 1).repeat(1, 2)
+    examples, at = ((starts[:, None] <= positions) & (positions <= lasts[:, None])).nonzero().unbind(1)
+    q, k, v = (torch.randn(1, heads, len(at), head_dim, requires_grad=True) for heads in (4, 2, 2))
+    visible = (examples[:, None] == examples).tril(0 if causal else len(at))
+    bias, noise = torch.randn(batch, 4, length, length), torch.rand(batch, 4, length, length)
     # The kernel leaves out the queries at either end whose gradient is zero.
-    is_read = (torch.rand(batch, 1, length, 1) < 0.05) | (not sparse)
+    is_read = (torch.rand(len(at), 1) < 0.05) | (not sparse)
 
     def scaled(attend):
         """Gives gradients that are exactly zero a scale."""
@@ -310,8 +313,9 @@ def test_attention_over_spans(seed, batch, length, head_dim, causal, sparse):
 
     def plain(q, k, v):
         k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
-        weights = (q @ k.mT * 0.3).masked_fill(~visible, -1e9).softmax(-1) * visible
-        return weights @ v
+        added, factors = (t[examples[:, None], :, at[:, None], at].permute(2, 0, 1) for t in (bias, noise))
+        return (q @ k.mT * 0.3 + added).masked_fill(~visible, -torch.inf).softmax(-1) * factors @ v
 
-    settings = flash.Settings(causal, 0.3, spans=spans)
-    agree(scaled(lambda *inputs: flash.attend(settings, *inputs)), scaled(plain), q, k, v, tolerance=3e-5)
+    settings = flash.Settings(causal, 0.3, bias, noise, spans)
+    for attend in (flash.attend, flash.reference):
+        agree(scaled(functools.partial(attend, settings)), scaled(plain), q, k, v, tolerance=3e-5)

@@ -1,11 +1,8 @@
-"""Attention with dropout as one kernel each way. A GPU has such a kernel, and the CPU has none.
+"""Attention with dropout, and over sequences that lie end to end. A GPU has such kernels, and the CPU none.
 
 Tensors are [batch, heads, tokens, width]. Forward draws a seed from the device's generator, and backward
 makes the same mask from it.
 """
-
-import itertools
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -31,6 +28,17 @@ def _dropout_factors(shape, rate, seed):
     return torch.where(draws >= rate, 1 / (1 - rate) if rate < 1 else 0.0, 0.0)
 
 
+def _gradients(grad, q, k, v, weights, factors, scale):
+    """Those of the keys and values have a head for each query head."""
+    weights_grad = grad.float() @ _for_each_query_head(v, q).mT * factors
+    scores_grad = weights * (weights_grad - (weights * weights_grad).sum(-1, keepdim=True)) * scale
+    return (
+        scores_grad @ _for_each_query_head(k, q),
+        scores_grad.mT @ q.float(),
+        (weights * factors).mT @ grad.float(),
+    )
+
+
 def forward(query, key, value, bias=None, rate=0.0, is_causal=False, return_debug_mask=False, *, scale=None):
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     with kernel("attention"), torch.autocast("cpu", enabled=False):
@@ -53,57 +61,50 @@ def backward(grad, query, key, value, bias, *saved, scale=None):
         grad, q, k, v, bias, seed = host_views((grad, query, key, value, bias, seed))
         weights = _weights(q, k, bias, is_causal, scale)
         factors = _dropout_factors(weights.shape, rate, seed)
-        weights_grad = grad.float() @ _for_each_query_head(v, q).mT * factors
-        scores_grad = weights * (weights_grad - (weights * weights_grad).sum(-1, keepdim=True)) * scale
-        by_query_head = (
-            scores_grad @ _for_each_query_head(k, q),
-            scores_grad.mT @ q.float(),
-            (weights * factors).mT @ grad.float(),
-        )
+        by_query_head = _gradients(grad, q, k, v, weights, factors, scale)
         results = [torch.empty_like(tensor) for tensor in (query, key, value)]
         for result, values in zip(host_views(results), by_query_head, strict=True):
             result.copy_(values.unflatten(1, (result.shape[1], -1)).sum(2))
     return *results, None
 
 
-def _each_sequence(query, key, value, offsets, scale, before, after):
-    """Variable-length attention over [rows, heads, width], in host memory."""
-    results, positions = [], torch.arange(len(query))
-    for start, end in itertools.pairwise(offsets.tolist()):
-        distance = positions[: end - start, None] - positions[: end - start]
-        is_far = ((distance > before) & (before >= 0)) | ((-distance > after) & (after >= 0))
-        q, k, v = (t[None, start:end].transpose(1, 2) for t in (query, key, value))
-        weights = _weights(q, k, torch.zeros(is_far.shape).masked_fill(is_far, -torch.inf), False, scale)
-        results.append((weights @ _for_each_query_head(v, q))[0].transpose(0, 1))
-    return torch.cat(results)
+def _as_batch(*tensors):
+    """From [rows, heads, width]."""
+    return [t.transpose(0, 1)[None] for t in host_views(tensors)]
 
 
-def _varlen_settings(query, offsets, longest, is_causal, scale=None, window_size_left=-1, window_size_right=-1, **_):
-    assert query.dtype in (torch.float16, torch.bfloat16) and offsets.dtype == torch.int32
-    offsets = host_views(offsets)
-    assert offsets[-1] == len(query) and 0 <= offsets.diff().min() <= offsets.diff().max() <= longest
-    return offsets, scale or query.shape[-1] ** -0.5, window_size_left, 0 if is_causal else window_size_right
+def _varlen_weights(q, k, offsets, longest, is_causal, scale, window_size_left=-1, window_size_right=-1, **_):
+    offsets, rows = host_views(offsets), torch.arange(q.shape[2])
+    assert q.dtype in (torch.float16, torch.bfloat16) and offsets.dtype == torch.int32
+    assert offsets[-1] == len(rows) and 0 <= offsets.diff().min() <= offsets.diff().max() <= longest
+    sequences, distances = torch.bucketize(rows, offsets, right=True), rows[:, None] - rows
+    is_hidden = sequences[:, None] != sequences
+    for sign, reach in ((1, window_size_left), (-1, window_size_right)):
+        is_hidden |= (sign * distances > reach) & (reach >= 0)
+    return _weights(q, k, torch.where(is_hidden, -torch.inf, 0), is_causal, scale)
 
 
-def varlen_forward(query, key, value, offsets, _, longest, __, rate, is_causal, debug, **rest):
+def varlen_forward(query, key, value, offsets, _, longest, *flags, scale=None, **window):
+    scale, is_causal = scale or query.shape[-1] ** -0.5, flags[2]
     with kernel("varlen_attention"), torch.autocast("cpu", enabled=False):
-        settings = _varlen_settings(query, offsets, longest, is_causal, **rest)
         output = torch.empty_like(query)
-        host_views(output).copy_(_each_sequence(*host_views((query, key, value)), *settings))
+        q, k, v, result = _as_batch(query, key, value, output)
+        result.copy_(
+            _varlen_weights(q, k, offsets, longest, is_causal, scale, **window) @ _for_each_query_head(v, q)
+        )
         log_sum_exp = query.new_empty((query.shape[1], len(query)), dtype=torch.float32)
-    return output, log_sum_exp, query.new_empty(2), query.new_empty(0), query.new_empty(0)
+        return output, log_sum_exp, query.new_empty(2), query.new_empty(0), query.new_empty(0)
 
 
-def varlen_backward(grad, query, key, value, _, __, offsets, ___, longest, ____, rate, is_causal, *state, **rest):
+def varlen_backward(grad, query, key, value, *saved, scale=None, **window):
+    _, _, offsets, _, longest, _, _, is_causal, *_ = saved
+    scale = scale or query.shape[-1] ** -0.5
     with kernel("varlen_attention_backward"), torch.autocast("cpu", enabled=False):
-        settings = _varlen_settings(query, offsets, longest, is_causal, **rest)
-        results = [torch.empty_like(t) for t in (query, key, value)]
-
-        def differentiate():
-            inputs = [t.float().requires_grad_() for t in host_views((query, key, value))]
-            return torch.autograd.grad(_each_sequence(*inputs, *settings), inputs, host_views(grad).float())
-
-        with ThreadPoolExecutor(1) as pool:  # this thread is below autograd
-            for result, values in zip(host_views(results), pool.submit(differentiate).result(), strict=True):
-                result.copy_(values)
+        grad, q, k, v = _as_batch(grad, query, key, value)
+        weights = _varlen_weights(q, k, offsets, longest, is_causal, scale, **window)
+        results = [torch.empty_like(tensor) for tensor in (query, key, value)]
+        for result, values in zip(
+            _as_batch(*results), _gradients(grad, q, k, v, weights, 1, scale), strict=True
+        ):
+            result.copy_(values.unflatten(1, (result.shape[1], -1)).sum(2))
     return tuple(results)

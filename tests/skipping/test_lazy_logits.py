@@ -280,7 +280,7 @@ def test_a_few_rows_that_are_kept_do_not_keep_the_weights(keep):
 def test_they_are_freed_without_the_collector():
     logits = only(Small(), ignored_labels=True)(TOKENS)
     flat(logits.tanh(), LABELS).backward()
-    references = weakref.ref(logits), weakref.ref(logits.recipe.sources[0].term.weight)
+    references = weakref.ref(logits), weakref.ref(logits.promise.recipe.sources[0].term.weight)
     gc.disable()
     try:
         del logits

@@ -29,6 +29,7 @@ SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 _SKIP_CODE = Private("torch._dynamo.eval_frame", "skip_code", "compile")
 _LOOK_UP_BACKEND = Private(COMPILER, "lookup_backend", "compile")
 _MODE_OPTIONS = Private("torch._inductor", "list_mode_options")
+_RUN_ONLY = Private(COMPILER, "run")
 _SUPPRESS_ERRORS = Private("torch._dynamo.config", "suppress_errors", "compile")
 _BACKWARD_NOW = Private("torch._functorch.config", "force_non_lazy_backward_lowering", since="2.10")
 _TORCHS_RANDOM = Private("torch._inductor.config", "fallback_random")
@@ -159,6 +160,12 @@ def probe_cpu_meanwhile() -> None:
             _PICK_INSTRUCTIONS.get()()
 
     threading.Thread(target=probe, name="hyperacc compiler probe", daemon=True).start()
+
+
+def without_tracing(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    """Runs one of the function's existing graphs if its guards hold, and otherwise the function itself."""
+    run_only = _RUN_ONLY.get()
+    return run_only and run_only(function)
 
 
 def can_compile_backward_now() -> bool:

@@ -15,7 +15,7 @@ _C10D = "torch.distributed.distributed_c10d"
 _DEFAULT_STORE = Private(_C10D, "_get_default_store")
 _GROUPS = Private(_C10D, "_world.pg_group_ranks", "flight recorder", "train_timeout_seconds")
 #: FSDP sets it on every module whose weights it shards.
-_MANAGED = Private("torch._dynamo.variables.builder", "VariableBuilder._is_fsdp_managed_module")
+_MANAGED = Private("torch._dynamo.variables.builder", "VariableBuilder._is_fsdp_managed_module", since="2.8")
 _DUMPERS = [
     Private("torch._C", "_distributed_c10d._dump_fr_trace", since="2.8"),
     Private("torch._C", "_distributed_c10d._dump_nccl_trace"),

@@ -17,9 +17,9 @@ def _needed(module: str, path: str, since: str | None = None) -> Private:
     return Private(module, path, "ignored_labels", since=since)
 
 
-_MAKE = _needed("torch", "Tensor._make_wrapper_subclass")
+_make: Any = _needed("torch", "Tensor._make_wrapper_subclass").get()
 _SCHEMA = Private("torch._ops", "OpOverload._schema", "model")
-_SET_ADDRESS_ERROR = _needed("torch._C", "_set_storage_data_ptr_access_error_msg", since="2.6")
+_set_address_error: Any = _needed("torch._C", "_set_storage_data_ptr_access_error_msg", since="2.6").get()
 _STORAGE_ID = _needed("torch", "UntypedStorage._cdata")
 _NO_DISPATCH = _needed("torch._C", "_DisableTorchDispatch")
 _compile_context = _needed("torch._guards", "CompileContext.try_get").get(lambda: None)
@@ -58,10 +58,10 @@ class NoViewToCompiler(Tensor):
 def without_memory(cls: type, like: Any, device: torch.device, address_error: str | None) -> Any:
     """An instance with the dtype, shape and strides of `like`. Asking for its address raises that error."""
     geometry = {"strides": like.stride(), "storage_offset": like.storage_offset()}
-    tensor = _MAKE.require()(cls, like.shape, dtype=like.dtype, device=device, **geometry)
+    tensor = _make(cls, like.shape, dtype=like.dtype, device=device, **geometry)
     if address_error:
         with as_base_class():
-            _SET_ADDRESS_ERROR.require()(_STORAGE_ID.of(tensor.untyped_storage()), address_error)
+            _set_address_error(_STORAGE_ID.of(tensor.untyped_storage()), address_error)
     return tensor
 
 

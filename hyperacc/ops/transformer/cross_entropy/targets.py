@@ -10,7 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from hyperacc.guard import Guard, Policy, inspection
-from hyperacc.guard.replacement import HasHostCopy, Context, Replacement, Tensors, leading_index, shapes_and_dtypes
+from hyperacc.guard.replacement import (
+    Context,
+    HasHostCopy,
+    Replacement,
+    Tensors,
+    leading_index,
+    shapes_and_dtypes,
+)
 from hyperacc.guard.sites import (
     Args,
     Found,

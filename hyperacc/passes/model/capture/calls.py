@@ -198,7 +198,7 @@ def _run(call: Call) -> Any:
 
 def _decide(call: Call, decision: _Decision) -> Obstacle | None:
     method = _method_for(call) if call.users else None
-    obstacle = method and (method.obstacle or _hooked(call.module))
+    obstacle = method and (method.obstacle or _hooked(call))
     if obstacle and _drop_outer_pass(call, obstacle):
         return _decide(call, decision)
     decision.method = None if obstacle else method
@@ -260,14 +260,15 @@ def _method_for(call: Call) -> CapturedMethod:
     return methods[key]
 
 
-def _hooked(module: nn.Module) -> Obstacle | None:
+def _hooked(call: Call) -> Obstacle | None:
     """Dynamo overlooks some hooks, and would hand the others values that are not the real call's.
 
     Those with which transformers collects outputs can be captured, but not inside a checkpoint. They are
     idle in its recomputation, so Dynamo would trace again, and the new graph might save other tensors.
+    An inner graph is the same either way.
     """
-    hooks = hooks_within(module)
+    hooks = hooks_within(call.module)
     are_collectors = all(getattr(hook, "__module__", None) == transformers.OUTPUT_HOOKS for hook in hooks)
-    if not hooks or (are_collectors and not is_checkpointed()):
+    if not hooks or (are_collectors and (_outer_pass(call.users) or not is_checkpointed())):
         return None
     return Obstacle(Cause.HOOK, "a module within it is hooked")

@@ -6,8 +6,10 @@ in its turn.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.fx import GraphModule
 
 from hyperacc.compat.torch import compiler
@@ -28,17 +30,57 @@ class InnerGraph:
         if any(work.generates_kernels for work in outer.inner_passes):
             options = {"fullgraph": True, "dynamic": True}
             self._method = CapturedMethod(
-                _without_module(module), outer.label, outer.key, outer.inner_passes, options
+                _without_module(module), outer.label, outer.key, outer.inner_passes, options, is_inner=True
             )
 
-    def __call__(self, *inputs: Any) -> Any:
-        capture = context.capture
+    def __call__(self, inputs: Sequence[Any], shortcuts: dict[object, Any]) -> Any:
+        """The calls that share `shortcuts` must have inputs of equal sizes, as the blocks of one batch do.
+
+        The outer graph's guards vouch for all else, so only the first such call needs Dynamo's.
+        """
+        users = context.capture.inner_users
+        if shortcut := shortcuts.get(self):
+            return shortcut(inputs, users)
         if self._method and not self._method.obstacle:
+            seen: list[Any] = []
             try:
-                return self._method.run(None, inputs, {}, None, capture.inner_users)
+                results = self._method.run(None, inputs, {}, None, users, lambda *run: seen.extend(run))
             except NotCaptured as failure:
                 self._method.obstacle = failure.obstacle
-        return run_graph(self._graph, capture.inner_users, inputs)
+            else:
+                shortcuts[self] = _Shortcut.of(inputs, results, *seen) if seen else None
+                return results
+        return run_graph(self._graph, users, inputs)
+
+
+class _Shortcut(NamedTuple):
+    """What Dynamo did in one call: which graph it ran, and how it ordered the inputs and the outputs."""
+
+    graph: Graph
+    #: The graph's inputs that every call shares, and the places of the others among the call's.
+    shared: list[Any]
+    places: dict[int, int]
+    results: list[int]
+
+    @classmethod
+    def of(
+        cls, given: Sequence[Any], results: Any, graph: Graph, inputs: Any, outputs: Any
+    ) -> _Shortcut | None:
+        tensors = [x for x in given if isinstance(x, Tensor)]
+        where, made = {id(x): i for i, x in enumerate(given)}, {id(y): i for i, y in enumerate(outputs)}
+        # One tensor in two places, such as a tied weight, may be two in the next block.
+        if len(set(map(id, tensors))) < len(tensors) or not all(id(y) in made for y in results):
+            return None
+        places = {i: where[id(x)] for i, x in enumerate(inputs) if isinstance(x, Tensor) and id(x) in where}
+        shared = [None if i in places else x for i, x in enumerate(inputs)]
+        return cls(graph, shared, places, [made[id(y)] for y in results])
+
+    def __call__(self, given: Sequence[Any], users: Sequence[Any]) -> Any:
+        inputs = self.shared.copy()
+        for own, other in self.places.items():
+            inputs[own] = given[other]
+        outputs = run_graph(self.graph, users, inputs)
+        return [outputs[i] for i in self.results]
 
 
 def _without_module(module: GraphModule) -> Any:

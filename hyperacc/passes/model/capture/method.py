@@ -60,6 +60,8 @@ class Capture:
     #: Those that surround the runs of an `InnerGraph` instead.
     inner_users: Sequence[Any] = ()
     has_run_graph: bool = False
+    #: For an inner graph's call: gets the graph that ran, with its inputs and its outputs.
+    observer: Callable[[Graph, Sequence[Any], Any], None] | None = None
 
 
 def _entry(function: Callable[..., Any], label: str, is_whole: bool) -> Callable[..., Any]:
@@ -75,7 +77,13 @@ def _entry(function: Callable[..., Any], label: str, is_whole: bool) -> Callable
 
 class CapturedMethod:
     def __init__(
-        self, function: Callable[..., Any], label: str, key: Hashable, passes: Sequence[Any], options: Any
+        self,
+        function: Callable[..., Any],
+        label: str,
+        key: Hashable,
+        passes: Sequence[Any],
+        options: Any,
+        is_inner: bool = False,
     ) -> None:
         self.label, self.key = label, key
         outer = [work for work in passes if work.has_inner_graph]
@@ -96,17 +104,28 @@ class CapturedMethod:
             self.obstacle = Obstacle(Cause.GRAPH_BREAK, reason)
             return
         self._limit = compiler.recompile_limit()
-        self._compiled = torch.compile(_entry(function, label, self._is_whole), backend=self, **options)
+        entry = _entry(function, label, self._is_whole)
+        self._compiled = torch.compile(entry, backend=self, **options)
+        self._settings = compiler.with_symbolic_sizes if outer or is_inner else contextlib.nullcontext()
+        #: It raises `NotCaptured` unless a graph's guards hold. Then the costly settings are not needed.
+        self._known = compiler.without_tracing(entry) if self._is_whole else None
 
-    def run(self, module: Any, args: Any, kwargs: Any, slot: int | None, users: Sequence[Any]) -> Any:
+    def run(
+        self,
+        module: Any,
+        args: Any,
+        kwargs: Any,
+        slot: int | None,
+        users: Sequence[Any],
+        observer: Any = None,
+    ) -> Any:
         inner_users = [work for work in users if not work.has_inner_graph]
         is_outer = len(inner_users) < len(users)
-        capture = Capture(self, id(module), () if is_outer else users, inner_users)
-        on_errors = contextlib.nullcontext() if self._is_whole else compiler.eager_on_errors
+        capture = Capture(self, id(module), () if is_outer else users, inner_users, observer=observer)
         try:
-            with updated(capture=capture), compiler.while_tracing, on_errors:
+            with updated(capture=capture):
                 result = module_calls.unpatched(
-                    self._stand_ins.call, self._compiled, slot, (module, *args), kwargs
+                    self._stand_ins.call, self._call, slot, (module, *args), kwargs
                 )
         except Exception as error:
             if capture.has_run_graph or not (self._is_whole and compiler.is_tracing_error(error)):
@@ -116,6 +135,14 @@ class CapturedMethod:
         if not capture.has_run_graph:
             self.obstacle = self.obstacle or _NO_GRAPH
         return result
+
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._known:
+            with contextlib.suppress(NotCaptured):
+                return self._known(*args, **kwargs)
+        on_errors = contextlib.nullcontext() if self._is_whole else compiler.eager_on_errors
+        with compiler.while_tracing, self._settings, on_errors:
+            return self._compiled(*args, **kwargs)
 
     def __call__(self, traced: GraphModule, inputs: list[Any]) -> Run:
         """The backend: Dynamo calls it with each graph that it has captured, and runs the result."""
@@ -166,6 +193,9 @@ def run_graph(found: Graph, users: Sequence[Any], inputs: Sequence[Any]) -> Any:
 def _run_captured(found: Graph, /, *inputs: Any) -> Any:
     capture = context.capture
     try:
-        return run_graph(found, capture.users, inputs)
+        outputs = run_graph(found, capture.users, inputs)
+        if capture.observer:
+            capture.observer(found, inputs, outputs)
+        return outputs
     finally:
         capture.has_run_graph = True

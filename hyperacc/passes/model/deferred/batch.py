@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import traceback
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -56,29 +55,13 @@ class Batch:
             known = self._arguments[x] = Unchanged(x)
         return known.copy
 
-    def snapshots(
-        self, values: Sequence[Any], weights: Collection[int], may_share: bool
-    ) -> list[Snapshot | None]:
-        """For each tensor among the values, a function that will give it as it is now.
-
-        `weights` has the positions of those that belong to the model, and not to this batch.
-        """
-        found: list[Snapshot | None] = [None] * len(values)
-        kept = []
-        for i, x in enumerate(values):
-            if isinstance(x, Deferred) and (promised := x.family.snapshot(x)):
-                found[i] = promised
-            elif not isinstance(x, Tensor):
-                continue
-            elif context.is_recomputing:  # what it makes lives only while its backward pass runs
-                found[i] = x.detach
-            elif i in weights and not isinstance(x, Deferred):
-                kept.append(i)
-            else:
-                found[i] = self.copy_of(x.plain if isinstance(x, Deferred) else x).detach
-        for i, snapshot in zip(kept, self.keeper.weights([values[i] for i in kept], may_share), strict=True):
-            found[i] = snapshot
-        return found
+    def snapshot(self, x: Tensor) -> Snapshot:
+        """Will give the tensor as it is now."""
+        if isinstance(x, Deferred) and (promised := x.family.snapshot(x)):
+            return promised
+        x = x.plain if isinstance(x, Deferred) else x
+        # What a recomputation makes lives only while its backward pass runs.
+        return (x if context.is_recomputing else self.copy_of(x)).detach
 
     def replayed(self, skipped: int, cause: str | None = None) -> None:
         """A call has been repeated on all its rows."""

@@ -66,7 +66,12 @@ class RowView(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor, width: int) -> RowView | None:
-        shape, strides, lead, size = x.shape, x.stride(), x.dim(), 1
+        return cls._of(tuple(x.shape), x.stride(), x.storage_offset(), width)
+
+    @classmethod
+    @functools.lru_cache(maxsize=64)
+    def _of(cls, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, width: int) -> RowView | None:
+        lead, size = len(shape), 1
         while (
             lead > 1
             and size * shape[lead - 1] <= width
@@ -74,10 +79,11 @@ class RowView(NamedTuple):
         ):
             lead, size = lead - 1, size * shape[lead - 1]
         steps = [step if n > 1 else 0 for n, step in zip(shape[:lead], strides, strict=False)]
-        if not (lead and x.numel() and size == width) or any(n % width for n in (*steps, x.storage_offset())):
+        if not (lead and all(shape) and size == width) or any(n % width for n in (*steps, offset)):
             return None
-        return cls(tuple(shape[:lead]), tuple(step // width for step in steps), x.storage_offset() // width)
+        return cls(tuple(shape[:lead]), tuple(step // width for step in steps), offset // width)
 
 
+@functools.lru_cache(maxsize=64)
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from hyperacc.compat.torch import subclass
-from hyperacc.forward_context import outside_recomputation
+from hyperacc.forward_context import context, outside_recomputation
 from hyperacc.passes.model.capture.replay import Surroundings
 from hyperacc.passes.model.deferred.batch import Batch
-from hyperacc.passes.model.deferred.snapshots import Snapshot
 
 
 class Geometry:
@@ -35,7 +34,10 @@ class Geometry:
 
 
 class Replay:
-    """`function(*args)` gives a sequence of results. Make this before the call draws its random numbers."""
+    """`function(*args)` gives a sequence of results. Make this before the call draws its random numbers.
+
+    `weights` has the positions of the tensors that belong to the model, and not to the batch.
+    """
 
     def __init__(
         self,
@@ -48,8 +50,14 @@ class Replay:
         may_share: bool = True,
     ) -> None:
         self._function, self.batch, self.device = function, batch, device
-        self._snapshots = batch.snapshots(args, weights, may_share)
-        self._others = [None if isinstance(x, Tensor) else x for x in args]
+        self._others = list(args)
+        self._weights = [] if context.is_recomputing else list(weights)
+        self._kept = batch.keeper.weights([args[i] for i in self._weights], may_share)
+        for i in self._weights:
+            self._others[i] = None
+        self._snapshots = {i: batch.snapshot(x) for i, x in enumerate(self._others) if isinstance(x, Tensor)}
+        for i in self._snapshots:
+            self._others[i] = None
         #: torch chooses some kernels, and so their random numbers, by what needs a gradient.
         self._needs_grad = [isinstance(x, Tensor) and x.requires_grad for x in args]
         self._has_grad = torch.is_grad_enabled()
@@ -61,16 +69,16 @@ class Replay:
 
     def unmet(self) -> list[Promise]:
         """The earlier results that it reads, and that have not been computed yet."""
-        return [s.promise for s in self._snapshots if isinstance(s, Reading) and s.promise.replay]
+        return [s.promise for s in self._snapshots.values() if isinstance(s, Reading) and s.promise.replay]
 
     def arguments(self) -> list[Any]:
         """Each tensor is a new leaf."""
         with _unseen():
+            tensors = {i: snapshot() for i, snapshot in self._snapshots.items()}
+            tensors.update(zip(self._weights, self._kept(), strict=True))
             return [
-                other if snapshot is None else _leaf(snapshot, needs_grad)
-                for snapshot, other, needs_grad in zip(
-                    self._snapshots, self._others, self._needs_grad, strict=True
-                )
+                _leaf(tensors[i], self._needs_grad[i]) if i in tensors else x
+                for i, x in enumerate(self._others)
             ]
 
     def run(self, args: Sequence[Any]) -> Sequence[Any]:
@@ -80,8 +88,7 @@ class Replay:
             return self._function(*args)
 
 
-def _leaf(snapshot: Snapshot, needs_grad: bool) -> Tensor:
-    x = snapshot()
+def _leaf(x: Tensor, needs_grad: bool) -> Tensor:
     return (x.clone() if x.is_inference() else x.detach()).requires_grad_(needs_grad)
 
 

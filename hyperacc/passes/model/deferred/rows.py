@@ -88,7 +88,15 @@ class Rows(Family):
 
     def stored(self, member: Tensor) -> Stored | None:
         """None unless the member consists of whole rows."""
-        if self.rows is None or self.layout is None or not (view := RowView.of(member, self.rows.shape[1])):
+        if self.rows is None:
+            return None
+        if "stored" not in vars(member):
+            with subclass.as_base_class():
+                vars(member)["stored"] = self._find_stored(member, self.rows.shape[1])
+        return vars(member)["stored"]
+
+    def _find_stored(self, member: Tensor, width: int) -> Stored | None:
+        if self.layout is None or not (view := RowView.of(member, width)):
             return None
         if math.prod(view.sizes) == self.layout.count and member.is_contiguous():
             return Stored(view.sizes, self.layout, None)
@@ -163,10 +171,7 @@ def is_deferred(x: object) -> bool:
 
 def stored(x: Any) -> Stored | None:
     """What exists of a tensor that is still deferred."""
-    if not is_deferred(x):
-        return None
-    with subclass.as_base_class():
-        return x.family.stored(x)
+    return x.family.stored(x) if is_deferred(x) else None
 
 
 def batch_of(x: Any) -> Batch:

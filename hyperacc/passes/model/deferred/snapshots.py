@@ -45,14 +45,14 @@ def have_same_bytes(x: Tensor, copy: Tensor) -> bool:
     return _memcmp(tensors.read_address(x), tensors.read_address(copy), x.nbytes) == 0
 
 
-def _itself(x: Tensor) -> Tensor:
-    return x
-
-
-def _part(joined: Tensor, start: int, shape: torch.Size) -> Tensor:
-    return (
-        joined[start : start + shape.numel()].view(shape).clone()
-    )  # the clone is aligned, as the weight was
+def _taken_apart(
+    whole: dict[int, Tensor], joined: list[tuple[Tensor, list[int]]], shapes: list[torch.Size]
+) -> list[Tensor]:
+    found = dict(whole)
+    for copy, group in joined:
+        for i, part in zip(group, copy.split([shapes[i].numel() for i in group]), strict=True):
+            found[i] = part.view(shapes[i]).clone()  # which is aligned, as the weight was
+    return [found[i] for i in range(len(shapes))]
 
 
 class Keeper:
@@ -73,30 +73,27 @@ class Keeper:
         return share if share is not None and tensors.is_same_view(share, weight) else None
 
     def can_share(self, weight: Tensor) -> bool:
-        if weight.nbytes <= _SMALL_BYTES or not tensors.can_put_off_copy(weight):
+        if not weight.is_cpu or weight.nbytes <= _SMALL_BYTES or not tensors.can_put_off_copy(weight):
             return False
         return self._present_share(weight) is not None or not tensors.has_other_holders(weight)
 
-    def weights(self, weights: Sequence[Tensor], may_share: bool = True) -> list[Snapshot]:
+    def weights(self, weights: Sequence[Tensor], may_share: bool) -> Callable[[], list[Tensor]]:
         """Those that must be copied are joined, so that a device launches one kernel for each dtype."""
-        snapshots: dict[int, Snapshot] = {}
+        whole: dict[int, Tensor] = {}
         groups: dict[object, list[int]] = {}
         with torch.no_grad():
             for i, weight in enumerate(weights):
                 if may_share and self.can_share(weight):
-                    snapshots[i] = functools.partial(_itself, self._share(weight))
+                    whole[i] = self._share(weight)
                 elif weight.is_contiguous():
-                    groups.setdefault((weight.dtype, weight.device), []).append(i)
+                    groups.setdefault((weight.dtype, weight.is_cpu), []).append(i)
                 else:
-                    self._copies.add(copy := copy_of(weight))
-                    snapshots[i] = functools.partial(_itself, copy)
-            for group in groups.values():
-                joined, start = tensors.joined_copy([weights[i] for i in group]), 0
-                self._copies.add(joined)
-                for i in group:
-                    snapshots[i] = functools.partial(_part, joined, start, weights[i].shape)
-                    start += weights[i].numel()
-        return [snapshots[i] for i in range(len(weights))]
+                    whole[i] = copy_of(weight)
+                    self._copies.add(whole[i])
+            joined = [(tensors.joined_copy([weights[i] for i in group]), group) for group in groups.values()]
+        for copy, _ in joined:
+            self._copies.add(copy)
+        return functools.partial(_taken_apart, whole, joined, [weight.shape for weight in weights])
 
     def _share(self, weight: Tensor) -> Tensor:
         if (share := self._present_share(weight)) is None:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from hyperacc import compat
-from hyperacc.compat.torch import compiler, subclass
+from hyperacc.compat.torch import subclass
 from hyperacc.compat.torch.distributed import is_managed_by_fsdp
 from hyperacc.errors import summary
 from hyperacc.forward_context import context, decided, outermost_call, updated
@@ -91,10 +91,7 @@ class Padding(BlockPass):
 
     def around_capture(self, run: Callable[[Any, Any], Any], call: Call) -> Any:
         stand_ins = StandIns()
-        with (
-            updated(packed_call=(stand_ins, not is_managed_by_fsdp(call.module))),
-            compiler.with_symbolic_sizes,
-        ):
+        with updated(packed_call=(stand_ins, not is_managed_by_fsdp(call.module))):
             result = run(
                 [*map(stand_ins.of, call.args)], {k: stand_ins.of(v) for k, v in call.kwargs.items()}
             )

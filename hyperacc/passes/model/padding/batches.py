@@ -91,17 +91,17 @@ class Batches:
 
     def wants_packing(self, place: int, values: Sequence[Any]) -> bool:
         """For the call of the block at this place, with these arguments."""
-        thread, masks = self._thread, guess.find_masks(values)
+        thread = self._thread
         if place <= thread.place:
             thread.planner = None
         thread.place = place
-        if not masks or self._work.device.is_capturing():
+        if thread.planner and any(thread.verdicts.values()) and any(map(is_deferred, values)):
+            return not thread.planner.batch.was_filled
+        if not (masks := guess.find_masks(values)) or self._work.device.is_capturing():
             return False
         planner = thread.planner or self._begin()
         if planner.batch.was_filled:
             return False
-        if any(map(is_deferred, values)) and any(thread.verdicts.values()):
-            return True
         key = tuple((id(mask), mask.shape) for mask in masks)
         if key not in thread.verdicts:
             thread.verdicts[key] = self._pays(place, masks, planner)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from hyperacc.passes.model.capture.inner import InnerGraph
 from hyperacc.passes.model.deferred import rows
 from hyperacc.passes.model.deferred.batch import Batch
 from hyperacc.passes.model.deferred.layout import Layout
-from hyperacc.passes.model.deferred.replay import Geometry, Replay
+from hyperacc.passes.model.deferred.replay import Replay
 from hyperacc.passes.model.deferred.rows import Source
 from hyperacc.passes.model.deferred.tensor import as_plain
 from hyperacc.passes.model.padding.kernels import Kernels
@@ -29,9 +29,11 @@ class Plan:
     """For one graph and one batch."""
 
     examples: int
-    packings: dict[str, Packing]
+    #: By the places of the lengths among the graph's, since a recomputation's graph may name them otherwise.
+    packings: list[Packing]
     kernels: list[Kernel | None]
-    geometries: list[Geometry | None]
+    sizes: tuple[int, ...]
+    shortcuts: dict[object, Any] = field(default_factory=dict)
 
     def rows_of(self, tensor: RowsOf) -> tuple[tuple[int, int], Layout]:
         packing = self.packings[tensor.length]
@@ -78,7 +80,7 @@ class PackedBlock:
             ):
                 return "a query that is needed sees no key"
         kernels = [self._kernel(meeting, sight, packings) for meeting, sight in pairs if meeting.problem]
-        return Plan(examples, packings, kernels, program.geometries(tuple(sizes.items())))
+        return Plan(examples, [*packings.values()], kernels, tuple(sizes.values()))
 
     def _kernel(self, meeting: Meeting, sight: Sight | None, packings: dict[str, Packing]) -> Kernel | None:
         assert meeting.problem
@@ -90,7 +92,7 @@ class PackedBlock:
         return self._kernels.choose(meeting.problem, queries, keys, reach)
 
     def run_unpacked(self, inputs: Sequence[Any]) -> Any:
-        return self._stock(*map(as_plain, inputs))
+        return self._stock([*map(as_plain, inputs)], {})
 
     def run(
         self, plan: Plan, batch: Batch, inputs: Sequence[Any], edges: Sequence[Any], may_share: bool
@@ -106,20 +108,20 @@ class PackedBlock:
             program.is_random,
             may_share,
         )
-        tables = [
-            table for packing in plan.packings.values() for table in (packing.layout.index, packing.slots)
-        ]
+        tables = [table for packing in plan.packings for table in (packing.layout.index, packing.slots)]
         tensors = [
             _packed(plan, program.states[i], inputs[i], edges[i])
             if i in program.states
             else as_plain(inputs[i])
             for i in program.tensors
         ]
-        outputs = self._packed(*tables, *plan.kernels, *tensors)
+        outputs = self._packed([*tables, *plan.kernels, *tensors], plan.shortcuts)
         for kernel in plan.kernels:
             self._kernels.count(kernel)
         results = []
-        for position, (result, geometry) in enumerate(zip(program.results, plan.geometries, strict=True)):
+        for position, (result, geometry) in enumerate(
+            zip(program.results, program.geometries(plan.sizes), strict=True)
+        ):
             output: Any = None if result.place is None else outputs[result.place]
             layout = result.rows and plan.rows_of(result.rows)[1]
             if geometry and layout and layout.size == layout.count:
@@ -128,7 +130,7 @@ class PackedBlock:
                 sources = [Source(i, inputs[i]) for i in result.sources]
                 output = rows.defer(replay, position, geometry, sources, output, layout, edges)
             results.append(output)
-        layout = plan.packings[program.meetings[0].queries].layout
+        layout = plan.packings[0].layout
         replay.skipped = layout.count - layout.capacity
         batch.outcome.count_rows(layout.count, replay.skipped)
         return results

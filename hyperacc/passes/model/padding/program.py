@@ -32,7 +32,8 @@ from hyperacc.passes.model.padding.terms import operator_at
 class RowsOf:
     """A tensor that begins with the batch and the positions."""
 
-    length: str
+    #: The place of its length among the graph's.
+    length: int
     has_positions_first: bool
 
 
@@ -97,7 +98,7 @@ class Program:
         self.batch, self.lengths, self.masked = proof.batch, proof.lengths, proof.masked
         self.is_random = bool(proof.random)
         self.tensors = [i for i, node in enumerate(inputs) if isinstance(value_of(node), Tensor)]
-        self.weights = {i for i in self.tensors if not symbols_in(sizes_of(value_of(inputs[i])))}
+        self.weights = [i for i in self.tensors if not symbols_in(sizes_of(value_of(inputs[i])))]
         self.states = {
             i: _rows_of(proof, x) for i, x in enumerate(inputs) if rewrite.arrives_packed(proof, x)
         }
@@ -152,9 +153,9 @@ class Program:
         sources = tuple(i for i in self.tensors if self._inputs[i] in reached)
         return Result(value, len(computed) - 1 if rows or not form else None, bool(form), rows, sources)
 
-    def _geometries(self, sizes: tuple[tuple[str, int], ...]) -> list[Geometry | None]:
+    def _geometries(self, sizes: tuple[int, ...]) -> list[Geometry | None]:
         def evaluated(values: Sequence[Any]) -> list[int]:
-            return [compiler.size_at(value, dict(sizes)) for value in values]
+            return [compiler.size_at(value, dict(zip(self._places, sizes, strict=True))) for value in values]
 
         return [
             Geometry(r.example.dtype, evaluated(r.example.shape), evaluated(r.example.stride()))
@@ -205,7 +206,7 @@ def _is_contiguous(example: Tensor) -> bool:
 def _rows_of(proof: Proof, node: Node) -> RowsOf:
     form = proof.forms[node]
     assert isinstance(form, Packed)
-    return RowsOf(form.length, bool(rewrite.row_order(proof, node)))
+    return RowsOf(proof.lengths.index(form.length), bool(rewrite.row_order(proof, node)))
 
 
 def _mask_form(proof: Proof, term: Term) -> tuple[int, int, bool | None]:
@@ -214,7 +215,10 @@ def _mask_form(proof: Proof, term: Term) -> tuple[int, int, bool | None]:
     lead = sizes[:-2]
     has_batch = len(sizes) == term.rank and symbols_in(lead[:1]) == [proof.batch]
     is_broadcast = len(sizes) < term.rank or lead[0] == (1,) or not proof.batch
-    require(symbols_in(lead) == [proof.batch] * has_batch and (has_batch or is_broadcast), "its attention's mask has another shape")
+    require(
+        symbols_in(lead) == [proof.batch] * has_batch and (has_batch or is_broadcast),
+        "its attention's mask has another shape",
+    )
     heads = in_order([tuple(factor for axis in lead for factor in axis if factor != proof.batch)])
     return len(lead), heads[0] if heads else 1, term.shows_if  # type: ignore[return-value]
 
