@@ -122,15 +122,13 @@ def test_inductor_compiles_every_block_of_every_step(monkeypatch):
     assert "eagerly" not in feature("compile")["reason"]
 
 
-def test_fine_tuning_compiles_its_blocks_and_waits_once_a_batch_for_the_count_of_labels(monkeypatch):
+def test_fine_tuning_compiles_its_packed_blocks_and_never_waits(monkeypatch):
     monkeypatch.setattr(gpu, "inner", "eager")
     batches = [batch_of(step) for step in range(5)]
-    rehearse(model_of("llama"), own_loss, batches)
-    watched = hyperacc.report().to_dict()["synchronisations"]
-    places = [wait["line"].rsplit(":", 1) for wait in watched for _ in range(wait["count"])]
-    assert gpu.in_hyperacc(places) == [gpu.COUNTING_LABELS] and gpu.runs["training"] == 2 * 5
+    rehearse(model_of("llama"), own_loss, batches, padding=True)
+    assert not hyperacc.report().to_dict()["synchronisations"] and gpu.runs["training"] == 2 * 5
     assert skipped("ignored_labels") == sum(int((batch["labels"] < 0).sum()) for batch in batches)
-    assert "would make the host wait" in feature("padding")["reason"]
+    assert skipped("padding") and not feature("padding")["fills"]
 
 
 def test_a_budget_recomputes_compiled_blocks():

@@ -69,6 +69,7 @@ def others(entries):
 JOBS = {
     "llama": lambda: (model_of("llama"), batch_of(0)),
     "lora": lambda: (with_lora(model_of("llama"), 0.1), batch_of(0)),
+    "no mask": lambda: (model_of("llama"), {name: batch_of(0)[name] for name in ("input_ids", "labels")}),
     "bert": lambda: (model_of("bert", "MaskedLM"), batch_of(0)),
     "mixtral": lambda: (model_of("mixtral", num_hidden_layers=1), batch_of(0)),
     "convolutions": lambda: (Mixed(), images()[0]),
@@ -79,15 +80,16 @@ JOBS = {
 @pytest.mark.parametrize(
     ("job", "precision", "options", "waits"),
     [
-        ("llama", "bf16-mixed", {}, [gpu.COUNTING_LABELS]),
-        ("llama", None, {"compile": False, "recompute": True}, [gpu.COUNTING_LABELS]),
-        ("lora", "bf16-mixed", {"compile": False}, [gpu.COUNTING_LABELS]),
-        ("bert", "bf16-mixed", {"compile": False}, [gpu.COUNTING_LABELS]),
+        ("llama", "bf16-mixed", {}, []),
+        ("llama", None, {"compile": False, "recompute": True}, []),
+        ("no mask", "bf16-mixed", {"compile": False}, [gpu.COUNTING_LABELS]),
+        ("lora", "bf16-mixed", {"compile": False}, []),
+        ("bert", "bf16-mixed", {"compile": False}, []),
         ("mixtral", None, {"compile": False}, [READING_EXPERTS, gpu.COUNTING_LABELS]),
         ("convolutions", None, {"compile": False}, []),
         pytest.param("convolutions", "bf16-mixed", {"compile": False}, [], marks=rms_norm_under_autocast),
         ("detector", None, {"compile": False}, []),
-        slow("bert", "bf16-mixed", {}, [gpu.COUNTING_LABELS]),
+        slow("bert", "bf16-mixed", {}, []),
     ],
 )
 def test_the_waits_and_uploads_of_a_step(job, precision, options, waits):

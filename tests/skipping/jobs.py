@@ -12,6 +12,7 @@ from tests.helpers import as_stock, assert_same, feature, needs, only
 #: With these, a feature that finds nothing to do is no error, and a check that fails still is.
 AUTO = dict.fromkeys(("ignored_labels", "padding", "attention", "cross_entropy"), "auto")
 needs_lazy_logits = needs("torch", "2.6")
+needs_packing = needs("torch", "2.10"), needs("transformers", "5.0")
 SIZES = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 
 
@@ -97,6 +98,13 @@ class Pair:
 
 def follows(model, loss_of, steps=3, tolerance=1e-4, **options):
     return Pair(model, **options).follow(loss_of, steps, tolerance)
+
+
+def packs(model, loss_of, steps=3, tolerance=1e-4, **options):
+    """Also asserts that blocks were packed, and that nothing had to be computed after all."""
+    pair = follows(model, loss_of, steps, tolerance, padding=True, **options)
+    assert skipped("padding") and not feature("padding")["fills"], feature("padding")["reason"]
+    return pair
 
 
 def skipped(name):

@@ -126,3 +126,13 @@ def test_two_ranks_of_which_one_has_a_batch_without_labels(wrapper):
     for rank in range(2):
         features = json.loads(Path(f"rank{rank}.json").read_text())["features"]
         assert all(features[name]["calls"] >= 3 for name in ("padding", "ignored_labels"))
+        assert features["padding"]["fills"] == 1 and features["padding"]["rows_skipped"]
+
+
+def test_fabrics_hook_on_the_outputs_reads_nothing(fresh_compiler):
+    import lightning
+
+    pair, fabric = Pair(model_of("llama"), padding=True), lightning.Fabric(accelerator="cpu", devices=1)
+    wrapped = fabric.setup(pair.model)
+    pair.follow(lambda model, step: LOSS(wrapped if model is pair.model else model, step), steps=2)
+    assert feature("ignored_labels")["share_skipped"] > 0.5 and not feature("padding")["fills"]

@@ -15,7 +15,7 @@ from tests.skipping.jobs import Encoder, batch_of, classify, follows, model_of, 
 sides = pytest.mark.parametrize("side", ["right", "left"])
 
 
-def test_the_report_claims_backward_only():
+def test_without_packing_the_report_claims_backward_only():
     follows(model_of("llama"), own_loss(shared=6), shared_prefix="auto")
     padding, prefix = feature("padding"), feature("shared_prefix")
     assert (padding["status"], padding["calls"], padding["rows_skipped"]) == ("applied", 3, 0)

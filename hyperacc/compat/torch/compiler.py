@@ -211,6 +211,19 @@ def traced_object(tracer: Any, name: str) -> object:
     return getattr(tracker, "value", None)
 
 
+def attribute_behind(tracer: Any, name: str, root: str) -> str | None:
+    """Within `comptime`: the attribute that a local variable was read from. Asking adds no guard.
+
+    None unless it belongs to the module that the traced function has as `root`, or to one within that.
+    """
+    source = getattr(_TRACKER.of(tracer.get_local(name), lambda: None)(), "source", None)
+    path = getattr(source, "name", "")
+    found = re.fullmatch(
+        rf"L\['{root}'\](?:\._modules\['[^']+'\])*\.(\w+)", path() if callable(path) else path
+    )
+    return found and found[1]
+
+
 def compile_backend(name: str, mode: str) -> Callable[..., Any]:
     """The registered backend, with Inductor's mode applied."""
     backend = _LOOK_UP_BACKEND.require()(name)

@@ -8,6 +8,8 @@ import torch
 
 from hyperacc.compat import Private
 
+_IS_FULL = Private("torch.nn", "Module._is_full_backward_hook", "capture")
+
 
 def _attribute(name: str) -> str:
     return Private("torch.nn", f"Module.{name}", "model").name
@@ -64,6 +66,11 @@ def has_only_idle_zero3_hooks(module: torch.nn.Module) -> bool:
     hooks = [hook for table in _own_hooks(module) for hook in table.values()]
     are_zeros = all(getattr(hook, "__module__", "").startswith("deepspeed.") for hook in hooks)
     return bool(hooks) and are_zeros and not (parameters_of(module) or children_of(module))
+
+
+def has_hook_on_last_node(module: torch.nn.Module) -> bool:
+    """True for `register_backward_hook`, whose hook gets the gradients of the module's last operator."""
+    return _IS_FULL.of(module) is False and has_backward_hooks(module)
 
 
 def hooks_within(module: torch.nn.Module) -> list[Any]:

@@ -22,6 +22,7 @@ _SCHEMA = Private("torch._ops", "OpOverload._schema", "model")
 _set_address_error: Any = _needed("torch._C", "_set_storage_data_ptr_access_error_msg", since="2.6").get()
 _STORAGE_ID = _needed("torch", "UntypedStorage._cdata")
 _NO_DISPATCH = _needed("torch._C", "_DisableTorchDispatch")
+_make_alias: Any = _needed("torch", "Tensor._make_subclass").get()
 _compile_context = _needed("torch._guards", "CompileContext.try_get").get(lambda: None)
 _FIX_WEAKREF = Private("torch", "Tensor._fix_weakref")
 _SCRIPTS = [_needed("torch._C", name) for name in ("ScriptFunction", "ScriptMethod")]
@@ -69,7 +70,8 @@ def share_memory(tensor: Tensor, values: Tensor) -> None:
     """Gives such an instance the memory and geometry of real values. The compiler's fake ones have none."""
     if type(values) is Tensor and not values.is_meta:
         with as_base_class(), no_subclass_dispatch():
-            tensor.data = values
+            # On a device that is not built into torch, both sides must be of the same kind.
+            tensor.data = _make_alias(type(tensor), values)
 
 
 def prepare_for_compiler(tensor: Tensor, values: Tensor) -> None:

@@ -84,12 +84,21 @@ def put_off_copy(tensor: Tensor) -> Tensor | None:
     return _lazy_clone(tensor) if can_put_off_copy(tensor) else None
 
 
+@functools.cache
+def _copies_on_write(device: torch.device) -> bool:
+    try:
+        with torch.inference_mode(False):
+            written = torch.empty(1, device=device)
+            witness = _lazy_clone(written)
+            written.data.zero_()
+    except RuntimeError:  # its allocator cannot share
+        return False
+    return not is_same_view(written, witness)
+
+
 def witness_of(tensor: Tensor) -> Tensor | None:
     """For a new tensor on any device: one that has its address until anything asks to write to it."""
-    try:
-        return _lazy_clone and _lazy_clone(tensor)
-    except RuntimeError:  # its allocator cannot share
-        return None
+    return _lazy_clone(tensor) if _lazy_clone and _copies_on_write(tensor.device) else None
 
 
 def has_other_holders(weight: Tensor) -> bool:

@@ -40,6 +40,7 @@ inline Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blo
   InKernel in_kernel;
   {
     c10::impl::ExcludeDispatchKeyGuard guard(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+    target.storage().mutable_data();
     host_view(target).copy_(host_view(source));
   }
   if (target.numel() == 0) return target;

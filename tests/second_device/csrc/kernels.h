@@ -125,6 +125,7 @@ class Call {
     TORCH_CHECK(is_number || tensor.device() == device_,
                 "Expected all tensors to be on the same device, but ", name_, " got ", argument.name(),
                 " on ", tensor.device(), " and other tensors on ", device_);
+    if (is_written) tensor.storage().mutable_data();  // a storage that is shared until a write is copied now
     Tensor view = host_view(tensor);
     if (is_written) written_.emplace_back(tensor, view);
     return view;

@@ -31,16 +31,18 @@ class DeviceAllocator : public HostBackedAllocator {
   at::DataPtr allocate(size_t bytes) override {
     if (bytes == 0) return {nullptr, numbered(-1)};
     InKernel in_kernel;
-    auto* block = new Block{c10::alloc_cpu(bytes), static_cast<int64_t>(bytes), current_device};
+    // The block's record lies before its data. As on CUDA, the address alone then frees it, which
+    // copy-on-write needs.
+    auto* block =
+        new (c10::alloc_cpu(sizeof(Block) + bytes)) Block{static_cast<int64_t>(bytes), current_device};
     // These bits are a NaN in every floating-point type, so a read of unwritten memory shows in the result.
-    std::memset(block->data, 0xFF, bytes);
+    std::memset(static_cast<void*>(block + 1), 0xFF, bytes);
     account(block->device, block->bytes);
-    return {block->data, block, &release, numbered(-1)};
+    return {block + 1, block + 1, &release, numbered(-1)};
   }
 
  private:
-  struct Block {
-    void* data;
+  struct alignas(64) Block {
     int64_t bytes;
     c10::DeviceIndex device;
   };
@@ -51,12 +53,11 @@ class DeviceAllocator : public HostBackedAllocator {
     usage[device].peak = std::max(usage[device].peak, usage[device].allocated);
   }
 
-  static void release(void* context) {
+  static void release(void* data) {
     InKernel in_kernel;
-    auto* block = static_cast<Block*>(context);
+    auto* block = static_cast<Block*>(data) - 1;
     account(block->device, -block->bytes);
-    c10::free_cpu(block->data);
-    delete block;
+    c10::free_cpu(block);
   }
 };
 inline DeviceAllocator device_allocator;

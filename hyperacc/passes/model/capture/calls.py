@@ -136,7 +136,7 @@ class Site:
     """One method of one module. It does not refer to the module."""
 
     def __init__(self, module: nn.Module, name: str) -> None:
-        self.name, self.kind, self.cache_slot = name, blocks.kind_of(module), cache_slots.slot_of(module)
+        self.name, self.kind, self.cache_slot = name, blocks.kind_of(module), cache_slots.Slot(module)
         #: The class that defines the method. FSDP2 later gives the module a subclass.
         self.owner = interception.definition(type(module), name)[0]
         self.is_block = False
@@ -222,7 +222,7 @@ def _run_as_decided(call: Call, decision: _Decision, obstacle: Obstacle | None) 
         return _run_uncaptured(call, obstacle) if obstacle else call.run_eagerly()
 
     def run(args: Any, kwargs: Any) -> Any:
-        return method.run(call.module, args, kwargs, call.site.cache_slot, decision.users)
+        return method.run(call.module, args, kwargs, call.site.cache_slot.get(), decision.users)
 
     try:
         with context.stock_layout() if context.stock_layout else contextlib.nullcontext():

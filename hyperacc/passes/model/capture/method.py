@@ -99,7 +99,6 @@ class CapturedMethod:
         self._recompiles: collections.Counter[Hashable] = collections.Counter()
         #: Its graphs with static shapes, by their fingerprints.
         self._graphs: dict[Hashable, Graph] = {}
-        self._stand_ins = cache_slots.StandIns()
         if reason := compat.missing("capture"):
             self.obstacle = Obstacle(Cause.GRAPH_BREAK, reason)
             return
@@ -125,7 +124,7 @@ class CapturedMethod:
         try:
             with updated(capture=capture):
                 result = module_calls.unpatched(
-                    self._stand_ins.call, self._call, slot, (module, *args), kwargs
+                    cache_slots.with_stand_in, self._call, slot, (module, *args), kwargs
                 )
         except Exception as error:
             if capture.has_run_graph or not (self._is_whole and compiler.is_tracing_error(error)):

@@ -126,7 +126,7 @@ class Compile(BlockPass):
         if has_grad and call.module in hints.trains_eagerly:
             self._stood_back = True
             return Runs.EAGER_PARENT
-        if not has_grad and cache_slots.is_filled(site.cache_slot, call.args, call.kwargs):
+        if not has_grad and cache_slots.is_filled(site.cache_slot.get(), call.args, call.kwargs):
             return Runs.EAGER  # a decoding loop, whose shapes change at every call
         if (method := self._compiled.get(key := call.key)) is None:
             self._backend.warm_up()

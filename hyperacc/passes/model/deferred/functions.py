@@ -34,7 +34,10 @@ def answer(x: Deferred, function: Any, args: Any, kwargs: dict[str, Any]) -> Any
     have = rows.stored(x)
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     if not (
-        have and have.layout.size and all(type(t) in _TYPES and t.layout is torch.strided for t in tensors)
+        have
+        and have.leading
+        and have.layout.size
+        and all(type(t) in _TYPES and t.layout is torch.strided for t in tensors)
     ):
         return None
     if not any(t is x for t in tensors):
@@ -151,7 +154,7 @@ def _sources(values: list[Any]) -> list[Source]:
 
 def _masked(x: Tensor, have: Stored, name: str, function: Any, args: Any, kwargs: Any) -> Tensor | None:
     """Where a mask wipes out all the missing rows, as in mean pooling, the result is an ordinary tensor."""
-    if kwargs or sum(isinstance(value, Deferred) for value in args) > 1 or not x.is_contiguous():
+    if kwargs or sum(isinstance(value, Deferred) for value in args) > 1:
         return None
     if name == "mul" and len(args) == 2:
         mask, wipes_if = args[args[0] is x], False
@@ -172,6 +175,7 @@ def _masked(x: Tensor, have: Stored, name: str, function: Any, args: Any, kwargs
     if bool(is_read.expand(leading).flatten().index_fill(0, layout.index, False).any()):
         return None
     dense = rows.spread(rows.take(x, leading, layout), layout).view(x.shape)
+    dense = dense if x.is_contiguous() else torch.empty_like(x).copy_(dense)  # the result follows its strides
     return function(*[dense if value is x else value for value in args])
 
 

@@ -71,6 +71,8 @@ class RowView(NamedTuple):
     @classmethod
     @functools.lru_cache(maxsize=64)
     def _of(cls, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, width: int) -> RowView | None:
+        if shape == (width,) and strides == (1,) and width > 1:  # a single row
+            return None if offset % width else cls((), (), offset // width)
         lead, size = len(shape), 1
         while (
             lead > 1

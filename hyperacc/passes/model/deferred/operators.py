@@ -94,6 +94,7 @@ _OPERATORS = _table()
 _REGISTERED = {
     "aten::alias": Operator(Kind.CAST, "alias"),
     "aten::numpy_T": Operator(Kind.PERMUTE, "T"),
+    "aten::mT": Operator(Kind.PERMUTE, "mT"),
     "transformers::grouped_mm_fallback": Operator(Kind.OTHER, "grouped_mm"),
     "bitsandbytes::gemm_4bit": Operator(Kind.PRODUCT, "gemm_4bit"),
     "bitsandbytes::dequantize_4bit": Operator(Kind.OTHER, "dequantize"),

@@ -39,7 +39,7 @@ _UNDO_VIEW = {aten.slice_backward.default: aten.slice.Tensor, aten.select_backwa
 _THROUGH_OPERATORS = """
     view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as transpose permute t T
     mT movedim __getitem__ narrow select unbind split chunk detach requires_grad_ contiguous to float type_as
-    cpu is_inference get_device new_zeros new_ones new_full new_empty zeros_like ones_like full_like empty_like
+    cpu new_zeros new_ones new_full new_empty zeros_like ones_like full_like empty_like
 """
 _STAY_DEFERRED = set(_THROUGH_OPERATORS.split())
 #: These can reach the memory around a view.

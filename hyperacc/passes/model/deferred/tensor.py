@@ -26,6 +26,7 @@ from hyperacc.runtime.weak import WeakIdSet
 _METADATA = """
     shape dtype device layout ndim itemsize nbytes requires_grad is_leaf is_cpu is_meta is_nested is_sparse
     size dim numel stride storage_offset element_size is_contiguous is_floating_point is_complex __len__
+    is_quantized is_mkldnn is_conj is_neg is_inference get_device ndimension nelement output_nr retains_grad
 """
 METADATA = {*_METADATA.split(), *(f"is_{kind}" for kind in ADAPTERS), *subclass.VIEW_PROPERTIES}
 #: Through these, the program can see or change the gradient of a tensor.

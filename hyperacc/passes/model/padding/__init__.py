@@ -62,7 +62,7 @@ class Padding(BlockPass):
     def _pack(self, target: nn.Module) -> str:
         """Returns what the report says until a batch has been packed."""
         found = blocks.blocks_of(target)
-        self._batches, self._kernels = Batches(self, found), Kernels(self)
+        self._batches, self._kernels = Batches(self, target, found), Kernels(self)
         arounds = [functools.partial(self._around, place) for place in range(len(found))]
         if not [
             block for block, around in zip(found, arounds, strict=True) if self.attach(block, around, True)
@@ -79,7 +79,7 @@ class Padding(BlockPass):
     def _around(self, place: int, proceed: Proceed, call: Call) -> Any:
         if not (context.is_recomputing or Padding in context.entered):
             with subclass.as_base_class():
-                is_decoding = cache_slots.is_filled(call.site.cache_slot, call.args, call.kwargs)
+                is_decoding = cache_slots.is_filled(call.site.cache_slot.get(), call.args, call.kwargs)
                 if not is_decoding and self._batches.wants_packing(
                     place, (*call.args, *call.kwargs.values())
                 ):
@@ -102,7 +102,7 @@ class Padding(BlockPass):
         return result
 
     def compile(self, graph: GraphModule, inputs: Sequence[Any]) -> Run | None:
-        method = context.capture.method
+        method, self._batches.has_traced = context.capture.method, True
         try:
             program = Program(graph)
             if program.is_random and self.options.enabled("dropout"):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import functools
+import gc
 import threading
 import weakref
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperacc.compat.torch import modes, steps
+from hyperacc.compat.torch.modules import has_hook_on_last_node
 from hyperacc.forward_context import context
 from hyperacc.guard import Policy
 from hyperacc.hardware.backends import autocast_dtype
@@ -32,8 +33,8 @@ from hyperacc.runtime.edits import Edits
 _LEAST_SHARE, _LEAST_MULTIPLIES = 1 / 8, 1 << 25
 #: The share of the free memory that copies of weights may take: at first, and once a step's peak is known.
 _FIRST_ROOM, _ROOM = 1 / 16, 1 / 2
-#: So many batches may stay deferred at once.
-_MOST_DEFERRED = 16
+#: So many batches may stay deferred at once, and each for so many steps.
+_MOST_DEFERRED, _MOST_STEPS = 16, 2
 _KEPT_TOO_LONG = "masked positions were computed, because the job keeps its outputs"
 
 
@@ -48,29 +49,33 @@ class _Thread(threading.local):
 
 
 class Batches:
-    def __init__(self, work: Pass, blocks: list[nn.Module]) -> None:
+    def __init__(self, work: Pass, model: nn.Module, blocks: list[nn.Module]) -> None:
         self._work, self._keeper, self._thread = work, Keeper(), _Thread()
         self._sizes = [sum(p.numel() for p in b.parameters() if not nn.parameter.is_lazy(p)) for b in blocks]
         self._model = tuple(
             sorted({(type(b).__name__, size) for b, size in zip(blocks, self._sizes, strict=True)})
         )
+        inner = {id(module) for block in blocks for child in block.children() for module in child.modules()}
+        #: Those that may return a deferred tensor.
+        self._outer = [weakref.ref(module) for module in model.modules() if id(module) not in inner]
         policy = Policy.of(work.name, work.report, work.device, work.options, work.fault)
         self._payoff = Payoff(policy) if work.auto and not work.device.is_host else None
         #: With and without gradients, since validation often reads what training does not.
         self._back_offs = {False: BackOff(), True: BackOff()}
         #: The batches that were packed and may still be deferred, oldest first, each with its step.
-        self._earlier: collections.deque[tuple[weakref.ref[Batch], int]] = collections.deque()
+        self._earlier: list[tuple[weakref.ref[Batch], int]] = []
         #: Of the latest packed batch, until the next begins: its back-off, and whether it was in vain.
         self._open: tuple[BackOff, list[bool]] | None = None
-        self._step, self._room = 0, None
+        self._step, self._has_run, self.has_traced = 0, False, False
+        self._room: float | None = None
 
     def follow_steps(self, edits: Edits) -> None:
         steps.subscribe(edits, self._step_ended, optimizer_begins=self._keeper.before_update)
         edits.on_undo(self._compute_survivors)
 
     def _step_ended(self, _: object) -> None:
-        self._step += 1
-        self._thread.planner = None
+        self._step += self._has_run  # another model's optimizer may step too
+        self._thread.planner, self._has_run = None, False
         if self._step == 1:
             self._room = None
         if self._payoff:
@@ -112,6 +117,7 @@ class Batches:
             (back_off, failures), self._open = self._open, None
             back_off.record(has_paid=not failures)
         self._bound_memory()
+        self._has_run = True
         self._failures: list[bool] = []
         batch = Batch(self._work.outcome, self._keeper, functools.partial(self._failures.append, True))
         self._thread.planner, self._thread.verdicts = Planner(batch), {}
@@ -119,13 +125,17 @@ class Batches:
 
     def _bound_memory(self) -> None:
         """A deferred tensor holds its step's weights, so a job that collects outputs gets their values."""
-        alive = [
-            (batch, step) for reference, step in self._earlier if (batch := reference()) and batch.families
-        ]
-        for place, (batch, step) in enumerate(alive):
-            if step < self._step - 1 or place < len(alive) - _MOST_DEFERRED:
-                batch.compute_survivors(_KEPT_TOO_LONG)
-        self._earlier = collections.deque((weakref.ref(b), step) for b, step in alive if b.is_deferred())
+        if self.has_traced and self._overdue():
+            self.has_traced = False
+            gc.collect()  # tracing leaves the frames of its callers, with their tensors, in cycles
+        for batch in self._overdue():
+            batch.compute_survivors(_KEPT_TOO_LONG)
+
+    def _overdue(self) -> list[Batch]:
+        alive = [(b, step) for reference, step in self._earlier if (b := reference()) and b.is_deferred()]
+        self._earlier = [(weakref.ref(batch), step) for batch, step in alive]
+        too_many = len(alive) - _MOST_DEFERRED
+        return [b for place, (b, step) in enumerate(alive) if step < self._step - _MOST_STEPS or place < too_many]
 
     def _pays(self, place: int, masks: list[Tensor], planner: Planner) -> bool:
         work, is_training = self._work, torch.is_grad_enabled() or modes.in_custom_function()
@@ -137,6 +147,13 @@ class Batches:
         if not (share >= _LEAST_SHARE and is_large if work.auto else share > 0):
             if not (work.device.is_host or self._open):  # the wait was in vain
                 self._open = back_off, [True]
+            return False
+        if any(
+            (module := reference()) is not None and has_hook_on_last_node(module) for reference in self._outer
+        ):
+            work.outcome.note(
+                "batches keep their padding while a module has a hook from `register_backward_hook`"
+            )
             return False
         self._open = back_off, self._failures
         return not self._payoff or self._payoff.packs((self._model, autocast_dtype(masks[0])), tokens, share)

@@ -205,6 +205,8 @@ class Proof:
         live = [x for x in node.all_input_nodes if x in self.forms]
         if kind is Kind.POINTWISE:
             return True
+        if name == "cat" and sum(_sizes(x) != ((0,),) for x in args[0]) == 1:  # type: ignore[union-attr]
+            return True  # the first entry of a cache
         if kind is Kind.ALONG:
             operands, dims = [_sizes(x) for x in (*live, *side) if _is_tensor(x)], dims_of(name, args, kwargs)
             layouts = {tuple(None if is_fixed(size) else size for size in sizes) for sizes in operands}
