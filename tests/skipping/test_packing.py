@@ -365,3 +365,16 @@ def test_the_tokens_mask_tells_what_a_survey_of_its_expansion_would(seed, exampl
 )
 def test_a_reshape_may_not_cut_through_the_positions(axes, sizes, expected):
     assert regrouped(axes, sizes) == expected
+
+
+def test_blocks_before_one_that_cannot_be_packed_stop_being_packed():
+    class Mixing(Block):
+        def forward(self, x, is_real):
+            return super().forward(x, is_real).cumsum(1) / 9
+
+    model = Stack(lambda x, *_: x)
+    model.blocks.extend(
+        [Mixing(model.blocks[0].then), Mixing(model.blocks[0].then), Block(model.blocks[0].then)]
+    )
+    Pair(model, padding=True).follow(stack_loss, steps=4)
+    assert feature("padding")["fills"] == 1 and skipped("padding") == padding_in(4) - padding_in(1)

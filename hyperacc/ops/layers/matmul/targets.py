@@ -73,8 +73,8 @@ def _matrices(problem: Gemm, *batch: int) -> tuple[Tensor, Tensor]:
 
 
 def _size_class(size: int) -> int:
-    """Few classes, because row counts change with every batch and each new problem is checked and timed."""
-    return bucket(size) if size <= 32 else 64 if size <= 128 else 768
+    """All large sizes are one class. Row counts change with every batch, and each new problem is timed."""
+    return bucket(size if size <= 256 else 1024)
 
 
 class _Route(Route[Gemm]):

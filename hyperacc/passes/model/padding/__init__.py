@@ -61,7 +61,7 @@ class Padding(BlockPass):
 
     def _pack(self, target: nn.Module) -> str:
         """Returns what the report says until a batch has been packed."""
-        found = blocks.blocks_of(target)
+        found = _followed_by_blocks(target)
         self._batches, self._kernels = Batches(self, target, found), Kernels(self)
         arounds = [functools.partial(self._around, place) for place in range(len(found))]
         if not [
@@ -124,11 +124,26 @@ class Padding(BlockPass):
 
     def without_graph(self, obstacle: Obstacle, call: Call) -> None:
         self.outcome.note(f"{call.label} keeps its padding, because {obstacle.reason}")
+        if obstacle.cause is not Cause.HOOK:
+            self._batches.cannot_pack((*call.args, *call.kwargs.values()))
 
     def after_step(self) -> None:
         if self.auto and self._backward:
             self._backward.after_step()
         self.outcome.waiting = False
+
+
+def _followed_by_blocks(model: nn.Module) -> list[nn.Module]:
+    """The model's blocks, without those whose rows a later layer of their list would read in full."""
+    found = blocks.blocks_of(model)
+    ids, in_vain = set(map(id, found)), set()
+    for parent in model.modules():
+        layers = [*map(blocks.unwrapped, parent.children())] if isinstance(parent, nn.ModuleList) else []
+        others = [
+            place for place, layer in enumerate(layers) if id(layer) not in ids and blocks.has_children(layer)
+        ]
+        in_vain.update(map(id, layers[: max(others, default=0)]))
+    return [block for block in found if id(block) not in in_vain]
 
 
 def _unpacked(generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

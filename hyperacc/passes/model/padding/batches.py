@@ -68,6 +68,8 @@ class Batches:
         self._open: tuple[BackOff, list[bool]] | None = None
         self._step, self._has_run, self.has_traced = 0, False, False
         self._room: float | None = None
+        #: The blocks before this place feed one that cannot be packed, and which would read all their rows.
+        self._first_place = 0
 
     def follow_steps(self, edits: Edits) -> None:
         steps.subscribe(edits, self._step_ended, optimizer_begins=self._keeper.before_update)
@@ -100,6 +102,8 @@ class Batches:
         if place <= thread.place:
             thread.planner = None
         thread.place = place
+        if place < self._first_place:
+            return False
         if thread.planner and any(thread.verdicts.values()) and any(map(is_deferred, values)):
             return not thread.planner.batch.was_filled
         if not (masks := guess.find_masks(values)) or self._work.device.is_capturing():
@@ -111,6 +115,11 @@ class Batches:
         if key not in thread.verdicts:
             thread.verdicts[key] = self._pays(place, masks, planner)
         return thread.verdicts[key]
+
+    def cannot_pack(self, values: Sequence[Any]) -> None:
+        """The block that is being called with these arguments never will be."""
+        if any(map(is_deferred, values)):
+            self._first_place = max(self._first_place, self._thread.place + 1)
 
     def _begin(self) -> Planner:
         if self._open:
@@ -135,7 +144,9 @@ class Batches:
         alive = [(b, step) for reference, step in self._earlier if (b := reference()) and b.is_deferred()]
         self._earlier = [(weakref.ref(batch), step) for batch, step in alive]
         too_many = len(alive) - _MOST_DEFERRED
-        return [b for place, (b, step) in enumerate(alive) if step < self._step - _MOST_STEPS or place < too_many]
+        return [
+            b for place, (b, step) in enumerate(alive) if step < self._step - _MOST_STEPS or place < too_many
+        ]
 
     def _pays(self, place: int, masks: list[Tensor], planner: Planner) -> bool:
         work, is_training = self._work, torch.is_grad_enabled() or modes.in_custom_function()

@@ -19,7 +19,7 @@ from hyperacc.passes.model.deferred.layout import dense_strides
 from hyperacc.passes.model.deferred.operators import argument
 from hyperacc.passes.model.deferred.replay import Geometry
 from hyperacc.passes.model.padding import multihead, peepholes, rewrite
-from hyperacc.passes.model.padding.axes import in_order, require, sizes_of, symbols_in
+from hyperacc.passes.model.padding.axes import factors_of, in_order, require, sizes_of, symbols_in
 from hyperacc.passes.model.padding.forms import Attention, Packed, Routing, Term
 from hyperacc.passes.model.padding.kernels import Problem
 from hyperacc.passes.model.padding.masks import Mask
@@ -134,6 +134,9 @@ class Program:
 
     def _result(self, proof: Proof, node: Node, computed: list[Node]) -> Result:
         form, value, rows = proof.forms.get(node), value_of(node), None
+        if isinstance(value, torch.SymInt):
+            # Python would get stock's count, and so take the work for more than it was.
+            require(len(symbols_in([factors_of(value)])) < 2, "it counts its rows")
         if form:
             require(
                 not isinstance(form, Routing) and not getattr(form, "order", None), "it returns sorted rows"
