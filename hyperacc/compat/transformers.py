@@ -66,6 +66,10 @@ def has_own_loss(model: Any) -> bool:
     )
 
 
+def predicts_next_token(model: Any) -> bool:
+    return type(model).__name__.endswith(("CausalLM", "LMHeadModel"))
+
+
 def expands_masks(model: Any) -> bool:
     return _ATTENTION.of(model.config) in ("sdpa", "eager")
 

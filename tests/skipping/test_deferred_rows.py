@@ -250,3 +250,32 @@ def test_copies_of_weights_must_fit_into_the_free_memory(monkeypatch):
     monkeypatch.setattr(devices.Cpu, "spare_bytes", lambda _: 1000)
     Pair(model_of("llama"), padding=True).follow(own_loss(), steps=1)
     assert "too much memory" in feature("padding")["reason"] and not skipped("padding")
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mixtral", "gemma2"])
+def test_the_last_block_ends_on_the_labelled_rows_until_the_job_reads_others(kind):
+    def loss_of(model, step):
+        hook = model.lm_head.register_forward_pre_hook(lambda _, args: states.append(args[0]))
+        loss = model(**(batch := batch_of(step))).loss
+        hook.remove()
+        x = states.pop()
+        if type(x) is not torch.Tensor:
+            rows.append(
+                (x.family.layout.size, int((batch["labels"] >= 0).sum()), int(batch["attention_mask"].sum()))
+            )
+        return loss + x[batch["attention_mask"].bool()].square().mean() if step > 1 else loss
+
+    states, rows = [], []
+    Pair(model_of(kind), padding=True).follow(loss_of, steps=4, tolerance=3e-4)
+    assert [computed == labelled for computed, labelled, _ in rows] == [False, True, True, False]
+    assert rows[3][0] == rows[3][2] and feature("padding")["fills"] == 1
+
+
+def test_a_job_that_collects_every_steps_outputs_is_seldom_packed():
+    def loss_of(model, step):
+        kept.append(model.model(**unlabelled(BATCH)).last_hidden_state)
+        return kept[-1][IS_REAL].mean()
+
+    kept = []
+    Pair(model_of("llama"), padding=True).follow(loss_of, steps=14)
+    assert feature("padding")["fills"] == feature("padding")["rows"] / (2 * IS_REAL.numel()) <= 5

@@ -33,6 +33,10 @@ class InnerGraph:
                 _without_module(module), outer.label, outer.key, outer.inner_passes, options, is_inner=True
             )
 
+    @property
+    def is_compiled(self) -> bool:
+        return self._method is not None
+
     def __call__(self, inputs: Sequence[Any], shortcuts: dict[object, Any]) -> Any:
         """The calls that share `shortcuts` must have inputs of equal sizes, as the blocks of one batch do.
 

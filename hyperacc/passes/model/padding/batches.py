@@ -7,6 +7,7 @@ import gc
 import threading
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from hyperacc.passes.model.padding import guess
 from hyperacc.passes.model.padding.block import PackedBlock, Plan
 from hyperacc.passes.model.padding.payoff import Payoff
 from hyperacc.passes.model.padding.plan import Planner
+from hyperacc.passes.model.padding.transformers_calls import scored_positions
 from hyperacc.runtime.backoff import BackOff
 from hyperacc.runtime.edits import Edits
 
@@ -38,14 +40,30 @@ _MOST_DEFERRED, _MOST_STEPS = 16, 2
 _KEPT_TOO_LONG = "masked positions were computed, because the job keeps its outputs"
 
 
+@dataclass
+class _Attempt:
+    """One forward pass, as its blocks see it and as it is judged afterwards."""
+
+    back_off: BackOff
+    step: int
+    is_due: bool
+    #: Whether to pack, by the ids and shapes of the masks.
+    verdicts: dict[object, bool] = field(default_factory=dict)
+    is_packed: bool = False
+    is_narrowed: bool = False
+    has_failed: bool = False
+
+    def fail(self) -> None:
+        if not self.has_failed:
+            self.has_failed = True
+            self.back_off.record(has_paid=False)
+
+
 class _Thread(threading.local):
     #: The forward pass that this thread is in, and the place of its latest block.
+    attempt: _Attempt
     planner: Planner | None = None
     place = 0
-
-    def __init__(self) -> None:
-        #: Whether to pack, by the shapes and ids of the masks.
-        self.verdicts: dict[object, bool] = {}
 
 
 class Batches:
@@ -62,10 +80,10 @@ class Batches:
         self._payoff = Payoff(policy) if work.auto and not work.device.is_host else None
         #: With and without gradients, since validation often reads what training does not.
         self._back_offs = {False: BackOff(), True: BackOff()}
-        #: The batches that were packed and may still be deferred, oldest first, each with its step.
-        self._earlier: list[tuple[weakref.ref[Batch], int]] = []
-        #: Of the latest packed batch, until the next begins: its back-off, and whether it was in vain.
-        self._open: tuple[BackOff, list[bool]] | None = None
+        #: The batches that were packed and may still be deferred, oldest first.
+        self._earlier: list[tuple[weakref.ref[Batch], _Attempt]] = []
+        #: It ends once a job has read more of the last block's result than its loss does.
+        self._narrows = True
         self._step, self._has_run, self.has_traced = 0, False, False
         self._room: float | None = None
         #: The blocks before this place feed one that cannot be packed, and which would read all their rows.
@@ -104,17 +122,15 @@ class Batches:
         thread.place = place
         if place < self._first_place:
             return False
-        if thread.planner and any(thread.verdicts.values()) and any(map(is_deferred, values)):
-            return not thread.planner.batch.was_filled
+        if thread.planner and thread.attempt.is_packed and any(map(is_deferred, values)):
+            return not thread.attempt.has_failed
         if not (masks := guess.find_masks(values)) or self._work.device.is_capturing():
             return False
-        planner = thread.planner or self._begin()
-        if planner.batch.was_filled:
-            return False
+        planner, attempt = thread.planner or self._begin(), thread.attempt
         key = tuple((id(mask), mask.shape) for mask in masks)
-        if key not in thread.verdicts:
-            thread.verdicts[key] = self._pays(place, masks, planner)
-        return thread.verdicts[key]
+        if key not in attempt.verdicts:
+            attempt.verdicts[key] = attempt.is_due and self._pays(place, masks, planner)
+        return attempt.verdicts[key] and not attempt.has_failed
 
     def cannot_pack(self, values: Sequence[Any]) -> None:
         """The block that is being called with these arguments never will be."""
@@ -122,15 +138,17 @@ class Batches:
             self._first_place = max(self._first_place, self._thread.place + 1)
 
     def _begin(self) -> Planner:
-        if self._open:
-            (back_off, failures), self._open = self._open, None
-            back_off.record(has_paid=not failures)
         self._bound_memory()
-        self._has_run = True
-        self._failures: list[bool] = []
-        batch = Batch(self._work.outcome, self._keeper, functools.partial(self._failures.append, True))
-        self._thread.planner, self._thread.verdicts = Planner(batch), {}
+        self._has_run, back_off = True, self._back_offs[torch.is_grad_enabled() or modes.in_custom_function()]
+        attempt = self._thread.attempt = _Attempt(back_off, self._step, back_off.is_due())
+        self._thread.planner = Planner(
+            Batch(self._work.outcome, self._keeper, functools.partial(self._filled, attempt))
+        )
         return self._thread.planner
+
+    def _filled(self, attempt: _Attempt) -> None:
+        self._narrows &= not attempt.is_narrowed
+        attempt.fail()
 
     def _bound_memory(self) -> None:
         """A deferred tensor holds its step's weights, so a job that collects outputs gets their values."""
@@ -141,23 +159,24 @@ class Batches:
             batch.compute_survivors(_KEPT_TOO_LONG)
 
     def _overdue(self) -> list[Batch]:
-        alive = [(b, step) for reference, step in self._earlier if (b := reference()) and b.is_deferred()]
-        self._earlier = [(weakref.ref(batch), step) for batch, step in alive]
-        too_many = len(alive) - _MOST_DEFERRED
-        return [
-            b for place, (b, step) in enumerate(alive) if step < self._step - _MOST_STEPS or place < too_many
-        ]
+        """A batch whose deferred tensors have all died unread has paid."""
+        alive = []
+        for reference, attempt in self._earlier:
+            if (batch := reference()) and batch.is_deferred():
+                alive.append((batch, attempt))
+            elif not attempt.has_failed:
+                attempt.back_off.record(has_paid=True)
+        self._earlier = [(weakref.ref(batch), attempt) for batch, attempt in alive]
+        too_many, too_old = len(alive) - _MOST_DEFERRED, self._step - _MOST_STEPS
+        return [batch for place, (batch, a) in enumerate(alive) if a.step < too_old or place < too_many]
 
     def _pays(self, place: int, masks: list[Tensor], planner: Planner) -> bool:
-        work, is_training = self._work, torch.is_grad_enabled() or modes.in_custom_function()
-        back_off = self._back_offs[is_training]
-        if not (self._open or back_off.is_due()):
-            return False
+        work, attempt = self._work, self._thread.attempt
         tokens, share = max((guess.guess(mask, planner) for mask in masks), key=lambda found: found.share)
         is_large = not work.device.is_host or tokens * share * self._sizes[place] >= _LEAST_MULTIPLIES
         if not (share >= _LEAST_SHARE and is_large if work.auto else share > 0):
-            if not (work.device.is_host or self._open):  # the wait was in vain
-                self._open = back_off, [True]
+            if planner.has_waited and not attempt.is_packed:
+                attempt.back_off.record(has_paid=False)
             return False
         if any(
             (module := reference()) is not None and has_hook_on_last_node(module) for reference in self._outer
@@ -166,28 +185,27 @@ class Batches:
                 "batches keep their padding while a module has a hook from `register_backward_hook`"
             )
             return False
-        self._open = back_off, self._failures
         return not self._payoff or self._payoff.packs((self._model, autocast_dtype(masks[0])), tokens, share)
 
     def plan(self, block: PackedBlock, inputs: Sequence[Any], may_share: bool) -> Plan | None:
         planner = self._thread.planner or self._begin()
-        plan, outcome = block.plan(inputs, planner), self._work.outcome
-        is_first = not (self._earlier and self._earlier[-1][0]() is planner.batch)
-        if (
-            isinstance(plan, Plan)
-            and is_first
-            and not self._has_room([inputs[i] for i in block.weights], may_share)
-        ):
+        plan, attempt, outcome = block.plan(inputs, planner), self._thread.attempt, self._work.outcome
+        if not (attempt.is_packed or self._has_room([inputs[i] for i in block.weights], may_share)):
             plan = "copies of its weights would take too much memory"
         if not isinstance(plan, Plan):
             outcome.note(f"a batch kept its padding, because {plan}")
-            self._failures.append(True)
-            self._thread.verdicts = dict.fromkeys(self._thread.verdicts, False)
+            attempt.fail()
             return None
-        if is_first:
-            self._earlier.append((weakref.ref(planner.batch), self._step))
+        if not attempt.is_packed:
+            attempt.is_packed, outcome.default_reason = True, "blocks run on packed rows"
+            self._earlier.append((weakref.ref(planner.batch), attempt))
             outcome.calls += 1
-            outcome.default_reason = "blocks run on packed rows"
+        is_last = self._thread.place == len(self._sizes) - 1
+        # Logits that are not lazy are likely to be read at every real position.
+        has_lazy_logits = self._work.report.features["ignored_labels"].calls > 0
+        if is_last and self._narrows and has_lazy_logits and (scored := scored_positions()) is not None:
+            plan = block.narrowed(plan, scored)
+            attempt.is_narrowed = plan.tail is not None
         return plan
 
     def _has_room(self, weights: Sequence[Tensor], may_share: bool) -> bool:

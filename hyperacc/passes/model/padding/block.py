@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -23,6 +23,9 @@ from hyperacc.passes.model.padding.operators import Kernel
 from hyperacc.passes.model.padding.plan import Packing, Planner
 from hyperacc.passes.model.padding.program import Meeting, Program, RowsOf
 
+#: With a larger share of the rows in it, a tail is not worth gathering.
+_MOST_IN_TAIL = 0.85
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -34,6 +37,8 @@ class Plan:
     kernels: list[Kernel | None]
     sizes: tuple[int, ...]
     shortcuts: dict[object, Any] = field(default_factory=dict)
+    #: For a model's last block: the rows of its result that are computed, if those are fewer.
+    tail: Layout | None = None
 
     def rows_of(self, tensor: RowsOf) -> tuple[tuple[int, int], Layout]:
         packing = self.packings[tensor.length]
@@ -46,6 +51,8 @@ class PackedBlock:
     def __init__(self, program: Program, kernels: Kernels) -> None:
         self._program, self._kernels, self.weights = program, kernels, program.weights
         self._packed, self._stock = InnerGraph(program.packed), InnerGraph(program.stock)
+        is_eager = program.narrowed is not None and not self._packed.is_compiled
+        self._narrowed = InnerGraph(program.narrowed) if is_eager else None  # type: ignore[arg-type]
 
     def plan(self, inputs: Sequence[Any], planner: Planner) -> Plan | str:
         """The plan, or why this batch has none."""
@@ -91,6 +98,15 @@ class PackedBlock:
             reach = (-1, 0) if meeting.is_causal else (-1, -1)
         return self._kernels.choose(meeting.problem, queries, keys, reach)
 
+    def narrowed(self, plan: Plan, is_read: Tensor) -> Plan:
+        """For the last block, of whose positions [batch, length] only these are likely to be read."""
+        packing = plan.packings[0]
+        if self._narrowed is None or is_read.shape != (plan.examples, packing.length):
+            return plan
+        where = packing.layout.where[is_read.flatten()[packing.layout.where]]
+        is_worth_it = 1 < len(where) <= _MOST_IN_TAIL * packing.layout.size
+        return replace(plan, tail=Layout(where, packing.layout.count, where.device)) if is_worth_it else plan
+
     def run_unpacked(self, inputs: Sequence[Any]) -> Any:
         return self._stock([*map(as_plain, inputs)], {})
 
@@ -115,7 +131,11 @@ class PackedBlock:
             else as_plain(inputs[i])
             for i in program.tensors
         ]
-        outputs = self._packed([*tables, *plan.kernels, *tensors], plan.shortcuts)
+        if plan.tail and self._narrowed:
+            tables = [plan.tail.index, plan.packings[0].layout.slots[plan.tail.where], *tables]
+            outputs = self._narrowed([*tables, *plan.kernels, *tensors], {})
+        else:
+            outputs = self._packed([*tables, *plan.kernels, *tensors], plan.shortcuts)
         for kernel in plan.kernels:
             self._kernels.count(kernel)
         results = []
@@ -123,7 +143,7 @@ class PackedBlock:
             zip(program.results, program.geometries(plan.sizes), strict=True)
         ):
             output: Any = None if result.place is None else outputs[result.place]
-            layout = result.rows and plan.rows_of(result.rows)[1]
+            layout = result.rows and ((self._narrowed and plan.tail) or plan.rows_of(result.rows)[1])
             if geometry and layout and layout.size == layout.count:
                 output = rows.spread(output.reshape(layout.count, -1), layout).view(geometry.shape)
             elif geometry:

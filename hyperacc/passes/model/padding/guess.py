@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyperacc.passes import host_copies
 from hyperacc.passes.model.padding.masks import Mask, hiding_limit
 from hyperacc.passes.model.padding.plan import AS_GIVEN, Planner
 
@@ -46,8 +45,7 @@ def guess(mask: Tensor, planner: Planner) -> Guess:
         return Guess(examples * keys, planner.sight(AS_GIVEN, _as_given, [mask], examples, keys).hidden_share)
     # Such a mask may mark the padding or the tokens. An example without padding, or else the first position,
     # tells which. Numbers other than these two are no mask.
-    host = host_copies.find(mask)
-    mask = (mask.cpu() if host is None else host).reshape(examples, -1, keys)
+    mask = planner.read(mask).reshape(examples, -1, keys)
     is_zero = mask == 0
     is_marked = (mask == 1) | (mask <= hiding_limit(mask.dtype)) if mask.is_floating_point() else mask == 1
     if not bool((is_zero | is_marked).all()):

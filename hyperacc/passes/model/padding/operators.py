@@ -51,6 +51,12 @@ def pack(x: Tensor, axes: Axes, index: Tensor, slots: Tensor) -> Tensor:
     return x.reshape(shape_of(axes, 1, index.shape[0]))
 
 
+def narrow(x: Tensor, axes: Axes, rows: Tensor) -> Tensor:
+    """Those of a packed tensor's rows."""
+    x = x.reshape(_factors(axes, 1, -1)).index_select(_places(axes)[-1], rows)
+    return x.reshape(shape_of(axes, 1, rows.shape[0]))
+
+
 def unpack(x: Tensor, axes: Axes, slots: Tensor) -> Tensor:
     places, x = _places(axes), x.reshape(_factors(axes, 1, -1))
     if len(places) == 1:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.hardware.devices import adapter
+from hyperacc.passes import host_copies
 from hyperacc.passes.model.deferred.batch import Batch, Unchanged
 from hyperacc.passes.model.deferred.layout import Layout, host_range
 from hyperacc.passes.model.padding import masks
@@ -75,6 +76,13 @@ class Planner:
         self._sights: dict[Hashable, tuple[Sight, list[Any]]] = {}
         self._packings: dict[Hashable, Packing] = {}
         self.plans: dict[Hashable, Any] = {}
+        self.has_waited = False
+
+    def read(self, x: Tensor) -> Tensor:
+        """Its values on the host."""
+        known = host_copies.find(x)
+        self.has_waited |= known is None
+        return x.cpu() if known is None else known
 
     def sight(
         self, how: Hashable, read: Callable[..., list[Mask]], inputs: Sequence[Any], examples: int, keys: int
@@ -90,7 +98,7 @@ class Planner:
         if key not in self._sights:
             if table is None:
                 with torch.no_grad():
-                    table = masks.survey(read(*inputs), keys).cpu()
+                    table = self.read(masks.survey(read(*inputs), keys))
             self._sights[key] = Sight(table, examples, keys), copies
         return self._sights[key][0]
 

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from torch.fx import GraphModule, Node
 
 from hyperacc.compat.torch import compiler
+from hyperacc.hardware.devices import adapter
 from hyperacc.passes.model.capture import fusion
 from hyperacc.passes.model.capture.graph import returned, value_of
 from hyperacc.passes.model.compile.outputs import Outputs, ancestors
@@ -19,7 +20,7 @@ from hyperacc.passes.model.deferred.layout import dense_strides
 from hyperacc.passes.model.deferred.operators import argument
 from hyperacc.passes.model.deferred.replay import Geometry
 from hyperacc.passes.model.padding import multihead, peepholes, rewrite
-from hyperacc.passes.model.padding.axes import factors_of, in_order, require, sizes_of, symbols_in
+from hyperacc.passes.model.padding.axes import Unproved, factors_of, in_order, require, sizes_of, symbols_in
 from hyperacc.passes.model.padding.forms import Attention, Packed, Routing, Term
 from hyperacc.passes.model.padding.kernels import Problem
 from hyperacc.passes.model.padding.masks import Mask
@@ -115,7 +116,21 @@ class Program:
         computed: list[Node] = []
         self.results = [self._result(proof, node, computed) for node in returned(graph)]
         self.packed = rewrite.Rewriter(traced, proof, computed).module
+        self.narrowed = self._narrowed(traced, proof, computed)
         self.geometries = functools.lru_cache(maxsize=4)(self._geometries)
+
+    def _narrowed(self, traced: GraphModule, proof: Proof, computed: list[Node]) -> GraphModule | None:
+        """The form for a model's last block. Only a CPU gains, where one more graph costs no compilation."""
+        tail = rewrite.tail_of(traced.graph, proof)
+        has_rows = [result.rows == RowsOf(0, False) for result in self.results if result.rows]
+        is_simple = (
+            len(proof.lengths) == 1 and all(has_rows) and all(x in tail for x in computed if x in proof.forms)
+        )
+        try:
+            fits = is_simple and tail and adapter(self.device).is_host
+            return rewrite.Rewriter(traced, proof, computed, tail).module if fits else None
+        except Unproved:
+            return None
 
     def _find_sizes(self) -> dict[str, tuple[int, int]]:
         """For each symbol, an input and an axis that has it as its size."""

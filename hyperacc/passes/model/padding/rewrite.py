@@ -2,11 +2,15 @@
 
 Its inputs are `index` and `slots` for each length, a `Kernel` or None for each fused attention, and then
 the block's own tensors. Of those, the ones that begin with the batch and the positions arrive packed.
+
+A model's last block has a second form, whose tail runs on fewer rows: see `tail_of`. It takes two more inputs
+first: the `index` of those rows, and their numbers among the kept ones.
 """
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor, fx
@@ -57,10 +61,33 @@ def sdpa_settings(node: Node) -> dict[str, Any]:
     return {name: value for name, value in given.items() if name != "attn_mask"}
 
 
+def tail_of(graph: fx.Graph, proof: Proof) -> set[Node]:
+    """The packed nodes that lead to no attention, and so are needed only at the positions that are read."""
+    fused = {found.node for found in proof.attentions}
+    before: set[Node] = set()
+    for node in reversed(graph.nodes):
+        forms = (proof.forms.get(x) for x in (node, *node.all_input_nodes))
+        is_attention = node in fused or (
+            node in proof.forms and any(isinstance(form, Scores) for form in forms)
+        )
+        if is_attention or node in before or node.op == "placeholder":
+            before.update((node, *node.all_input_nodes))
+    return {node for node in graph.nodes if node in proof.forms and node not in before}
+
+
 class Rewriter:
-    def __init__(self, traced: GraphModule, proof: Proof, outputs: list[Node]) -> None:
+    def __init__(
+        self, traced: GraphModule, proof: Proof, outputs: list[Node], tail: Collection[Node] = ()
+    ) -> None:
         self._proof, self._graph = proof, fx.Graph()
-        self._index, self._slots, self._new = {}, {}, {}
+        self._index: dict[str, Node] = {}
+        self._slots: dict[str, Node] = {}
+        self._new: dict[Node, Any] = {}
+        #: For each node that the tail reads from before it: its rows there.
+        self._narrowed: dict[Node, Node] = {}
+        self._tail, self._is_in_tail = tail, False
+        if tail:
+            self._tail_index, self._tail_rows = map(self._graph.placeholder, ("tail_index", "tail_rows"))
         #: Repeated keys and values, which attention no longer reads.
         self._unused: list[Any] = []
         for length in proof.lengths:
@@ -77,6 +104,7 @@ class Rewriter:
             self._argument(node)
         for node in traced.graph.nodes:
             if node.op not in ("placeholder", "output"):
+                self._is_in_tail = node in tail
                 self._new[node] = self._step(node)
         self._graph.output(tuple(self._new[node] for node in outputs))
         for node in map(self._new.__getitem__, dict.fromkeys(self._unused)):
@@ -114,7 +142,25 @@ class Rewriter:
         return self._graph.call_function(function, args)
 
     def _pack(self, x: Node, axes: Axes, length: str) -> Node:
-        return self._call(operators.pack, x, self._named(axes), self._index[length], self._slots[length])
+        return self._call(operators.pack, x, self._named(axes), *self._tables(length))
+
+    def _tables(self, length: str) -> tuple[Node, Node]:
+        return self._tail_index if self._is_in_tail else self._index[length], self._slots[length]
+
+    def _operand(self, node: Any) -> Any:
+        if not self._is_in_tail or node in self._tail or not (form := self._proof.forms.get(node)):
+            return self._new[node]
+        require(
+            isinstance(form, Packed) and not form.order and isinstance(value_of(node), Tensor),
+            "its tail is mixed",
+        )
+        assert isinstance(form, Packed)
+        if node not in self._narrowed:
+            self._narrowed[node] = self._call(
+                operators.narrow, self._new[node], self._named(form.axes), self._tail_rows
+            )
+            self._narrowed[node].meta["example_value"] = value_of(node)
+        return self._narrowed[node]
 
     def _step(self, node: Node) -> Any:
         proof, found = self._proof, operator_at(node)
@@ -131,7 +177,7 @@ class Rewriter:
         if fusion.is_marker(node):
             return self._graph.node_copy(node, lambda x: self._new.get(x))  # type: ignore[arg-type, return-value]
         if not (found and isinstance(form, Packed)):
-            return self._graph.node_copy(node, self._new.__getitem__)
+            return self._graph.node_copy(node, self._operand)
         if isinstance(source, Scores):
             new = self._pack(self._graph.node_copy(node, self._padded), form.axes, form.length)
         elif found.name == SDPA:
@@ -140,15 +186,13 @@ class Rewriter:
             # Any view may have become a copy, and the other way round.
             shape = [-1 if size < 0 else size for size in operators.shape_of(self._named(form.axes), 1, -1)]
             method = "reshape" if found.kind is Kind.RESHAPE else "expand"
-            new = self._graph.call_method(method, (self._new[node.args[0]], shape))
+            new = self._graph.call_method(method, (self._operand(node.args[0]), shape))
         elif found.name == "dropout" and (rate := dropout_rate(node.args, dict(node.kwargs))):
             strides = compiler.as_traced(value_of(node.args[0]).stride())  # type: ignore[arg-type]
             require(all(strides), "it drops values of an expanded tensor")
             order = tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
-            tables = self._index[form.length], self._slots[form.length]
-            new = self._call(
-                operators.drop, self._new[node.args[0]], rate, self._named(form.axes), order, *tables
-            )
+            x, axes = self._operand(node.args[0]), self._named(form.axes)
+            new = self._call(operators.drop, x, rate, axes, order, *self._tables(form.length))
         else:
             return self._each_row(node, form, found.kind, found.name)
         new.meta["example_value"] = value_of(node)
@@ -167,7 +211,7 @@ class Rewriter:
                 or not isinstance(value, Tensor)
                 or not symbols_in(sizes := sizes_of(value))
             ):
-                return self._new[x]
+                return self._operand(x)
             if kind is Kind.POINTWISE:  # a size of 1 may stand for the batch or the positions
                 sizes = ((1,),) * (len(form.axes) - len(sizes)) + sizes
                 axes: Any = tuple(

@@ -34,6 +34,8 @@ class _Thread(threading.local):
     mask: tuple[Tensor, int, Tensor] | None = None
     #: The boolean form of that, from which a mask is about to be made.
     converted: Tensor | None = None
+    #: On CPU, the positions whose hidden states the model's own loss will read.
+    scored: Tensor | None = None
 
 
 _thread = _Thread()
@@ -77,11 +79,11 @@ def _as_ordinary(labels: Tensor) -> Tensor:
         return labels.as_subclass(Tensor)
 
 
-def _around_model(proceed: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    mask, labels = kwargs.get("attention_mask"), kwargs.get("labels")
+def _around_model(proceed: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    mask: Any = kwargs.get("attention_mask")
+    labels: Any = kwargs.get("labels")
     if _thread.mask or not host_copies.could_be_mask(mask) or context.capture or needs_original_ops():
         return proceed(module, *args, **kwargs)
-    assert isinstance(mask, Tensor)
     # In decoding, the mask is longer than the tokens. An inference tensor has no version counter.
     tokens = next(
         (x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None
@@ -93,17 +95,30 @@ def _around_model(proceed: Callable[..., Any], module: nn.Module, /, *args: Any,
         return proceed(module, *args, **kwargs)
     has_labels = (
         host_copies.could_be_mask(labels) and labels.device == mask.device and torch.is_grad_enabled()
-    )  # type: ignore[union-attr]
-    if has_labels and not mask.is_cpu and transformers.has_own_loss(module):
-        host_mask, host_labels = host_copies.fetch([mask, kwargs["labels"]])
-        kwargs["labels"] = _Labels.of(kwargs["labels"], host_labels.contiguous())
+    )
+    has_labels = has_labels and transformers.has_own_loss(module)
+    if has_labels and not mask.is_cpu:
+        host_mask, host_labels = host_copies.fetch([mask, labels])
+        kwargs["labels"] = _Labels.of(labels, host_labels.contiguous())
     else:
         (host_mask,) = host_copies.fetch([mask])
+    if (
+        has_labels
+        and mask.is_cpu
+        and not kwargs.get("output_hidden_states", module.config.output_hidden_states)
+    ):
+        has_label = labels >= 0
+        _thread.scored = has_label.roll(-1, 1) if transformers.predicts_next_token(module) else has_label
     _thread.mask = mask, version_counter(mask), host_mask
     try:
         return proceed(module, *args, **kwargs)
     finally:
-        _thread.mask = _thread.converted = None
+        _thread.mask = _thread.converted = _thread.scored = None
+
+
+def scored_positions() -> Tensor | None:
+    """A guess, for the call that is running."""
+    return _thread.scored
 
 
 def _around_conversion(convert: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

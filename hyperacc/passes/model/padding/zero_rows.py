@@ -23,6 +23,8 @@ from hyperacc.passes.base import Pass
 
 #: With a smaller share of zero rows, or on auto fewer multiplications, finding them does not pay.
 _LEAST_SHARE, _LEAST_MULTIPLIES = 1 / 4, 1 << 24
+#: After so many products in a row without zero rows, only one in so many is searched.
+_MOST_MISSES = 8
 
 _nonzero_rows = native.Kernel("ha_nonzero_rows")
 
@@ -72,11 +74,22 @@ class ZeroRows:
         self._is_checked = False
         #: The backward pass that was counted last.
         self._pass = -1
+        #: The backward pass in which rows were last looked for, and its products since some were found.
+        self._searched, self._misses = -1, 0
 
     def __call__(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
         a, b = args
-        if not modes.in_backward() or torch.is_grad_enabled() or not self._fits(a, b):
+        task = modes.graph_task_id()
+        if task == -1 or torch.is_grad_enabled():
             return stock(a, b)
+        # Once attention has mixed the rows, the layers below it have no zero rows but the padding.
+        self._misses = self._misses if task == self._searched else 0
+        if self._misses >= _MOST_MISSES and self._misses % _MOST_MISSES:
+            self._misses += 1
+            return stock(a, b)
+        if not self._fits(a, b):
+            return stock(a, b)
+        self._searched, self._misses = task, self._misses + 1
         if (rows := _live_rows(a)) is not None:
             if not _is_finite(b):
                 return stock(a, b)
@@ -111,7 +124,7 @@ class ZeroRows:
 
     def _count(self) -> None:
         """Each backward pass counts once."""
-        self.has_served = True
+        self.has_served, self._misses = True, 0
         if self._pass != modes.graph_task_id():
             self._pass = modes.graph_task_id()
             self._outcome.calls += 1
