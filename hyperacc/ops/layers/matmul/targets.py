@@ -74,7 +74,7 @@ def _matrices(problem: Gemm, *batch: int) -> tuple[Tensor, Tensor]:
 
 def _size_class(size: int) -> int:
     """All large sizes are one class. Row counts change with every batch, and each new problem is timed."""
-    return bucket(size if size <= 256 else 1024)
+    return bucket(size if size <= 128 else 1024)
 
 
 class _Route(Route[Gemm]):
