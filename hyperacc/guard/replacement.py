@@ -111,8 +111,8 @@ class MayLackRows:
     ) -> Tensor | None:
         """The result of a function of the last axis, or None.
 
-        `now(rows)` computes it for the rows that exist, or gives None. `later(x, weight)` serves if the others
-        are read, and must depend on nothing else.
+        `now(rows)` computes it for the rows that exist, or gives None. `later(x, weight)` serves if the
+        others are read, and must depend on nothing else.
         """
         raise NotImplementedError
 

@@ -148,7 +148,11 @@ FEATURES = (
     Feature(
         "compile", "passes.model", "`torch.compile` in place. Auto: on GPUs, not on CPU.", changes_draws=True
     ),
-    Feature("padding", "passes.model", "On CPU, backward leaves out rows whose gradient is zero."),
+    Feature(
+        "padding",
+        "passes.model",
+        "Computes masked positions only if they are read. Backward leaves out rows whose gradient is zero.",
+    ),
     Feature("shared_prefix", "passes.model", "Valid, but every copy of a prefix is computed."),
     Feature(
         "ignored_labels",

@@ -152,14 +152,14 @@ def test_a_loop_that_holds_its_outputs_computes_no_padding_and_frees_them():
     optimizer, references = torch.optim.SGD(model.parameters(), 0.01), []
     gc.disable()
     try:
-        for step in range(5):
+        for step in range(6):
             output = model(**batch_of(step), output_hidden_states=True)
             output.loss.backward()
             optimizer.step()
             references.append(weakref.ref(output.hidden_states[1].family))
     finally:
         gc.enable()
-    assert not any(reference() for reference in references[1:-1])
+    assert not any(reference() for reference in references[:-1])
     assert feature("padding")["fills"] == 0 and skipped("padding")
 
 

@@ -251,7 +251,7 @@ def is_custom_function(node: torch.fx.Node) -> bool:
 
 
 def is_plain_example(value: torch.Tensor) -> bool:
-    """For a graph's example of a tensor: False if that is sparse, or a subclass with a behaviour of its own."""
+    """For a graph's example of a tensor: False if that is sparse, or a subclass that acts on its own."""
     return type(value) is _FAKE_TENSOR.get() and value.layout is torch.strided and not value.is_nested
 
 
@@ -263,7 +263,7 @@ def size_at(size: Any, symbols: dict[str, int]) -> int:
     return int(expression.xreplace({symbol: symbols[str(symbol)] for symbol in expression.free_symbols}))
 
 
-def as_traced(sizes: Any) -> tuple[int, ...]:
+def as_traced(sizes: Any) -> tuple[Any, ...]:
     """A graph's sizes or strides as they were in the traced call. Asking adds no guard."""
     return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes)
 

@@ -101,7 +101,7 @@ def witness_of(tensor: Tensor) -> Tensor | None:
     return _lazy_clone(tensor) if _lazy_clone and _copies_on_write(tensor.device) else None
 
 
-def has_other_holders(weight: Tensor) -> bool:
+def has_other_holders(weight: Any) -> bool:
     """True if another tensor or a DLPack capsule may refer to its memory.
 
     autograd and DDP hold a trained weight itself, which DLPack accepts only once it is detached.

@@ -1,4 +1,4 @@
-"""The benchmark's text jobs as an expert would rewrite them with stock libraries. Their losses are stock's."""
+"""The benchmark's text jobs as an expert would rewrite them with stock libraries."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +16,8 @@ def _attend_to_each_sequence(
     module: object, q: Tensor, k: Tensor, v: Tensor, mask: None, *, lengths: list[int], **settings: Any
 ) -> tuple[Tensor, None]:
     results = [
-        F.scaled_dot_product_attention(*parts, is_causal=True, scale=settings["scaling"], enable_gqa=True)  # type: ignore[call-overload]
-        for parts in zip(*(t.split(lengths, 2) for t in (q, k, v)), strict=True)
+        F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=settings["scaling"], enable_gqa=True)
+        for q, k, v in zip(*(t.split(lengths, 2) for t in (q, k, v)), strict=True)
     ]
     return torch.cat([result.transpose(1, 2) for result in results], 1), None
 

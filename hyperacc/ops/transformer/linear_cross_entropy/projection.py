@@ -109,6 +109,10 @@ class Projection:
             total.addmm_(grad, rows, beta=0 if self._is_first else 1)
             self._is_first = False
             return
+        if self._own and self._is_first:
+            gemm.multiply(grad, rows, out=total)
+            self._is_first = False
+            return
         self.finish()
         if self._own:
             gemm.multiply(grad, rows, add_to=total)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyperacc.compat.torch import compiler as compiler
 from hyperacc.compat.torch import modes, tensors
 from hyperacc.forward_context import context, needs_original_ops, outermost_call
 from hyperacc.guard import probe

@@ -15,7 +15,7 @@ from torch import Tensor
 from hyperacc.compat.torch import modes
 from hyperacc.guard import probe
 from hyperacc.passes.model.capture.graph import Effects, Run
-from hyperacc.passes.model.capture.replay import Surroundings
+from hyperacc.passes.model.surroundings import Surroundings
 
 
 class _Recorder(modes.OwnDispatchMode):

@@ -20,11 +20,11 @@ from hyperacc.compat.torch.tensors import base_of, version_counter
 from hyperacc.errors import summary
 from hyperacc.hardware import devices
 from hyperacc.passes.model.capture.graph import Effects
-from hyperacc.passes.model.capture.replay import Surroundings
 from hyperacc.passes.model.compile import draws
 from hyperacc.passes.model.compile.cuda_graphs import CudaGraphs
 from hyperacc.passes.model.compile.outputs import Outputs, statistics_inputs
 from hyperacc.passes.model.compile.state import CompiledMethod, Runs
+from hyperacc.passes.model.surroundings import Surroundings
 
 
 class _Saved(torch.autograd.Function):

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import os
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-import hyperacc
 from hyperacc.compat.torch.tensors import is_same_view, put_off_copy, version_counter
 from hyperacc.forward_context import context
 from hyperacc.outcomes import Outcome
@@ -18,7 +16,8 @@ from hyperacc.passes.model.deferred.snapshots import Keeper, Snapshot, copy_of, 
 from hyperacc.passes.model.deferred.tensor import Deferred, Family
 from hyperacc.runtime.weak import WeakIdDict, WeakIdSet
 
-_PLUMBING = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, hyperacc))
+#: torch's files and ours.
+_PLUMBING = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[3]}/"
 
 
 class Unchanged:
@@ -82,7 +81,7 @@ class Batch:
                 family.compute()
 
     def stop_reporting(self) -> None:
-        self.outcome, self._on_fill = Outcome(self.outcome.name), functools.partial(int)
+        self.outcome, self._on_fill = Outcome(self.outcome.name), lambda: None
 
 
 def _reader() -> str:

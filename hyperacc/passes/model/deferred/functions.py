@@ -260,7 +260,7 @@ def _loss(x: Tensor, have: Stored, function: Any, args: Any, kwargs: Any) -> Ten
 
 def _first_entry(x: Tensor, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """A cache of keys begins by joining them to an empty tensor."""
-    parts = args[0] if args else ()
+    parts: Any = args[0] if args else ()
     if len(parts) != 2 or parts[1] is not x or type(empty := parts[0]) is not Tensor:
         return None
     dim = argument(args, kwargs, 1, "dim", 0)

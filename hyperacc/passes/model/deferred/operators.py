@@ -113,6 +113,11 @@ def operator_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> O
         return None
     if found.name in ("max", "min") and len(args) == 2 and not isinstance(args[1], int):
         return found._replace(kind=Kind.POINTWISE)
+    # With `max_norm` an embedding writes to its table, and with `scale_grad_by_freq` it counts the positions.
+    if found.name == "embedding" and (
+        argument(args, kwargs, 3, "max_norm") or argument(args, kwargs, 5, "scale_grad_by_freq")
+    ):
+        return None
     if found.name == "where" and len(args) + len(kwargs) == 1:  # that is `nonzero`
         return None
     return found._replace(is_in_place=True) if _asks_for_in_place(function, args, kwargs) else found

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from hyperacc.compat.torch import subclass
 from hyperacc.forward_context import context, outside_recomputation
-from hyperacc.passes.model.capture.replay import Surroundings
 from hyperacc.passes.model.deferred.batch import Batch
+from hyperacc.passes.model.surroundings import Surroundings
 
 
 class Geometry:

@@ -57,7 +57,7 @@ class Stored(NamedTuple):
 
 
 class Rows(Family):
-    """The views of one tensor. With a promise its missing rows are computed, and without one they are zero."""
+    """The views of one tensor. Its missing rows come from the promise, and without one are zero."""
 
     address_error = (
         "Compiled code asked for the address of a tensor whose masked positions hyperacc has not computed. "
@@ -230,7 +230,7 @@ def _of_gradients(op: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None
 
 
 class _Take(torch.autograd.Function):
-    """It saves nothing, so a checkpoint's second run matches the first even if the tensor is filled between."""
+    """It saves nothing, so a checkpoint's two runs match even if the tensor is filled between them."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layout: Layout, rows: Callable[[], Tensor]) -> Tensor:
@@ -275,7 +275,7 @@ def take(x: Tensor, leading: tuple[int, ...], layout: Layout, through: Tensor | 
             slots = own if slots is None else slots[own]
         return _selected(x.family.rows, slots).view(-1, *features).detach()  # type: ignore[attr-defined]
 
-    return _Take.apply(x if through is None else through, layout, rows)  # type: ignore[no-untyped-call]
+    return _Take.apply(x if through is None else through, layout, rows)
 
 
 class Source(NamedTuple):
@@ -364,4 +364,4 @@ def defer(
     if not sources:
         return member
     inputs = [edges[source.position] if edges else source.tensor for source in sources]
-    return _Result.apply([member, replay, position, sources], rows, *inputs)  # type: ignore[no-untyped-call]
+    return _Result.apply([member, replay, position, sources], rows, *inputs)

@@ -129,7 +129,7 @@ class _Link(torch.autograd.Function):
 
 def linked(x: Tensor, snapshot: Tensor) -> Tensor:
     """The snapshot's values, whose gradient goes to the tensor that it was taken of."""
-    result = _Link.apply(x, [snapshot])  # type: ignore[no-untyped-call]
+    result = _Link.apply(x, [snapshot])
     _bases[result] = snapshot
     return result
 

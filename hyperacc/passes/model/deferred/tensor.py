@@ -177,7 +177,7 @@ class Deferred(subclass.NoViewToCompiler, MayLackRows):
 
     @classmethod
     @compiler.never_compiled
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with subclass.as_base_class():
             first = args[0] if args and isinstance(args[0], cls) else deferred_in([args, kwargs])[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -230,7 +230,7 @@ class Scorer:
         chosen: Chosen | None,
     ) -> Tensor:
         """`target` has an entry for each of the tensor's rows, of which those in `chosen` are scored."""
-        terms = [source.term for source in recipe.sources]
+        family, terms = cast(Logits, lazy.family), [source.term for source in recipe.sources]
         offered, positions = len(terms[0].x), chosen and chosen.positions
         rows = chosen.rows if chosen else None if recipe.is_whole else recipe.rows.flatten()
         terms = [term._replace(x=selection.inputs_at(term.x, rows)) for term in terms]
@@ -238,11 +238,11 @@ class Scorer:
         with torch.set_grad_enabled(torch.is_grad_enabled() and lazy.requires_grad):
             result = in_chunks(scoring, terms, target)
             if result.requires_grad:
-                detour = _Detour(lazy.family, recipe.formula, plain, lazy.shape, recipe.axis)
+                detour = _Detour(family, recipe.formula, plain, lazy.shape, recipe.axis)
                 result = _Switch.apply(
                     detour, result, lazy, target, positions, *(t for term in terms for t in term)
                 )
-        self._count(lazy.family, offered, 0 if scoring.picks else len(target))
+        self._count(family, offered, 0 if scoring.picks else len(target))
         return result
 
     def _count(self, family: Logits, offered: int, computed: int) -> None:

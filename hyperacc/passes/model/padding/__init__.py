@@ -53,7 +53,8 @@ class Padding(BlockPass):
         self.outcome.count_rows(0, 0)
         self.outcome.count("fills", 0)
         self.outcome.default_reason = self._against_packing(target) or self._pack(target)
-        self._backward = Override(self.name, "mm", ZeroRows(self)) if self.device.is_host else None
+        self._zero_rows = ZeroRows(self)
+        self._backward = Override(self.name, "mm", self._zero_rows) if self.device.is_host else None
         if self._backward:
             self.edits.on_undo(self._backward.remove)
             self._backward.install()
@@ -102,16 +103,17 @@ class Padding(BlockPass):
         return result
 
     def compile(self, graph: GraphModule, inputs: Sequence[Any]) -> Run | None:
-        method, self._batches.has_traced = context.capture.method, True
+        self._batches.has_traced = True
         try:
             program = Program(graph)
             if program.is_random and self.options.enabled("dropout"):
                 raise Unproved("the feature `dropout` draws its masks")
             return functools.partial(self._run, PackedBlock(program, self._kernels))
-        except Unproved as reason:
-            method.give_up(Cause.UNFIT, str(reason))
+        except Unproved as unproved:
+            reason = str(unproved)
         except Exception as error:  # an operator was called in a way that its rule does not expect
-            method.give_up(Cause.UNFIT, f"its graph could not be packed ({summary(error)})")
+            reason = f"its graph could not be packed ({summary(error)})"
+        return context.capture.method.give_up(Cause.UNFIT, reason)
 
     def _run(self, block: PackedBlock, /, *edges: Any) -> Any:
         stand_ins, may_share = context.packed_call
@@ -129,6 +131,7 @@ class Padding(BlockPass):
 
     def after_step(self) -> None:
         if self.auto and self._backward:
+            self._zero_rows.step_ended()
             self._backward.after_step()
         self.outcome.waiting = False
 
@@ -136,7 +139,7 @@ class Padding(BlockPass):
 def _followed_by_blocks(model: nn.Module) -> list[nn.Module]:
     """The model's blocks, without those whose rows a later layer of their list would read in full."""
     found = blocks.blocks_of(model)
-    ids, in_vain = set(map(id, found)), set()
+    ids, in_vain = set(map(id, found)), set[int]()
     for parent in model.modules():
         layers = [*map(blocks.unwrapped, parent.children())] if isinstance(parent, nn.ModuleList) else []
         others = [

@@ -111,7 +111,7 @@ class Batches:
 
     def current(self) -> Batch:
         if context.is_recomputing or self._thread.planner is None:
-            return Batch(Outcome(self._work.name), self._keeper, functools.partial(int))
+            return Batch(Outcome(self._work.name), self._keeper, lambda: None)
         return self._thread.planner.batch
 
     def wants_packing(self, place: int, values: Sequence[Any]) -> bool:

@@ -131,8 +131,9 @@ class PackedBlock:
             else as_plain(inputs[i])
             for i in program.tensors
         ]
-        if plan.tail and self._narrowed:
-            tables = [plan.tail.index, plan.packings[0].layout.slots[plan.tail.where], *tables]
+        tail = plan.tail if self._narrowed else None
+        if tail and self._narrowed:
+            tables = [tail.index, plan.packings[0].layout.slots[tail.where], *tables]
             outputs = self._narrowed([*tables, *plan.kernels, *tensors], {})
         else:
             outputs = self._packed([*tables, *plan.kernels, *tensors], plan.shortcuts)
@@ -143,7 +144,7 @@ class PackedBlock:
             zip(program.results, program.geometries(plan.sizes), strict=True)
         ):
             output: Any = None if result.place is None else outputs[result.place]
-            layout = result.rows and ((self._narrowed and plan.tail) or plan.rows_of(result.rows)[1])
+            layout = (tail or plan.rows_of(result.rows)[1]) if result.rows else None
             if geometry and layout and layout.size == layout.count:
                 output = rows.spread(output.reshape(layout.count, -1), layout).view(geometry.shape)
             elif geometry:

@@ -24,9 +24,9 @@ _REASON = "an autograd.Function may mix positions"
 
 def form_of(node: Node, forms: dict[Node, Form], prove: Callable[[fx.Graph], None]) -> Form:
     """`prove(graph)` gives forms to the nodes of a graph whose arguments have theirs."""
-    owner, (forward, backward, *args) = node.graph.owning_module, node.args
-    first, second = (getattr(owner, body.target).graph for body in (forward, backward))  # type: ignore[union-attr]
-    _prove(first, [forms.get(x) for x in args], forms, prove)  # type: ignore[arg-type]
+    args: Any = node.args
+    first, second = (getattr(node.graph.owning_module, body.target).graph for body in args[:2])
+    _prove(first, [forms.get(x) if isinstance(x, Node) else None for x in args[2:]], forms, prove)
     results, saved = returned(first)
     form = forms.get(results[0]) if isinstance(results, tuple) and len(results) == 1 else None
     require(isinstance(form, Packed), _REASON)

@@ -68,7 +68,7 @@ def unpack(x: Tensor, axes: Axes, slots: Tensor) -> Tensor:
 
 
 def drop(x: Tensor, rate: float, axes: Axes, order: tuple[int, ...], index: Tensor, slots: Tensor) -> Tensor:
-    """Dropout with stock's mask, which is drawn at the padded shape. `order` has the axes by their strides."""
+    """Dropout with stock's mask, drawn at the padded shape. `order` has the axes by their strides."""
     shape = shape_of(axes, *slots.shape)
     blank = x.new_empty([shape[axis] for axis in order]).permute(
         [order.index(axis) for axis in range(x.dim())]
@@ -112,11 +112,11 @@ def attend(
         return attention.varlen(q, k, v, kernel.table, longest, scale, kernel.reach).transpose(0, 1)[None]
     if kernel is not None and not torch.compiler.is_compiling() and is_plain((q, k, v)):
         scores = (*query_slots.shape, key_slots.shape[1])
-        return _attend_on_cpu(*(x.to(dtype) for x in (q, k, v)), mask, settings, kernel, scores)
-    padded = [_unpack_heads(x, slots) for x, slots in ((q, query_slots), (k, key_slots), (v, key_slots))]
+        return _attend_on_cpu(q.to(dtype), k.to(dtype), v.to(dtype), mask, settings, kernel, scores)
+    q, k, v = _unpack_heads(q, query_slots), _unpack_heads(k, key_slots), _unpack_heads(v, key_slots)
     if copies > 1:
-        padded[1:] = [x[:, :, None].expand(-1, -1, copies, -1, -1).flatten(1, 2) for x in padded[1:]]
-    result = nn.functional.scaled_dot_product_attention(*padded, attn_mask=mask, **settings)
+        k, v = (x[:, :, None].expand(-1, -1, copies, -1, -1).flatten(1, 2) for x in (k, v))
+    result = nn.functional.scaled_dot_product_attention(q, k, v, mask, **settings)
     return result.transpose(1, 2).flatten(0, 1).index_select(0, index).transpose(0, 1)[None]
 
 

@@ -10,26 +10,25 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from hyperacc.passes.model.capture.graph import value_of
-from hyperacc.passes.model.padding.axes import sizes_of
+from hyperacc.passes.model.padding.axes import is_fixed, sizes_of
 from hyperacc.passes.model.padding.terms import name_at
 
 _ALL = slice(None)
 
 
 def before_repeating(x: Any) -> tuple[Node, int]:
-    """For keys or values [batch, heads, positions, width]: the node whose heads they repeat, and how often."""
+    """For keys or values [batch, heads, positions, width]: the node that they repeat, and how often."""
     if name_at(x) != "reshape" or name_at(expanded := x.args[0]) != "expand":
         return x, 1
-    source, index = expanded.args[0].args if name_at(expanded.args[0]) == "getitem" else (None, None)
-    if index != (_ALL, _ALL, None, _ALL, _ALL) or value_of(source).dim() != 4:
+    spread = expanded.args[0]
+    if name_at(spread) != "getitem" or spread.args[1] != (_ALL, _ALL, None, _ALL, _ALL):
         return x, 1
-    batch, (heads,), (copies,), *rest = sizes = sizes_of(value_of(expanded))
-    is_repeat = sizes_of(value_of(source)) == sizes[:2] + sizes[3:] and isinstance(copies, int)
-    return (
-        (source, copies)
-        if is_repeat and sizes_of(value_of(x)) == (batch, (heads * copies,), *rest)
-        else (x, 1)
-    )
+    sizes: Any = sizes_of(value_of(expanded))
+    batch, heads, copies, *rest = sizes
+    if sizes_of(value_of(spread.args[0])) != (batch, heads, *rest) or not is_fixed(heads + copies):
+        return x, 1
+    is_repeat = sizes_of(value_of(x)) == (batch, (heads[0] * copies[0],), *rest)
+    return (spread.args[0], copies[0]) if is_repeat else (x, 1)
 
 
 def _add_scaled_product(base: Tensor, x: Tensor, weight: Tensor, scale: float) -> Tensor:

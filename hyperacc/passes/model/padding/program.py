@@ -1,4 +1,4 @@
-"""All that is worked out once for a block's graph: its packed form, and how inputs and results map to that."""
+"""What is worked out once for a block's graph: its packed form, and how inputs and results map to that."""
 
 from __future__ import annotations
 
@@ -153,6 +153,7 @@ class Program:
             # Python would get stock's count, and so take the work for more than it was.
             require(len(symbols_in([factors_of(value)])) < 2, "it counts its rows")
         if form:
+            require(value.device == self.device, "it spans devices")
             require(
                 not isinstance(form, Routing) and not getattr(form, "order", None), "it returns sorted rows"
             )

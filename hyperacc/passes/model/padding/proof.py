@@ -165,7 +165,7 @@ class Proof:
             self.forms[node] = form  # type: ignore[assignment]
 
     def _in_place(self, node: Node, name: str) -> None:
-        """Packing changes what is a view and what a copy, so only a new tensor without views may be written."""
+        """Packing changes what is a view and what a copy, so only a new, unviewed tensor may be written."""
         target: Any = node.args[0]
         earlier = [
             x for x in target.users if self._places[x] < self._places[node] and not fusion.is_marker(x)
@@ -195,7 +195,7 @@ class Proof:
         if operator.kind is Kind.RESHAPE:
             source: Any = self.forms.get(node.args[0])  # type: ignore[arg-type]
             is_reinterpreted = value.dtype != value_of(node.args[0]).dtype  # type: ignore[arg-type]
-            return self._packed(source and not is_reinterpreted and regrouped(source.axes, sizes))
+            return self._packed(regrouped(source.axes, sizes)) if source and not is_reinterpreted else None
         form = self._packed(carried([form.axes for form in packed], sizes))
         return form and replace(form, order=order, is_key=packed[0].is_key and operator.kind is Kind.CAST)
 
@@ -240,7 +240,7 @@ class Proof:
         )
 
     def _matrix(self, node: Any, positions: int) -> Packed | None:
-        """Its form, if it is [batch, ..., rows, columns] with positions alone on this of the last two axes."""
+        """Its form, if it is [batch, ..., rows, columns] with the positions on this of the last two axes."""
         form = self.forms.get(node)
         if not isinstance(form, Packed) or form.order or len(form.axes) < 3:
             return None
@@ -291,10 +291,13 @@ class Proof:
             return None
         if kind in (Kind.CAST, Kind.RESHAPE) or name == "dropout":
             is_same = len(live) == 1 and source is node.args[0] and value_of(node).is_floating_point()
+            if not is_same:
+                return None
+            # Dropout of scores would turn a hidden one into zero.
             return (
-                (scores if name != "dropout" or scores.are_weights else Scores(*sum(pair, ())))
-                if is_same
-                else None
+                Scores(scores.queries, scores.keys)
+                if name == "dropout" and not scores.are_weights
+                else scores
             )
         if name == "softmax" and dims_of(name, node.args, dict(node.kwargs)) in ([-1], [len(sizes) - 1]):
             found = () if scores.are_weights else scores.terms

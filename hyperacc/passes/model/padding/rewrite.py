@@ -127,7 +127,7 @@ class Rewriter:
                 not others and (isinstance(size, int) or size in (proof.batch, *proof.lengths)),
                 "another size varies",
             )
-            slots = self._slots[size if size in proof.lengths else proof.lengths[0]]  # type: ignore[index]
+            slots = self._slots[size if size in proof.lengths else proof.lengths[0]]
             is_known = isinstance(size, int)
             self._new[node] = (
                 size if is_known else self._graph.call_method("size", (slots, int(size != proof.batch)))
@@ -135,8 +135,9 @@ class Rewriter:
 
     def _named(self, axes: Axes) -> Axes:
         """With the names that the operators have for the symbols."""
-        names = {self._proof.batch: operators.BATCH, **dict.fromkeys(self._proof.lengths, operators.LENGTH)}
-        return tuple(tuple(names.get(factor, factor) for factor in axis) for axis in axes)  # type: ignore[call-overload]
+        names: dict[Any, str] = dict.fromkeys(self._proof.lengths, operators.LENGTH)
+        names[self._proof.batch] = operators.BATCH
+        return tuple(tuple(names.get(factor, factor) for factor in axis) for axis in axes)
 
     def _call(self, function: Any, *args: Any) -> Node:
         return self._graph.call_function(function, args)
@@ -164,10 +165,8 @@ class Rewriter:
 
     def _step(self, node: Node) -> Any:
         proof, found = self._proof, operator_at(node)
-        form, source = (
-            proof.forms.get(node),
-            proof.forms.get(node.args[0]) if _starts_with_node(node) else None,
-        )
+        first = node.args[0] if node.args else None
+        form, source = proof.forms.get(node), proof.forms.get(first) if isinstance(first, Node) else None
         if found and found.name == "size" and isinstance(source, Packed):
             shape = self._call(operators.padded_shape, self._named(source.axes), self._slots[source.length])
             dim = argument(node.args, node.kwargs, 1, "dim")
@@ -175,7 +174,7 @@ class Rewriter:
         if isinstance(form, Scores):
             return self._graph.node_copy(node, self._padded)
         if fusion.is_marker(node):
-            return self._graph.node_copy(node, lambda x: self._new.get(x))  # type: ignore[arg-type, return-value]
+            return self._graph.node_copy(node, lambda x: self._new.get(x))
         if not (found and isinstance(form, Packed)):
             return self._graph.node_copy(node, self._operand)
         if isinstance(source, Scores):
@@ -184,9 +183,9 @@ class Rewriter:
             new = self._attention(node, form)
         elif found.kind is Kind.RESHAPE or found.name in ("expand", "expand_as"):
             # Any view may have become a copy, and the other way round.
-            shape = [-1 if size < 0 else size for size in operators.shape_of(self._named(form.axes), 1, -1)]
+            sizes = [max(size, -1) for size in operators.shape_of(self._named(form.axes), 1, -1)]
             method = "reshape" if found.kind is Kind.RESHAPE else "expand"
-            new = self._graph.call_method(method, (self._operand(node.args[0]), shape))
+            new = self._graph.call_method(method, (self._operand(first), sizes))
         elif found.name == "dropout" and (rate := dropout_rate(node.args, dict(node.kwargs))):
             strides = compiler.as_traced(value_of(node.args[0]).stride())  # type: ignore[arg-type]
             require(all(strides), "it drops values of an expanded tensor")
@@ -235,15 +234,11 @@ class Rewriter:
         (k, copies), (v, value_copies) = map(peepholes.before_repeating, node.args[1:3])
         if copies != value_copies or not all(x in self._proof.forms for x in (k, v)):
             k, v, copies = *node.args[1:3], 1  # type: ignore[assignment]
-        tensors = [x and self._new[x] for x in (node.args[0], k, v, mask)]
+        tensors = fx.map_arg((node.args[0], k, v, mask), self._new.__getitem__)
         tables = self._index[form.length], self._slots[form.length], self._slots[keys.length]
         call = sdpa_settings(node), value_of(node).dtype, copies
         self._unused += node.args[1:3] if copies > 1 else ()
         return self._call(operators.attend, *tensors, *call, self._kernels[node], *tables)
-
-
-def _starts_with_node(node: Node) -> bool:
-    return bool(node.args) and isinstance(node.args[0], Node)
 
 
 def _ends_with_symbol(entry: object) -> bool:

@@ -44,7 +44,7 @@ class StandIns:
                 return reference()
         with subclass.as_base_class():
             has_grad = value.requires_grad and torch.is_grad_enabled()
-            blank = _StandIn.apply(value) if has_grad else _blank(value).requires_grad_(value.requires_grad)  # type: ignore[no-untyped-call]
+            blank = _StandIn.apply(value) if has_grad else _blank(value).requires_grad_(value.requires_grad)
         self._pairs[id(blank)] = weakref.ref(blank), value
         return blank
 

@@ -55,7 +55,7 @@ def _number(value: Any) -> float | None:
 
 
 def hidden_by(node: Node, rank: int) -> tuple[Term, Any] | None:
-    """For a `where` or `masked_fill` that puts in a hugely negative number: its mask, and the other operand."""
+    """For a `where` or `masked_fill` that puts in a hugely negative number: its mask and other operand."""
     if (
         name_at(node) not in ("where", "masked_fill")
         or len(node.args) != 3

@@ -42,7 +42,7 @@ _thread = _Thread()
 
 
 class _Labels(HasHostCopy):
-    """Repeats on the host's copy what the model does to its labels. Once flat, they are an ordinary tensor."""
+    """Repeats on the host's copy what the model does to its labels. Once flat, they are a plain tensor."""
 
     host: Tensor
     host_version: int

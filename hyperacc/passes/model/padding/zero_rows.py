@@ -67,6 +67,8 @@ class ZeroRows:
 
     def __init__(self, work: Pass) -> None:
         self.has_served = False
+        #: Since the step began: the products that came through here, and the multiplications spared.
+        self._products = self._spared = 0
         self._outcome, self._fault = work.outcome, work.fault
         self._least_multiplies = _LEAST_MULTIPLIES if work.auto else 1
         #: Our product reads chosen rows in place. For torch's, they must be copied.
@@ -79,7 +81,7 @@ class ZeroRows:
 
     def __call__(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
         a, b = args
-        task = modes.graph_task_id()
+        task, self._products = modes.graph_task_id(), self._products + 1
         if task == -1 or torch.is_grad_enabled():
             return stock(a, b)
         # Once attention has mixed the rows, the layers below it have no zero rows but the padding.
@@ -93,13 +95,13 @@ class ZeroRows:
         if (rows := _live_rows(a)) is not None:
             if not _is_finite(b):
                 return stock(a, b)
-            self._count()
+            self._count(a, b, 1 - len(rows) / len(a))
             if self._has_kernel(a, rows):
                 return gemm.multiply_rows(a, b, rows)
             return a.new_zeros((len(a), b.shape[1])).index_copy_(0, rows, stock(a.index_select(0, rows), b))
         for grad, other in ((a.t(), b), (b, a.t())) if a.stride(0) == 1 else ():
             if (rows := _live_rows(grad)) is not None and _is_finite(other):
-                self._count()
+                self._count(a, b, 1 - len(rows) / len(grad))
                 if self._has_kernel(a, rows) and b.stride(1) == 1:
                     return gemm.sum_rows(a.t(), b, rows)
                 return stock(a.t().index_select(0, rows).t(), b.index_select(0, rows))
@@ -122,9 +124,15 @@ class ZeroRows:
         is_large = a.numel() * b.shape[1] >= self._least_multiplies
         return is_valid and is_large and not (self._outcome.withdrawn or context.in_probe)
 
-    def _count(self) -> None:
+    def step_ended(self) -> None:
+        """Every product of the step has paid for coming through here."""
+        self.has_served = self._spared > self._products * self._least_multiplies / 2
+        self._products = self._spared = 0
+
+    def _count(self, a: Tensor, b: Tensor, share: float) -> None:
         """Each backward pass counts once."""
-        self.has_served, self._misses = True, 0
+        self._spared += int(a.numel() * b.shape[1] * share)
+        self._misses = 0
         if self._pass != modes.graph_task_id():
             self._pass = modes.graph_task_id()
             self._outcome.calls += 1

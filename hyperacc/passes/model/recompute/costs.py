@@ -72,7 +72,7 @@ def measured(proceed: Callable[[Call], Any], call: Call, inputs: list[Tensor]) -
     copies = sum(t.nbytes for t in _state_of(block) if is_cheap_to_copy(t))
     # The cost must hold for a batch without padding too.
     packed = [found.layout for y in nested.tensors(result) if (found := rows.stored(y))]
-    kept = fixed + (kept - fixed) * max((layout.count / layout.capacity for layout in packed), default=1)
+    kept = fixed + int((kept - fixed) * max((layout.count / layout.capacity for layout in packed), default=1))
     return result, Cost(sum(map(Tensor.numel, inputs)), kept, x.numel() * x.itemsize + held + copies, fixed)
 
 

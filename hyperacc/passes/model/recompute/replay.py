@@ -18,8 +18,8 @@ from hyperacc.compat.torch.tensors import put_off_copy, version_counter
 from hyperacc.errors import summary
 from hyperacc.passes.model.capture import Graph, Run
 from hyperacc.passes.model.capture.graph import Effects, all_nodes, name_of, value_of
-from hyperacc.passes.model.capture.replay import Surroundings
 from hyperacc.passes.model.deferred.snapshots import copy_of
+from hyperacc.passes.model.surroundings import Surroundings
 from hyperacc.runtime.weak import WeakIdDict
 
 _SMALL_BYTES = 1 << 16
