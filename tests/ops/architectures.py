@@ -13,7 +13,6 @@ import transformers
 import hyperacc
 from hyperacc.guard import timing
 from hyperacc.ops.layers.attention import flash
-from hyperacc.passes.model.padding import zero_rows
 from tests.helpers import assert_same, feature, observe
 from tests.skipping.jobs import follows, own_loss
 
@@ -121,24 +120,26 @@ def check(model, call, tolerance=2e-4):
 
 
 def check_padded(model):
-    """Trains beside stock on padded batches. Returns the features that left rows out."""
-    with (
-        mock.patch.object(timing, "time_share", return_value=0.5),
-        mock.patch.object(flash, "MIN_SCORES", 1),
-        mock.patch.object(zero_rows, "_LEAST_MULTIPLIES", 1),
-    ):
-        pair = follows(model, own_loss(rows=6), steps=1, tolerance=3e-4, all=True, log_level="ERROR")
-        pair.follow(own_loss(side="left"), steps=1, tolerance=3e-4)
-    return [name for name in SKIPPING if feature(name)["calls"]]
+    """Trains beside stock on padded batches. Returns the table's cells for the features that skip rows."""
+    settings = {"tolerance": 3e-4, "all": True, "padding": True, "log_level": "ERROR"}
+    with mock.patch.object(timing, "time_share", return_value=0.5), mock.patch.object(flash, "MIN_SCORES", 1):
+        follows(model, own_loss(rows=6), steps=1, **settings).follow(own_loss(side="left"), 1, 3e-4)
+    padding = feature("padding")
+    obstacle = padding["reason"].partition("because ")[2] or "it repeats no block"
+    is_packed = padding["rows_skipped"] and not padding["fills"]
+    return {
+        "ignored_labels": "yes" * bool(feature("ignored_labels")["calls"]),
+        "padding": "packed" if is_packed else obstacle,
+    }
 
 
 def row(name):
-    ran = check(*build(name))
+    cells = dict.fromkeys(check(*build(name)), "yes")
     hyperacc.undo()
     if name in TEXT_MODELS:
-        ran += check_padded(build(name)[0])
+        cells |= check_padded(build(name)[0])
         hyperacc.undo()
-    return f"| {name} | {' | '.join('yes' if column in ran else '' for column in COLUMNS)} |"
+    return f"| {name} | {' | '.join(cells.get(column, '') for column in COLUMNS)} |"
 
 
 if __name__ == "__main__":
