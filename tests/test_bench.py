@@ -169,7 +169,7 @@ def test_launches_waits_and_host_time_beside_another_release():
         (name, "simulated") for name in ("stock", "default set", "baseline")
     ]
     assert 24 * 20 < ours["launches"] < stock["launches"] / 2 and baseline["launches"] == stock["launches"]
-    assert ours["waits"] == stock["waits"] + 1
+    assert (ours["waits"], stock["waits"]) == (1, 2)
     assert ours["against_baseline"] == baseline["seconds"] / ours["seconds"]
     cells = f"{ours['launches']} | {ours['waits']} | {ours['seconds'] / 1e-3:.1f}"
     assert f"| default set | simulated | {cells} |" in printed

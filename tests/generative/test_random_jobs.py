@@ -43,7 +43,9 @@ def difference(job):
         if want is None or got.equal(want):
             continue
         gap = largest((got.double() - want.double()).masked_fill(got.isnan() & want.isnan(), 0))
-        if not want.is_floating_point() or not gap <= tolerance * max(largest(want.nan_to_num()), least):
+        # A loss may be a mean of terms that cancel, each with its own rounding.
+        scale = max(largest(want.nan_to_num()), least, 0.05 * (job.autocast and label.endswith("the loss")))
+        if not want.is_floating_point() or not gap <= tolerance * scale:
             return f"{label} differs by {gap:.3g}, where values reach {largest(want):.3g}"
     return None if len(actual) == len(expected) else "one run observed more than the other"
 

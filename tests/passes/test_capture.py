@@ -13,6 +13,8 @@ from torch import nn
 from torch._dynamo.utils import counters, get_compilation_metrics
 
 import hyperacc
+from hyperacc.compat.torch import module_calls
+from hyperacc.runtime.edits import Edits
 from tests.helpers import as_stock, assert_same, feature, needs, only, python, ran, with_twin
 from tests.invisible.models import Attention, Mlp, Norm
 from tests.skipping.jobs import Pair, batch_of, model_of, one_step, own_loss, with_lora
@@ -284,7 +286,7 @@ PASS = Sines
 def test_a_new_transformation_is_one_file_and_one_row(tmp_path):
     package = shutil.copytree(Path(hyperacc.__file__).parent, tmp_path / "hyperacc")
     (package / "passes/model/sines.py").write_text(TRANSFORMATION)
-    table, row = package / "options/table.py", '    Feature("padding", '
+    table, row = package / "options/table.py", '    Feature("shared_prefix", '
     table.write_text(
         table.read_text().replace(row, f'    Feature("sines", "passes.model", "Sines."),\n{row}')
     )
@@ -309,3 +311,10 @@ def test_a_new_transformation_is_one_file_and_one_row(tmp_path):
         print([hyperacc.report().features[name].calls for name in ("sines", "recompute")])
     """
     assert python(code).stdout == "[2, 2]\n"
+
+
+def test_a_patch_of_module_calls_that_is_undone_within_a_captured_call_stays_out():
+    original, edits = torch.nn.Module.__call__, Edits()
+    module_calls.intercept(edits, lambda proceed, *args, **kwargs: proceed(*args, **kwargs))
+    module_calls.unpatched(edits.undo)
+    assert torch.nn.Module.__call__ is original

@@ -54,11 +54,12 @@ def unpatched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
     Once the patch is undone, a profiler that noted it would name no module, and Dynamo would trace again.
     """
-    if _patch.installed is None:
+    if (installed := _patch.installed) is None:
         return function(*args, **kwargs)
     shown = Edits()
     shown.set_attribute(nn.Module, "__call__", inspect.unwrap(nn.Module.__call__))
     try:
         return function(*args, **kwargs)
     finally:
-        shown.undo()
+        if _patch.installed is installed:  # the patch may have been undone meanwhile, and must then stay out
+            shown.undo()

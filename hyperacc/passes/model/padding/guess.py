@@ -32,7 +32,9 @@ def find_masks(values: Iterable[Any]) -> list[Tensor]:
             return False
         return x.shape[-1] > 1 and any(sorted(state) == sorted((x.shape[0], x.shape[-1])) for state in states)
 
-    return [*filter(fits, tensors)]
+    found = [*filter(fits, tensors)]
+    # Beside a mask for all pairs, the others are likely positions, which are not worth a wait for the device.
+    return [x for x in found if x.dim() == 4] or found
 
 
 def _as_given(mask: Tensor) -> list[Mask]:
