@@ -43,8 +43,10 @@ class ForwardContext(threading.local):
     compiles = False
     #: The call that Dynamo has captured, while that runs. Nothing within it is captured again.
     capture: Any = None
-    #: Within a captured call that `padding` packs: its stand-ins, and whether its weights may be shared.
+    #: Within a captured call that is packed: its stand-ins, and whether its weights may be shared.
     packed_call: Any = None
+    #: Within a model's call whose examples begin alike: the `Prefixes` that `shared_prefix` asks to merge.
+    prefixes: Any = None
     #: Inside a channels_last region: gives a context manager in which all tensors have stock's layout.
     stock_layout: Callable[[], AbstractContextManager[object]] | None = None
     #: One of torch's checkpoints is repeating its forward pass.

@@ -6,7 +6,7 @@ from typing import Any
 
 from hyperacc.compat import Private
 from hyperacc.runtime.edits import Edits
-from hyperacc.runtime.imports import when_imported
+from hyperacc.runtime.imports import module_name, when_imported
 
 #: The plugin with which a strategy converts BatchNorm layers. Without it, `syncbn` does not see those layers.
 LAYER_SYNC = Private("lightning.pytorch.strategies", "ParallelStrategy._layer_sync")
@@ -22,7 +22,7 @@ _KILL_RANKS = Private(f"lightning.fabric.{_LAUNCHER}", "_ChildProcessObserver._t
 def is_fabrics(hook: object) -> bool:
     """Fabric's hook on a model's outputs checks who has called backward. It looks at no gradient."""
     function = getattr(hook, "func", None)
-    is_in_fabric = getattr(function, "__module__", "").endswith("fabric.wrappers")
+    is_in_fabric = module_name(function).endswith("fabric.wrappers")
     return is_in_fabric and getattr(function, "__name__", "") == _BACKWARD_CHECK.name
 
 

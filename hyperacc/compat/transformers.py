@@ -9,6 +9,7 @@ from typing import Any
 
 from hyperacc.compat import Private
 from hyperacc.runtime.edits import Edits
+from hyperacc.runtime.imports import module_name
 
 #: Writes a checkpoint and deletes older ones.
 SAVE_CHECKPOINT = Private("transformers.trainer", "Trainer._save_checkpoint")
@@ -61,9 +62,7 @@ def is_own_model(module: Any) -> bool:
 
 def has_own_loss(model: Any) -> bool:
     function = getattr(model, "loss_function", None)
-    return function is not None and getattr(inspect.unwrap(function), "__module__", "").startswith(
-        "transformers."
-    )
+    return function is not None and module_name(inspect.unwrap(function)).startswith("transformers.")
 
 
 def predicts_next_token(model: Any) -> bool:

@@ -153,7 +153,7 @@ FEATURES = (
         "passes.model",
         "Computes masked positions only if they are read. Backward leaves out rows whose gradient is zero.",
     ),
-    Feature("shared_prefix", "passes.model", "Valid, but every copy of a prefix is computed."),
+    Feature("shared_prefix", "passes.model", "Computes once what several rows of a causal batch begin with."),
     Feature(
         "ignored_labels",
         "passes.model",

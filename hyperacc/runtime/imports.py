@@ -74,3 +74,8 @@ def when_imported(name: str, callback: Callback) -> Callable[[], None]:
         _waiting.setdefault(name, []).append(callback)
         _finder.install()
     return cancel
+
+
+def module_name(thing: object) -> str:
+    """Of the module that defines a function or class. A built-in method, such as `[].append`, has none."""
+    return getattr(thing, "__module__", None) or ""

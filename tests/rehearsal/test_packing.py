@@ -8,7 +8,7 @@ import torch
 import hyperacc
 from hyperacc.guard import timing
 from hyperacc.hardware import devices
-from hyperacc.passes.model.padding import operators
+from hyperacc.passes.model.packing import operators
 from tests.helpers import as_stock, close, feature, slow
 from tests.rehearsal import gpu
 from tests.rehearsal.test_jobs import Module, fit

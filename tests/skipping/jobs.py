@@ -57,6 +57,34 @@ def batch_of(step, side="right", rows=4, shared=0, pad=0):
     return batch
 
 
+def groups_of(step, side="right", has_positions=False, is_padded=True):
+    """Two prompts behind one system prompt, with three answers each. Two of those begin alike.
+
+    With `side="left"`, the prompts end in one column, as in GRPO.
+    """
+    generator = torch.Generator().manual_seed(step)
+
+    def words(count):
+        return torch.randint(3, 96, (count,), generator=generator)
+
+    system, rows = words(5 + step % 3), []
+    for extra in (4, 2 if is_padded else 4):
+        prompt, opening = torch.cat([system, words(extra)]), words(2)
+        start = 4 - extra if side == "left" else 0
+        for answer in (
+            [opening, words(5)],
+            [opening, words(2 if is_padded else 5)],
+            [words(4 if is_padded else 7)],
+        ):
+            tokens = torch.cat([prompt, *answer])
+            labels = tokens.masked_fill(torch.arange(len(tokens)) < len(prompt), -100)
+            margins = start, len(system) + 11 - start - len(tokens)
+            rows.append([nn.functional.pad(tokens, margins), nn.functional.pad(labels, margins, value=-100)])
+    tokens, labels = (torch.stack(column)[[3, 0, 4, 1, 2, 5]] for column in zip(*rows, strict=True))
+    batch = {"input_ids": tokens, "attention_mask": (tokens != 0).long(), "labels": labels}
+    return batch | ({"position_ids": ((tokens != 0).cumsum(1) - 1).clamp(min=0)} if has_positions else {})
+
+
 def unlabelled(batch):
     return {name: t for name, t in batch.items() if name != "labels"}
 
@@ -104,6 +132,14 @@ def packs(model, loss_of, steps=3, tolerance=1e-4, **options):
     """Also asserts that blocks were packed, and that nothing had to be computed after all."""
     pair = follows(model, loss_of, steps, tolerance, padding=True, **options)
     assert skipped("padding") and not feature("padding")["fills"], feature("padding")["reason"]
+    return pair
+
+
+def merges(model, loss_of, steps=3, tolerance=1e-4, **options):
+    """Also asserts that every step merged rows, and that nothing had to be computed after all."""
+    pair = follows(model, loss_of, steps, tolerance, shared_prefix=True, **options)
+    found = feature("shared_prefix")
+    assert found["calls"] >= steps and found["rows_skipped"] and not found["fills"], found["reason"]
     return pair
 
 

@@ -13,8 +13,8 @@ from torch import nn
 
 import hyperacc
 from hyperacc.passes.model.capture.method import CapturedMethod
-from hyperacc.passes.model.padding import masks
-from hyperacc.passes.model.padding.axes import regrouped
+from hyperacc.passes.model.packing import masks
+from hyperacc.passes.model.packing.axes import regrouped
 from tests.generative.models import MaskedDecoder
 from tests.helpers import as_stock, close, feature, slow
 from tests.skipping.jobs import (

@@ -1,4 +1,4 @@
-"""`padding` changes no value, whatever reads a masked position. `shared_prefix` merges nothing."""
+"""`padding` changes no value, whatever reads a masked position."""
 
 import pytest
 import torch
@@ -6,7 +6,6 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 
-import hyperacc
 from hyperacc.hardware import native
 from hyperacc.ops.layers.matmul import gemm
 from tests.helpers import agree, as_stock, close, feature, needs, only
@@ -16,16 +15,10 @@ sides = pytest.mark.parametrize("side", ["right", "left"])
 
 
 def test_without_packing_the_report_claims_backward_only():
-    follows(model_of("llama"), own_loss(shared=6), shared_prefix="auto")
-    padding, prefix = feature("padding"), feature("shared_prefix")
+    follows(model_of("llama"), own_loss())
+    padding = feature("padding")
     assert (padding["status"], padding["calls"], padding["rows_skipped"]) == ("applied", 3, 0)
     assert padding["reason"].startswith("backward only")
-    assert (prefix["status"], prefix["calls"], prefix["rows_skipped"]) == ("skipped", 0, 0)
-
-
-def test_strict_says_that_shared_prefix_does_nothing():
-    with pytest.raises(hyperacc.StrictError, match="computes every copy"):
-        only(model_of("llama"), shared_prefix=True)
 
 
 @sides

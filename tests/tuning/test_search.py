@@ -99,7 +99,7 @@ def test_an_alias_and_a_feature_that_does_nothing_get_no_trial():
     world = World({"malloc": 1.4})
     assert "workers" not in summary.text(world.tune())
     tried = set().union(*world.started)
-    assert {"ignored_labels", "dropout"} <= tried and not {"linear_cross_entropy", "shared_prefix"} & tried
+    assert {"ignored_labels", "shared_prefix", "dropout"} <= tried and "linear_cross_entropy" not in tried
 
 
 def test_what_auto_declines_is_tried_on_but_never_a_host_setting():

@@ -22,8 +22,17 @@ def has_varlen() -> bool:
 
 
 def varlen(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, scale: float | None, window: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: tuple[Tensor, Tensor],
+    longest: int,
+    scale: float | None,
+    window: Any,
 ) -> Tensor:
-    """Self-attention within each sequence of [rows, heads, width]."""
-    sizes, is_grouped = (offsets, offsets, longest, longest), q.shape[1] != k.shape[1]
+    """Attention within each sequence of [rows, heads, width], by the offsets of its queries and its keys.
+
+    Where a sequence has fewer queries than keys, the window takes them for its last positions.
+    """
+    sizes, is_grouped = (*offsets, longest, longest), q.shape[1] != k.shape[1]
     return _varlen_attn(q, k, v, *sizes, scale=scale, window_size=window, enable_gqa=is_grouped)

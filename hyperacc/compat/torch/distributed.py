@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from hyperacc.compat import Private
+from hyperacc.runtime.imports import module_name
 
 _C10D = "torch.distributed.distributed_c10d"
 _DEFAULT_STORE = Private(_C10D, "_get_default_store")
@@ -44,7 +45,7 @@ def all_gather(gathered: torch.Tensor, own: torch.Tensor, group: Any) -> None:
 
 def is_fsdps(hook: object) -> bool:
     """FSDP's hooks gather and free parameters. They look at no output and no gradient."""
-    return getattr(getattr(hook, "func", hook), "__module__", "").startswith("torch.distributed")
+    return module_name(getattr(hook, "func", hook)).startswith("torch.distributed")
 
 
 def is_managed_by_fsdp(module: torch.nn.Module) -> bool:

@@ -63,6 +63,11 @@ def active_modes() -> list[Any]:
     return [*functions, *map(_dispatch_mode_at, range(_dispatch_mode_count()))]
 
 
+def innermost_function_mode() -> Any:
+    count = _function_mode_count()
+    return _function_mode_at(count - 1) if count else None
+
+
 def foreign_modes() -> int:
     """How many modes are active that may count, record or change the operators that a model calls."""
     if not has_mode():

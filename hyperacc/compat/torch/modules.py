@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hyperacc.compat import Private
+from hyperacc.runtime.imports import module_name
 
 _IS_FULL = Private("torch.nn", "Module._is_full_backward_hook", "capture")
 
@@ -64,7 +65,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
 def has_only_idle_zero3_hooks(module: torch.nn.Module) -> bool:
     """True if its only hooks are ZeRO-3's, which would gather parameters that it does not have."""
     hooks = [hook for table in _own_hooks(module) for hook in table.values()]
-    are_zeros = all(getattr(hook, "__module__", "").startswith("deepspeed.") for hook in hooks)
+    are_zeros = all(module_name(hook).startswith("deepspeed.") for hook in hooks)
     return bool(hooks) and are_zeros and not (parameters_of(module) or children_of(module))
 
 

@@ -23,6 +23,7 @@ from hyperacc.compat.torch import dataloader as private
 from hyperacc.compat.torch import modes
 from hyperacc.passes.dataloader import known
 from hyperacc.passes.dataloader.known import UnknownError
+from hyperacc.runtime.imports import module_name
 
 
 class Samples(list[Any]):
@@ -55,7 +56,7 @@ def load(dataset: Any, collates: bool, indices: list[Any]) -> Any:
 def _settings() -> str:
     """The state of the process that the listed classes read."""
     # The hook with which `verify` and `tune` find the model ignores transforms.
-    owners = [getattr(hook, "__module__", "") for hook in private.hooks_on_every_module()]
+    owners = [module_name(hook) for hook in private.hooks_on_every_module()]
     is_hooked = not all(owner.startswith("hyperacc.") for owner in owners)
     if is_hooked or modes.has_mode() or torch.is_autocast_enabled("cpu"):
         raise UnknownError("a torch mode, autocast or a hook on every module is active")

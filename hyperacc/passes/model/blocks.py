@@ -8,6 +8,8 @@ from collections.abc import Hashable, Iterator
 
 from torch import nn
 
+from hyperacc.runtime.imports import module_name
+
 CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _LISTS = (*CONTAINERS, nn.Sequential)
 _WRAPPERS = ("torch.nn.parallel", "torch.distributed")
@@ -17,7 +19,7 @@ _LAYER_LIBRARIES = ("torch.", "peft.")
 
 def is_wrapper(module: nn.Module) -> bool:
     """Data-parallel and checkpoint wrappers run collectives and hooks around the model."""
-    return getattr(inspect.unwrap(type(module).forward), "__module__", "").startswith(_WRAPPERS)
+    return module_name(inspect.unwrap(type(module).forward)).startswith(_WRAPPERS)
 
 
 def kind_of(module: nn.Module) -> Hashable:
@@ -25,6 +27,10 @@ def kind_of(module: nn.Module) -> Hashable:
     shapes = tuple(p.shape for p in module.parameters() if not nn.parameter.is_lazy(p))
     cls: type = type(module)
     return cls, hash(shapes)
+
+
+def size_of(module: nn.Module) -> int:
+    return sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
 
 
 def has_children(module: nn.Module) -> bool:
@@ -61,6 +67,8 @@ def _outermost(parent: nn.Module) -> Iterator[nn.Module]:
     repeated = _repeated_children(parent)
     # Stages in a list differ from each other, and towers are in none. Each repeats the real block.
     are_equal = len(set(map(kind_of, repeated))) < len(repeated) and isinstance(parent, _LISTS)
+    # So do whole models in a list, such as a policy and its reference.
+    are_equal &= not any(isinstance(part, nn.Embedding) for child in repeated for part in child.modules())
     are_towers = not isinstance(parent, _LISTS) and any(map(_has_list_of_blocks, repeated))
     are_stages = are_towers or (not are_equal and any(map(_has_equal_blocks, repeated)))
     for child in map(unwrapped, parent.children()):

@@ -39,9 +39,11 @@ def unless_small(around: Around) -> Around:
     return choose
 
 
-def follow_generate(model: nn.Module, feature: str, edits: Edits) -> None:
-    """Within a `generate` method of the model or its parts, idle overrides leave the dispatcher."""
+def follow_generate(
+    model: nn.Module, feature: str, edits: Edits, around: Around = overrides.pausing_idle_ones
+) -> None:
+    """Surrounds each `generate` method of the model or its parts. By default, idle overrides pause there."""
     for module in model.modules():
         has_method = hasattr(type(module), "generate") and interception.can_intercept(module, "generate")
         if has_method and not interception.is_intercepted(module, feature, "generate"):
-            interception.intercept(module, "generate", feature, overrides.pausing_idle_ones, edits)
+            interception.intercept(module, "generate", feature, around, edits)

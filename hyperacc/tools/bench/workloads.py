@@ -1,5 +1,6 @@
 """The models and batches of the training-step benchmark."""
 
+import copy
 import functools
 import json
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 _SFT_VOCABULARY, _SFT_ROWS, _LONGEST_PROMPT, _LONGEST_ROW = 8192, 8, 128, 256
 _SYSTEM_PROMPT, _LONGEST_ANSWER = 128, 160
+_LONG_PROMPT, _SHORT_ANSWER, _DPO_BETA = 1024, 64, 0.1
 _BERT_VOCABULARY, _MASK_TOKEN = 30522, 103
 _LLAMA_3_VOCABULARY = 128256
 PADDING, _FIRST_WORD, UNLABELLED = 0, 1, -100
@@ -76,6 +78,14 @@ def _llama_with_lora() -> nn.Module:
 
     model: Any = _small_llama()
     return get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+
+
+class _PolicyAndReference(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.policy: Any = _small_llama()
+        self.reference = copy.deepcopy(self.policy).requires_grad_(False)
+        self.policy.gradient_checkpointing_enable({"use_reentrant": False})
 
 
 def _moe() -> nn.Module:
@@ -182,6 +192,35 @@ def _policy_loss(model: Any, tokens: Tensor, advantages: Tensor) -> Tensor:
     return -(log_probabilities * advantages).sum() / mask[:, -count:].sum()
 
 
+def _long_prompt() -> tuple[Tensor, Tensor]:
+    """As `_groups`, with one prompt and no padding."""
+    prompt, answers = _random_tokens(_LONG_PROMPT), _random_tokens(_SFT_ROWS, _SHORT_ANSWER)
+    advantages = torch.randn(_SFT_ROWS, 1).repeat(1, _SHORT_ANSWER)
+    return torch.cat([prompt.expand(_SFT_ROWS, -1), answers], 1), advantages
+
+
+def _preferences(step: int = 0) -> tuple[Tensor, Tensor]:
+    """Four prompts with their chosen answers, and again with the rejected ones. Answers are marked."""
+    rows = _next_lengths("gsm8k_samples", step, 4)
+    prompts = rows[:, :1].repeat(2, 1)
+    ends = prompts + rows[:, 1:3].t().reshape(-1, 1).clamp(max=_LONGEST_ANSWER)
+    positions = torch.arange(int(ends.max()))
+    tokens = _random_tokens(len(ends), len(positions))
+    tokens = tokens[:4].repeat(2, 1).where(positions < prompts, tokens)
+    return tokens.where(positions < ends, PADDING), (prompts <= positions) & (positions < ends)
+
+
+def _preference_loss(models: Any, tokens: Tensor, is_answer: Tensor) -> Tensor:
+    def scores(model: Any) -> Tensor:
+        logits = model(input_ids=tokens, attention_mask=(tokens != PADDING).long()).logits[:, :-1]
+        return (logits.log_softmax(-1).gather(-1, tokens[:, 1:, None]).squeeze(-1) * is_answer[:, 1:]).sum(1)
+
+    with torch.no_grad():
+        reference = scores(models.reference)
+    chosen, rejected = (scores(models.policy) - reference).chunk(2)
+    return -F.logsigmoid(_DPO_BETA * (chosen - rejected)).mean()
+
+
 def _pairs(step: int = 0) -> tuple[Tensor, Tensor]:
     is_real = torch.arange(128) < _next_lengths("mrpc", step, 16)[:, None]
     return _random_tokens(16, 128, vocabulary=_BERT_VOCABULARY) * is_real, torch.randint(2, (16,))
@@ -211,6 +250,8 @@ WORKLOADS = {
     ),
     "sft_gsm8k": Workload(_small_llama, functools.partial(_answers, "gsm8k"), _padded_loss, varies=True),
     "grpo": Workload(_small_llama, _groups, _policy_loss, varies=True),
+    "dpo": Workload(_PolicyAndReference, _preferences, _preference_loss, varies=True),
+    "long_prompt": Workload(_small_llama, _long_prompt, _policy_loss),
     "glue": Workload(lambda: _bert(4), _pairs, _padded_loss, varies=True),
     "mlm": Workload(lambda: _bert(4, "BertForMaskedLM"), _masked_words, _own_loss),
     "llama": Workload(_llama, _tokens, _own_loss),

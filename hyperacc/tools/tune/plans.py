@@ -15,8 +15,8 @@ COMPILE, MODE = "compile", "compile_mode"
 _TUNABLE = [feature for feature in FEATURES if feature.name not in (*WAYS_IN, *NOT_IN_TRIALS)]
 DEFAULT_SET = tuple(feature.name for feature in _TUNABLE if feature.in_default_set)
 OPT_IN = tuple(feature.name for feature in _TUNABLE if not feature.in_default_set)
-#: Another name for `ignored_labels`, and a feature that does nothing. Files may name them, but no trial does.
-UNTRIED = ("linear_cross_entropy", "shared_prefix")
+#: Another name for `ignored_labels`. Files may name it, but no trial does.
+UNTRIED = ("linear_cross_entropy",)
 #: Features that act within the process. Forcing the others on may change the host. `recompute` only slows.
 HOOKS = tuple(feature.name for feature in _TUNABLE if feature.hook and feature.name != "recompute")
 #: Where the user has turned one of these on, the job may need it, so it stays on throughout.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from hyperacc.compat.checkpoints import uploads_nothing
+from hyperacc.runtime.imports import module_name
 
 _KNOWN_PACKAGES = ("lightning", "pytorch_lightning", "transformers", "peft", "hyperacc")
 #: The frameworks' own versions of the hooks that follow a save upload the checkpoint, except for these.
@@ -16,7 +17,7 @@ _IDLE = (
 
 
 def is_known(function: object) -> bool:
-    return str(getattr(function, "__module__", "")).partition(".")[0] in _KNOWN_PACKAGES
+    return module_name(function).partition(".")[0] in _KNOWN_PACKAGES
 
 
 def foreign(owners: Iterable[object], hook: str) -> str | None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hyperacc.passes.base import LIGHTNINGS, Pass
+from hyperacc.runtime.imports import module_name
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
 
@@ -15,7 +16,7 @@ def _has_own_hooks(module: Any) -> bool:
     """Those may write to the host's batch in ways that nothing shows, so it is not copied before they run."""
     owners = [owner for owner in (module, getattr(module.trainer, "datamodule", None)) if owner is not None]
     hooks = [getattr(owner, name) for owner in owners for name in _TRANSFER_HOOKS]
-    return not all(getattr(hook, "__module__", "").startswith(LIGHTNINGS) for hook in hooks)
+    return not all(module_name(hook).startswith(LIGHTNINGS) for hook in hooks)
 
 
 class DevicePrefetch(Pass):

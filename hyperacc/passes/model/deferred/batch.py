@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -14,6 +14,7 @@ from hyperacc.forward_context import context
 from hyperacc.outcomes import Outcome
 from hyperacc.passes.model.deferred.snapshots import Keeper, Snapshot, copy_of, have_same_bytes
 from hyperacc.passes.model.deferred.tensor import Deferred, Family
+from hyperacc.runtime.backoff import BackOff
 from hyperacc.runtime.weak import WeakIdDict, WeakIdSet
 
 #: torch's files and ours.
@@ -36,9 +37,42 @@ class Unchanged:
         return version_counter(x) == self._version
 
 
+class Saving:
+    """One feature's attempt to spare one forward pass some rows."""
+
+    def __init__(self, outcome: Outcome, rows: str, deed: str, back_off: BackOff) -> None:
+        """For the report, `rows` is their name and `deed` what the feature does once it acts."""
+        self.outcome, self._rows, self._deed, self._back_off = outcome, rows, deed, back_off
+        self.has_acted = self.has_failed = False
+
+    def count(self, offered: int, skipped: int) -> None:
+        """For one call of a block."""
+        self.outcome.calls += not self.has_acted
+        self.has_acted, self.outcome.default_reason = True, self._deed
+        self.outcome.count_rows(offered, skipped)
+
+    def filled(self, cause: str) -> None:
+        if self.has_acted:
+            self.outcome.count("fills")
+            self.outcome.note(f"{self._rows} were computed, because {cause}")
+            self.fail()
+
+    def fail(self) -> None:
+        if not self.has_failed:
+            self.has_failed = True
+            self._back_off.record(has_paid=False)
+
+    def succeed(self) -> None:
+        if self.has_acted and not self.has_failed:
+            self._back_off.record(has_paid=True)
+
+
 class Batch:
-    def __init__(self, outcome: Outcome, keeper: Keeper, on_fill: Callable[[], None]) -> None:
-        self.outcome, self.keeper, self._on_fill = outcome, keeper, on_fill
+    def __init__(self, keeper: Keeper, on_fill: Callable[[], None] = lambda: None) -> None:
+        self.keeper, self._on_fill = keeper, on_fill
+        #: Those of `padding` and of `shared_prefix`, where these take part.
+        self.padding: Saving | None = None
+        self.sharing: Saving | None = None
         self.was_filled = False
         self.families: WeakIdSet[Family] = WeakIdSet()
         #: The tensors that all its blocks get, such as the mask, are copied once.
@@ -62,14 +96,21 @@ class Batch:
         # What a recomputation makes lives only while its backward pass runs.
         return (x if context.is_recomputing else self.copy_of(x)).detach
 
-    def replayed(self, skipped: int, cause: str | None = None) -> None:
+    def replayed(self, skipped: Sequence[tuple[Saving, int]] = (), cause: str | None = None) -> None:
         """A call has been repeated on all its rows."""
-        self.outcome.count_rows(0, -skipped)
+        for saving, count in skipped:
+            saving.outcome.count_rows(0, -count)
         if not self.was_filled:
-            self.was_filled = True
-            self.outcome.count("fills")
-            self.outcome.note(cause or f"masked positions were computed, because {_reader()} read them")
+            self.was_filled, cause = True, cause or f"{_reader()} read them"
+            for saving in filter(None, (self.padding, self.sharing)):
+                saving.filled(cause)
             self._on_fill()
+
+    def gradient_was_read(self) -> None:
+        """That of a merged row's copies. Their padding has not been read, so that is still worth skipping."""
+        if self.sharing and not self.was_filled:
+            self.was_filled = True
+            self.sharing.filled(f"{_reader()} read each copy's gradient")
 
     def is_deferred(self) -> bool:
         return not all(family.was_read for family in self.families)
@@ -77,11 +118,13 @@ class Batch:
     def compute_survivors(self, cause: str) -> None:
         for family in list(self.families):
             if not family.was_read:
-                self.replayed(0, cause)
+                self.replayed(cause=cause)
                 family.compute()
 
     def stop_reporting(self) -> None:
-        self.outcome, self._on_fill = Outcome(self.outcome.name), lambda: None
+        self._on_fill = lambda: None
+        for saving in filter(None, (self.padding, self.sharing)):
+            saving.outcome = Outcome(saving.outcome.name)
 
 
 def _reader() -> str:

@@ -57,7 +57,7 @@ def answer(x: Deferred, function: Any, args: Any, kwargs: dict[str, Any]) -> Any
 def on_last_axis(x: Deferred, now: Any, later: Any, weight: Tensor | None) -> Tensor | None:
     """See `MayLackRows.by_rows`."""
     have = rows.stored(x)
-    if not (have and x.dim() > len(have.leading) and 0 < have.layout.size < have.layout.count):
+    if not (have and x.dim() > len(have.leading) and have.layout.size):
         return None
     if (
         is_checkpointed()
@@ -65,6 +65,8 @@ def on_last_axis(x: Deferred, now: Any, later: Any, weight: Tensor | None) -> Te
         or (result := now(rows.take(x, have.leading, have.layout))) is None
     ):
         return None
+    if have.layout.size == have.layout.count:
+        return result.view(x.shape)
     call = functools.partial(_call_flat, later, 2, [])
     return deferred_call(x, call, [x, weight], result, have.layout, x.shape)
 

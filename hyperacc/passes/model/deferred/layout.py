@@ -32,6 +32,11 @@ class Layout:
         self.size, self.capacity = len(where), max(capacity, len(where))
         self._views: dict[RowView, tuple[Layout, Tensor]] = {}
 
+    @property
+    def apart(self) -> Layout:
+        """The layout in which every row that exists is stored by itself."""
+        return self
+
     @functools.cached_property
     def filled(self) -> Tensor:
         """`where` with the fillers."""
@@ -55,6 +60,38 @@ class Layout:
             where = (slots >= 0).nonzero().flatten()
             self._views[view] = Layout(where, len(slots), self.device), slots[where]
         return self._views[view]
+
+
+class Merged(Layout):
+    """Equal rows are stored once. `where` names one copy of each, and all its copies have its slot."""
+
+    def __init__(self, stored: Layout, apart: Layout, originals: Tensor) -> None:
+        """`originals` has, for each of the rows of `apart`, the one of `stored` that equals it."""
+        super().__init__(stored.where, stored.count, stored.device, stored.capacity)
+        self._apart = apart
+        self.slots = stored.slots.index_copy(0, apart.where, stored.slots[originals])
+
+    @property
+    def apart(self) -> Layout:
+        return self._apart
+
+    @functools.cached_property
+    def copies(self) -> Tensor:
+        """The slot of each row of `apart`."""
+        return self.slots[self._apart.filled]
+
+    @functools.cached_property
+    def classes(self) -> Tensor:
+        """A number for each row, which only its copies share."""
+        return self.slots.where(self.slots >= 0, -1 - host_range(self.count))
+
+    def agrees_with(self, values: Tensor) -> bool:
+        """Whether the copies of each row have one value in this table of all the rows."""
+        return torch.equal(values[self._apart.filled], values[self.where][self.copies])
+
+    def is_kept_by(self, other: Layout) -> bool:
+        """Whether what is merged here is merged there too."""
+        return other is self or (other.count == self.count and self.agrees_with(other.slots))
 
 
 class RowView(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hyperacc.compat.torch import subclass
 from hyperacc.forward_context import context, outside_recomputation
-from hyperacc.passes.model.deferred.batch import Batch
+from hyperacc.passes.model.deferred.batch import Batch, Saving
 from hyperacc.passes.model.surroundings import Surroundings
 
 
@@ -64,7 +64,7 @@ class Replay:
         self._surroundings = Surroundings([device])
         self._states = self._surroundings.random_states() if is_random else []
         #: The rows that the report has counted as skipped for this call.
-        self.skipped = 0
+        self.skipped: list[tuple[Saving, int]] = []
         self.promises: list[weakref.ref[Promise]] = []
 
     def unmet(self) -> list[Promise]:
@@ -83,7 +83,7 @@ class Replay:
 
     def run(self, args: Sequence[Any]) -> Sequence[Any]:
         self.batch.replayed(self.skipped)
-        self.skipped = 0
+        self.skipped = []
         with _unseen(), torch.set_grad_enabled(self._has_grad), self._surroundings.restored(self._states):
             return self._function(*args)
 

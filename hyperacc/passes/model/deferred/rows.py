@@ -16,10 +16,11 @@ from torch import Tensor
 from hyperacc.compat.torch import aot, modes, subclass
 from hyperacc.compat.torch.tensors import version_counter
 from hyperacc.hardware.devices import adapter
+from hyperacc.ops.core.arguments import widened
 from hyperacc.passes.model.deferred.batch import Batch
-from hyperacc.passes.model.deferred.layout import Layout, RowView, dense_strides, host_range
+from hyperacc.passes.model.deferred.layout import Layout, Merged, RowView, dense_strides, host_range
 from hyperacc.passes.model.deferred.replay import Geometry, Promise, Reading, Replay
-from hyperacc.passes.model.deferred.snapshots import copy_of, linked
+from hyperacc.passes.model.deferred.snapshots import Snapshot, copy_of, linked
 from hyperacc.passes.model.deferred.tensor import Deferred, Family, as_plain
 
 aten = torch.ops.aten
@@ -47,7 +48,7 @@ _BEYOND_THE_VIEW = "as_strided storage data_ptr set_ resize __set__ __reduce_ex_
 
 
 class Stored(NamedTuple):
-    """The rows that exist of one view."""
+    """The rows that exist of one view. The copies of a merged row are apart here."""
 
     #: The sizes of the axes that count rows.
     leading: tuple[int, ...]
@@ -61,7 +62,8 @@ class Rows(Family):
 
     address_error = (
         "Compiled code asked for the address of a tensor whose masked positions hyperacc has not computed. "
-        "Call its `data_ptr()` once beforehand, or set padding=False (HA_USE_PADDING=0)."
+        "Call its `data_ptr()` once beforehand, or set padding=False and shared_prefix=False "
+        "(HA_USE_PADDING=0 HA_USE_SHARED_PREFIX=0)."
     )
     #: These answer what acts on each row alone. `functions.py` sets them.
     rowwise: Callable[..., Any]
@@ -99,7 +101,8 @@ class Rows(Family):
         if self.layout is None or not (view := RowView.of(member, width)):
             return None
         if math.prod(view.sizes) == self.layout.count and member.is_contiguous():
-            return Stored(view.sizes, self.layout, None)
+            slots = self.layout.copies if isinstance(self.layout, Merged) else None
+            return Stored(view.sizes, self.layout.apart, slots)
         return Stored(view.sizes, *self.layout.viewed(view))
 
     def answer(self, member: Deferred, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -108,10 +111,18 @@ class Rows(Family):
     def by_rows(self, member: Deferred, now: Any, later: Any, weight: Tensor | None) -> Tensor | None:
         return Rows.on_last_axis(member, now, later, weight) if self.promise and self.is_deferred else None
 
+    def sums_for(self, member: Deferred, layout: Layout) -> Tensor | None:
+        """For a gradient of merged rows, what `at_stored_rows` gives."""
+        return None
+
+    @property
+    def is_complete(self) -> bool:
+        return self.layout is not None and self.layout.apart.size == self.layout.count
+
     def prepare(self, member: Deferred, name: str | None) -> None:
         if name in _STAY_DEFERRED:
             return
-        found = None if self.was_read or not self.promise else self.stored(member)
+        found = None if self.was_read or not self.promise or self.is_complete else self.stored(member)
         is_enough = found and found.layout.size == found.layout.count
         if not is_enough or (name and any(part in name for part in _BEYOND_THE_VIEW)):
             self.compute()
@@ -122,11 +133,14 @@ class Rows(Family):
 
     def _spread(self) -> Tensor:
         assert self.rows is not None and self.layout is not None
-        return spread(self.rows, self.layout)
+        if not isinstance(self.layout, Merged):
+            return spread(self.rows, self.layout)
+        copies = _selected(self.rows, self.layout.copies)
+        return copies if self.is_complete else spread(copies, self.layout.apart)
 
     def _fill(self) -> None:
         members = self.members()
-        values = self.promise.values() if self.promise else None
+        values = self.promise.values() if self.promise and not self.is_complete else None
         with subclass.as_base_class(), subclass.outside_the_job(torch.device("cpu")):
             if values is None:
                 memory = self._spread()
@@ -156,8 +170,13 @@ class Rows(Family):
                 return [self.new_member(part, x.device) for part in result]
         return None if self.promise else _of_gradients(op, args, kwargs)
 
-    def snapshot(self, member: Deferred) -> Reading | None:
-        return Reading(self.promise, member) if self.promise and self.is_deferred else None
+    def snapshot(self, member: Deferred) -> Snapshot | None:
+        if not self.is_deferred:
+            return None
+        if self.promise:
+            return Reading(self.promise, member)
+        rows, layout, view = self.rows, self.layout, (member.shape, member.stride(), member.storage_offset())
+        return lambda: spread(rows, layout).as_strided(*view)  # type: ignore[arg-type]
 
 
 def _show(member: Deferred, memory: Tensor) -> None:
@@ -167,6 +186,11 @@ def _show(member: Deferred, memory: Tensor) -> None:
 
 def is_deferred(x: object) -> bool:
     return isinstance(x, Deferred) and isinstance(x.family, Rows) and x.family.is_deferred
+
+
+def lacks_rows(x: Any) -> bool:
+    """True if reading all of it would repeat a call."""
+    return is_deferred(x) and not x.family.is_complete
 
 
 def stored(x: Any) -> Stored | None:
@@ -201,13 +225,14 @@ def _selected(rows: Tensor, slots: Tensor | None) -> Tensor:
     return rows if slots is None else rows.index_select(0, adapter(rows.device).send(slots))
 
 
-def _moved(rows: Tensor, layout: Layout, target: Layout) -> Tensor | None:
-    """A gradient's rows in another layout, or None if that lacks one of them."""
+def moved(rows: Tensor, layout: Layout, target: Layout) -> Tensor | None:
+    """A gradient's rows in another layout, or None if that lacks one of them. Merged rows get their sum."""
     if layout is target:
         return rows
     if layout.count != target.count or bool(((slots := target.slots[layout.where]) < 0).any()):
         return None
-    return spread(rows[: layout.size], Layout(slots, target.capacity, target.device))
+    terms = widened(rows) if isinstance(target, Merged) else rows
+    return spread(terms[: layout.size], Layout(slots, target.capacity, target.device)).to(rows.dtype)
 
 
 def _of_gradients(op: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
@@ -217,8 +242,8 @@ def _of_gradients(op: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None
     (rows, layout), width = first, first[0].shape[1]
     if op is aten.add.Tensor and (second := _sparse_rows(args[1])) and args[0].shape == args[1].shape:
         for (a, mine), (b, theirs) in ((first, second), (second, first)):
-            if a.shape[1] == b.shape[1] and (moved := _moved(b, theirs, mine)) is not None:
-                return _sparse(a + moved, mine, args[0].shape)
+            if a.shape[1] == b.shape[1] and (other := moved(b, theirs, mine)) is not None:
+                return _sparse(a + other, mine, args[0].shape)
     elif op in _UNDO_VIEW and math.prod(shape := args[1]) % width == 0:
         with modes.no_dispatch_modes():
             view = RowView.of(_UNDO_VIEW[op](torch.empty(shape, device="meta"), *args[2:]), width)
@@ -253,7 +278,7 @@ def has_rows(x: Tensor, leading: tuple[int, ...], layout: Layout) -> bool:
     found = stored(x)
     if found is None or (math.prod(found.leading), found.layout.count) != (math.prod(leading), layout.count):
         return False
-    return found.layout is layout or bool((found.layout.slots[layout.where] >= 0).all())
+    return found.layout is layout.apart or bool((found.layout.slots[layout.where] >= 0).all())
 
 
 def take(x: Tensor, leading: tuple[int, ...], layout: Layout, through: Tensor | None = None) -> Tensor:
@@ -264,18 +289,31 @@ def take(x: Tensor, leading: tuple[int, ...], layout: Layout, through: Tensor | 
     features = x.shape[len(leading) :]
     if not isinstance(x, Deferred):
         return x.expand(*leading, *features).reshape(layout.count, *features).index_select(0, layout.index)
+    return _Take.apply(x if through is None else through, layout, lambda: values_at(x, leading, layout))
 
-    def rows() -> Tensor:
-        if not has_rows(x, leading, layout):
-            return x.plain.reshape(layout.count, *features).index_select(0, layout.index)
-        found: Any = stored(x)
+
+def values_at(x: Tensor, leading: tuple[int, ...], layout: Layout) -> Tensor:
+    """What `take` gives, outside any graph."""
+    features, family = x.shape[len(leading) :], getattr(x, "family", None)
+    if not has_rows(x, leading, layout):
+        values = x.plain if isinstance(x, Deferred) else x.detach()
+        return values.reshape(layout.count, *features).index_select(0, layout.index)
+    found: Any = stored(x)
+    if merging_of(x) is layout:
+        slots = None
+    elif found.layout is layout:
         slots = found.slots
-        if found.layout is not layout:
-            own = found.layout.slots[layout.filled]
-            slots = own if slots is None else slots[own]
-        return _selected(x.family.rows, slots).view(-1, *features).detach()  # type: ignore[attr-defined]
+    else:
+        own = found.layout.slots[layout.filled]
+        slots = own if found.slots is None else found.slots[own]
+    return _selected(family.rows, slots).view(-1, *features).detach()  # type: ignore[union-attr]
 
-    return _Take.apply(x if through is None else through, layout, rows)
+
+def merging_of(x: Any) -> Merged | None:
+    """For the whole of a tensor that is still deferred, and whose equal rows are stored once."""
+    found = stored(x)
+    layout = x.family.layout if found else None
+    return layout if found and isinstance(layout, Merged) and found.layout is layout.apart else None
 
 
 class Source(NamedTuple):
@@ -289,7 +327,7 @@ class _Result(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, made: list[Any], rows: Tensor | None, *edges: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        member, ctx.replay, ctx.position, ctx.sources = made
+        member, ctx.replay, ctx.position, ctx.sources, ctx.on_gradient = made
         made.clear()
         ctx.versions = [version_counter(source.tensor) for source in ctx.sources]
         ctx.layout, ctx.row_shape = member.family.layout, None if rows is None else rows.shape
@@ -303,7 +341,9 @@ class _Result(torch.autograd.Function):
         if grad is None:
             return None, None, *nothing
         with subclass.as_base_class():
-            if ctx.row_shape and (rows := _at_stored_rows(grad, ctx.layout)) is not None:
+            if ctx.row_shape and (rows := at_stored_rows(grad, ctx.layout)) is not None:
+                if replay and ctx.on_gradient:
+                    ctx.on_gradient(replay, ctx.position, sources, grad)
                 return None, rows.view(ctx.row_shape), *nothing
             if replay is None:
                 raise RuntimeError(
@@ -316,19 +356,23 @@ class _Result(torch.autograd.Function):
             )
 
 
-def _at_stored_rows(grad: Tensor, layout: Layout) -> Tensor | None:
-    """None if the gradient is not known to be zero at the others."""
-    if (sparse := _sparse_rows(grad)) and (rows := _moved(*sparse, layout)) is not None:
-        return rows
+def at_stored_rows(grad: Tensor, layout: Layout) -> Tensor | None:
+    """A gradient's rows in this layout. None if it is not known to be zero at the others."""
     # The gradient of a gradient need not be zero where that one is.
     if torch.is_grad_enabled() or modes.is_batched(grad):
         return None
-    flat = as_plain(grad).reshape(layout.count, -1)
-    if bool(flat.any(1).index_fill_(0, layout.index, False).any()):
+    if is_deferred(grad) and (rows := grad.family.sums_for(grad, layout)) is not None:  # type: ignore[attr-defined]
+        return rows
+    if (sparse := _sparse_rows(grad)) and (rows := moved(*sparse, layout)) is not None:
+        return rows
+    flat, apart = as_plain(grad).reshape(layout.count, -1), layout.apart
+    if apart.size == apart.count:
+        return moved(flat, apart, layout)
+    if bool(flat.any(1).index_fill_(0, apart.index, False).any()):
         return None
-    rows = flat.index_select(0, layout.index)
-    rows[layout.size :] = 0
-    return rows
+    rows = flat.index_select(0, apart.index)
+    rows[apart.size :] = 0
+    return moved(rows, apart, layout)
 
 
 def _replayed_gradients(
@@ -353,10 +397,12 @@ def defer(
     rows: Tensor | None = None,
     layout: Layout | None = None,
     edges: Sequence[Any] = (),
+    on_gradient: Callable[[Replay, int, list[Source], Tensor], None] | None = None,
 ) -> Tensor:
     """A result of the replay. If some of its rows exist, it is contiguous, and they come in `layout`'s order.
 
     `edges` has the replay's arguments, where other tensors stand in for some of them in autograd.
+    `on_gradient` is told of each gradient that goes to `rows`.
     """
     flat = None if rows is None or layout is None else rows.detach().reshape(layout.capacity, -1).contiguous()
     family = Rows(flat, layout, Promise(replay, position, geometry), replay.batch)
@@ -364,4 +410,4 @@ def defer(
     if not sources:
         return member
     inputs = [edges[source.position] if edges else source.tensor for source in sources]
-    return _Result.apply([member, replay, position, sources], rows, *inputs)
+    return _Result.apply([member, replay, position, sources, on_gradient], rows, *inputs)

@@ -148,10 +148,7 @@ class Deferred(subclass.NoViewToCompiler, MayLackRows):
     @classmethod
     @compiler.never_compiled
     def _call(cls, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = getattr(function, "__name__", "")
-        if name in ("__get__", "__set__"):
-            attribute = getattr(function.__self__, "__name__", "")
-            name = attribute if name == "__get__" or attribute == "requires_grad" else name
+        name = function_name(function)
         with subclass.as_base_class():
             if name in METADATA:
                 return function(*args, **kwargs)
@@ -180,9 +177,9 @@ class Deferred(subclass.NoViewToCompiler, MayLackRows):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with subclass.as_base_class():
-            first = args[0] if args and isinstance(args[0], cls) else deferred_in([args, kwargs])[0]
-            if (result := first.family.derive(op, args, kwargs, _thread.function)) is not None:
-                return result
+            for family in dict.fromkeys(member.family for member in deferred_in([args, kwargs])):
+                if (result := family.derive(op, args, kwargs, _thread.function)) is not None:
+                    return result
             written = deferred_in(subclass.written(op, args, kwargs))
             result = op(*replaced(args, "plain"), **replaced(kwargs, "plain"))
             own = {id(member.plain): member for member in written}
@@ -193,6 +190,15 @@ class Deferred(subclass.NoViewToCompiler, MayLackRows):
             if isinstance(result, tuple):
                 return tuple(own.get(id(part), part) for part in result)
             return own.get(id(result), result)
+
+
+def function_name(function: Any) -> str:
+    """For the reading of a property, and for setting `requires_grad`, the property's name."""
+    name = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__"):
+        attribute = getattr(function.__self__, "__name__", "")
+        return attribute if name == "__get__" or attribute == "requires_grad" else name
+    return name
 
 
 def call_as(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,8 @@
 """The proof's rule for an `autograd.Function` that Dynamo has traced, such as a 4-bit layer's.
 
 Its two graphs run unchanged on packed rows. So they must act on each row alone and read no size, and
-backward must give zeros for a row whose gradient is zero.
+backward must be linear in the gradient: it then gives zeros for a row that was left out, and for a merged row
+the sum of what its copies would get.
 """
 
 from __future__ import annotations
@@ -15,9 +16,9 @@ from torch.fx import Node
 from hyperacc.compat.torch import compiler
 from hyperacc.passes.model.capture.graph import returned, value_of
 from hyperacc.passes.model.deferred.operators import Kind
-from hyperacc.passes.model.padding.axes import factors_of, is_fixed, require, sizes_of, symbols_in
-from hyperacc.passes.model.padding.forms import Form, Packed
-from hyperacc.passes.model.padding.terms import operator_at
+from hyperacc.passes.model.packing.axes import factors_of, is_fixed, require, sizes_of, symbols_in
+from hyperacc.passes.model.packing.forms import Form, Packed
+from hyperacc.passes.model.packing.terms import operator_at
 
 _REASON = "an autograd.Function may mix positions"
 
@@ -31,11 +32,12 @@ def form_of(node: Node, forms: dict[Node, Form], prove: Callable[[fx.Graph], Non
     form = forms.get(results[0]) if isinstance(results, tuple) and len(results) == 1 else None
     require(isinstance(form, Packed), _REASON)
     grad = _prove(second, [form, *map(forms.get, saved)], forms, prove)[0]
-    proportional = {grad}
+    dependent, linear = {grad}, {grad}
     for step in second.nodes:
-        if _keeps_zeros(step, proportional):
-            proportional.add(step)
-    require(all(x is None or x in proportional for x in returned(second)), _REASON)
+        if not dependent.isdisjoint(step.all_input_nodes):
+            dependent.add(step)
+            linear.update([step] if _is_linear(step, dependent, linear) else [])
+    require(all(x is None or x in linear for x in returned(second)), _REASON)
     assert form
     return form
 
@@ -67,11 +69,16 @@ def _is_fixed(value: Any) -> bool:
     return not symbols_in(sizes_of(value)) if isinstance(value, Tensor) else is_fixed(factors_of(value))
 
 
-def _keeps_zeros(node: Node, proportional: set[Node]) -> bool:
+def _is_linear(node: Node, dependent: set[Node], linear: set[Node]) -> bool:
+    """`dependent` are the nodes that follow from the gradient."""
     if not (found := operator_at(node)):
         return False
-    operands = [isinstance(x, Node) and x in proportional for x in node.args]
     if found.name in ("add", "sub"):
-        return all(operands)
+        return len(node.args) == 2 and all(isinstance(x, Node) and x in linear for x in node.args)
+    operands = [x for x in (*node.args, *node.kwargs.values()) if isinstance(x, Node) and x in dependent]
+    if len(operands) != 1 or operands[0] not in linear or not value_of(node).is_floating_point():
+        return False
     is_scaled = found.kind is Kind.CAST or found.name in ("neg", "clone", "div", "truediv", "matmul", "mm")
-    return any(operands) if found.name == "mul" else is_scaled and operands[0]
+    return found.name == "mul" or (
+        is_scaled and operands[0] is node.args[0] and "rounding_mode" not in node.kwargs
+    )

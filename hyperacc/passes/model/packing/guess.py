@@ -1,4 +1,4 @@
-"""Guesses from a block's arguments how much of its batch is padding, before anything is captured.
+"""Guesses how much of a batch is padding, or copies of a prefix, before anything is captured.
 
 A wrong guess costs only time. What is left out follows from the proof and from the mask that it has found.
 """
@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyperacc.passes.model.padding.masks import Mask, hiding_limit
-from hyperacc.passes.model.padding.plan import AS_GIVEN, Planner
+from hyperacc.passes.model.packing.masks import Mask, hiding_limit
+from hyperacc.passes.model.packing.plan import AS_GIVEN, Planner
+from hyperacc.passes.model.packing.tree import PrefixTree, columns
 
 
 class Guess(NamedTuple):
@@ -55,3 +56,16 @@ def guess(mask: Tensor, planner: Planner) -> Guess:
     always = is_zero.all(1), is_marked.all(1)
     shares = [float(x.float().mean()) for x in always if not x.all(1).any()]
     return Guess(examples * keys, min(shares, default=0))
+
+
+def share_of_copies(tokens: Tensor, mask: Tensor | None = None, *, has_positions: bool) -> float:
+    """From the host's tensors. Without positions of the job's own, a token's position is its column."""
+    length = tokens.shape[1]
+    positions, is_real = (
+        columns(length),
+        torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask != 0,
+    )
+    ends = positions.where(is_real, -1).amax(1) + 1
+    starts = positions.where(is_real, length).amin(1).minimum(ends)
+    keys = (tokens.long(),) if has_positions else (tokens.long(), positions)
+    return int(PrefixTree(keys, starts, ends, length).copies.sum()) / tokens.numel()

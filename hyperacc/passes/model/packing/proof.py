@@ -17,8 +17,8 @@ from hyperacc.compat.torch import compiler
 from hyperacc.passes.model.capture import fusion
 from hyperacc.passes.model.capture.graph import name_of, value_of
 from hyperacc.passes.model.deferred.operators import Kind, Operator, argument, dims_of, dropout_rate
-from hyperacc.passes.model.padding import custom, routing, terms
-from hyperacc.passes.model.padding.axes import (
+from hyperacc.passes.model.packing import custom, routing, terms
+from hyperacc.passes.model.packing.axes import (
     Axes,
     Unproved,
     carried,
@@ -29,8 +29,8 @@ from hyperacc.passes.model.padding.axes import (
     sizes_of,
     symbols_in,
 )
-from hyperacc.passes.model.padding.forms import Attention, Form, Packed, Scores
-from hyperacc.passes.model.padding.terms import name_at, operator_at
+from hyperacc.passes.model.packing.forms import Attention, Form, Packed, Scores
+from hyperacc.passes.model.packing.terms import name_at, operator_at
 
 SDPA = "scaled_dot_product_attention"
 _CUSTOM = "autograd.Function"
@@ -107,6 +107,7 @@ class Proof:
     """Raises `Unproved`. It makes later nodes refer to an in-place operator instead of to its target."""
 
     def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
         self.forms: dict[Node, Form] = {}
         self.attentions: list[Attention] = []
         self.random: list[Node] = []
@@ -124,7 +125,7 @@ class Proof:
         dense = {attention.keys for attention in self.attentions if not attention.terms}
         #: The lengths along which positions can be left out.
         self.masked = {attention.keys for attention in self.attentions} - dense
-        require(self.masked, "its attention has no mask")
+        require(self.masked or all(found.is_causal for found in self.attentions), "its attention has no mask")
 
     def _prove(self, graph: fx.Graph) -> None:
         self._places |= {node: place for place, node in enumerate(graph.nodes)}
@@ -255,13 +256,11 @@ class Proof:
         require(mask not in self.forms, "its attention's mask follows from the hidden states")
         settings = (*node.args[4:], *(x for name, x in node.kwargs.items() if name != "attn_mask"))
         require(not any(isinstance(x, Node) for x in settings), "its attention has a computed setting")
-        require(
-            mask is None or not argument(node.args, node.kwargs, 5, "is_causal"),
-            "its attention has two masks",
-        )
+        is_causal = bool(argument(node.args, node.kwargs, 5, "is_causal"))
+        require(mask is None or not is_causal, "its attention has two masks")
         if argument(node.args, node.kwargs, 4, "dropout_p"):
             self.random.append(node)
-        self.attentions.append(Attention(node, q.length, k.length, *terms.of_attention(mask, 4)))
+        self.attentions.append(Attention(node, q.length, k.length, *terms.of_attention(mask, 4), is_causal))
         return self._packed(_sizes(node))
 
     def _scores(self, node: Node, name: str) -> Form | None:

@@ -12,9 +12,10 @@ from torch import Tensor
 from hyperacc.hardware.devices import adapter
 from hyperacc.passes import host_copies
 from hyperacc.passes.model.deferred.batch import Batch, Unchanged
-from hyperacc.passes.model.deferred.layout import Layout, host_range
-from hyperacc.passes.model.padding import masks
-from hyperacc.passes.model.padding.masks import Mask, Sight
+from hyperacc.passes.model.deferred.layout import Layout, Merged, host_range
+from hyperacc.passes.model.packing import masks
+from hyperacc.passes.model.packing.masks import Mask, Sight
+from hyperacc.passes.model.packing.tree import Keys, PrefixTree
 from hyperacc.runtime.weak import WeakIdDict
 
 #: How a 4-D boolean or additive argument is read, if attention takes it as it is.
@@ -34,15 +35,24 @@ def note_origin(mask: Tensor, table: Tensor) -> None:
 class Packing:
     """Each example keeps one span of its positions. They are stored example by example."""
 
-    def __init__(self, starts: Tensor, ends: Tensor, length: int, device: torch.device) -> None:
+    def __init__(
+        self, starts: Tensor, ends: Tensor, length: int, device: torch.device, fillers: int | None = None
+    ) -> None:
         self.starts, self.ends, self.length, self._device = starts, ends, length, adapter(device)
         positions = host_range(length)
         where = ((starts[:, None] <= positions) & (positions < ends[:, None])).flatten().nonzero().flatten()
         count, capacity = len(starts) * length, len(where)
-        if not self._device.is_host:
+        if fillers is not None:
+            capacity += fillers
+        elif not self._device.is_host:
             step = max(8, (1 << (count - 1).bit_length()) // _ROW_COUNTS)
             capacity = min(count, -(-capacity // step) * step)
         self.layout = Layout(where, count, device, capacity)
+
+    @property
+    def apart(self) -> Packing:
+        """With all the positions that are kept."""
+        return self
 
     @functools.cached_property
     def positions_first(self) -> Layout:
@@ -67,6 +77,37 @@ class Packing:
         return self._device.send(torch.cat([self.first_rows, fillers.clamp(max=self.layout.capacity)]).int())
 
 
+class MergedPacking(Packing):
+    """Each example's span has only the positions that are no copies of another example's."""
+
+    layout: Merged
+
+    def __init__(self, apart: Packing, tree: PrefixTree) -> None:
+        super().__init__(apart.starts + tree.copies, apart.ends, apart.length, apart.layout.device)
+        is_kept = host_range(self.length) < (apart.ends - apart.starts)[:, None]
+        self._apart, self.layout = apart, Merged(self.layout, apart.layout, tree.originals()[is_kept])
+
+    @property
+    def apart(self) -> Packing:
+        return self._apart
+
+    @functools.cached_property
+    def keys(self) -> Packing:
+        """For each example that has queries, all its positions. They are followed by the queries' fillers."""
+        starts = self._apart.starts
+        ends, fillers = (
+            self.ends.where(self.ends > self.starts, starts),
+            self.layout.capacity - self.layout.size,
+        )
+        return Packing(starts, ends, self.length, self.layout.device, fillers)
+
+    @functools.cached_property
+    def key_rows(self) -> Tensor:
+        """The stored row of each of the keys."""
+        fillers = host_range(self.layout.capacity)[self.layout.size :]
+        return self._device.send(torch.cat([self.layout.slots[self.keys.layout.where], fillers]))
+
+
 class Planner:
     """Remembers what it has read of one batch, for as long as the tensors keep their values."""
 
@@ -75,6 +116,7 @@ class Planner:
         #: Each entry also holds the copies that its key names by id.
         self._sights: dict[Hashable, tuple[Sight, list[Any]]] = {}
         self._packings: dict[Hashable, Packing] = {}
+        self._merged: list[MergedPacking] = []
         self.plans: dict[Hashable, Any] = {}
         self.has_waited = False
 
@@ -113,3 +155,15 @@ class Planner:
         if key not in self._packings:
             self._packings[key] = Packing(starts, ends, length, device)
         return self._packings[key]
+
+    def merged(self, apart: Packing, keys: Keys) -> MergedPacking | None:
+        """None if that would spare no row."""
+        found = MergedPacking(apart, PrefixTree(keys, apart.starts, apart.ends, apart.length))
+        if found.layout.size < 2 or found.layout.capacity >= apart.layout.capacity:
+            return None
+        # A block whose layout is that of the block before takes its rows as they are.
+        for known in self._merged:
+            if known.apart is apart and torch.equal(known.layout.slots, found.layout.slots):
+                return known
+        self._merged.append(found)
+        return found

@@ -20,8 +20,8 @@ from hyperacc.compat.torch import compiler
 from hyperacc.passes.model.capture import fusion
 from hyperacc.passes.model.capture.graph import value_of
 from hyperacc.passes.model.deferred.operators import Kind, argument, dropout_rate
-from hyperacc.passes.model.padding import operators, peepholes
-from hyperacc.passes.model.padding.axes import (
+from hyperacc.passes.model.packing import operators, peepholes
+from hyperacc.passes.model.packing.axes import (
     Axes,
     carried,
     factors_of,
@@ -31,9 +31,9 @@ from hyperacc.passes.model.padding.axes import (
     sizes_of,
     symbols_in,
 )
-from hyperacc.passes.model.padding.forms import Packed, Scores
-from hyperacc.passes.model.padding.proof import SDPA, Proof
-from hyperacc.passes.model.padding.terms import name_at, operator_at
+from hyperacc.passes.model.packing.forms import Packed, Scores
+from hyperacc.passes.model.packing.proof import SDPA, Proof
+from hyperacc.passes.model.packing.terms import name_at, operator_at
 
 _SDPA_SETTINGS = ("dropout_p", "is_causal")
 

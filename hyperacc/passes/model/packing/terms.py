@@ -10,9 +10,9 @@ from torch.fx import Node
 
 from hyperacc.passes.model.capture.graph import value_of
 from hyperacc.passes.model.deferred.operators import Kind, Operator, argument, operator_of
-from hyperacc.passes.model.padding.axes import sizes_of
-from hyperacc.passes.model.padding.forms import Term
-from hyperacc.passes.model.padding.masks import hiding_limit
+from hyperacc.passes.model.packing.axes import sizes_of
+from hyperacc.passes.model.packing.forms import Term
+from hyperacc.passes.model.packing.masks import hiding_limit
 
 
 def operator_at(node: Node) -> Operator | None:
@@ -24,7 +24,7 @@ def name_at(node: Any) -> str | None:
     return found.name if isinstance(node, Node) and (found := operator_at(node)) else None
 
 
-def _source(node: Node) -> Node:
+def source_of(node: Node) -> Node:
     """The earliest node with the same values, up to broadcasting. Blocks often get that one as it is."""
     while (found := operator_at(node)) and node.args and isinstance(before := node.args[0], Node):
         own, other = value_of(node), value_of(before)
@@ -70,13 +70,13 @@ def hidden_by(node: Node, rank: int) -> tuple[Term, Any] | None:
     for mask, shows_if, rest, fill in choices:
         if (number := _number(fill)) is not None and number <= hiding_limit(value_of(node).dtype):
             assert isinstance(mask, Node)
-            return Term(_source(mask), shows_if, rank), rest
+            return Term(source_of(mask), shows_if, rank), rest
     return None
 
 
 def added(node: Node, rank: int) -> tuple[Term, ...]:
     """The terms within a tensor that is added to the scores. A trained bias counts as part of the scores."""
-    node = _source(node)
+    node = source_of(node)
     if not value_of(node).requires_grad or node.op == "placeholder":
         return (Term(node, None, rank),)
     if found := hidden_by(node, rank):
@@ -92,5 +92,5 @@ def of_attention(mask: Node | None, rank: int) -> tuple[tuple[Term, ...], bool]:
     if mask is None:
         return (), True
     if value_of(mask).dtype == torch.bool:
-        return (Term(_source(mask), True, rank),), True
+        return (Term(source_of(mask), True, rank),), True
     return added(mask, rank), not value_of(mask).requires_grad

@@ -19,14 +19,14 @@ from hyperacc.passes.model.compile.outputs import Outputs, ancestors
 from hyperacc.passes.model.deferred.layout import dense_strides
 from hyperacc.passes.model.deferred.operators import argument
 from hyperacc.passes.model.deferred.replay import Geometry
-from hyperacc.passes.model.padding import multihead, peepholes, rewrite
-from hyperacc.passes.model.padding.axes import Unproved, factors_of, in_order, require, sizes_of, symbols_in
-from hyperacc.passes.model.padding.forms import Attention, Packed, Routing, Term
-from hyperacc.passes.model.padding.kernels import Problem
-from hyperacc.passes.model.padding.masks import Mask
-from hyperacc.passes.model.padding.plan import AS_GIVEN
-from hyperacc.passes.model.padding.proof import SDPA, Proof
-from hyperacc.passes.model.padding.terms import operator_at
+from hyperacc.passes.model.packing import equal_rows, multihead, peepholes, rewrite
+from hyperacc.passes.model.packing.axes import Unproved, factors_of, in_order, require, sizes_of, symbols_in
+from hyperacc.passes.model.packing.forms import Attention, Packed, Routing, Term
+from hyperacc.passes.model.packing.kernels import Problem
+from hyperacc.passes.model.packing.masks import Mask
+from hyperacc.passes.model.packing.plan import AS_GIVEN
+from hyperacc.passes.model.packing.proof import SDPA, Proof
+from hyperacc.passes.model.packing.terms import operator_at
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,7 @@ class Program:
         self.states = {
             i: _rows_of(proof, x) for i, x in enumerate(inputs) if rewrite.arrives_packed(proof, x)
         }
+        self.merging = equal_rows.judge(proof, [inputs[i] for i in self.states])
         self.device = value_of(proof.attentions[0].node).device
         require(
             all(
@@ -184,7 +185,7 @@ class Program:
         ]
 
     def _meeting(self, traced: GraphModule, proof: Proof, attention: Attention) -> Meeting:
-        node, queries, keys, terms, is_whole = attention
+        node, queries, keys, terms, is_whole, is_causal = attention
         needed = {term.node for term in terms}
         for step in reversed(traced.graph.nodes):
             needed.update(step.all_input_nodes if step in needed else ())
@@ -210,10 +211,8 @@ class Program:
         )
         is_fused = (found := operator_at(node)) is not None and found.name == SDPA
         settings = rewrite.sdpa_settings(node) if is_fused else {}
-        problem = _problem(node, bool(settings.get("dropout_p"))) if is_fused else None
-        return Meeting(
-            queries, keys, read, positions, how, is_whole, problem, bool(settings.get("is_causal"))
-        )
+        problem = _problem(node, bool(settings.get("dropout_p")), is_causal) if is_fused else None
+        return Meeting(queries, keys, read, positions, how, is_whole, problem, is_causal)
 
 
 def _is_contiguous(example: Tensor) -> bool:
@@ -250,9 +249,11 @@ def _read(masks: Callable[..., Any], forms: list[tuple[int, int, bool | None]], 
     return found
 
 
-def _problem(node: Node, has_dropout: bool) -> Problem:
+def _problem(node: Node, has_dropout: bool, is_causal: bool) -> Problem:
     q, k, v = (sizes_of(value_of(peepholes.before_repeating(x)[0])) for x in node.args[:3])
     mask, result = argument(node.args, node.kwargs, 3, "attn_mask"), value_of(node)
     head_dim: Any = q[3][0] if q[3] == v[3] and k[1] == v[1] and q[1][0] % k[1][0] == 0 else None  # type: ignore[operator]
     trains_mask = mask is not None and value_of(mask).requires_grad
-    return Problem(result.device, result.dtype, q[1][0], k[1][0], head_dim, has_dropout, trains_mask)  # type: ignore[arg-type]
+    return Problem(
+        result.device, result.dtype, q[1][0], k[1][0], head_dim, has_dropout, trains_mask, is_causal
+    )  # type: ignore[arg-type]

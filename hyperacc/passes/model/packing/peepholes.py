@@ -10,8 +10,8 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from hyperacc.passes.model.capture.graph import value_of
-from hyperacc.passes.model.padding.axes import is_fixed, sizes_of
-from hyperacc.passes.model.padding.terms import name_at
+from hyperacc.passes.model.packing.axes import is_fixed, sizes_of
+from hyperacc.passes.model.packing.terms import name_at
 
 _ALL = slice(None)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from hyperacc.passes.model.padding.axes import Axes, Axis
+from hyperacc.passes.model.packing.axes import Axes, Axis
 
 
 @dataclass(frozen=True)
@@ -67,3 +67,5 @@ class Attention(NamedTuple):
     terms: tuple[Term, ...]
     #: The terms are all that is added to the scores.
     is_whole: bool = False
+    #: By the flag of `scaled_dot_product_attention`, and so without terms.
+    is_causal: bool = False

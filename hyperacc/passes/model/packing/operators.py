@@ -2,7 +2,8 @@
 
 A packed tensor has stock's axes, with a batch of 1 and all the kept positions on its axis of positions.
 `index` [rows] has each row's flat position in the padded batch, and `slots` [batch, length] each position's
-row. A position that was left out points to some other row, whose values the mask then hides.
+row. A position that was left out points to some other row, whose values the mask then hides. The copies of a
+merged row all point to that.
 """
 
 from __future__ import annotations
@@ -15,8 +16,9 @@ from torch import Tensor, nn
 
 from hyperacc.compat.torch import attention
 from hyperacc.hardware.backends import is_plain
+from hyperacc.ops.core.arguments import widened
 from hyperacc.ops.layers.attention import dropout, flash
-from hyperacc.passes.model.padding.axes import Axes
+from hyperacc.passes.model.packing.axes import Axes
 
 #: The symbols in the axes that these functions take.
 BATCH, LENGTH = "batch", "length"
@@ -51,9 +53,14 @@ def pack(x: Tensor, axes: Axes, index: Tensor, slots: Tensor) -> Tensor:
     return x.reshape(shape_of(axes, 1, index.shape[0]))
 
 
+def _copies(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    """`index_select`, whose backward adds up the gradients of one row's copies in float32."""
+    return (widened(x) if x.requires_grad else x).index_select(axis, index).to(x.dtype)
+
+
 def narrow(x: Tensor, axes: Axes, rows: Tensor) -> Tensor:
     """Those of a packed tensor's rows."""
-    x = x.reshape(_factors(axes, 1, -1)).index_select(_places(axes)[-1], rows)
+    x = _copies(x.reshape(_factors(axes, 1, -1)), _places(axes)[-1], rows)
     return x.reshape(shape_of(axes, 1, rows.shape[0]))
 
 
@@ -62,7 +69,7 @@ def unpack(x: Tensor, axes: Axes, slots: Tensor) -> Tensor:
     if len(places) == 1:
         x = x.index_select(places[0], slots[0])
     else:
-        x = x.movedim(places, (0, 1)).squeeze(0).index_select(0, slots.flatten())
+        x = _copies(x.movedim(places, (0, 1)).squeeze(0), 0, slots.flatten())
         x = x.unflatten(0, slots.shape).movedim((0, 1), places)
     return x.reshape(shape_of(axes, *slots.shape))
 
@@ -86,6 +93,21 @@ class Kernel(NamedTuple):
     table: Tensor
     #: How many keys before and after itself a query sees, with -1 for all. None if only the mask can tell.
     reach: tuple[int, int] | None
+    #: Where rows are merged: the rows of each example's keys, end to end, and off the CPU their `table`.
+    key_rows: Tensor | None = None
+    key_table: Tensor | None = None
+
+
+class Tiles(NamedTuple):
+    """The merged rows of one batch, cut up for torch's own attention. See `tiles.py`."""
+
+    #: The rows of the queries [tiles, height] and of the keys [tiles, length].
+    queries: Tensor
+    keys: Tensor
+    #: [2, tiles, height]: the first and the last key that each query sees.
+    bounds: Tensor
+    #: For each row, its flat place among the queries.
+    index: Tensor  # type: ignore[assignment]
 
 
 def attend(
@@ -96,7 +118,7 @@ def attend(
     settings: dict[str, Any],
     dtype: torch.dtype,
     copies: int,
-    kernel: Kernel | None,
+    kernel: Kernel | Tiles | None,
     index: Tensor,
     query_slots: Tensor,
     key_slots: Tensor,
@@ -105,14 +127,23 @@ def attend(
 
     The mask is stock's, and `dtype` the result's. Stock's call has each head of k and v `copies` times.
     """
-    scale = settings.get("scale")
-    if kernel is not None and not q.is_cpu:
-        q, k, v = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (q, k, v))
-        longest = query_slots.shape[1]
-        return attention.varlen(q, k, v, kernel.table, longest, scale, kernel.reach).transpose(0, 1)[None]
-    if kernel is not None and not torch.compiler.is_compiling() and is_plain((q, k, v)):
-        scores = (*query_slots.shape, key_slots.shape[1])
-        return _attend_on_cpu(q.to(dtype), k.to(dtype), v.to(dtype), mask, settings, kernel, scores)
+    if isinstance(kernel, Tiles):
+        (first, last), positions = kernel.bounds[..., None], torch.arange(key_slots.shape[1], device=q.device)
+        mask, settings = (
+            ((first <= positions) & (positions <= last))[:, None],
+            settings | {"is_causal": False},
+        )
+        index, query_slots, key_slots = kernel.index, kernel.queries, kernel.keys
+    elif kernel is not None and (not q.is_cpu or (not torch.compiler.is_compiling() and is_plain((q, k, v)))):
+        q, k, v = (x.to(dtype) for x in (q, k, v))
+        if kernel.key_rows is not None:
+            k, v = (_unpack_heads(x, kernel.key_rows[None]) for x in (k, v))
+        if q.is_cpu:
+            return _attend_on_cpu(q, k, v, mask, settings, kernel, (*query_slots.shape, key_slots.shape[1]))
+        q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
+        tables = kernel.table, kernel.table if kernel.key_table is None else kernel.key_table
+        result = attention.varlen(q, k, v, tables, query_slots.shape[1], settings.get("scale"), kernel.reach)
+        return result.transpose(0, 1)[None]
     q, k, v = _unpack_heads(q, query_slots), _unpack_heads(k, key_slots), _unpack_heads(v, key_slots)
     if copies > 1:
         k, v = (x[:, :, None].expand(-1, -1, copies, -1, -1).flatten(1, 2) for x in (k, v))
@@ -121,7 +152,7 @@ def attend(
 
 
 def _unpack_heads(x: Tensor, slots: Tensor) -> Tensor:
-    rows = x.squeeze(0).transpose(0, 1).index_select(0, slots.flatten())
+    rows = _copies(x.squeeze(0).transpose(0, 1), 0, slots.flatten())
     return rows.unflatten(0, slots.shape).transpose(1, 2)
 
 

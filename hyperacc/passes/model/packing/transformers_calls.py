@@ -2,7 +2,7 @@
 
 Its code expands the mask to every pair of positions, and waits for the device twice to see whether it must.
 With the mask [batch, positions] at hand, the plan is made from that, and one wait serves for the mask, the
-plan and the labels. None is needed for a batch that `device_prefetch` has uploaded.
+plan, the labels and the tokens. None is needed for a batch that `device_prefetch` has uploaded.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from hyperacc.forward_context import context, needs_original_ops
 from hyperacc.guard.replacement import HasHostCopy
 from hyperacc.hardware.devices import adapter
 from hyperacc.passes import host_copies
-from hyperacc.passes.model.padding import masks, plan
+from hyperacc.passes.model.packing import masks, plan
 from hyperacc.runtime import interception, nested
 from hyperacc.runtime.edits import Edits, Shared
 
@@ -32,6 +32,8 @@ _MIRRORED = {"pad", "__getitem__", "contiguous", "view", "reshape", "flatten", "
 class _Thread(threading.local):
     #: In a model's call: the mask that it was given, with its version and its values.
     mask: tuple[Tensor, int, Tensor] | None = None
+    #: The tokens that it was given and their values, if the wait for the mask has brought those too.
+    tokens: tuple[Tensor, Tensor] | None = None
     #: The boolean form of that, from which a mask is about to be made.
     converted: Tensor | None = None
     #: On CPU, the positions whose hidden states the model's own loss will read.
@@ -85,7 +87,7 @@ def _around_model(proceed: Callable[..., Any], module: Any, /, *args: Any, **kwa
     if _thread.mask or not host_copies.could_be_mask(mask) or context.capture or needs_original_ops():
         return proceed(module, *args, **kwargs)
     # In decoding, the mask is longer than the tokens. An inference tensor has no version counter.
-    tokens = next(
+    tokens: Any = next(
         (x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None
     )
     is_whole = (
@@ -97,11 +99,13 @@ def _around_model(proceed: Callable[..., Any], module: Any, /, *args: Any, **kwa
         host_copies.could_be_mask(labels) and labels.device == mask.device and torch.is_grad_enabled()
     )
     has_labels = has_labels and transformers.has_own_loss(module)
-    if has_labels and not mask.is_cpu:
-        host_mask, host_labels = host_copies.fetch([mask, labels])
-        kwargs["labels"] = _Labels.of(labels, host_labels.contiguous())
-    else:
-        (host_mask,) = host_copies.fetch([mask])
+    wanted = {"mask": mask} | ({"labels": labels} if has_labels and not mask.is_cpu else {})
+    if host_copies.could_be_mask(tokens) and tokens.device == mask.device and host_copies.find(mask) is None:
+        wanted["tokens"] = tokens
+    host = dict(zip(wanted, host_copies.fetch([*wanted.values()]), strict=True))
+    if "labels" in host:
+        kwargs["labels"] = _Labels.of(labels, host["labels"].contiguous())
+    _thread.tokens = (tokens, host["tokens"]) if "tokens" in host else None
     if (
         has_labels
         and mask.is_cpu
@@ -109,11 +113,17 @@ def _around_model(proceed: Callable[..., Any], module: Any, /, *args: Any, **kwa
     ):
         has_label = labels >= 0
         _thread.scored = has_label.roll(-1, 1) if transformers.predicts_next_token(module) else has_label
-    _thread.mask = mask, version_counter(mask), host_mask
+    _thread.mask = mask, version_counter(mask), host["mask"]
     try:
         return proceed(module, *args, **kwargs)
     finally:
-        _thread.mask = _thread.converted = _thread.scored = None
+        _thread.mask = _thread.tokens = _thread.converted = _thread.scored = None
+
+
+def host_copy(x: Tensor) -> Tensor | None:
+    """For a guess: the values of the running call's tokens or mask, or of any tensor that has a host copy."""
+    known = [found[-1] for found in (_thread.tokens, _thread.mask) if found and found[0] is x]
+    return known[0] if known else host_copies.find(x)
 
 
 def scored_positions() -> Tensor | None:
@@ -147,10 +157,11 @@ def _around_expansion(expand: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 _patches = Shared(lambda edits: transformers.wrap_mask_making(edits, _around_conversion, _around_expansion))
 
 
-def follow(model: nn.Module, feature: str, edits: Edits) -> None:
+def follow(model: nn.Module, edits: Edits) -> None:
+    """In the place of `padding` among a call's interceptors, so before `shared_prefix` looks at the tokens."""
     found = [m for m in model.modules() if transformers.is_own_model(m) and interception.can_intercept(m)]
     for module in found:
-        if not interception.is_intercepted(module, feature):
-            interception.intercept(module, "forward", feature, _around_model, edits)
+        if not interception.is_intercepted(module, "padding"):
+            interception.intercept(module, "forward", "padding", _around_model, edits)
     if found:
         _patches.acquire(edits)

@@ -13,8 +13,8 @@ from torch.fx import Node
 
 from hyperacc.passes.model.capture.graph import value_of
 from hyperacc.passes.model.deferred.operators import argument
-from hyperacc.passes.model.padding.axes import in_order, is_fixed, sizes_of
-from hyperacc.passes.model.padding.forms import Form, Packed, Routing
+from hyperacc.passes.model.packing.axes import in_order, is_fixed, sizes_of
+from hyperacc.passes.model.packing.forms import Form, Packed, Routing
 
 
 def form_of(node: Node, name: str, forms: dict[Node, Form]) -> Form | None:
