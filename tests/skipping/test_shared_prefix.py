@@ -93,7 +93,7 @@ def test_architectures(kind, changes, settings):
 
 
 @pytest.mark.parametrize("window", [None, 4])
-def test_without_our_kernel_attention_runs_on_tiles(window):
+def test_without_our_kernel_attention_runs_on_tiles(window, capfd):
     model, settings = model_of("mistral", sliding_window=window), {"side": "left", "has_positions": True}
     pair, batch = (
         merges(model, group_loss(**settings), steps=2, attention=False, padding=False),
@@ -104,6 +104,7 @@ def test_without_our_kernel_attention_runs_on_tiles(window):
     shapes = [e.input_shapes[0] for e in profile.events() if e.name == "aten::scaled_dot_product_attention"]
     assert len(shapes) == 2 and shapes[0][0] * shapes[0][2] < 0.6 * batch["input_ids"].numel()
     assert feature("padding")["status"] == "off"
+    assert "Exception in RecordFunction" not in capfd.readouterr().err  # of the profiler, on deferred tensors
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -267,8 +268,11 @@ def test_within_the_blocks_too(name):
 @pytest.mark.parametrize("name", CHANGES | WRITES)
 def test_between_the_blocks_it_ends_the_merging_there(name):
     follows(Decoder(between=(CHANGES | WRITES)[name]), decoder_loss, steps=1, shared_prefix=True)
-    batch = groups_of(0, is_padded=False)
-    assert skipped("shared_prefix") == batch["input_ids"].numel() - prefixes_in(batch)
+    batch, found = groups_of(0, is_padded=False), feature("shared_prefix")
+    if "backward" in name:  # It changes no row, and it reads each copy's gradient.
+        assert (found["rows_skipped"], found["fills"]) == (0, 1)
+    else:
+        assert (found["rows_skipped"], found["fills"]) == (batch["input_ids"].numel() - prefixes_in(batch), 0)
 
 
 def test_attention_that_is_not_causal():

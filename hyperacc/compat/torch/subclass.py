@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.compat import Private
-from hyperacc.compat.torch import compiler, modes
+from hyperacc.compat.torch import compiler, modes, profiler
 
 T = TypeVar("T", bound=Tensor)
 
@@ -20,6 +20,7 @@ def _needed(module: str, path: str, since: str | None = None) -> Private:
 _make: Any = _needed("torch", "Tensor._make_wrapper_subclass").get()
 _SCHEMA = Private("torch._ops", "OpOverload._schema", "model")
 _set_address_error: Any = _needed("torch._C", "_set_storage_data_ptr_access_error_msg", since="2.6").get()
+_refuse_writable_address: Any = _needed("torch._C", "_set_throw_on_mutable_data_ptr").get()
 _STORAGE_ID = _needed("torch", "UntypedStorage._cdata")
 _NO_DISPATCH = _needed("torch._C", "_DisableTorchDispatch")
 _make_alias: Any = _needed("torch", "Tensor._make_subclass").get()
@@ -62,7 +63,11 @@ def without_memory(cls: type, like: Any, device: torch.device, address_error: st
     tensor = _make(cls, like.shape, dtype=like.dtype, device=device, **geometry)
     if address_error:
         with as_base_class():
-            _set_address_error(_STORAGE_ID.of(tensor.untyped_storage()), address_error)
+            # A profiler that records shapes reads every address, and with an error there it loses its trace.
+            if profiler.is_profiling() and not profiler.is_recording_operators():
+                _refuse_writable_address(tensor)
+            else:
+                _set_address_error(_STORAGE_ID.of(tensor.untyped_storage()), address_error)
     return tensor
 
 

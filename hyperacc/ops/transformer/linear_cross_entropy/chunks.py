@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -50,6 +50,8 @@ class Scoring:
     own_gemm: bool = True
     #: `score` is no fused kernel, and makes several temporaries of the logits' size.
     is_wasteful: bool = False
+    #: On CPU, a number for each row. Rows with one number are known to have equal inputs and targets.
+    classes: Tensor | None = None
 
 
 def as_terms(tensors: Sequence[Any]) -> list[Term]:
@@ -86,10 +88,19 @@ def _outside_the_job(target: Tensor) -> Iterator[None]:
         yield
 
 
-def _scores(scoring: Scoring, target: Tensor, tensors: Sequence[Any], kept: _Kept | None) -> Tensor:
+def _scores(
+    scoring: Scoring, target: Tensor, tensors: Sequence[Any], kept: _Kept | None, keeps_all: bool = False
+) -> Tensor:
     # On CPU, a row that equals the one before it is not scored again. Padding is a run of such rows.
-    is_new = None
-    if target.is_cpu and len(target):
+    is_new = originals = None
+    if scoring.classes is not None:
+        numbers, rows = (
+            scoring.classes.unique(return_inverse=True)[1],
+            torch.arange(len(target), device="cpu"),
+        )
+        originals = rows.scatter_reduce(0, numbers, rows, "amin", include_self=False)[numbers]
+        is_new = originals == rows
+    elif target.is_cpu and len(target):
         changes = [(x[1:] != x[:-1]).view(torch.uint8).amax(1) for x in (target[:, None], *tensors[::3])]
         is_new = nn.functional.pad(torch.stack(changes).any(0).bool(), (1, 0), value=True)
     projections = _projections(scoring, target, tensors, [None] * len(tensors))
@@ -97,13 +108,16 @@ def _scores(scoring: Scoring, target: Tensor, tensors: Sequence[Any], kept: _Kep
     with _outside_the_job(target):
         for part in _parts(scoring, tensors, is_new):
             logits = [projection.logits(part) for projection in projections]
-            if kept is not None and scores:  # not the first, so that the logits never exist whole
+            if kept is not None and (
+                scores or keeps_all
+            ):  # not the first, so that the logits never exist whole
                 kept.append((torch.arange(len(target), device=target.device)[part], logits))
             scores.append(scoring.score(logits, target[part]))
             del logits  # before the next chunk's are made
-    return (
-        _joined(scores, tensors[0]) if is_new is None else _joined(scores, tensors[0])[is_new.cumsum(0) - 1]
-    )
+    if is_new is None:
+        return _joined(scores, tensors[0])
+    places = is_new.cumsum(0) - 1
+    return _joined(scores, tensors[0])[places if originals is None else places[originals]]
 
 
 def _joined(scores: list[Tensor], x: Tensor) -> Tensor:
@@ -180,11 +194,38 @@ def _are_small(x: Tensor, weight: Tensor) -> bool:
     return x.is_cpu and is_narrow and len(x) * len(weight) <= _MOST_KEPT
 
 
+class Postponed:
+    """Scores on CPU that are computed only for the rows that are asked for. Nobody may write to the terms."""
+
+    def __init__(self, scoring: Scoring, terms: Sequence[Term], target: Tensor) -> None:
+        self.scoring, self._target = scoring, target
+        self._terms = [term._replace(x=term.x.detach()) for term in terms]
+        has_backward = torch.is_grad_enabled() and any(
+            t is not None and t.requires_grad for term in terms for t in term
+        )
+        self.kept: _Kept | None = (
+            [] if has_backward and scoring.may_keep and _are_small(*terms[0][:2]) else None
+        )
+
+    def scores(self, rows: Tensor) -> Tensor:
+        """Ask for each row at most once, and without gradients."""
+        classes, kept = self.scoring.classes, None if self.kept is None else _Kept()
+        scoring = replace(self.scoring, classes=None if classes is None else classes[rows])
+        tensors = [t for term in self._terms for t in term._replace(x=term.x.index_select(0, rows))]
+        found = _scores(scoring, self._target[rows], tensors, kept, keeps_all=len(rows) < len(self._target))
+        if self.kept is not None:
+            self.kept += [(rows[some], logits) for some, logits in kept or ()]
+        return found
+
+
 class _Chunked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, scoring: Scoring, target: Tensor, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, how: Scoring | Postponed, target: Tensor, *tensors: Any) -> Tensor:
+        scoring = how.scoring if isinstance(how, Postponed) else how
         needs, ctx.totals, ctx.kept = ctx.needs_input_grad[2:], None, None
-        if scoring.is_eager and any(needs):
+        if isinstance(how, Postponed):
+            ctx.kept, scores = how.kept, tensors[0].new_zeros(len(target), dtype=wide(tensors[0]))
+        elif scoring.is_eager and any(needs):
             scores, totals = _gradients(scoring, target, tensors, needs)
             # bfloat16 has float32's range, so it can be rounded before it is scaled.
             narrow = tensors[0].dtype == torch.bfloat16
@@ -237,6 +278,9 @@ def _through_autograd(
     return [next(found) if need else None for need in needs]
 
 
-def in_chunks(scoring: Scoring, terms: Sequence[Term], target: Tensor) -> Tensor:
-    """The scores [rows], or their sum. `target` [rows] is passed to `score`, a chunk at a time."""
+def in_chunks(scoring: Scoring | Postponed, terms: Sequence[Term], target: Tensor) -> Tensor:
+    """The scores [rows], or their sum. `target` [rows] is passed to `score`, a chunk at a time.
+
+    For postponed scores it gives zeros, which have their gradient.
+    """
     return _Chunked.apply(scoring, target, *(t for term in terms for t in term))

@@ -16,6 +16,7 @@ from hyperacc.passes.model.deferred.layout import Layout, dense_strides, host_ra
 from hyperacc.passes.model.deferred.operators import Kind, argument, dims_of, dropout_rate, operator_of
 from hyperacc.passes.model.deferred.replay import Geometry, Replay
 from hyperacc.passes.model.deferred.rows import Source, Stored
+from hyperacc.passes.model.deferred.summed import MergedCall
 from hyperacc.passes.model.deferred.tensor import Deferred
 
 #: Their results are views, or several tensors.
@@ -59,16 +60,35 @@ def on_last_axis(x: Deferred, now: Any, later: Any, weight: Tensor | None) -> Te
     have = rows.stored(x)
     if not (have and x.dim() > len(have.leading) and have.layout.size):
         return None
-    if (
-        is_checkpointed()
-        or not _is_in_order(x)
-        or (result := now(rows.take(x, have.leading, have.layout))) is None
-    ):
+    if is_checkpointed() or not _is_in_order(x):
         return None
-    if have.layout.size == have.layout.count:
-        return result.view(x.shape)
-    call = functools.partial(_call_flat, later, 2, [])
-    return deferred_call(x, call, [x, weight], result, have.layout, x.shape)
+    taker = _Taker(x, have, [x])
+    if (result := now(taker.take(0, x))) is None:
+        return None
+    return taker.result(functools.partial(_call_flat, later, 2, []), [x, weight], result)
+
+
+class _Taker:
+    """Hands a function of each row the rows that exist. Merged ones stay so if they are in all its operands."""
+
+    def __init__(self, x: Tensor, have: Stored, operands: list[Tensor]) -> None:
+        self._x, self._leading, merged = x, have.leading, rows.merging_of(x)
+        if merged and all(rows.merging_of(t) is merged for t in operands):
+            self._layout, self._call = merged, MergedCall(merged, rows.batch_of(x))
+        else:
+            self._layout, self._call = have.layout, None
+
+    def take(self, position: int, t: Tensor) -> Tensor:
+        if self._call:
+            return self._call.take(position, t, self._leading, t)
+        return rows.take(t, self._leading, self._layout)
+
+    def result(self, call: Callable[..., Any], values: list[Any], known: Tensor) -> Tensor:
+        """That of `call(*values)`, of which these rows are known."""
+        shape = (*self._leading, *known.shape[1:])
+        if self._layout.size == self._layout.count:
+            return rows.spread(known, self._layout).view(shape)
+        return deferred_call(self._x, call, values, known, self._layout, shape, self._call)
 
 
 def _acts_on_features(x: Tensor, lead: int, kind: Kind, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -108,7 +128,7 @@ def _each_row(
     x: Tensor, have: Stored, function: Any, args: Any, kwargs: dict[str, Any], has_weights: bool = False
 ) -> Tensor | None:
     """Runs the function on the rows that exist. They keep their rank, so that `dim` keeps its meaning."""
-    (leading, layout, _), values, names = have, [*args, *kwargs.values()], list(kwargs)
+    leading, values, names = have.leading, [*args, *kwargs.values()], list(kwargs)
     features = x.dim() - len(leading)
     per_row = [
         i
@@ -125,29 +145,33 @@ def _each_row(
             return None
 
     call, packed = functools.partial(_call_flat, function, len(args), names), list(values)
+    taker = _Taker(x, have, [values[i] for i in per_row])
     for i in per_row:
         t = values[i] if values[i].dim() == x.dim() else values[i][(None,) * (x.dim() - values[i].dim())]
-        taken = rows.take(t, leading, layout)
+        taken = taker.take(i, t)
         packed[i] = taken.view(len(taken), *[1] * (len(leading) - 1), *taken.shape[1:])
     (result,) = call(*packed)
     if result is packed[0]:  # a cast that changes nothing
         return x
-    result = result.flatten(0, len(leading) - 1)
-    shape = (*leading, *result.shape[1:])
-    if layout.size == layout.count:
-        return rows.spread(result, layout).view(shape)
-    return deferred_call(x, call, values, result, layout, shape)
+    return taker.result(call, values, result.flatten(0, len(leading) - 1))
 
 
 def deferred_call(
-    x: Tensor, call: Callable[..., Any], values: list[Any], known: Tensor, layout: Layout, shape: Any = None
+    x: Tensor,
+    call: Callable[..., Any],
+    values: list[Any],
+    known: Tensor,
+    layout: Layout,
+    shape: Any = None,
+    merged: MergedCall | None = None,
 ) -> Tensor:
     """The result of `call(*values)`, of which these rows are known. It belongs to the batch of x."""
     shape = shape or (layout.count,)
     weights = [i for i, value in enumerate(values) if isinstance(value, nn.Parameter)]
     replay = Replay(call, values, rows.batch_of(x), x.device, weights)
     geometry = Geometry(known.dtype, shape, dense_strides(shape))
-    return rows.defer(replay, 0, geometry, _sources(values) if known.requires_grad else [], known, layout)
+    sources = _sources(values) if known.requires_grad else []
+    return rows.defer(replay, 0, geometry, sources, known, layout, on_gradient=merged and merged.result_got)
 
 
 def _sources(values: list[Any]) -> list[Source]:
@@ -174,8 +198,11 @@ def _masked(x: Tensor, have: Stored, name: str, function: Any, args: Any, kwargs
         return None
     by_row = mask.reshape(*mask.shape[: mask.dim() - features], -1)
     is_read = ~by_row.all(-1) if wipes_if else by_row.any(-1)
-    if bool(is_read.expand(leading).flatten().index_fill(0, layout.index, False).any()):
+    is_read = is_read.expand(leading).flatten()
+    if bool(is_read.index_fill(0, layout.index, False).any()):
         return None
+    if x.family.postponed and is_read.any():  # type: ignore[attr-defined]
+        layout = Layout(is_read.nonzero().flatten(), layout.count, x.device)
     dense = rows.spread(rows.take(x, leading, layout), layout).view(x.shape)
     dense = dense if x.is_contiguous() else torch.empty_like(x).copy_(dense)  # the result follows its strides
     return function(*[dense if value is x else value for value in args])

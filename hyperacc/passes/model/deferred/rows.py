@@ -81,6 +81,8 @@ class Rows(Family):
         self.rows, self.layout, self.promise, self.batch = rows, layout, promise, batch
         #: The tensor's memory with the existing rows, once a view that has no others has been read.
         self._memory: Tensor | None = None
+        #: For `postpone`: what computes stored rows, and which it has yet to.
+        self.postponed: tuple[Callable[[Tensor], Tensor], Tensor] | None = None
         if batch:
             batch.families.add(self)
 
@@ -131,11 +133,22 @@ class Rows(Family):
                 self._memory = self._spread() if self._memory is None else self._memory
                 _show(member, self._memory)
 
+    def at(self, slots: Tensor | None) -> Tensor:
+        """The stored rows at the host's `slots`, or all of them."""
+        assert self.rows is not None
+        if self.postponed:
+            compute, is_due = self.postponed
+            with subclass.outside_the_job(self.rows.device):
+                due = is_due.nonzero().flatten() if slots is None else slots[is_due[slots]].unique()
+                if len(due):
+                    self.rows[due], is_due[due] = compute(due).view(len(due), -1), False
+        return _selected(self.rows, slots)
+
     def _spread(self) -> Tensor:
-        assert self.rows is not None and self.layout is not None
+        assert self.layout is not None
         if not isinstance(self.layout, Merged):
-            return spread(self.rows, self.layout)
-        copies = _selected(self.rows, self.layout.copies)
+            return spread(self.at(None), self.layout)
+        copies = self.at(self.layout.copies)
         return copies if self.is_complete else spread(copies, self.layout.apart)
 
     def _fill(self) -> None:
@@ -153,7 +166,7 @@ class Rows(Family):
             for member in members:
                 if member.memory is None:
                     _show(member, memory)
-        self.rows = self.promise = self._memory = None
+        self.rows = self.promise = self._memory = self.postponed = None
 
     def derive(self, op: Any, args: Any, kwargs: dict[str, Any], function: str | None) -> Any:
         x = args[0]
@@ -196,6 +209,13 @@ def lacks_rows(x: Any) -> bool:
 def stored(x: Any) -> Stored | None:
     """What exists of a tensor that is still deferred."""
     return x.family.stored(x) if is_deferred(x) else None
+
+
+def postpone(x: Any, compute: Callable[[Tensor], Tensor]) -> None:
+    """For a new deferred tensor on CPU: its stored rows hold no values until `compute(slots)` gives them."""
+    with subclass.outside_the_job(x.device):
+        x.family.rows = torch.empty_like(x.family.rows)
+        x.family.postponed = compute, torch.ones(len(x.family.rows), dtype=torch.bool, device=x.device)
 
 
 def batch_of(x: Any) -> Batch:
@@ -306,7 +326,7 @@ def values_at(x: Tensor, leading: tuple[int, ...], layout: Layout) -> Tensor:
     else:
         own = found.layout.slots[layout.filled]
         slots = own if found.slots is None else found.slots[own]
-    return _selected(family.rows, slots).view(-1, *features).detach()  # type: ignore[union-attr]
+    return family.at(slots).view(-1, *features).detach()  # type: ignore[union-attr]
 
 
 def merging_of(x: Any) -> Merged | None:

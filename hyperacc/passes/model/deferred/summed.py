@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -126,7 +125,7 @@ def _dense(dtype: torch.dtype, shape: Sequence[int]) -> Geometry:
 
 
 class MergedCall:
-    """One call of a block on merged rows. It connects its arguments' gradients with those of its results."""
+    """One call on merged rows. It connects its arguments' gradients with those of its results."""
 
     def __init__(self, layout: Merged, batch: Batch) -> None:
         self._layout, self._batch = layout, batch
@@ -135,14 +134,14 @@ class MergedCall:
         #: By backward pass and position: for each result that has a gradient, the argument's share of it.
         self._parts: dict[tuple[int, int], list[Promise]] = collections.defaultdict(list)
 
-    def take(self, position: int, x: Tensor, edge: Tensor) -> Tensor:
-        """The merged rows of an argument [batch, positions, ...]. Their gradient goes to `edge`."""
+    def take(self, position: int, x: Tensor, leading: tuple[int, ...], edge: Tensor) -> Tensor:
+        """The merged rows of an argument, as `rows.take` gives them. Their gradient goes to `edge`."""
         if edge.requires_grad:
             self._geometries[position] = _dense(x.dtype, x.shape)
-        return _TakeMerged.apply(edge, self, position, lambda: rows.values_at(x, x.shape[:2], self._layout))
+        return _TakeMerged.apply(edge, self, position, lambda: rows.values_at(x, leading, self._layout))
 
     def result_got(self, replay: Replay, position: int, sources: list[Source], grad: Tensor) -> None:
-        """Called as a result's gradient enters the packed graph."""
+        """Called as a result's gradient goes to its merged rows."""
         if wanted := [source.position for source in sources if source.position in self._geometries]:
             backward = functools.partial(_stocks_gradients, replay, position, wanted)
             later = Replay(backward, [grad], self._batch, replay.device)
@@ -161,7 +160,7 @@ class MergedCall:
             ]
         if not parts:
             return None
-        sums = as_plain(sums).reshape(len(sums), math.prod(geometry.shape[2:]))
+        sums = as_plain(sums).reshape(len(sums), -1)
         return Summed(sums, self._layout, parts[0], self._batch).new_member(geometry, sums.device)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperacc.compat import trl
-from hyperacc.compat.torch import compiler, steps
+from hyperacc.compat.torch import compiler, modes, steps
 from hyperacc.compat.torch.distributed import is_managed_by_fsdp
 from hyperacc.compat.torch.modules import has_backward_hooks
 from hyperacc.forward_context import is_checkpointed, needs_original_ops
@@ -131,7 +131,7 @@ class IgnoredLabels(Pass):
             self.outcome.note("the output layer's tensors are not plain ones")
             return proceed(head, x)
         self._bound_memory()
-        is_trained = x.requires_grad or weight.requires_grad or self._has_adapter
+        is_trained = x.requires_grad or weight.requires_grad or self._has_adapter or _is_scored(x)
         if not (is_trained and _fit(x, weight, bias) and self._saves_memory(x, weight) and history.defers()):
             return proceed(head, x)
         own_gemm = self.options.enabled("matmul")
@@ -143,7 +143,7 @@ class IgnoredLabels(Pass):
         return lazy.linear(family, x, weight, bias, clone)
 
     def _may_defer(self, x: object) -> bool:
-        if not torch.is_grad_enabled() or self.outcome.withdrawn or compiler.in_dynamo():
+        if not (torch.is_grad_enabled() or _is_scored(x)) or self.outcome.withdrawn or compiler.in_dynamo():
             return False
         # A recomputation could not tell what its forward pass did, and a CUDA graph's replay runs no Python.
         if is_checkpointed() or self.device.is_capturing():
@@ -184,6 +184,15 @@ class IgnoredLabels(Pass):
         self.outcome.waiting = False
         if self.outcome.calls and self._guard:
             self.outcome.backend = self._guard.backend
+
+
+def _is_scored(x: object) -> bool:
+    """Without gradients, logits are mostly read in full. But a model that gets one prompt with several answers
+    is likely to score them, as the reference in DPO does.
+    """
+    return rows.merging_of(x) is not None and not (
+        torch.is_inference_mode_enabled() or modes.in_custom_function()
+    )
 
 
 def _are_meta(x: Tensor, weight: Tensor) -> bool:

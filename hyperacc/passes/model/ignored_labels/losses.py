@@ -17,10 +17,10 @@ from hyperacc.hardware.devices import REFERENCE
 from hyperacc.ops.core.arguments import widened
 from hyperacc.ops.transformer.cross_entropy import REDUCTIONS, cross_entropy, into_gradient, normalize
 from hyperacc.ops.transformer.cross_entropy.targets import PlainLoss, unless_out_of_range
-from hyperacc.ops.transformer.linear_cross_entropy.chunks import Scoring, as_terms, in_chunks
+from hyperacc.ops.transformer.linear_cross_entropy.chunks import Postponed, Scoring, as_terms, in_chunks
 from hyperacc.outcomes import Outcome
 from hyperacc.passes import host_copies
-from hyperacc.passes.model.deferred import functions
+from hyperacc.passes.model.deferred import functions, rows
 from hyperacc.passes.model.deferred.tensor import Deferred, as_plain
 from hyperacc.passes.model.ignored_labels import selection
 from hyperacc.passes.model.ignored_labels.lazy import Logits
@@ -122,7 +122,7 @@ class Scorer:
         dtype = torch.float32 if autocast_dtype(lazy) and lazy.dtype != torch.float64 else lazy.dtype
         if reduction == "none" and chosen is None:
             return self._score_each(lazy, recipe, scoring, plain, labels, dtype).view(target.shape)
-        result = self._score(lazy, recipe, scoring, plain, labels, chosen)
+        result, _ = self._score(lazy, recipe, scoring, plain, labels, chosen)
         if reduction != "none":
             return normalize(result, labels, ignore_index, reduction, None).view(()).to(dtype)
         assert chosen
@@ -142,7 +142,9 @@ class Scorer:
         if before := _before_log_softmax(formula):
             scoring = self._row_losses(before, _IGNORED, 0.0)
             plain = lambda z, at: -_at_columns(z, at)  # noqa: E731
-            return self._score_each(lazy, recipe, scoring, plain, columns, lazy.dtype, -1).view(index.shape)
+            return self._score_each(
+                lazy, recipe, scoring, plain, columns, lazy.dtype, -1, is_valid=True
+            ).view(index.shape)
         if formula.is_elementwise:
             scoring = Scoring(lambda logits, _: formula.apply(logits)[:, 0], picks=True)
         else:
@@ -164,11 +166,11 @@ class Scorer:
         scoring = replace(
             self._scoring(lambda logits, _: formula.apply(logits).logsumexp(1)), is_wasteful=True
         )
-        rows = recipe.rows if keepdim else recipe.rows.squeeze(recipe.axis)
+        table = recipe.rows if keepdim else recipe.rows.squeeze(recipe.axis)
         result = self._score_each(
-            lazy, recipe, scoring, lambda z, _: z.logsumexp(1), rows.flatten(), lazy.dtype
+            lazy, recipe, scoring, lambda z, _: z.logsumexp(1), table.flatten(), lazy.dtype
         )
-        return result.view(rows.shape)
+        return result.view(table.shape)
 
     def _row_losses(self, formula: Formula, ignore_index: int, smoothing: float) -> Scoring:
         formula, guard = formula.before_cast or formula, self.guard  # the kernel widens as it reads
@@ -203,22 +205,39 @@ class Scorer:
         target: Tensor,
         dtype: torch.dtype,
         sign: int = 1,
+        is_valid: bool = False,
     ) -> Tensor:
-        """A number for each row, times the sign. It is deferred where `padding` has left the row out."""
+        """A number for each row, times the sign. It is deferred where `padding` has left the row out.
+
+        Only with targets that are known to be valid may the scores wait until they are read.
+        """
         packing = selection.packing_of(recipe)
         chosen, layout = selection.existing(recipe, packing) if packing else (None, None)
         if layout and not layout.size:
             chosen = layout = None
-        result = self._score(lazy, recipe, scoring, plain, target, chosen)
-        result = (result if sign > 0 else -result).to(dtype)
-        if layout is None or layout.size == layout.count:
+        is_deferred = layout is not None and layout.size < layout.count
+        # A mask often follows, and then the rows that it wipes out need no score.
+        waits = is_deferred and target.is_cpu and is_valid and not scoring.picks
+        scores, postponed = self._score(lazy, recipe, scoring, plain, target, chosen, waits)
+        result = (scores if sign > 0 else -scores).to(dtype)
+        if layout is None or not is_deferred:
             return result
-        axis = recipe.axis
+        axis, family = recipe.axis, cast(Logits, lazy.family)
 
         def of_all_rows(logits: Tensor, target: Tensor) -> list[Tensor]:
             return [(sign * plain(logits.movedim(axis, -1).reshape(len(target), -1), target)).to(dtype)]
 
-        return functions.deferred_call(recipe.sources[0].term.x, of_all_rows, [lazy, target], result, layout)
+        deferred = functions.deferred_call(
+            recipe.sources[0].term.x, of_all_rows, [lazy, target], result, layout
+        )
+        if postponed:
+
+            def of_some_rows(slots: Tensor) -> Tensor:
+                self._count(family, 0, len(slots))
+                return (sign * postponed.scores(slots)).to(dtype)
+
+            rows.postpone(deferred, of_some_rows)
+        return deferred
 
     def _score(
         self,
@@ -228,22 +247,26 @@ class Scorer:
         plain: _Plain,
         target: Tensor,
         chosen: Chosen | None,
-    ) -> Tensor:
+        waits: bool = False,
+    ) -> tuple[Tensor, Postponed | None]:
         """`target` has an entry for each of the tensor's rows, of which those in `chosen` are scored."""
         family, terms = cast(Logits, lazy.family), [source.term for source in recipe.sources]
         offered, positions = len(terms[0].x), chosen and chosen.positions
-        rows = chosen.rows if chosen else None if recipe.is_whole else recipe.rows.flatten()
-        terms = [term._replace(x=selection.inputs_at(term.x, rows)) for term in terms]
+        where = chosen.rows if chosen else None if recipe.is_whole else recipe.rows.flatten()
         target = target[positions] if chosen else target.clone()  # the caller may write to its own
+        if not (scoring.is_summed or scoring.picks):
+            scoring = replace(scoring, classes=selection.classes([term.x for term in terms], where, target))
+        terms = [term._replace(x=selection.inputs_at(term.x, where)) for term in terms]
         with torch.set_grad_enabled(torch.is_grad_enabled() and lazy.requires_grad):
-            result = in_chunks(scoring, terms, target)
+            postponed = Postponed(scoring, terms, target) if waits else None
+            result = in_chunks(postponed or scoring, terms, target)
             if result.requires_grad:
                 detour = _Detour(family, recipe.formula, plain, lazy.shape, recipe.axis)
                 result = _Switch.apply(
                     detour, result, lazy, target, positions, *(t for term in terms for t in term)
                 )
-        self._count(family, offered, 0 if scoring.picks else len(target))
-        return result
+        self._count(family, offered, 0 if scoring.picks or waits else len(target))
+        return result, postponed
 
     def _count(self, family: Logits, offered: int, computed: int) -> None:
         if not family.was_scored:

@@ -52,6 +52,19 @@ def existing(recipe: Recipe, packing: Layout) -> tuple[Chosen, Layout]:
     return Chosen(layout.index, table[layout.where]), layout
 
 
+def classes(inputs: list[Tensor], where: Tensor | None, target: Tensor) -> Tensor | None:
+    """As `Scoring.classes`, for those rows of inputs that `shared_prefix` has merged."""
+    merged = rows.merging_of(inputs[0])
+    if (
+        not merged
+        or where is None
+        or not target.is_cpu
+        or any(rows.merging_of(x) is not merged for x in inputs)
+    ):
+        return None
+    return merged.classes[where] + 2 * merged.count * target  # a class lies between -count and count
+
+
 def inputs_at(x: Tensor, where: Tensor | None) -> Tensor:
     """Those rows, or all of them."""
     if where is None:

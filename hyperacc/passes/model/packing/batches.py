@@ -29,7 +29,7 @@ from hyperacc.passes.model.packing.block import UNKNOWN_INPUT, PackedBlock, Plan
 from hyperacc.passes.model.packing.payoff import Payoff
 from hyperacc.passes.model.packing.plan import Planner
 from hyperacc.passes.model.packing.transformers_calls import scored_positions
-from hyperacc.passes.model.packing.tree import Keys
+from hyperacc.passes.model.packing.tree import KeysOf
 from hyperacc.runtime.backoff import BackOff
 from hyperacc.runtime.edits import Edits
 
@@ -51,7 +51,7 @@ class Prefixes(NamedTuple):
     auto: bool
     saving: Saving
     #: For a block's argument that no block has made.
-    keys_of: Callable[[Tensor], Keys | None]
+    keys_of: KeysOf
     #: Call it as a block begins. It is true for the first, unless the tokens cannot be followed to there.
     reach_block: Callable[[], bool]
 
@@ -253,7 +253,7 @@ class Batches:
             inputs, planner, attempt.prefixes.keys_of if attempt.prefixes and attempt.merges else None
         )
         if isinstance(plan, Plan) and not plan.merged:
-            attempt.stop_merging(plan.unmerged or "")
+            attempt.stop_merging(plan.unmerged)
             if not (plan.skips_padding and (attempt.is_for_padding or attempt.is_packed)):
                 plan = "its mask hides no padding"
         if not (attempt.is_packed or self._has_room([inputs[i] for i in block.weights], may_share)):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ from hyperacc.passes.model.packing.masks import Sight
 from hyperacc.passes.model.packing.operators import Kernel, Tiles
 from hyperacc.passes.model.packing.plan import Packing, Planner
 from hyperacc.passes.model.packing.program import Meeting, Program, RowsOf
-from hyperacc.passes.model.packing.tree import Keys, columns
+from hyperacc.passes.model.packing.tree import Keys, KeysOf, columns
 
 #: With a larger share of the rows in it, a tail is not worth gathering.
 _MOST_IN_TAIL = 0.85
@@ -44,7 +44,7 @@ class Plan:
     #: Weak, because a checkpoint keeps the plan.
     batch: weakref.ref[Batch]
     #: Why no rows are merged, where that was asked for.
-    unmerged: str | None = None
+    unmerged: str = ""
     shortcuts: dict[object, Any] = field(default_factory=dict)
     #: For a model's last block: the rows of its result that are computed, if those are fewer.
     tail: Layout | None = None
@@ -64,6 +64,13 @@ class Plan:
         return (self.examples, packing.length), packing.layout
 
 
+class _Spans(NamedTuple):
+    """What the masks say: the packing of each length, and each attention's `Kernel.reach`."""
+
+    packings: dict[str, Packing]
+    reaches: list[tuple[int, int] | None]
+
+
 class PackedBlock:
     def __init__(self, program: Program, kernels: Kernels) -> None:
         self._program, self._kernels, self.weights = program, kernels, program.weights
@@ -71,9 +78,7 @@ class PackedBlock:
         is_eager = program.narrowed is not None and not self._packed.is_compiled
         self._narrowed = InnerGraph(program.narrowed) if is_eager else None  # type: ignore[arg-type]
 
-    def plan(
-        self, inputs: Sequence[Any], planner: Planner, keys_of: Callable[[Tensor], Keys | None] | None
-    ) -> Plan | str:
+    def plan(self, inputs: Sequence[Any], planner: Planner, keys_of: KeysOf | None) -> Plan | str:
         """The plan, or why this batch has none. Rows are merged only with `keys_of`, for plain tensors' keys."""
         program, sizes = self._program, self._program.sizes(inputs)
         examples = sizes[program.batch] if program.batch else 1
@@ -81,41 +86,35 @@ class PackedBlock:
             m.read and planner.sight(m.how, m.read, [inputs[i] for i in m.positions], examples, sizes[m.keys])
             for m in program.meetings
         ]
-        keys = keys_of and self._keys(inputs, keys_of, sizes[program.lengths[0]])
-        names = map(id, keys) if isinstance(keys, tuple) else [keys]
-        key = self, torch.backends.cuda.flash_sdp_enabled(), *sizes.values(), *sights, *names
-        if key not in planner.plans:
-            planner.plans[key] = self._new_plan(sights, sizes, examples, planner, keys), keys
-        return planner.plans[key][0]
+        key = self, *sizes.values(), *sights
+        spans = planner.once(key, lambda: self._spans(sights, sizes, examples, planner))
+        if isinstance(spans, str):
+            return spans
+        merged = keys_of and self._merged(spans, inputs, planner, keys_of)
 
-    def _keys(
-        self, inputs: Sequence[Any], keys_of: Callable[[Tensor], Keys | None], length: int
-    ) -> Keys | str:
-        """Those of all that the graph reads for a position, or why there are none."""
-        if obstacle := self._program.merging.obstacle:
-            return obstacle
-        found = [columns(length)] if self._program.merging.reads_columns else []
-        for x in (inputs[i] for i in self._program.states):
-            if merged := rows.merging_of(x):
-                if rows.stored(x).leading != x.shape[:2]:  # type: ignore[union-attr]
-                    return UNKNOWN_INPUT
-                found.append(merged.classes)
-            elif type(x) is Tensor and x.stride(0) == 0:
-                found.append(columns(length))
-            elif keys := keys_of(x):
-                found += keys
-            else:
-                return UNKNOWN_INPUT
-        return tuple(found) or UNKNOWN_INPUT
+        def new_plan() -> Plan:
+            packings = (
+                dict.fromkeys(spans.packings, merged) if isinstance(merged, Packing) else spans.packings
+            )
+            kernels = [
+                self._kernels.choose(
+                    m.problem,
+                    packings[m.queries],
+                    packings[m.keys],
+                    reach if m.is_whole else None,
+                    self._packed.is_compiled,
+                )
+                for m, reach in zip(program.meetings, spans.reaches, strict=True)
+                if m.problem
+            ]
+            batch, unmerged = weakref.ref(planner.batch), merged if isinstance(merged, str) else ""
+            return Plan(examples, [*packings.values()], kernels, tuple(sizes.values()), batch, unmerged)
 
-    def _new_plan(
-        self,
-        sights: list[Any],
-        sizes: dict[str, int],
-        examples: int,
-        planner: Planner,
-        keys: Keys | str | None,
-    ) -> Plan | str:
+        return planner.once((key, merged, torch.backends.cuda.flash_sdp_enabled()), new_plan)
+
+    def _spans(
+        self, sights: list[Any], sizes: dict[str, int], examples: int, planner: Planner
+    ) -> _Spans | str:
         program, packings = self._program, {}
         pairs = list(zip(program.meetings, sights, strict=True))
         for length in program.lengths:
@@ -129,29 +128,25 @@ class PackedBlock:
                 not sight.is_clear or sight.leaves_one_blind(queries.starts, queries.ends, queries.length)
             ):
                 return "a query that is needed sees no key"
-        reaches = [_reach(meeting, sight, packings) for meeting, sight in pairs]
-        unmerged = keys if isinstance(keys, str) else None
-        if isinstance(keys, tuple):
-            (length,) = packings
-            if not all(reach and reach[1] == 0 for reach in reaches):
-                unmerged = "its attention is not plainly causal"
-            elif merged := planner.merged(packings[length], keys):
-                packings[length] = merged
-            else:
-                unmerged = "too few positions have equal tokens and equal position ids"
-        kernels = [
-            self._kernels.choose(
-                m.problem,
-                packings[m.queries],
-                packings[m.keys],
-                reach if m.is_whole else None,
-                self._packed.is_compiled,
-            )
-            for m, reach in zip(program.meetings, reaches, strict=True)
-            if m.problem
-        ]
-        batch = weakref.ref(planner.batch)
-        return Plan(examples, [*packings.values()], kernels, tuple(sizes.values()), batch, unmerged)
+        return _Spans(packings, [_reach(meeting, sight, packings) for meeting, sight in pairs])
+
+    def _merged(
+        self, spans: _Spans, inputs: Sequence[Any], planner: Planner, keys_of: KeysOf
+    ) -> Packing | str:
+        """The packing with equal rows merged, or why there is none."""
+        if obstacle := self._program.merging.obstacle:
+            return obstacle
+        if not all(reach and reach[1] == 0 for reach in spans.reaches):
+            return "its attention is not plainly causal"
+        (apart,) = spans.packings.values()
+        each = [_keys(inputs[i], keys_of) for i in self._program.states]
+        if not (each and all(each)):
+            return UNKNOWN_INPUT
+        keys = [key for some in each for key in some or ()]
+        keys += [columns(apart.length)] if self._program.merging.reads_columns else []
+        return (
+            planner.merged(apart, tuple(keys)) or "too few positions have equal tokens and equal position ids"
+        )
 
     def narrowed(self, plan: Plan, is_read: Tensor) -> Plan:
         """For the last block, of whose positions [batch, length] only these are likely to be read."""
@@ -219,6 +214,13 @@ class PackedBlock:
         return results
 
 
+def _keys(x: Tensor, keys_of: KeysOf) -> Keys | None:
+    """For an argument [batch, positions, ...]."""
+    if merged := rows.merging_of(x):
+        return (merged.classes,) if rows.stored(x).leading == x.shape[:2] else None  # type: ignore[union-attr]
+    return (columns(x.shape[1]),) if type(x) is Tensor and x.stride(0) == 0 else keys_of(x)
+
+
 def _reach(meeting: Meeting, sight: Sight | None, packings: dict[str, Packing]) -> tuple[int, int] | None:
     """As `Kernel.reach`, by the masks alone."""
     queries, keys = packings[meeting.queries], packings[meeting.keys]
@@ -245,7 +247,7 @@ def _packed(
     leading, layout = plan.rows_of(state)
     with subclass.as_base_class():
         if call:
-            return call.take(position, x, edge)[None]
+            return call.take(position, x, leading, edge)[None]
         # In a batch of one, either order of the two axes is the same.
         is_swapped = tuple(x.shape[:2]) != leading
         taken = rows.take(x, leading[::-1] if is_swapped else leading, layout, edge)

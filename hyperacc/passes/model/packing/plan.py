@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from hyperacc.passes.model.packing import masks
 from hyperacc.passes.model.packing.masks import Mask, Sight
 from hyperacc.passes.model.packing.tree import Keys, PrefixTree
 from hyperacc.runtime.weak import WeakIdDict
+
+T = TypeVar("T")
 
 #: How a 4-D boolean or additive argument is read, if attention takes it as it is.
 AS_GIVEN = "as given"
@@ -116,9 +118,14 @@ class Planner:
         #: Each entry also holds the copies that its key names by id.
         self._sights: dict[Hashable, tuple[Sight, list[Any]]] = {}
         self._packings: dict[Hashable, Packing] = {}
-        self._merged: list[MergedPacking] = []
-        self.plans: dict[Hashable, Any] = {}
+        self._merged: list[tuple[MergedPacking, Keys]] = []
+        self._found: dict[Hashable, Any] = {}
         self.has_waited = False
+
+    def once(self, key: Hashable, find: Callable[[], T]) -> T:
+        if key not in self._found:
+            self._found[key] = find()
+        return self._found[key]
 
     def read(self, x: Tensor) -> Tensor:
         """Its values on the host."""
@@ -158,12 +165,14 @@ class Planner:
 
     def merged(self, apart: Packing, keys: Keys) -> MergedPacking | None:
         """None if that would spare no row."""
+        names = set(map(id, keys))
+        for known, known_keys in self._merged:
+            # A block's result has the classes of its tree, which the tree's own keys cannot split further.
+            classes, own = {id(known.layout.classes)}, set(map(id, known_keys))
+            if known.apart is apart and (names == own or names - own == classes):
+                return known
         found = MergedPacking(apart, PrefixTree(keys, apart.starts, apart.ends, apart.length))
         if found.layout.size < 2 or found.layout.capacity >= apart.layout.capacity:
             return None
-        # A block whose layout is that of the block before takes its rows as they are.
-        for known in self._merged:
-            if known.apart is apart and torch.equal(known.layout.slots, found.layout.slots):
-                return known
-        self._merged.append(found)
+        self._merged.append((found, keys))
         return found

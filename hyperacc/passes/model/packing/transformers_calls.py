@@ -21,6 +21,7 @@ from hyperacc.forward_context import context, needs_original_ops
 from hyperacc.guard.replacement import HasHostCopy
 from hyperacc.hardware.devices import adapter
 from hyperacc.passes import host_copies
+from hyperacc.passes.model.deferred.layout import host_range
 from hyperacc.passes.model.packing import masks, plan
 from hyperacc.runtime import interception, nested
 from hyperacc.runtime.edits import Edits, Shared
@@ -36,7 +37,7 @@ class _Thread(threading.local):
     tokens: tuple[Tensor, Tensor] | None = None
     #: The boolean form of that, from which a mask is about to be made.
     converted: Tensor | None = None
-    #: On CPU, the positions whose hidden states the model's own loss will read.
+    #: On CPU, the positions whose hidden states the model's own loss or its `logits_to_keep` will read.
     scored: Tensor | None = None
 
 
@@ -106,13 +107,12 @@ def _around_model(proceed: Callable[..., Any], module: Any, /, *args: Any, **kwa
     if "labels" in host:
         kwargs["labels"] = _Labels.of(labels, host["labels"].contiguous())
     _thread.tokens = (tokens, host["tokens"]) if "tokens" in host else None
-    if (
-        has_labels
-        and mask.is_cpu
-        and not kwargs.get("output_hidden_states", module.config.output_hidden_states)
-    ):
+    wants_states = kwargs.get("output_hidden_states", module.config.output_hidden_states)
+    if has_labels and mask.is_cpu and not wants_states:
         has_label = labels >= 0
         _thread.scored = has_label.roll(-1, 1) if transformers.predicts_next_token(module) else has_label
+    elif mask.is_cpu and not wants_states and type(kept := kwargs.get("logits_to_keep")) is int and kept > 0:
+        _thread.scored = (host_range(mask.shape[1]) >= mask.shape[1] - kept).expand_as(mask)
     _thread.mask = mask, version_counter(mask), host["mask"]
     try:
         return proceed(module, *args, **kwargs)

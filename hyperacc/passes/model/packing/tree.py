@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,8 @@ from hyperacc.passes.model.deferred.layout import host_range
 #: int64 on the host, each with an entry for every position of the batch, or of one example if all are alike.
 #: Two positions at which all of them are equal have equal inputs.
 Keys = tuple[Tensor, ...]
+#: Gives those of a tensor [batch, positions, ...], or None if they are not known.
+KeysOf = Callable[[Tensor], Keys | None]
 
 
 @functools.lru_cache(maxsize=4)
