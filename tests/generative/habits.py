@@ -228,6 +228,60 @@ AFTER_UPDATE = READS | {
     "decay by hand": lambda _, layer: [weight.data.mul_(0.9) for weight in layer.parameters()],
     "draw": lambda run, _: run.see("a draw", torch.rand(3)),
 }
+
+
+def for_each_example(x):
+    return torch.linspace(0.5, 1.5, len(x)).view(-1, *[1] * (x.dim() - 1))
+
+
+def on_the_embedding(change):
+    def register(run, _):
+        embedding = next(module for module in run.model.modules() if isinstance(module, nn.Embedding))
+        hook("forward_hook", lambda run: lambda _, __, output: change(run, output))(run, embedding)
+
+    return register
+
+
+def retain_the_embedded(run, x):
+    if x.requires_grad and torch.is_grad_enabled():
+        x.retain_grad()
+        run.after_backward.append(lambda: run.see("the embedded tokens' gradient", x.grad))
+
+
+def perturb(run, x):
+    """Its values are those of every copy, but it tells their gradients apart."""
+    zeros = torch.zeros_like(x, requires_grad=True)
+    retain_the_embedded(run, zeros)
+    return x + zeros
+
+
+def hook_the_states(change):
+    return lambda run, _: run.output.hidden.requires_grad and run.output.hidden.register_hook(change(run))
+
+
+def through_data(_, x):
+    x.data.mul_(for_each_example(x))
+
+
+#: These can tell the copies of a prefix apart.
+ON_COPIES = {
+    "before forward": {
+        "retain the embedding's gradient": on_the_embedding(retain_the_embedded),
+        "require the embedding's gradient": on_the_embedding(lambda _, x: x.requires_grad_(True)),
+        "watch the embedding's gradient": on_the_embedding(
+            lambda run, x: gradient_watcher(run)(None, None, x)
+        ),
+        "perturb the embedding": on_the_embedding(perturb),
+        "write into the embedding": on_the_embedding(through_data),
+        "detach some examples": on_the_embedding(lambda _, x: x.where(for_each_example(x) > 1, x.detach())),
+    },
+    "after forward": {
+        "weigh each example's gradient": hook_the_states(
+            lambda _: lambda grad: grad * for_each_example(grad)
+        ),
+        "keep a gradient": hook_the_states(lambda run: lambda grad: run.keep("a kept gradient", grad)),
+    },
+}
 HABITS = {
     "before forward": BEFORE_FORWARD,
     "after forward": AFTER_FORWARD,

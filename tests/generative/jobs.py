@@ -9,9 +9,17 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from hyperacc.options import FEATURES
-from tests.generative.habits import HABITS, LOSSES
+from tests.generative.habits import HABITS, LOSSES, ON_COPIES
 from tests.generative.layers import AUXILIARY, SETTINGS
-from tests.generative.models import BATCHES, CLASSES, MODELS, draw_model, draw_padded_model
+from tests.generative.models import (
+    BATCHES,
+    CLASSES,
+    GROUPS,
+    MODELS,
+    draw_merging_model,
+    draw_model,
+    draw_padded_model,
+)
 
 STEPS = 4
 #: Where a gradient is almost zero, a small `eps` would turn its rounding error into a full step.
@@ -46,9 +54,9 @@ class Job:
     options: dict
 
 
-def draw_job(seed, captures=False, packs=False):
+def draw_job(seed, captures=False, packs=False, merges=False):
     draw = random.Random(seed)
-    model, batches = draw_padded_model(draw) if packs else draw_model(draw)
+    model, batches = (draw_merging_model if merges else draw_padded_model if packs else draw_model)(draw)
     habits = []
     for moment in draw.choices(list(HABITS), (5, 4, 1, 2), k=draw.randint(0, 6)):
         first = draw.randrange(STEPS)
@@ -57,6 +65,11 @@ def draw_job(seed, captures=False, packs=False):
     options = {name: draw.random() < 0.5 for name in draw.sample(SWITCHES, draw.choice([0, 0, 2, 5]))}
     if packs:
         options["padding"] = True
+    if merges:
+        options["shared_prefix"] = True
+        for _ in range(draw.choice([0, 1, 1, 2])):
+            moment, first = draw.choice(list(ON_COPIES)), draw.randrange(STEPS)
+            habits.append((moment, draw.choice(list(ON_COPIES[moment])), [first], draw.randrange(100)))
     if captures:
         options |= draw.choice(CAPTURING)
     loss = None if model[0] == "transformers" and draw.random() < 0.5 else draw.choice(list(LOSSES))
@@ -80,7 +93,7 @@ class Run:
         self.model = optimize(MODELS[job.model[0]](*job.model[1:]))
         self.optimizer = optimize(OPTIMIZERS[job.optimizer](self.model.parameters()))
         self.loader = optimize(
-            DataLoader([*map(BATCHES[job.batches], range(STEPS * job.accumulation))], None)
+            DataLoader([*map((BATCHES | GROUPS)[job.batches], range(STEPS * job.accumulation))], None)
         )
         self.layers = list(self.model.modules())[1:]
         self.head = [m for m in self.layers if isinstance(m, nn.Linear) and m.out_features == CLASSES][-1]
@@ -98,7 +111,7 @@ class Run:
     def act(self, moment):
         for when, name, steps, layer in self.job.habits:
             if when == moment and self.step in steps:
-                HABITS[when][name](self, self.layers[layer % len(self.layers)])
+                (HABITS[when] | ON_COPIES.get(when, {}))[name](self, self.layers[layer % len(self.layers)])
 
     def train(self):
         try:

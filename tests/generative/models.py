@@ -11,9 +11,16 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.generative.layers import IMAGES, TOKENS, conv
 from tests.invisible.models import Attention, Mlp, Norm
-from tests.skipping.jobs import batch_of, model_of, with_lora
+from tests.skipping.jobs import batch_of, groups_of, model_of, with_lora
 
 CLASSES = 96
+
+
+def turn_dropout_off(model):
+    """As trainers for DPO and RL do."""
+    for module in model.modules():
+        if hasattr(module, "p"):
+            module.p = 0.0
 
 
 class Output(NamedTuple):
@@ -75,7 +82,7 @@ class MaskedBlock(nn.Module):
         super().__init__()
         self.norm, self.projection, self.mlp = nn.LayerNorm(16), nn.Linear(16, 48), Mlp()
         self.layers = nn.Sequential(*(TOKENS[name]() for name in tokens))
-        self.masking, self.is_causal = masking, is_causal
+        self.masking, self.is_causal, self.p = masking, is_causal, 0.1
 
     def forward(self, x, is_real):
         q, k, v = self.projection(self.norm(x)).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4).unbind()
@@ -83,7 +90,7 @@ class MaskedBlock(nn.Module):
         if self.is_causal:  # each query sees itself, or the first token if it is padding
             first = is_real.cumsum(1).eq(1).logical_and(is_real)[:, None, None]
             visible = visible & ((positions <= positions[:, None]) | first)
-        x = x + MASKINGS[self.masking](q, k, v, visible, 0.1 * self.training).transpose(1, 2).flatten(2)
+        x = x + MASKINGS[self.masking](q, k, v, visible, self.p * self.training).transpose(1, 2).flatten(2)
         return x + 0.5 * self.layers(self.mlp(x))
 
 
@@ -103,11 +110,13 @@ MASKINGS = {
 
 
 class MaskedDecoder(Decoder):
-    def __init__(self, tokens, masking, is_causal):
+    def __init__(self, tokens, masking, is_causal, has_dropout=True):
         super().__init__([], False)
         self.blocks = nn.ModuleList(MaskedBlock(tokens, masking, is_causal) for _ in range(3))
+        if not has_dropout:
+            turn_dropout_off(self)
 
-    def forward(self, input_ids, attention_mask, labels):
+    def forward(self, input_ids, attention_mask, labels, position_ids=None):
         is_real = attention_mask.bool()
         x = hidden = self.blocks[0](self.embedding(input_ids), is_real)
         x, last = self.blocks[1](x, is_real), functools.partial(self.blocks[2], is_real=is_real)
@@ -118,10 +127,12 @@ class MaskedDecoder(Decoder):
 class Pretrained(nn.Module):
     """One of transformers' architectures."""
 
-    def __init__(self, kind, has_lora):
+    def __init__(self, kind, has_lora, has_dropout=True):
         super().__init__()
         model = model_of(kind, **ARCHITECTURES[kind] | {"initializer_range": 0.1})
         self.model = with_lora(model, 0.0 if kind == "mixtral" else 0.1) if has_lora else model
+        if not has_dropout:
+            turn_dropout_off(self)
         self.gradient_checkpointing_enable = model.gradient_checkpointing_enable
 
     def forward(self, **batch):
@@ -159,6 +170,12 @@ BATCHES = {
     "left": functools.partial(batch_of, side="left"),
     "shared": functools.partial(batch_of, shared=8),
 }
+GROUPS = {
+    "groups": groups_of,
+    "groups on the left": functools.partial(groups_of, side="left"),
+    "groups with positions": functools.partial(groups_of, side="left", has_positions=True),
+    "groups without padding": functools.partial(groups_of, is_padded=False),
+}
 MODELS = {"vision": Vision, "decoder": Decoder, "transformers": Pretrained, "masked": MaskedDecoder}
 
 
@@ -169,6 +186,16 @@ def draw_padded_model(random):
         return ("transformers", random.choice(list(ARCHITECTURES)), random.random() < 0.25), batches
     tokens = random.choices(list(TOKENS), k=random.choice([0, 0, 1, 2]))
     return ("masked", tokens, random.choice(list(MASKINGS)), random.random() < 0.5), batches
+
+
+def draw_merging_model(random):
+    """A causal model, in most cases without dropout, and a kind of batch whose examples begin alike."""
+    batches, has_dropout = random.choice(list(GROUPS)), random.random() < 0.1
+    if random.random() < 0.6:
+        kind = random.choice([kind for kind in ARCHITECTURES if kind != "bert"])
+        return ("transformers", kind, random.random() < 0.3, has_dropout), batches
+    tokens = random.choices(list(TOKENS), k=random.choice([0, 0, 1, 2]))
+    return ("masked", tokens, random.choice(list(MASKINGS)), True, has_dropout), batches
 
 
 def draw_model(random):

@@ -18,6 +18,7 @@ parser.add_argument("--minutes", type=float, default=15)
 parser.add_argument("--seed", type=int, default=1000, help="of the first job")
 parser.add_argument("--capture-every", type=int, default=20, metavar="N", help="capture every Nth job")
 parser.add_argument("--pack-every", type=int, default=10, metavar="N", help="pack every Nth job")
+parser.add_argument("--merge-every", type=int, default=11, metavar="N", help="merge every Nth job")
 arguments = parser.parse_args()
 
 serve_small_tensors(pytest.MonkeyPatch())
@@ -25,8 +26,9 @@ torch.set_num_threads(1)
 end, failures = time.monotonic() + 60 * arguments.minutes, 0
 for seed in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count(arguments.seed)):
     captures, packs = (seed + 1) % arguments.capture_every == 0, seed % arguments.pack_every == 0
-    job = draw_job(seed, captures, packs)
-    if captures or packs:
+    merges = seed % arguments.merge_every == 0
+    job = draw_job(seed, captures, packs, merges)
+    if captures or packs or merges:
         torch.compiler.reset()
     try:
         found = difference(job)

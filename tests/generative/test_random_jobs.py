@@ -54,17 +54,16 @@ def largest(tensor):
     return float(tensor.abs().max()) if tensor.numel() else 0.0
 
 
-def check(seeds, captures=False, packs=False):
+def check(seeds, captures=False, packs=False, merges=False):
     """Returns how often each feature acted."""
     calls = collections.Counter()
     for seed in seeds:
-        job = draw_job(seed, captures, packs)
+        job = draw_job(seed, captures, packs, merges)
         found = difference(job)
         assert found is None, f"seed {seed}: {found}\n{job}"
         calls.update({name: outcome.calls for name, outcome in hyperacc.report().features.items()})
-        calls["jobs that skipped rows"] += (
-            hyperacc.report().features["padding"].details.get("rows_skipped", 0) > 0
-        )
+        for name in ("padding", "shared_prefix"):
+            calls[f"jobs with {name}"] += hyperacc.report().features[name].details.get("rows_skipped", 0) > 0
     return calls
 
 
@@ -88,7 +87,15 @@ def test_random_jobs_with_captured_blocks_observe_what_stock_does(first, fresh_c
 @pytest.mark.parametrize(("first", "count", "captures"), [(0, 10, False), (10, 10, False), (20, 4, True)])
 def test_random_jobs_with_packed_blocks_observe_what_stock_does(first, count, captures, fresh_compiler):
     calls = check(range(first, first + count), captures, packs=True)
-    assert calls["jobs that skipped rows"] >= count // 3
+    assert calls["jobs with padding"] >= count // 3
+
+
+@needs("torch", "2.10")
+@needs("transformers", "5.0")
+@pytest.mark.parametrize(("first", "count", "captures"), [(0, 9, False), (9, 9, False), (18, 3, True)])
+def test_random_jobs_with_shared_prefixes_observe_what_stock_does(first, count, captures, fresh_compiler):
+    calls = check(range(first, first + count), captures, merges=True)
+    assert calls["jobs with shared_prefix"] >= count // 3
 
 
 @needs("torch", "2.10")

@@ -14,10 +14,10 @@ import hyperacc
 from hyperacc.guard import timing
 from hyperacc.ops.layers.attention import flash
 from tests.helpers import assert_same, feature, observe
-from tests.skipping.jobs import follows, own_loss
+from tests.skipping.jobs import follows, groups_of, own_loss
 
 OPERATORS = ("rmsnorm", "rope", "gated_mlp", "experts", "fast_gelu", "cross_entropy")
-SKIPPING = ("ignored_labels", "padding")
+SKIPPING = ("ignored_labels", "shared_prefix", "padding")
 COLUMNS = *OPERATORS, *SKIPPING
 SIZES = {
     "vocab_size": 99,
@@ -121,15 +121,18 @@ def check(model, call, tolerance=2e-4):
 
 def check_padded(model):
     """Trains beside stock on padded batches. Returns the table's cells for the features that skip rows."""
-    settings = {"tolerance": 3e-4, "all": True, "padding": True, "log_level": "ERROR"}
+    settings = {"tolerance": 3e-4, "all": True, "padding": True, "shared_prefix": True, "log_level": "ERROR"}
     with mock.patch.object(timing, "time_share", return_value=0.5), mock.patch.object(flash, "MIN_SCORES", 1):
-        follows(model, own_loss(rows=6), steps=1, **settings).follow(own_loss(side="left"), 1, 3e-4)
-    padding = feature("padding")
+        pair = follows(model, own_loss(rows=6), steps=1, **settings).follow(own_loss(side="left"), 1, 3e-4)
+        padding = feature("padding")
+        pair.follow(lambda model, step: model(**groups_of(step)).loss, 1, 3e-4)
+    prefix = feature("shared_prefix")
     obstacle = padding["reason"].partition("because ")[2] or "it repeats no block"
     is_packed = padding["rows_skipped"] and not padding["fills"]
     return {
         "ignored_labels": "yes" * bool(feature("ignored_labels")["calls"]),
         "padding": "packed" if is_packed else obstacle,
+        "shared_prefix": "yes" * bool(prefix["rows_skipped"] and not prefix["fills"]),
     }
 
 

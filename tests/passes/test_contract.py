@@ -33,7 +33,7 @@ from tests.helpers import (
     tiny_llama,
 )
 from tests.perception.models import Detector
-from tests.skipping.jobs import model_of, own_loss
+from tests.skipping.jobs import groups_of, model_of, own_loss
 
 #: For each model pass: a model that it changes, and a function from the model to its output.
 MIXED = Mixed, lambda model: model(images()[0])
@@ -51,6 +51,7 @@ MODELS |= dict.fromkeys(("rope", "gated_mlp", "cross_entropy"), LLAMA)
 MODELS["ignored_labels"] = MODELS["recompute"] = LLAMA
 MODELS["experts"] = (lambda: model_of("mixtral"), LLAMA[1])
 MODELS["padding"] = tiny_llama, lambda model: own_loss()(model, 0)
+MODELS["shared_prefix"] = lambda: model_of("llama"), lambda model: model(**groups_of(0)).loss
 MODELS |= {"fast_gelu": MIXED, "dropout": (lambda: nn.Sequential(Mixed(), nn.Dropout()), MIXED[1])}
 MODELS |= dict.fromkeys(
     ("attention", "bernoulli"),
@@ -72,10 +73,12 @@ PASSES = [
     Case(row.name, phase)
     for phase in Phase
     for row, cls in passes_of(phase)
-    if row.name not in ("collectives", "device_prefetch", "shared_prefix") and cls is not Extensions
+    if row.name not in ("collectives", "device_prefetch") and cls is not Extensions
 ]
 if compat.missing("ignored_labels"):
     PASSES = [cls for cls in PASSES if cls.name != "ignored_labels"]
+if compat.missing("capture", "ignored_labels"):
+    PASSES = [cls for cls in PASSES if cls.name != "shared_prefix"]
 if masks.obstacle():
     PASSES = [cls for cls in PASSES if cls.name != "bernoulli"]
 if not hasattr(modeling_mixtral, "MixtralExperts"):  # transformers 4 has a module for each expert

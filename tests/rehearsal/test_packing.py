@@ -13,7 +13,7 @@ from tests.helpers import as_stock, close, feature, slow
 from tests.rehearsal import gpu
 from tests.rehearsal.test_jobs import Module, fit
 from tests.second_device import watch
-from tests.skipping.jobs import Encoder, batch_of, model_of, needs_packing, packs
+from tests.skipping.jobs import Encoder, batch_of, groups_of, merges, model_of, needs_packing, packs
 
 pytestmark = [gpu.on_device, *needs_packing]
 simulated = pytest.mark.skipif(gpu.IS_REAL, reason="it counts what only the simulated device shows")
@@ -52,6 +52,75 @@ def test_half_precision_takes_variable_length_attention(kind, changes, options):
 @pytest.mark.parametrize("options", [{}, COMPILED], ids=["eager", "compiled"])
 def test_dropout_draws_stocks_masks(options):
     packs(model_of("bert", "MaskedLM").to(gpu.DEVICE), own_loss(), steps=2, tolerance=5e-4, **options)
+
+
+def group_loss(half=False, groups=1, **settings):
+    def loss_of(model, step):
+        parts = [groups_of(step + 3 * group, **settings) for group in range(groups)]
+        batch = on_device({name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+        with torch.autocast(gpu.DEVICE, torch.bfloat16, enabled=half):
+            return model(**batch).loss
+
+    return loss_of
+
+
+@pytest.mark.parametrize(
+    ("half", "window", "options"),
+    [(True, None, COMPILED), (True, 4, {}), (False, 4, COMPILED), (False, None, {})],
+)
+def test_shared_prefixes_take_no_more_launches_for_more_groups(half, window, options):
+    model = model_of("mistral", initializer_range=0.05, sliding_window=window).to(gpu.DEVICE)
+    loss_of = group_loss(half, side="left", has_positions=True)
+    pair = merges(model, loss_of, steps=2, tolerance=0.1 if half else 5e-4, ignored_labels=False, **options)
+    assert "attention keeps" not in feature("padding")["reason"]
+    if gpu.IS_REAL or options:
+        return
+    counts = []
+    for groups in (2, 6):
+        group_loss(half, groups)(pair.model, 0).backward()  # the guard may check a new size
+        pair.model.zero_grad()
+        with watch() as activity:
+            group_loss(half, groups)(pair.model, 0).backward()
+        counts.append((activity.launches, len(activity.waits)))
+    assert counts[0] == counts[1]
+    assert counts[0][0]["varlen_attention"] == 2 * half
+    assert feature("shared_prefix")["calls"] == 6
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_each_copys_gradient_under_a_checkpoint(reentrant):
+    def saliency(model):
+        output = model(**on_device(groups_of(0)), output_hidden_states=True)
+        output.hidden_states[1].retain_grad()
+        output.loss.backward()
+        return output.hidden_states[1].grad.cpu()
+
+    model = model_of("llama").to(gpu.DEVICE)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    pair = merges(model, group_loss(), steps=1, tolerance=5e-4)
+    pair.stock.load_state_dict(pair.model.state_dict())
+    close(saliency(pair.model), as_stock(saliency, pair.stock), 5e-4)
+    assert feature("shared_prefix")["fills"] == 1
+
+
+@simulated
+def test_merging_costs_one_more_wait_before_the_blocks_and_none_in_backward():
+    pair, batch = merges(model_of("llama").to(gpu.DEVICE), group_loss(), steps=1), on_device(groups_of(1))
+    with watch() as forward:
+        loss = pair.model(**batch).loss
+    with watch() as backward:
+        loss.backward()
+    assert (len(forward.waits), len(backward.waits)) == (2, 0)
+
+
+def test_a_write_to_the_embedding_that_no_version_shows_rules_merging_out():
+    def noise(_, __, output):
+        output.data.mul_(torch.arange(1, 7, device=output.device)[:, None, None])
+
+    model = model_of("llama").to(gpu.DEVICE)
+    model.get_input_embeddings().register_forward_hook(noise)
+    packs(model, group_loss(), steps=1, tolerance=5e-4, shared_prefix=True)
+    assert not feature("shared_prefix")["calls"]
 
 
 def test_torchs_own_encoder():

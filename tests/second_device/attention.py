@@ -73,35 +73,40 @@ def _as_batch(*tensors):
     return [t.transpose(0, 1)[None] for t in host_views(tensors)]
 
 
-def _varlen_weights(q, k, offsets, longest, is_causal, scale, window_size_left=-1, window_size_right=-1, **_):
-    offsets, rows = host_views(offsets), torch.arange(q.shape[2])
-    assert q.dtype in (torch.float16, torch.bfloat16) and offsets.dtype == torch.int32
-    assert offsets[-1] == len(rows) and 0 <= offsets.diff().min() <= offsets.diff().max() <= longest
-    sequences, distances = torch.bucketize(rows, offsets, right=True), rows[:, None] - rows
-    is_hidden = sequences[:, None] != sequences
-    for sign, reach in ((1, window_size_left), (-1, window_size_right)):
+def _varlen_weights(q, k, sequences, is_causal, scale, window_size_left=-1, window_size_right=-1, **_):
+    """As in Flash Attention, a sequence's last query stands at its last key."""
+    assert q.dtype in (torch.float16, torch.bfloat16)
+    numbers, from_the_end = [], []
+    for tensor, offsets, longest in zip((q, k), host_views(sequences[:2]), sequences[2:], strict=True):
+        rows = torch.arange(tensor.shape[2])
+        assert offsets.dtype == torch.int32 and offsets[-1] == len(rows)
+        assert 0 <= offsets.diff().min() <= offsets.diff().max() <= longest
+        numbers.append(torch.bucketize(rows, offsets, right=True))
+        from_the_end.append(rows - offsets[numbers[-1]])
+    is_hidden, distances = numbers[0][:, None] != numbers[1], from_the_end[0][:, None] - from_the_end[1]
+    for sign, reach in ((1, window_size_left), (-1, 0 if is_causal else window_size_right)):
         is_hidden |= (sign * distances > reach) & (reach >= 0)
-    return _weights(q, k, torch.where(is_hidden, -torch.inf, 0), is_causal, scale)
+    return _weights(q, k, torch.where(is_hidden, -torch.inf, 0), False, scale)
 
 
-def varlen_forward(query, key, value, offsets, _, longest, *flags, scale=None, **window):
-    scale, is_causal = scale or query.shape[-1] ** -0.5, flags[2]
+def varlen_forward(query, key, value, *rest, scale=None, **window):
+    scale, sequences, is_causal = scale or query.shape[-1] ** -0.5, rest[:4], rest[5]
     with kernel("varlen_attention"), torch.autocast("cpu", enabled=False):
         output = torch.empty_like(query)
         q, k, v, result = _as_batch(query, key, value, output)
         result.copy_(
-            _varlen_weights(q, k, offsets, longest, is_causal, scale, **window) @ _for_each_query_head(v, q)
+            _varlen_weights(q, k, sequences, is_causal, scale, **window) @ _for_each_query_head(v, q)
         )
         log_sum_exp = query.new_empty((query.shape[1], len(query)), dtype=torch.float32)
         return output, log_sum_exp, query.new_empty(2), query.new_empty(0), query.new_empty(0)
 
 
 def varlen_backward(grad, query, key, value, *saved, scale=None, **window):
-    _, _, offsets, _, longest, _, _, is_causal, *_ = saved
+    sequences, is_causal = saved[2:6], saved[7]
     scale = scale or query.shape[-1] ** -0.5
     with kernel("varlen_attention_backward"), torch.autocast("cpu", enabled=False):
         grad, q, k, v = _as_batch(grad, query, key, value)
-        weights = _varlen_weights(q, k, offsets, longest, is_causal, scale, **window)
+        weights = _varlen_weights(q, k, sequences, is_causal, scale, **window)
         results = [torch.empty_like(tensor) for tensor in (query, key, value)]
         for result, values in zip(
             _as_batch(*results), _gradients(grad, q, k, v, weights, 1, scale), strict=True

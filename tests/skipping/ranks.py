@@ -25,6 +25,8 @@ def wrapped(model):
 
 def step_of(model, optimizer, step):
     batch = batch_of(2 * step + dist.get_rank(), shared=10)
+    if (step, dist.get_rank()) == (1, 0):  # only the other rank has rows to merge
+        batch = batch_of(step)
     if (step, dist.get_rank()) == (2, 1):
         batch["labels"].fill_(-100)
     optimizer.zero_grad()
@@ -37,7 +39,10 @@ def step_of(model, optimizer, step):
 
 dist.init_process_group("gloo")
 mesh = dist.init_device_mesh("cpu", (2,))
-models = wrapped(hyperacc.optimize(model_of("llama"), strict=True, padding=True)), wrapped(model_of("llama"))
+models = (
+    wrapped(hyperacc.optimize(model_of("llama"), strict=True, padding=True, shared_prefix=True)),
+    wrapped(model_of("llama")),
+)
 optimizers = [torch.optim.SGD(model.parameters(), 0.02) for model in models]
 for step in range(5):
     result, logits = step_of(models[0], optimizers[0], step)

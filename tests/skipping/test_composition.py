@@ -126,7 +126,9 @@ def test_two_ranks_of_which_one_has_a_batch_without_labels(wrapper):
     for rank in range(2):
         features = json.loads(Path(f"rank{rank}.json").read_text())["features"]
         assert all(features[name]["calls"] >= 3 for name in ("padding", "ignored_labels"))
-        assert features["padding"]["fills"] == 1 and features["padding"]["rows_skipped"]
+        assert features["shared_prefix"]["calls"] == 4 + rank
+        for name in ("padding", "shared_prefix"):
+            assert features[name]["fills"] == 1 and features[name]["rows_skipped"]
 
 
 def test_fabrics_hook_on_the_outputs_reads_nothing(fresh_compiler):

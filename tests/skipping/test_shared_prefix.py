@@ -275,6 +275,95 @@ def test_between_the_blocks_it_ends_the_merging_there(name):
         assert (found["rows_skipped"], found["fills"]) == (batch["input_ids"].numel() - prefixes_in(batch), 0)
 
 
+class TwoStreams(Block):
+    """As blocks that fuse the residual sum with the next norm."""
+
+    def forward(self, x, residual):
+        return super().forward(x + residual, None), residual * x.sigmoid()
+
+
+class TwoStreamDecoder(Decoder):
+    def __init__(self, watch):
+        super().__init__()
+        self.blocks, self.watch = nn.ModuleList(TwoStreams(unchanged, True) for _ in range(3)), watch
+
+    def forward(self, tokens):
+        x = residual = self.tokens(tokens)
+        for block in self.blocks:
+            x, residual = block(self.watch(x, None), residual)
+        return self.head(x + residual)
+
+
+def test_a_block_with_two_arguments_and_two_results():
+    merges(TwoStreamDecoder(unchanged), decoder_loss, steps=2)
+
+
+def test_each_copys_gradient_is_the_sum_over_a_blocks_results():
+    def weigh_examples(x, _):
+        x.register_hook(lambda grad: grad * torch.arange(6)[:, None, None])
+        return x
+
+    follows(TwoStreamDecoder(weigh_examples), decoder_loss, steps=1, shared_prefix=True)
+    assert feature("shared_prefix")["fills"] == 1
+
+
+@pytest.mark.parametrize("first", ["padding", "shared_prefix"])
+def test_the_two_features_from_separate_calls(first):
+    pair = Pair(model_of("llama"), **{"padding": False, first: True})
+    only(pair.model, **{"padding" if first == "shared_prefix" else "shared_prefix": True})
+    pair.follow(group_loss(), steps=1).follow(own_loss(), steps=1)
+    assert skipped("padding") and feature("shared_prefix")["calls"] == 1
+
+
+def policy_loss(read):
+    def loss_of(model, step):
+        batch = groups_of(step)
+        logits = model(**unlabelled(batch)).logits[:, :-1]
+        scores = logits.log_softmax(-1).gather(-1, batch["input_ids"][:, 1:, None])[..., 0]
+        return read(scores, batch)
+
+    return loss_of
+
+
+def of_answers(scores, batch):
+    return -(scores * (batch["labels"][:, 1:] >= 0) * torch.arange(6)[:, None]).mean()
+
+
+def of_answers_and_then_prompts(scores, batch):
+    return of_answers(scores, batch) + scores[:, :4].exp().sum() + scores[:, 2:7].mean()
+
+
+def test_only_the_scores_that_a_mask_keeps_are_computed():
+    merges(model_of("llama"), policy_loss(of_answers), steps=1)
+    found, batch = feature("ignored_labels"), groups_of(0)
+    assert found["rows"] - found["rows_skipped"] == (batch["labels"] >= 0).sum()
+
+
+def test_the_other_scores_are_computed_when_they_are_read():
+    merges(model_of("llama"), policy_loss(of_answers_and_then_prompts), steps=2)
+
+
+def test_scores_that_are_read_after_the_update_have_their_own_steps_weights():
+    def read_late(model):
+        with torch.no_grad():
+            scores = policy_loss(lambda scores, _: scores)(model, 0)
+            for weight in model.parameters():
+                weight.mul_(0.5)
+        return scores[:, :8] + 0
+
+    pair = Pair(model_of("llama"), shared_prefix=True)
+    close(read_late(pair.model), as_stock(read_late, pair.stock), 1e-4)
+    assert (feature("ignored_labels")["calls"], feature("shared_prefix")["fills"]) == (1, 0)
+
+
+def test_logits_to_keep():
+    def loss_of(model, step):
+        batch = groups_of(step, "left")
+        return causal_loss(model(**unlabelled(batch), logits_to_keep=8).logits, batch["labels"][:, -8:])
+
+    merges(model_of("llama"), loss_of)
+
+
 def test_attention_that_is_not_causal():
     follows(Decoder(is_causal=False), decoder_loss, steps=1, shared_prefix=True)
     assert not skipped("shared_prefix") and "not plainly causal" in feature("shared_prefix")["reason"]

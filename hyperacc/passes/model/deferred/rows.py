@@ -361,8 +361,9 @@ class _Result(torch.autograd.Function):
         if grad is None:
             return None, None, *nothing
         with subclass.as_base_class():
-            if ctx.row_shape and (rows := at_stored_rows(grad, ctx.layout)) is not None:
-                if replay and ctx.on_gradient:
+            needs_replay = replay is None and ctx.on_gradient
+            if ctx.row_shape and not needs_replay and (rows := at_stored_rows(grad, ctx.layout)) is not None:
+                if ctx.on_gradient:
                     ctx.on_gradient(replay, ctx.position, sources, grad)
                 return None, rows.view(ctx.row_shape), *nothing
             if replay is None:

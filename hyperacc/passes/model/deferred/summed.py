@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 
 from hyperacc.compat.torch import modes, subclass
-from hyperacc.passes import host_copies
+from hyperacc.compat.torch.tensors import version_counter
 from hyperacc.passes.model.deferred import rows
 from hyperacc.passes.model.deferred.batch import Batch
 from hyperacc.passes.model.deferred.layout import Layout, Merged, dense_strides, host_range
 from hyperacc.passes.model.deferred.replay import Geometry, Promise, Replay
 from hyperacc.passes.model.deferred.rows import Rows, Source
 from hyperacc.passes.model.deferred.tensor import Deferred, as_plain
+from hyperacc.runtime.weak import WeakIdDict
 
 aten = torch.ops.aten
 
@@ -30,6 +31,15 @@ _SCALINGS = {
     *(aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar),
     *(aten.neg.default, aten.clone.default, subclass.TO_COPY),
 }
+
+
+#: What an embedding's forward pass was given: its version and its values on the host.
+_tokens: WeakIdDict[Tensor, tuple[int, Tensor]] = WeakIdDict()
+
+
+def note_tokens(tokens: Tensor, values: Tensor) -> None:
+    """So that backward need not wait for the device to read them again."""
+    _tokens[tokens] = version_counter(tokens), values
 
 
 class Summed(Rows):
@@ -105,7 +115,9 @@ class Summed(Rows):
         """Copies with one token add to one row of the table."""
         if by_frequency or type(tokens) is not Tensor or tokens.shape != grad.shape[:2]:
             return None
-        if not self._merged.agrees_with(host_copies.fetch([tokens])[0].flatten()):
+        version, values = _tokens.get(tokens, (None, tokens))
+        is_known = version == version_counter(tokens) and not tokens.is_cpu
+        if not self._merged.agrees_with((values if is_known else tokens.cpu()).flatten()):
             return None
         tokens = tokens.flatten().index_select(0, self._merged.index)
         return aten.embedding_dense_backward(self._sums, tokens, size, padding, False)

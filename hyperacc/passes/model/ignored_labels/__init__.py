@@ -104,7 +104,7 @@ class IgnoredLabels(Pass):
                 hints.trains_eagerly.add(module, self.edits)
         for head in filter(interception.can_intercept, heads):
             if not interception.is_intercepted(head, self.name):
-                around = functools.partial(self._head, _HeadHistory())
+                around = functools.partial(self._head, {False: _HeadHistory(), True: _HeadHistory()})
                 interception.intercept(head, "forward", self.name, around, self.edits)
         self.outcome.count_rows(0, 0)
         self.outcome.default_reason = "no loss was computed from the output layer's lazy logits"
@@ -121,7 +121,13 @@ class IgnoredLabels(Pass):
         trl.wrap_choice_of_rows(self.edits, takes_labelled_rows)
 
     def _head(
-        self, history: _HeadHistory, proceed: Callable[..., Any], head: Any, /, *args: Any, **kwargs: Any
+        self,
+        histories: dict[bool, _HeadHistory],
+        proceed: Callable[..., Any],
+        head: Any,
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         if len(args) != 1 or kwargs or not self._may_defer(args[0]) or has_backward_hooks(head):
             return proceed(head, *args, **kwargs)
@@ -131,6 +137,7 @@ class IgnoredLabels(Pass):
             self.outcome.note("the output layer's tensors are not plain ones")
             return proceed(head, x)
         self._bound_memory()
+        history = histories[torch.is_grad_enabled()]  # validation often reads what training does not
         is_trained = x.requires_grad or weight.requires_grad or self._has_adapter or _is_scored(x)
         if not (is_trained and _fit(x, weight, bias) and self._saves_memory(x, weight) and history.defers()):
             return proceed(head, x)

@@ -234,8 +234,15 @@ class Batches:
         ):
             self._end("a module has a hook from `register_backward_hook`", backs_off=False)
             return False
-        model = self._model, autocast_dtype(states[0])
-        return is_forced or not self._payoff or self._payoff.packs(model, tokens, share)
+        if (
+            is_forced
+            or not self._payoff
+            or self._payoff.packs((self._model, autocast_dtype(states[0])), tokens, share)
+        ):
+            return True
+        if not self._payoff.is_timing:
+            attempt.stop_merging("packing measured no faster")
+        return False
 
     def _end(self, reason: str, backs_off: bool = True) -> None:
         """No later block of this forward pass is packed."""

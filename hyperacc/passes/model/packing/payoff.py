@@ -46,6 +46,10 @@ class Payoff:
             policy.outcome.note("batches keep their padding where packing measured no faster")
         return self._verdicts[key] is not False
 
+    @property
+    def is_timing(self) -> bool:
+        return self._trial is not None
+
     def after_step(self) -> None:
         if self._trial is None:
             return

@@ -41,6 +41,8 @@ class SharedPrefix(Packer):
         # Where `padding` packs the blocks, one graph and one plan serve both features.
         if not any(map(is_packed, found)):
             self.pack(target)
+        if not (models := [model for model in models if all(map(is_packed, blocks.blocks_of(model)[:1]))]):
+            raise Declined("its first block cannot be packed")
         self._block_size = max(map(blocks.size_of, found))
         #: With and without gradients, as for `padding`.
         self._back_offs = {False: BackOff(), True: BackOff()}

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from hyperacc.compat.torch import compiler, modes
 from hyperacc.passes import host_copies
+from hyperacc.passes.model.deferred import summed
 from hyperacc.passes.model.deferred.batch import Unchanged
-from hyperacc.passes.model.deferred.operators import Kind, Operator, dims_of, operator_of
+from hyperacc.passes.model.deferred.operators import Kind, Operator, argument, dims_of, operator_of
 from hyperacc.passes.model.deferred.tensor import METADATA, function_name
 from hyperacc.passes.model.packing.tree import Keys, columns
 from hyperacc.runtime import nested
@@ -24,6 +25,7 @@ from hyperacc.runtime.weak import WeakIdDict
 
 #: These neither write to a tensor nor hand out its memory.
 _HARMLESS = {*METADATA, "requires_grad_", "register_hook", "grad_fn"}
+_SCALINGS = ("mul", "div", "truediv")
 
 
 class _Origin(NamedTuple):
@@ -88,8 +90,10 @@ class Origins(modes.OwnMode):
         for x in filter(_is_ordinary, tensors if found is None else tensors[: found.is_in_place]):
             self._origins.pop(x.untyped_storage(), None)
         result = function(*args, **kwargs)
-        if keys and _is_ordinary(result) and self._has_rows(result) and self.keys_of(result) is None:
-            self._origins[result.untyped_storage()] = _Origin(keys, _geometry(result), Unchanged(result))
+        has_keys = keys and _is_ordinary(result) and result.is_floating_point() and self._has_rows(result)
+        if keys and has_keys and self.keys_of(result) is None:
+            unchanged = Unchanged(result, is_new=True)
+            self._origins[result.untyped_storage()] = _Origin(keys, _geometry(result), unchanged)
         return result
 
     def _has_rows(self, x: Tensor) -> bool:
@@ -99,52 +103,53 @@ class Origins(modes.OwnMode):
         self, found: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
     ) -> Keys | None:
         """The keys of a call's result, if that turns out to have rows."""
-        if found.name in ("embedding", "getitem") and len(args) > 1 and len(tensors) == 2:
-            index, table = (
-                args[:2] if isinstance(args[0], Tensor) and found.name == "embedding" else args[1::-1]
-            )
-            is_lookup = isinstance(index, Tensor) and isinstance(table, Tensor) and table.dim() == 2
-            is_served = is_lookup and (found.name == "embedding" or not table.requires_grad)
-            return self._own_keys(index) if is_served and index.shape == self._leading else None
+        if found.name in ("embedding", "getitem"):
+            return self._keys_of_lookup(found.name, args, kwargs)
         if found.kind is Kind.CAST:
             tensors = tensors[:1]  # any other only tells the dtype
-        elif found.name in ("cat", "concat"):
-            if dims_of(found.name, args, kwargs) not in ([-1], [2]):
-                return None
-        elif found.kind is not Kind.POINTWISE:
-            return None
-        if not any(map(self._has_rows, tensors)) or not self._has_cheap_backward(
-            found, args, kwargs, tensors
+        elif found.kind is not Kind.POINTWISE and not (
+            found.kind is Kind.ALONG and dims_of(found.name, args, kwargs) in ([-1], [2])
         ):
+            return None
+        if not any(map(self._has_rows, tensors)) or not self._has_cheap_backward(found, tensors):
             return None
         each = [*map(self._keys_as_operand, tensors)]
         if any(keys is None for keys in each):
             return None
         return tuple({id(key): key for keys in each for key in keys or ()}.values())
 
-    def _has_cheap_backward(self, found: Operator, args: Any, kwargs: Any, tensors: list[Tensor]) -> bool:
-        """For any other function, backward would need each copy's own gradient, which costs more than stock."""
+    def _keys_of_lookup(self, name: str, args: Any, kwargs: dict[str, Any]) -> Keys | None:
+        """For the rows of a table. Only an embedding's dense backward can do with summed gradients."""
+        if len(args) < 2 or not all(isinstance(x, Tensor) for x in args[:2]):
+            return None
+        index, table = args[:2] if name == "embedding" else reversed(args[:2])
+        is_dense_embedding = name == "embedding" and not argument(args, kwargs, 6, "sparse")
+        fits = table.dim() == 2 and index.shape == self._leading
+        return self._own_keys(index) if fits and (is_dense_embedding or not table.requires_grad) else None
+
+    def _has_cheap_backward(self, found: Operator, tensors: list[Tensor]) -> bool:
+        """Any other function's backward would read each copy's gradient, which costs more than stock."""
         if found.kind is Kind.CAST or not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
             return True
-        if found.name in ("mul", "div", "truediv") and len(tensors) == 2:
-            other = tensors[self._has_rows(tensors[0])]
-            return other.dim() < 2 and not other.requires_grad
-        return found.name in ("add", "sub", "clone", "mul", "div", "truediv")
+        if found.name in _SCALINGS and len(tensors) == 2:
+            factor = tensors[1] if self._has_rows(tensors[0]) else tensors[0]
+            return factor.dim() < 2 and not factor.requires_grad
+        return found.name in (*_SCALINGS, "add", "sub", "clone")
 
     def _keys_as_operand(self, x: Tensor) -> Keys | None:
         if x.dim() > 3:
             return None
         if x.dim() < 3 or len(x) == 1 or x.stride(0) == 0:  # the same for every example
             return (columns(self._leading[1]),) if x.dim() > 1 and x.shape[-2] > 1 else ()
-        return (
-            self._own_keys(x)
-            if x.shape == (*self._leading, 1) and x.itemsize > 1 and not x.is_floating_point()
-            else self.keys_of(x)
-        )
+        if x.is_floating_point():
+            return self.keys_of(x)
+        return self._own_keys(x) if x.shape == (*self._leading, 1) else None
 
     def _own_keys(self, x: Tensor) -> Keys | None:
         """Integers are their own keys."""
         if x.dtype not in (torch.int32, torch.int64):
             return None
         (values,) = host_copies.fetch([x])
-        return (values.reshape(self._leading).to(torch.int64, copy=True),)
+        key = values.reshape(self._leading).to(torch.int64, copy=True)
+        summed.note_tokens(x, key)
+        return (key,)
