@@ -84,6 +84,15 @@ def test_the_other_batches_have_their_share_of_real_tokens(name, share):
     assert round(100 * float((tokens != 0).float().mean())) == share
 
 
+@pytest.mark.parametrize(
+    ("name", "prompts", "length"), [("dpo", [77, 96, 66], 256), ("long_prompt", [1024], 1088)]
+)
+def test_examples_begin_with_the_same_prompt_and_then_differ(name, prompts, length):
+    tokens = WORKLOADS[name].batch_at(0)[0]
+    common = (tokens[:4] == tokens[4:]).cumprod(1).sum(1)
+    assert tokens.shape == (8, length) and common[: len(prompts)].tolist() == prompts
+
+
 def test_a_baseline_that_is_not_there_is_named(capsys):
     assert main(["bench", "tiny", "--baseline", "nowhere"]) == 2
     assert "no hyperacc is installed in that folder" in capsys.readouterr().err

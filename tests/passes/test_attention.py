@@ -319,3 +319,18 @@ def test_attention_over_spans(seed, batch, length, head_dim, causal, sparse):
     settings = flash.Settings(causal, 0.3, bias, noise, spans)
     for attend in (flash.attend, flash.reference):
         agree(scaled(functools.partial(attend, settings)), scaled(plain), q, k, v, tolerance=3e-5)
+
+
+def test_backward_may_be_called_without_a_gradient():
+    class GivesNone(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return None
+
+    model, q = only(Attend(), attention=True), heads()
+    (GivesNone.apply(model(q, q, q)).sum() + q.sum()).backward()
+    assert feature("attention")["calls"] and torch.equal(q.grad, torch.ones_like(q))

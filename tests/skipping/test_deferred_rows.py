@@ -279,3 +279,17 @@ def test_a_job_that_collects_every_steps_outputs_is_seldom_packed():
     kept = []
     Pair(model_of("llama"), padding=True).follow(loss_of, steps=14)
     assert feature("padding")["fills"] == feature("padding")["rows"] / (2 * IS_REAL.numel()) <= 5
+
+
+def test_states_that_were_filled_in_inference_mode_can_be_viewed_and_written():
+    def use(model):
+        with torch.inference_mode():
+            hidden = model.model(**unlabelled(batch_of(0))).last_hidden_state
+            first = hidden[0]
+            hidden.abs_().view(-1)[:40].mul_(2)
+            return torch.cat([hidden.data.view(-1), first.flatten()]), hidden.is_inference()
+
+    pair = Pair(model_of("llama"), padding=True)
+    (actual, is_inference), (expected, _) = use(pair.model), as_stock(use, pair.stock)
+    close(actual, expected, 1e-4)
+    assert is_inference and feature("padding")["fills"] == 1

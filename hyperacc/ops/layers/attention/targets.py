@@ -105,10 +105,11 @@ class Backward(_Route):
     operator = FLASH_ATTENTION_BACKWARD
 
     def describe(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *saved: Any, **rest: Any
+        self, grad: Tensor | None, q: Tensor, k: Tensor, v: Tensor, *saved: Any, **rest: Any
     ) -> Attention | None:
         out, logsumexp, p, causal = saved
-        fits = grad.shape == out.shape == q.shape and logsumexp.shape == q.shape[:3]
+        # autograd also calls it where no gradient has arrived.
+        fits = grad is not None and grad.shape == out.shape == q.shape and logsumexp.shape == q.shape[:3]
         return _describe(q, k, v, p, causal, rest.get("attn_mask")) if fits else None
 
     def run(

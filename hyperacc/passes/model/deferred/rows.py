@@ -193,8 +193,10 @@ class Rows(Family):
 
 
 def _show(member: Deferred, memory: Tensor) -> None:
-    view = memory.as_strided(member.shape, member.stride(), member.storage_offset())
-    member.show(view)
+    geometry = member.storage_offset(), member.shape, member.stride()
+    # An inference tensor has no version counter, and so must not take on the kind of an ordinary one's memory.
+    with torch.inference_mode(member.is_inference()):
+        member.show(memory.new_empty(0).set_(memory.untyped_storage(), *geometry))
 
 
 def is_deferred(x: object) -> bool:
