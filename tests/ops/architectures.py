@@ -13,6 +13,7 @@ import transformers
 import hyperacc
 from hyperacc.guard import timing
 from hyperacc.ops.layers.attention import flash
+from hyperacc.passes.model.blocks import blocks_of
 from tests.helpers import assert_same, feature, observe
 from tests.skipping.jobs import follows, groups_of, own_loss
 
@@ -121,7 +122,8 @@ def check(model, call, tolerance=2e-4):
 
 def check_padded(model):
     """Trains beside stock on padded batches. Returns the table's cells for the features that skip rows."""
-    settings = {"tolerance": 3e-4, "all": True, "padding": True, "shared_prefix": True, "log_level": "ERROR"}
+    settings = {"tolerance": 3e-4, "all": True, "padding": True, "log_level": "ERROR"}
+    settings["shared_prefix"] = bool(blocks_of(model))  # or `strict` would raise
     with mock.patch.object(timing, "time_share", return_value=0.5), mock.patch.object(flash, "MIN_SCORES", 1):
         pair = follows(model, own_loss(rows=6), steps=1, **settings).follow(own_loss(side="left"), 1, 3e-4)
         padding = feature("padding")

@@ -231,7 +231,7 @@ def without_a_trace(x, scales):
 
 
 class Clipped(torch.autograd.Function):
-    """Its backward is not linear, so the sum of two copies' gradients does not give the sum of the results."""
+    """Its backward is not linear, so it must not get the sum of two copies' gradients."""
 
     @staticmethod
     def forward(ctx, x):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import resources
@@ -83,9 +84,11 @@ def _llama_with_lora() -> nn.Module:
 class _PolicyAndReference(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.policy: Any = _small_llama()
-        self.reference = copy.deepcopy(self.policy).requires_grad_(False)
-        self.policy.gradient_checkpointing_enable({"use_reentrant": False})
+        policy: Any = _small_llama()
+        self.policy, self.reference = policy, copy.deepcopy(policy).requires_grad_(False)
+        with warnings.catch_warnings():  # Newer releases prefer a name that older ones lack.
+            warnings.simplefilter("ignore", FutureWarning)
+            policy.gradient_checkpointing_enable({"use_reentrant": False})
 
 
 def _moe() -> nn.Module:

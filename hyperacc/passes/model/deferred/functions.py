@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from hyperacc.compat.torch import modes
 from hyperacc.forward_context import is_checkpointed, needs_original_ops
-from hyperacc.passes.model.deferred import rows
+from hyperacc.passes.model.deferred import exchange, rows
+from hyperacc.passes.model.deferred.exchange import Source
 from hyperacc.passes.model.deferred.layout import Layout, dense_strides, host_range
 from hyperacc.passes.model.deferred.operators import Kind, argument, dims_of, dropout_rate, operator_of
 from hyperacc.passes.model.deferred.replay import Geometry, Replay
-from hyperacc.passes.model.deferred.rows import Source, Stored
+from hyperacc.passes.model.deferred.rows import Stored
 from hyperacc.passes.model.deferred.summed import MergedCall
 from hyperacc.passes.model.deferred.tensor import Deferred
 
@@ -69,19 +70,18 @@ def on_last_axis(x: Deferred, now: Any, later: Any, weight: Tensor | None) -> Te
 
 
 class _Taker:
-    """Hands a function of each row the rows that exist. Merged ones stay so if they are in all its operands."""
+    """Takes the existing rows of a function's operands. They stay merged if all are merged alike."""
 
     def __init__(self, x: Tensor, have: Stored, operands: list[Tensor]) -> None:
         self._x, self._leading, merged = x, have.leading, rows.merging_of(x)
-        if merged and all(rows.merging_of(t) is merged for t in operands):
-            self._layout, self._call = merged, MergedCall(merged, rows.batch_of(x))
-        else:
-            self._layout, self._call = have.layout, None
+        merged = merged if all(rows.merging_of(t) is merged for t in operands) else None
+        self._layout = merged or have.layout
+        self._call = MergedCall(merged, rows.batch_of(x)) if merged else None
 
     def take(self, position: int, t: Tensor) -> Tensor:
         if self._call:
             return self._call.take(position, t, self._leading, t)
-        return rows.take(t, self._leading, self._layout)
+        return exchange.take(t, self._leading, self._layout)
 
     def result(self, call: Callable[..., Any], values: list[Any], known: Tensor) -> Tensor:
         """That of `call(*values)`, of which these rows are known."""
@@ -171,7 +171,9 @@ def deferred_call(
     replay = Replay(call, values, rows.batch_of(x), x.device, weights)
     geometry = Geometry(known.dtype, shape, dense_strides(shape))
     sources = _sources(values) if known.requires_grad else []
-    return rows.defer(replay, 0, geometry, sources, known, layout, on_gradient=merged and merged.result_got)
+    return exchange.defer(
+        replay, 0, geometry, sources, known, layout, on_gradient=merged.result_got if merged else None
+    )
 
 
 def _sources(values: list[Any]) -> list[Source]:
@@ -203,7 +205,7 @@ def _masked(x: Tensor, have: Stored, name: str, function: Any, args: Any, kwargs
         return None
     if x.family.postponed and is_read.any():  # type: ignore[attr-defined]
         layout = Layout(is_read.nonzero().flatten(), layout.count, x.device)
-    dense = rows.spread(rows.take(x, leading, layout), layout).view(x.shape)
+    dense = rows.spread(exchange.take(x, leading, layout), layout).view(x.shape)
     dense = dense if x.is_contiguous() else torch.empty_like(x).copy_(dense)  # the result follows its strides
     return function(*[dense if value is x else value for value in args])
 
@@ -241,7 +243,7 @@ def select(x: Tensor, where: Tensor) -> Tensor | None:
     if have is None or not len(where):
         return None
     layout = Layout(where, have.layout.count, x.device, is_unique=len(where.unique()) == len(where))
-    return rows.take(x, have.leading, layout) if rows.has_rows(x, have.leading, layout) else None
+    return exchange.take(x, have.leading, layout) if exchange.has_rows(x, have.leading, layout) else None
 
 
 def _indexed(x: Tensor, have: Stored, function: Any, args: Any, kwargs: Any) -> Tensor | None:
@@ -282,7 +284,7 @@ def _loss(x: Tensor, have: Stored, function: Any, args: Any, kwargs: Any) -> Ten
     has_label = target != kwargs.get("ignore_index", -100)
     if bool(has_label.index_fill(0, layout.index, False).any()):
         return None
-    logits = rows.take(x, have.leading, layout)[: layout.size]
+    logits = exchange.take(x, have.leading, layout)[: layout.size]
     loss = function(logits, target[layout.index[: layout.size]], **kwargs)
     return rows.spread(loss, layout) if loss.dim() else loss
 
@@ -299,7 +301,7 @@ def _first_entry(x: Tensor, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         lambda x: [x.clone(memory_format=torch.contiguous_format)], [x], rows.batch_of(x), x.device
     )
     sources = _sources([x]) if torch.is_grad_enabled() else []
-    return rows.defer(replay, 0, Geometry(x.dtype, x.shape, dense_strides(x.shape)), sources)
+    return exchange.defer(replay, 0, Geometry(x.dtype, x.shape, dense_strides(x.shape)), sources)
 
 
 _SPECIAL: dict[str, Callable[..., Tensor | None]] = {

@@ -1,8 +1,4 @@
-"""Deferred tensors of which some rows exist, and their place in autograd.
-
-Every gradient passes through the deferred tensor itself, at stock's shape, so its hooks see stock's. Such a
-gradient is deferred too: its missing rows are zero. Only one that is not zero there needs a replay.
-"""
+"""Deferred tensors of which some rows exist: hidden states, and gradients whose other rows are zero."""
 
 from __future__ import annotations
 
@@ -13,15 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyperacc.compat.torch import aot, modes, subclass
-from hyperacc.compat.torch.tensors import version_counter
+from hyperacc.compat.torch import modes, subclass
 from hyperacc.hardware.devices import adapter
 from hyperacc.ops.core.arguments import widened
 from hyperacc.passes.model.deferred.batch import Batch
 from hyperacc.passes.model.deferred.layout import Layout, Merged, RowView, dense_strides, host_range
-from hyperacc.passes.model.deferred.replay import Geometry, Promise, Reading, Replay
-from hyperacc.passes.model.deferred.snapshots import Snapshot, copy_of, linked
-from hyperacc.passes.model.deferred.tensor import Deferred, Family, as_plain
+from hyperacc.passes.model.deferred.replay import Geometry, Promise, Reading
+from hyperacc.passes.model.deferred.snapshots import Snapshot, copy_of
+from hyperacc.passes.model.deferred.tensor import Deferred, Family
 
 aten = torch.ops.aten
 
@@ -114,7 +109,7 @@ class Rows(Family):
         return Rows.on_last_axis(member, now, later, weight) if self.promise and self.is_deferred else None
 
     def sums_for(self, member: Deferred, layout: Layout) -> Tensor | None:
-        """For a gradient of merged rows, what `at_stored_rows` gives."""
+        """For a gradient of merged rows, what `exchange.at_stored_rows` gives."""
         return None
 
     @property
@@ -194,7 +189,7 @@ class Rows(Family):
 
 def _show(member: Deferred, memory: Tensor) -> None:
     geometry = member.storage_offset(), member.shape, member.stride()
-    # An inference tensor has no version counter, and so must not take on the kind of an ordinary one's memory.
+    # An inference tensor has no version counter, so it must not become an alias of an ordinary tensor.
     with torch.inference_mode(member.is_inference()):
         member.show(memory.new_empty(0).set_(memory.untyped_storage(), *geometry))
 
@@ -211,6 +206,13 @@ def lacks_rows(x: Any) -> bool:
 def stored(x: Any) -> Stored | None:
     """What exists of a tensor that is still deferred."""
     return x.family.stored(x) if is_deferred(x) else None
+
+
+def merging_of(x: Any) -> Merged | None:
+    """For the whole of a tensor that is still deferred, and whose equal rows are stored once."""
+    found = stored(x)
+    layout = x.family.layout if found else None
+    return layout if found and isinstance(layout, Merged) and found.layout is layout.apart else None
 
 
 def postpone(x: Any, compute: Callable[[Tensor], Tensor]) -> None:
@@ -230,12 +232,12 @@ def spread(rows: Tensor, layout: Layout) -> Tensor:
     return rows.new_zeros((layout.count, *rows.shape[1:])).index_add_(0, exact, rows[: layout.size])
 
 
-def _sparse(rows: Tensor, layout: Layout, shape: Sequence[int]) -> Deferred:
+def sparse(rows: Tensor, layout: Layout, shape: Sequence[int]) -> Deferred:
     geometry = Geometry(rows.dtype, shape, dense_strides(tuple(shape)))
     return Rows(rows, layout).new_member(geometry, rows.device)
 
 
-def _sparse_rows(grad: object) -> tuple[Tensor, Layout] | None:
+def sparse_rows(grad: object) -> tuple[Tensor, Layout] | None:
     """For a gradient that is zero but at some rows: those, and where they are."""
     found = stored(grad)
     if found is None or (family := grad.family).promise:  # type: ignore[attr-defined]
@@ -259,178 +261,18 @@ def moved(rows: Tensor, layout: Layout, target: Layout) -> Tensor | None:
 
 def _of_gradients(op: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
     """The operators with which autograd adds gradients up and undoes views."""
-    if kwargs or not (first := _sparse_rows(args[0])):
+    if kwargs or not (first := sparse_rows(args[0])):
         return None
     (rows, layout), width = first, first[0].shape[1]
-    if op is aten.add.Tensor and (second := _sparse_rows(args[1])) and args[0].shape == args[1].shape:
+    if op is aten.add.Tensor and (second := sparse_rows(args[1])) and args[0].shape == args[1].shape:
         for (a, mine), (b, theirs) in ((first, second), (second, first)):
             if a.shape[1] == b.shape[1] and (other := moved(b, theirs, mine)) is not None:
-                return _sparse(a + other, mine, args[0].shape)
+                return sparse(a + other, mine, args[0].shape)
     elif op in _UNDO_VIEW and math.prod(shape := args[1]) % width == 0:
         with modes.no_dispatch_modes():
             view = RowView.of(_UNDO_VIEW[op](torch.empty(shape, device="meta"), *args[2:]), width)
         if view:
             count = math.prod(shape) // width
             where = host_range(count).as_strided(*view).flatten()[layout.where]
-            return _sparse(rows, Layout(where, count, layout.device, layout.capacity), shape)
+            return sparse(rows, Layout(where, count, layout.device, layout.capacity), shape)
     return None
-
-
-class _Take(torch.autograd.Function):
-    """It saves nothing, so a checkpoint's two runs match even if the tensor is filled between them."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, layout: Layout, rows: Callable[[], Tensor]) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.layout, ctx.shape = layout, x.shape
-        return rows()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
-        if grad is None:
-            return None, None, None
-        rows = as_plain(grad).reshape(len(grad), -1)
-        if torch.is_grad_enabled() or modes.is_batched(grad) or not ctx.layout.is_unique:
-            return spread(rows, ctx.layout).view(ctx.shape), None, None
-        return _sparse(rows, ctx.layout, ctx.shape), None, None
-
-
-def has_rows(x: Tensor, leading: tuple[int, ...], layout: Layout) -> bool:
-    """Whether `take` would leave a deferred tensor so."""
-    found = stored(x)
-    if found is None or (math.prod(found.leading), found.layout.count) != (math.prod(leading), layout.count):
-        return False
-    return found.layout is layout.apart or bool((found.layout.slots[layout.where] >= 0).all())
-
-
-def take(x: Tensor, leading: tuple[int, ...], layout: Layout, through: Tensor | None = None) -> Tensor:
-    """The rows of any tensor that the layout names, as [capacity, *features].
-
-    Their gradient goes to `through`, if that stands in for a deferred tensor.
-    """
-    features = x.shape[len(leading) :]
-    if not isinstance(x, Deferred):
-        return x.expand(*leading, *features).reshape(layout.count, *features).index_select(0, layout.index)
-    return _Take.apply(x if through is None else through, layout, lambda: values_at(x, leading, layout))
-
-
-def values_at(x: Tensor, leading: tuple[int, ...], layout: Layout) -> Tensor:
-    """What `take` gives, outside any graph."""
-    features, family = x.shape[len(leading) :], getattr(x, "family", None)
-    if not has_rows(x, leading, layout):
-        values = x.plain if isinstance(x, Deferred) else x.detach()
-        return values.reshape(layout.count, *features).index_select(0, layout.index)
-    found: Any = stored(x)
-    if merging_of(x) is layout:
-        slots = None
-    elif found.layout is layout:
-        slots = found.slots
-    else:
-        own = found.layout.slots[layout.filled]
-        slots = own if found.slots is None else found.slots[own]
-    return family.at(slots).view(-1, *features).detach()  # type: ignore[union-attr]
-
-
-def merging_of(x: Any) -> Merged | None:
-    """For the whole of a tensor that is still deferred, and whose equal rows are stored once."""
-    found = stored(x)
-    layout = x.family.layout if found else None
-    return layout if found and isinstance(layout, Merged) and found.layout is layout.apart else None
-
-
-class Source(NamedTuple):
-    """An argument of a replay from which a gradient leads to a result."""
-
-    position: int
-    tensor: Tensor
-
-
-class _Result(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, made: list[Any], rows: Tensor | None, *edges: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        member, ctx.replay, ctx.position, ctx.sources, ctx.on_gradient = made
-        made.clear()
-        ctx.versions = [version_counter(source.tensor) for source in ctx.sources]
-        ctx.layout, ctx.row_shape = member.family.layout, None if rows is None else rows.shape
-        return member
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        replay, sources, nothing = ctx.replay, ctx.sources, [None] * len(ctx.versions)
-        if not aot.keeps_graph():  # or holding the loss would hold the old weights
-            ctx.replay = ctx.sources = None
-        if grad is None:
-            return None, None, *nothing
-        with subclass.as_base_class():
-            needs_replay = replay is None and ctx.on_gradient
-            if ctx.row_shape and not needs_replay and (rows := at_stored_rows(grad, ctx.layout)) is not None:
-                if ctx.on_gradient:
-                    ctx.on_gradient(replay, ctx.position, sources, grad)
-                return None, rows.view(ctx.row_shape), *nothing
-            if replay is None:
-                raise RuntimeError(
-                    "Trying to backward through the graph a second time. Specify retain_graph=True."
-                )
-            return (
-                None,
-                None,
-                *_replayed_gradients(replay, ctx.position, sources, ctx.versions, as_plain(grad)),
-            )
-
-
-def at_stored_rows(grad: Tensor, layout: Layout) -> Tensor | None:
-    """A gradient's rows in this layout. None if it is not known to be zero at the others."""
-    # The gradient of a gradient need not be zero where that one is.
-    if torch.is_grad_enabled() or modes.is_batched(grad):
-        return None
-    if is_deferred(grad) and (rows := grad.family.sums_for(grad, layout)) is not None:  # type: ignore[attr-defined]
-        return rows
-    if (sparse := _sparse_rows(grad)) and (rows := moved(*sparse, layout)) is not None:
-        return rows
-    flat, apart = as_plain(grad).reshape(layout.count, -1), layout.apart
-    if apart.size == apart.count:
-        return moved(flat, apart, layout)
-    if bool(flat.any(1).index_fill_(0, apart.index, False).any()):
-        return None
-    rows = flat.index_select(0, apart.index)
-    rows[apart.size :] = 0
-    return moved(rows, apart, layout)
-
-
-def _replayed_gradients(
-    replay: Replay, position: int, sources: list[Source], versions: list[int], grad: Tensor
-) -> Sequence[Tensor | None]:
-    args, again = replay.arguments(), torch.is_grad_enabled()
-    if again:
-        if versions != [version_counter(source.tensor) for source in sources]:
-            raise RuntimeError("a variable needed for gradient computation has been modified in place")
-        for source in sources:
-            args[source.position] = linked(source.tensor, args[source.position])
-    result = replay.run(args)[position]
-    wanted = [args[source.position] for source in sources]
-    return torch.autograd.grad(result, wanted, grad, create_graph=again, allow_unused=True)
-
-
-def defer(
-    replay: Replay,
-    position: int,
-    geometry: Geometry,
-    sources: list[Source],
-    rows: Tensor | None = None,
-    layout: Layout | None = None,
-    edges: Sequence[Any] = (),
-    on_gradient: Callable[[Replay, int, list[Source], Tensor], None] | None = None,
-) -> Tensor:
-    """A result of the replay. If some of its rows exist, it is contiguous, and they come in `layout`'s order.
-
-    `edges` has the replay's arguments, where other tensors stand in for some of them in autograd.
-    `on_gradient` is told of each gradient that goes to `rows`.
-    """
-    flat = None if rows is None or layout is None else rows.detach().reshape(layout.capacity, -1).contiguous()
-    family = Rows(flat, layout, Promise(replay, position, geometry), replay.batch)
-    member = family.new_member(geometry, replay.device)
-    if not sources:
-        return member
-    inputs = [edges[source.position] if edges else source.tensor for source in sources]
-    return _Result.apply([member, replay, position, sources, on_gradient], rows, *inputs)

@@ -16,11 +16,12 @@ from torch import Tensor
 
 from hyperacc.compat.torch import modes, subclass
 from hyperacc.compat.torch.tensors import version_counter
-from hyperacc.passes.model.deferred import rows
+from hyperacc.passes.model.deferred import exchange, rows
 from hyperacc.passes.model.deferred.batch import Batch
+from hyperacc.passes.model.deferred.exchange import Source
 from hyperacc.passes.model.deferred.layout import Layout, Merged, dense_strides, host_range
 from hyperacc.passes.model.deferred.replay import Geometry, Promise, Replay
-from hyperacc.passes.model.deferred.rows import Rows, Source
+from hyperacc.passes.model.deferred.rows import Rows
 from hyperacc.passes.model.deferred.tensor import Deferred, as_plain
 from hyperacc.runtime.weak import WeakIdDict
 
@@ -106,7 +107,7 @@ class Summed(Rows):
     def _added(self, args: Any) -> Deferred | None:
         if not all(isinstance(x, Tensor) and x.shape == args[0].shape and x.is_contiguous() for x in args):
             return None
-        first, second = (rows.at_stored_rows(x, self._merged) for x in args)
+        first, second = (exchange.at_stored_rows(x, self._merged) for x in args)
         return None if first is None or second is None else self._after(torch.add, args, first + second)
 
     def _into_embedding(
@@ -147,10 +148,10 @@ class MergedCall:
         self._parts: dict[tuple[int, int], list[Promise]] = collections.defaultdict(list)
 
     def take(self, position: int, x: Tensor, leading: tuple[int, ...], edge: Tensor) -> Tensor:
-        """The merged rows of an argument, as `rows.take` gives them. Their gradient goes to `edge`."""
+        """The merged rows of an argument, as `exchange.take` gives them. Their gradient goes to `edge`."""
         if edge.requires_grad:
             self._geometries[position] = _dense(x.dtype, x.shape)
-        return _TakeMerged.apply(edge, self, position, lambda: rows.values_at(x, leading, self._layout))
+        return _TakeMerged.apply(edge, self, position, lambda: exchange.values_at(x, leading, self._layout))
 
     def result_got(self, replay: Replay, position: int, sources: list[Source], grad: Tensor) -> None:
         """Called as a result's gradient goes to its merged rows."""
@@ -163,7 +164,7 @@ class MergedCall:
                 )
 
     def gradient(self, position: int, sums: Tensor) -> Tensor | None:
-        """None if no result's gradient took this way, so that the sums are the zeros that autograd made up."""
+        """None if no result's gradient took this way, so that the sums are autograd's own zeros."""
         parts, geometry = self._parts.pop((modes.graph_task_id(), position), []), self._geometries[position]
         if len(parts) > 1:
             terms = [Rows(None, None, part).new_member(geometry, sums.device) for part in parts]

@@ -194,8 +194,9 @@ class IgnoredLabels(Pass):
 
 
 def _is_scored(x: object) -> bool:
-    """Without gradients, logits are mostly read in full. But a model that gets one prompt with several answers
-    is likely to score them, as the reference in DPO does.
+    """Whether logits without a gradient are likely to be scored, and not read in full.
+
+    A model that gets one prompt with several answers mostly does that, as the reference in DPO does.
     """
     return rows.merging_of(x) is not None and not (
         torch.is_inference_mode_enabled() or modes.in_custom_function()

@@ -73,7 +73,7 @@ class Packer(BlockPass):
         return True
 
     def _around(self, place: int, proceed: Proceed, call: Call) -> Any:
-        is_first = context.prefixes is not None and context.prefixes.reach_block()
+        is_first = context.prefixes is not None and context.prefixes.stop_following()
         is_taken = any(user.has_inner_graph for user in call.users)
         if not (is_taken or context.is_recomputing or Packer in context.entered):
             with subclass.as_base_class():

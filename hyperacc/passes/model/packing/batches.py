@@ -52,8 +52,8 @@ class Prefixes(NamedTuple):
     saving: Saving
     #: For a block's argument that no block has made.
     keys_of: KeysOf
-    #: Call it as a block begins. It is true for the first, unless the tokens cannot be followed to there.
-    reach_block: Callable[[], bool]
+    #: Stops following the tokens, as the first block begins. False if that has been done, or cannot be.
+    stop_following: Callable[[], bool]
 
 
 @dataclass
@@ -139,7 +139,7 @@ class Batches:
         return self._thread.planner.batch
 
     def wants_packing(self, place: int, values: Sequence[Any], is_first_of_model: bool) -> bool:
-        """For the call of the block at this place, with these arguments. It may be the first with `Prefixes`."""
+        """For the call of the block at this place, with these arguments."""
         thread, prefixes = self._thread, context.prefixes if is_first_of_model else None
         if place <= thread.place or prefixes:
             thread.planner = None
@@ -234,11 +234,8 @@ class Batches:
         ):
             self._end("a module has a hook from `register_backward_hook`", backs_off=False)
             return False
-        if (
-            is_forced
-            or not self._payoff
-            or self._payoff.packs((self._model, autocast_dtype(states[0])), tokens, share)
-        ):
+        model = self._model, autocast_dtype(states[0])
+        if is_forced or not self._payoff or self._payoff.packs(model, tokens, share):
             return True
         if not self._payoff.is_timing:
             attempt.stop_merging("packing measured no faster")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -13,11 +13,11 @@ from torch import Tensor
 from hyperacc.compat.torch import modes, subclass
 from hyperacc.forward_context import context, updated
 from hyperacc.passes.model.capture.inner import InnerGraph
-from hyperacc.passes.model.deferred import rows
+from hyperacc.passes.model.deferred import exchange, rows
 from hyperacc.passes.model.deferred.batch import Batch, Saving
+from hyperacc.passes.model.deferred.exchange import Source
 from hyperacc.passes.model.deferred.layout import Layout, Merged
 from hyperacc.passes.model.deferred.replay import Replay
-from hyperacc.passes.model.deferred.rows import Source
 from hyperacc.passes.model.deferred.summed import MergedCall
 from hyperacc.passes.model.deferred.tensor import as_plain
 from hyperacc.passes.model.packing.kernels import Kernels
@@ -79,38 +79,38 @@ class PackedBlock:
         self._narrowed = InnerGraph(program.narrowed) if is_eager else None  # type: ignore[arg-type]
 
     def plan(self, inputs: Sequence[Any], planner: Planner, keys_of: KeysOf | None) -> Plan | str:
-        """The plan, or why this batch has none. Rows are merged only with `keys_of`, for plain tensors' keys."""
+        """The plan, or why this batch has none. Rows are merged only with `keys_of`."""
         program, sizes = self._program, self._program.sizes(inputs)
         examples = sizes[program.batch] if program.batch else 1
         sights = [
             m.read and planner.sight(m.how, m.read, [inputs[i] for i in m.positions], examples, sizes[m.keys])
             for m in program.meetings
         ]
-        key = self, *sizes.values(), *sights
+        key: Hashable = self, *sizes.values(), *sights
         spans = planner.once(key, lambda: self._spans(sights, sizes, examples, planner))
         if isinstance(spans, str):
             return spans
         merged = keys_of and self._merged(spans, inputs, planner, keys_of)
 
-        def new_plan() -> Plan:
-            packings = (
-                dict.fromkeys(spans.packings, merged) if isinstance(merged, Packing) else spans.packings
-            )
-            kernels = [
-                self._kernels.choose(
-                    m.problem,
-                    packings[m.queries],
-                    packings[m.keys],
-                    reach if m.is_whole else None,
-                    self._packed.is_compiled,
-                )
-                for m, reach in zip(program.meetings, spans.reaches, strict=True)
-                if m.problem
-            ]
-            batch, unmerged = weakref.ref(planner.batch), merged if isinstance(merged, str) else ""
-            return Plan(examples, [*packings.values()], kernels, tuple(sizes.values()), batch, unmerged)
+        key = key, merged, torch.backends.cuda.flash_sdp_enabled()
+        return planner.once(key, lambda: self._new_plan(spans, merged, sizes, examples, planner.batch))
 
-        return planner.once((key, merged, torch.backends.cuda.flash_sdp_enabled()), new_plan)
+    def _new_plan(
+        self, spans: _Spans, merged: Packing | str | None, sizes: dict[str, int], examples: int, batch: Batch
+    ) -> Plan:
+        packings = dict.fromkeys(spans.packings, merged) if isinstance(merged, Packing) else spans.packings
+        kernels = []
+        for meeting, reach in zip(self._program.meetings, spans.reaches, strict=True):
+            if meeting.problem:
+                sides, reach = (
+                    (packings[meeting.queries], packings[meeting.keys]),
+                    reach if meeting.is_whole else None,
+                )
+                kernels.append(self._kernels.choose(meeting.problem, *sides, reach, self._packed.is_compiled))
+        unmerged = merged if isinstance(merged, str) else ""
+        return Plan(
+            examples, [*packings.values()], kernels, tuple(sizes.values()), weakref.ref(batch), unmerged
+        )
 
     def _spans(
         self, sights: list[Any], sizes: dict[str, int], examples: int, planner: Planner
@@ -179,7 +179,8 @@ class PackedBlock:
                 program.is_random,
                 may_share,
             )
-        call = merged and MergedCall(merged, batch)
+        call = MergedCall(merged, batch) if merged else None
+        on_gradient = call.result_got if call else None
         tables = [table for packing in plan.packings for table in (packing.layout.index, packing.slots)]
         tensors = [
             _packed(plan, call, i, program.states[i], inputs[i], edges[i])
@@ -205,8 +206,8 @@ class PackedBlock:
                 output = rows.spread(output.reshape(layout.count, -1), layout).view(geometry.shape)
             elif geometry:
                 sources = [Source(i, inputs[i]) for i in result.sources]
-                output = rows.defer(
-                    replay, position, geometry, sources, output, layout, edges, call and call.result_got
+                output = exchange.defer(
+                    replay, position, geometry, sources, output, layout, edges, on_gradient
                 )
             results.append(output)
         if not context.is_recomputing:
@@ -250,5 +251,5 @@ def _packed(
             return call.take(position, x, leading, edge)[None]
         # In a batch of one, either order of the two axes is the same.
         is_swapped = tuple(x.shape[:2]) != leading
-        taken = rows.take(x, leading[::-1] if is_swapped else leading, layout, edge)
+        taken = exchange.take(x, leading[::-1] if is_swapped else leading, layout, edge)
     return taken.unsqueeze(int(state.has_positions_first != is_swapped))

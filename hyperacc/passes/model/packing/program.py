@@ -250,10 +250,10 @@ def _read(masks: Callable[..., Any], forms: list[tuple[int, int, bool | None]], 
 
 
 def _problem(node: Node, has_dropout: bool, is_causal: bool) -> Problem:
-    q, k, v = (sizes_of(value_of(peepholes.before_repeating(x)[0])) for x in node.args[:3])
-    mask, result = argument(node.args, node.kwargs, 3, "attn_mask"), value_of(node)
-    head_dim: Any = q[3][0] if q[3] == v[3] and k[1] == v[1] and q[1][0] % k[1][0] == 0 else None  # type: ignore[operator]
+    sizes: Any = [sizes_of(value_of(peepholes.before_repeating(x)[0])) for x in node.args[:3]]
+    (q, k, v), mask, result = sizes, argument(node.args, node.kwargs, 3, "attn_mask"), value_of(node)
+    head_dim = q[3][0] if q[3] == v[3] and k[1] == v[1] and q[1][0] % k[1][0] == 0 else None
     trains_mask = mask is not None and value_of(mask).requires_grad
     return Problem(
         result.device, result.dtype, q[1][0], k[1][0], head_dim, has_dropout, trains_mask, is_causal
-    )  # type: ignore[arg-type]
+    )

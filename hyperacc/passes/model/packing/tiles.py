@@ -1,6 +1,6 @@
 """Attention over merged rows by torch's own kernel, for a device or a dtype without one of ours.
 
-Each example's own queries are cut into tiles of equal height, and a tile attends to all of its example's keys.
+Each example's own queries are cut into tiles of equal height, and a tile attends to all its example's keys.
 So one call serves any number of groups, and a prefix's queries are in it once.
 """
 
@@ -13,7 +13,7 @@ from hyperacc.passes.model.deferred.layout import host_range
 from hyperacc.passes.model.packing.operators import Tiles
 from hyperacc.passes.model.packing.plan import MergedPacking
 
-#: Each tile has a copy of its example's keys. With this many for each example, those stay within twice stock's.
+#: Each tile has a copy of its example's keys. With this many for each example, they take twice stock's.
 _MOST_TILES = 2
 #: On an accelerator, batches of one padded shape have at most this many counts of tiles.
 _TILE_COUNTS = 8

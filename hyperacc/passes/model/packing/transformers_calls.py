@@ -158,7 +158,7 @@ _patches = Shared(lambda edits: transformers.wrap_mask_making(edits, _around_con
 
 
 def follow(model: nn.Module, edits: Edits) -> None:
-    """In the place of `padding` among a call's interceptors, so before `shared_prefix` looks at the tokens."""
+    """It ranks as `padding` among a call's interceptors, and so before `shared_prefix` reads the tokens."""
     found = [m for m in model.modules() if transformers.is_own_model(m) and interception.can_intercept(m)]
     for module in found:
         if not interception.is_intercepted(module, "padding"):

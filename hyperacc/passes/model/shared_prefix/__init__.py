@@ -55,7 +55,8 @@ class SharedPrefix(Packer):
     def _around_model(
         self, proceed: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
-        tokens = kwargs.get("input_ids", next(filter(_could_be_tokens, (*args, *kwargs.values())), None))
+        candidates = filter(_could_be_tokens, (*args, *kwargs.values()))
+        tokens: Any = kwargs.get("input_ids", next(candidates, None))
         if not _could_be_tokens(tokens) or not self._may_act(tokens):
             return proceed(model, *args, **kwargs)
         back_off = self._back_offs[torch.is_grad_enabled() or modes.in_custom_function()]
@@ -68,30 +69,25 @@ class SharedPrefix(Packer):
             return proceed(model, *args, **kwargs)
 
     def _may_act(self, tokens: Tensor) -> bool:
-        is_small = self.auto and self.device.is_host and tokens.numel() * self._block_size < LEAST_MULTIPLIES
+        if self.auto and self.device.is_host and tokens.numel() * self._block_size < LEAST_MULTIPLIES:
+            return False
         # channels_last suspends its torch mode around a block, which it can only while that is the innermost.
-        is_taken = context.prefixes or context.capture or context.stock_layout or Packer in context.entered
-        return not (
-            is_small
-            or is_taken
-            or context.is_recomputing
-            or needs_original_ops()
-            or self.device.is_capturing()
-        )
+        if context.prefixes or context.capture or context.stock_layout or Packer in context.entered:
+            return False
+        return not (context.is_recomputing or needs_original_ops() or self.device.is_capturing())
 
     def _guess(self, tokens: Tensor, kwargs: dict[str, Any], back_off: BackOff) -> float:
         """The share of the batch that is likely to be copies, or 0 if that is too small."""
         mask: Any = kwargs.get("attention_mask")
-        has_mask = host_copies.could_be_mask(mask) and (mask.shape, mask.device) == (
-            tokens.shape,
-            tokens.device,
+        has_mask = (
+            host_copies.could_be_mask(mask) and mask.shape == tokens.shape and mask.device == tokens.device
         )
         given = [tokens, mask] if has_mask else [tokens]
         values = [*map(transformers_calls.host_copy, given)]
         must_wait = any(x is None for x in values)
         known: Any = host_copies.fetch(given) if must_wait else values
         share = guess.share_of_copies(*known, has_positions=kwargs.get("position_ids") is not None)
-        if share >= (_LEAST_SHARE if self.auto else 0) and share > 0:
+        if share > 0 and (share >= _LEAST_SHARE or not self.auto):
             return share
         if must_wait:
             back_off.record(has_paid=False)

@@ -84,14 +84,16 @@ class Origins(modes.OwnMode):
         if function_name(function) in _HARMLESS or modes.is_transformed():
             return function(*args, **kwargs)
         found, tensors = operator_of(function, args, kwargs), nested.tensors((args, kwargs))
-        # A custom function may give its result any gradient.
+        # A custom function's backward would read each copy's gradient.
         is_known = found and all(map(_is_ordinary, tensors)) and not modes.in_custom_function()
         keys = self._keys_after(found, args, kwargs, tensors) if found and is_known else None
-        for x in filter(_is_ordinary, tensors if found is None else tensors[: found.is_in_place]):
+        # An unknown function may write to any argument, or hand out its memory, as `.data` does.
+        written = tensors if found is None else tensors[:1] if found.is_in_place else []
+        for x in filter(_is_ordinary, written):
             self._origins.pop(x.untyped_storage(), None)
         result = function(*args, **kwargs)
-        has_keys = keys and _is_ordinary(result) and result.is_floating_point() and self._has_rows(result)
-        if keys and has_keys and self.keys_of(result) is None:
+        is_state = _is_ordinary(result) and result.is_floating_point() and self._has_rows(result)
+        if keys and is_state and self.keys_of(result) is None:
             unchanged = Unchanged(result, is_new=True)
             self._origins[result.untyped_storage()] = _Origin(keys, _geometry(result), unchanged)
         return result
