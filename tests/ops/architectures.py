@@ -15,7 +15,7 @@ from hyperacc.guard import timing
 from hyperacc.ops.layers.attention import flash
 from hyperacc.passes.model.blocks import blocks_of
 from tests.helpers import assert_same, feature, observe
-from tests.skipping.jobs import follows, groups_of, own_loss
+from tests.skipping.jobs import follows, groups_of, own_loss, skipped
 
 OPERATORS = ("rmsnorm", "rope", "gated_mlp", "experts", "fast_gelu", "cross_entropy")
 SKIPPING = ("ignored_labels", "shared_prefix", "padding")
@@ -128,13 +128,12 @@ def check_padded(model):
         pair = follows(model, own_loss(rows=6), steps=1, **settings).follow(own_loss(side="left"), 1, 3e-4)
         padding = feature("padding")
         pair.follow(lambda model, step: model(**groups_of(step)).loss, 1, 3e-4)
-    prefix = feature("shared_prefix")
     obstacle = padding["reason"].partition("because ")[2] or "it repeats no block"
     is_packed = padding["rows_skipped"] and not padding["fills"]
     return {
         "ignored_labels": "yes" * bool(feature("ignored_labels")["calls"]),
         "padding": "packed" if is_packed else obstacle,
-        "shared_prefix": "yes" * bool(prefix["rows_skipped"] and not prefix["fills"]),
+        "shared_prefix": "yes" * bool(skipped("shared_prefix") and not feature("shared_prefix")["fills"]),
     }
 
 
