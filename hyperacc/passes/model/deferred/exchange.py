@@ -76,10 +76,10 @@ def values_at(x: Tensor, leading: tuple[int, ...], layout: Layout) -> Tensor:
         values = x.plain if isinstance(x, Deferred) else x.detach()
         return values.reshape(layout.count, *features).index_select(0, layout.index)
     found: Any = stored(x)
-    if merging_of(x) is layout:
-        slots = None
-    elif found.layout is layout:
+    if found.layout is layout:
         slots = found.slots
+    elif merging_of(x) is layout:
+        slots = None
     else:
         own = found.layout.slots[layout.filled]
         slots = own if found.slots is None else found.slots[own]

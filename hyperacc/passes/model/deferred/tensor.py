@@ -177,8 +177,8 @@ class Deferred(subclass.NoViewToCompiler, MayLackRows):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with subclass.as_base_class():
-            for family in dict.fromkeys(member.family for member in deferred_in([args, kwargs])):
-                if (result := family.derive(op, args, kwargs, _thread.function)) is not None:
+            for member in [x for x in args if isinstance(x, cls)] or deferred_in([args, kwargs])[:1]:
+                if (result := member.family.derive(op, args, kwargs, _thread.function)) is not None:
                     return result
             written = deferred_in(subclass.written(op, args, kwargs))
             result = op(*replaced(args, "plain"), **replaced(kwargs, "plain"))

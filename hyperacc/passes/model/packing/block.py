@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -49,11 +51,11 @@ class Plan:
     #: For a model's last block: the rows of its result that are computed, if those are fewer.
     tail: Layout | None = None
 
-    @property
+    @functools.cached_property
     def merged(self) -> Merged | None:
         return layout if isinstance(layout := self.packings[0].layout, Merged) else None
 
-    @property
+    @functools.cached_property
     def skips_padding(self) -> bool:
         return any(packing.layout.apart.capacity < packing.layout.count for packing in self.packings)
 
@@ -169,7 +171,7 @@ class PackedBlock:
         # A reentrant checkpoint's gradients come from its recomputation, and a summed one may be read later.
         is_kept = merged and context.is_recomputing and not modes.in_checkpoint()
         batch = (plan.batch() or batch) if is_kept else batch
-        with updated(is_recomputing=context.is_recomputing and not is_kept):
+        with updated(is_recomputing=False) if is_kept else contextlib.nullcontext():
             replay = Replay(
                 program.stock.forward,
                 inputs,

@@ -58,14 +58,21 @@ def guess(mask: Tensor, planner: Planner) -> Guess:
     return Guess(examples * keys, min(shares, default=0))
 
 
-def share_of_copies(tokens: Tensor, mask: Tensor | None = None, *, has_positions: bool) -> float:
-    """From the host's tensors. Without positions of the job's own, a token's position is its column."""
-    length = tokens.shape[1]
-    positions, is_real = (
-        columns(length),
-        torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask != 0,
-    )
-    ends = positions.where(is_real, -1).amax(1) + 1
-    starts = positions.where(is_real, length).amin(1).minimum(ends)
+def share_of_copies(
+    tokens: Tensor, mask: Tensor | None = None, *, has_positions: bool, least: float
+) -> float:
+    """From the host's tensors, or 0 if it is below `least`.
+
+    Without position ids of the job's own, a token's position is its column.
+    """
+    (examples, length), positions = tokens.shape, columns(tokens.shape[1])
+    is_real = torch.ones_like(tokens, dtype=torch.uint8) if mask is None else (mask != 0).view(torch.uint8)
+    starts = is_real.argmax(1)
+    # To reach that share, some two examples must have so much in common. Most batches end here.
+    at = starts[:, None] + positions[: max(1, int(least * length))]
+    if len(set(map(tuple, tokens.gather(1, at.clamp(max=length - 1)).tolist()))) == examples:
+        return 0
+    ends = ((positions + 1) * is_real).amax(1)
     keys = (tokens.long(),) if has_positions else (tokens.long(), positions)
-    return int(PrefixTree(keys, starts, ends, length).copies.sum()) / tokens.numel()
+    share = int(PrefixTree(keys, starts, ends, length).copies.sum()) / tokens.numel()
+    return share if share >= least else 0

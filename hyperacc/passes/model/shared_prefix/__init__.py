@@ -86,12 +86,11 @@ class SharedPrefix(Packer):
         values = [*map(transformers_calls.host_copy, given)]
         must_wait = any(x is None for x in values)
         known: Any = host_copies.fetch(given) if must_wait else values
-        share = guess.share_of_copies(*known, has_positions=kwargs.get("position_ids") is not None)
-        if share > 0 and (share >= _LEAST_SHARE or not self.auto):
-            return share
-        if must_wait:
+        has_positions, least = kwargs.get("position_ids") is not None, _LEAST_SHARE if self.auto else 0
+        share = guess.share_of_copies(*known, has_positions=has_positions, least=least)
+        if must_wait and not share:
             back_off.record(has_paid=False)
-        return 0
+        return share
 
     def after_step(self) -> None:
         self.outcome.waiting = False
