@@ -14,10 +14,10 @@ from torch import nn
 
 from hyperacc import compat
 from hyperacc.compat import Private, missing
-from hyperacc.compat.torch import modes
+from hyperacc.compat.torch import compiler, modes
 from hyperacc.options.table import FEATURES
 from hyperacc.passes import Phase
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, needs, python
 
 MODULES = [found.name for found in pkgutil.walk_packages(compat.__path__, "hyperacc.compat.")]
 for module in MODULES:
@@ -263,3 +263,13 @@ def test_a_hook_that_is_never_compiled_drops_no_reference():
         assert sys.getrefcount(None) > before - 100
     """
     python(code)
+
+
+@needs("torch", "2.8")
+def test_the_compilers_settings_can_be_entered_within_themselves():
+    before = torch._dynamo.config.recompile_limit
+    with compiler.while_tracing:
+        with compiler.while_tracing:
+            pass
+        assert torch._dynamo.config.recompile_limit == 4096
+    assert torch._dynamo.config.recompile_limit == before

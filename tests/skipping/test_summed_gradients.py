@@ -87,8 +87,13 @@ OBSERVERS = [
 
 def observed(model, observer, layer, **settings):
     model.zero_grad()
-    output = model(**groups_of(0, **settings), output_hidden_states=True)
-    seen = observer(output.loss, output.hidden_states[layer], model)
+    modules, states = (
+        [m for m in model.modules() if type(m).__name__ in ("Embedding", "LlamaDecoderLayer")],
+        [],
+    )
+    with modules[layer].register_forward_hook(lambda _, __, x: states.append(x)):
+        output = model(**groups_of(0, **settings))
+    seen = observer(output.loss, states[0], model)
     return output.loss.detach(), [p.grad for p in model.parameters()], nested.tensors(seen)
 
 

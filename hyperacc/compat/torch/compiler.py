@@ -109,11 +109,14 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-class Settings:
-    """A context with other values for those of these settings that exist. It may be entered at every call."""
+class Settings(threading.local):
+    """A context with other values for those of these settings that exist. It may be entered at every call.
+
+    Some releases refuse to enter a patch twice, so each thread has its own, and only the outermost use acts.
+    """
 
     def __init__(self, values: dict[Private, object]) -> None:
-        self._values = values
+        self._values, self._depth = values, 0
 
     @functools.cached_property
     def _patches(self) -> list[Any]:
@@ -125,11 +128,13 @@ class Settings:
         return [owner.patch(changes) for owner, changes in owners.items()]
 
     def __enter__(self) -> None:
-        for patch in self._patches:
+        for patch in () if self._depth else self._patches:
             patch.__enter__()
+        self._depth += 1
 
     def __exit__(self, *_: object) -> None:
-        for patch in self._patches:
+        self._depth -= 1
+        for patch in () if self._depth else self._patches:
             patch.__exit__(None, None, None)
 
 
