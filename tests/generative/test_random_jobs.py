@@ -84,18 +84,18 @@ def test_random_jobs_with_captured_blocks_observe_what_stock_does(first, fresh_c
 
 @needs("torch", "2.10")
 @needs("transformers", "5.0")
-@pytest.mark.parametrize(("first", "count", "captures"), [(0, 10, False), (10, 10, False), (20, 4, True)])
-def test_random_jobs_with_packed_blocks_observe_what_stock_does(first, count, captures, fresh_compiler):
-    calls = check(range(first, first + count), captures, packs=True)
-    assert calls["jobs with padding"] >= count // 3
-
-
-@needs("torch", "2.10")
-@needs("transformers", "5.0")
-@pytest.mark.parametrize(("first", "count", "captures"), [(0, 9, False), (9, 9, False), (18, 3, True)])
-def test_random_jobs_with_shared_prefixes_observe_what_stock_does(first, count, captures, fresh_compiler):
-    calls = check(range(first, first + count), captures, merges=True)
-    assert calls["jobs with shared_prefix"] >= count // 3
+@pytest.mark.parametrize(
+    ("name", "first", "count", "captures"),
+    [
+        *(("padding", 0, 10, False), ("padding", 10, 10, False), ("padding", 20, 4, True)),
+        *(("shared_prefix", 0, 9, False), ("shared_prefix", 9, 9, False), ("shared_prefix", 18, 3, True)),
+    ],
+)
+def test_random_jobs_with_packed_blocks_observe_what_stock_does(name, first, count, captures, fresh_compiler):
+    calls = check(
+        range(first, first + count), captures, packs=name == "padding", merges=name == "shared_prefix"
+    )
+    assert calls[f"jobs with {name}"] >= count // 3
 
 
 @needs("torch", "2.10")

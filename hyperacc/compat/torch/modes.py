@@ -85,6 +85,11 @@ def in_custom_function() -> bool:
     return not (_is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def may_lead_to_backward() -> bool:
+    """Also in a reentrant checkpoint's forward pass, which runs without gradients."""
+    return torch.is_grad_enabled() or in_custom_function()
+
+
 def has_saved_tensor_hooks() -> bool:
     """True under activation checkpointing and offloading."""
     if _top_hooks:

@@ -68,7 +68,8 @@ def _outermost(parent: nn.Module) -> Iterator[nn.Module]:
     # Stages in a list differ from each other, and towers are in none. Each repeats the real block.
     are_equal = len(set(map(kind_of, repeated))) < len(repeated) and isinstance(parent, _LISTS)
     # So do whole models in a list, such as a policy and its reference.
-    are_equal &= not any(isinstance(part, nn.Embedding) for child in repeated for part in child.modules())
+    parts = (part for child in repeated for part in child.modules())
+    are_equal = are_equal and not any(isinstance(part, nn.Embedding) for part in parts)
     are_towers = not isinstance(parent, _LISTS) and any(map(_has_list_of_blocks, repeated))
     are_stages = are_towers or (not are_equal and any(map(_has_equal_blocks, repeated)))
     for child in map(unwrapped, parent.children()):

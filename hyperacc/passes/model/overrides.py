@@ -12,8 +12,6 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import torch
-
 from hyperacc.compat.torch import dispatcher, modes
 from hyperacc.forward_context import context
 from hyperacc.options.table import RANKS
@@ -74,7 +72,7 @@ class _Chain:
 
     def _counting(self, stock: Callable[..., object]) -> Callable[..., object]:
         """Counts the call as served. The result, torch's kernel, corrects that if the call reaches it."""
-        if torch.is_grad_enabled() or modes.in_custom_function() or self._threads != _generating:
+        if modes.may_lead_to_backward() or self._threads != _generating:
             self.misses = None  # a recomputation may follow, which must take the same route
             return stock
         before = self.misses or 0

@@ -13,7 +13,7 @@ from hyperacc.compat.torch import modes
 from hyperacc.forward_context import is_checkpointed, needs_original_ops
 from hyperacc.passes.model.deferred import exchange, rows
 from hyperacc.passes.model.deferred.exchange import Source
-from hyperacc.passes.model.deferred.layout import Layout, dense_strides, host_range
+from hyperacc.passes.model.deferred.layout import Layout, host_range
 from hyperacc.passes.model.deferred.operators import Kind, argument, dims_of, dropout_rate, operator_of
 from hyperacc.passes.model.deferred.replay import Geometry, Replay
 from hyperacc.passes.model.deferred.rows import Stored
@@ -70,11 +70,10 @@ def on_last_axis(x: Deferred, now: Any, later: Any, weight: Tensor | None) -> Te
 
 
 class _Taker:
-    """Takes the existing rows of a function's operands. They stay merged if all are merged alike."""
+    """Takes the existing rows of a function's operands, x among them. Rows merged alike in all stay so."""
 
     def __init__(self, x: Tensor, have: Stored, operands: list[Tensor]) -> None:
-        self._x, self._leading, merged = x, have.leading, rows.merging_of(x)
-        merged = merged if all(rows.merging_of(t) is merged for t in operands) else None
+        self._x, self._leading, merged = x, have.leading, rows.common_merging(operands)
         self._layout = merged or have.layout
         self._call = MergedCall(merged, rows.batch_of(x)) if merged else None
 
@@ -169,7 +168,7 @@ def deferred_call(
     shape = shape or (layout.count,)
     weights = [i for i, value in enumerate(values) if isinstance(value, nn.Parameter)]
     replay = Replay(call, values, rows.batch_of(x), x.device, weights)
-    geometry = Geometry(known.dtype, shape, dense_strides(shape))
+    geometry = Geometry.dense(known.dtype, shape)
     sources = _sources(values) if known.requires_grad else []
     return exchange.defer(
         replay, 0, geometry, sources, known, layout, on_gradient=merged.result_got if merged else None
@@ -301,7 +300,7 @@ def _first_entry(x: Tensor, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         lambda x: [x.clone(memory_format=torch.contiguous_format)], [x], rows.batch_of(x), x.device
     )
     sources = _sources([x]) if torch.is_grad_enabled() else []
-    return exchange.defer(replay, 0, Geometry(x.dtype, x.shape, dense_strides(x.shape)), sources)
+    return exchange.defer(replay, 0, Geometry.dense(x.dtype, x.shape), sources)
 
 
 _SPECIAL: dict[str, Callable[..., Tensor | None]] = {

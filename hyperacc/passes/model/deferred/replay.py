@@ -13,6 +13,7 @@ from torch import Tensor
 from hyperacc.compat.torch import subclass
 from hyperacc.forward_context import context, outside_recomputation
 from hyperacc.passes.model.deferred.batch import Batch, Saving
+from hyperacc.passes.model.deferred.layout import dense_strides
 from hyperacc.passes.model.surroundings import Surroundings
 
 
@@ -25,6 +26,10 @@ class Geometry:
         self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int = 0
     ) -> None:
         self.dtype, self.shape, self._strides, self._offset = dtype, tuple(shape), tuple(strides), offset
+
+    @classmethod
+    def dense(cls, dtype: torch.dtype, shape: Sequence[int]) -> Geometry:
+        return cls(dtype, shape, dense_strides(tuple(shape)))
 
     def stride(self) -> tuple[int, ...]:
         return self._strides

@@ -13,7 +13,7 @@ from hyperacc.compat.torch import modes, subclass
 from hyperacc.hardware.devices import adapter
 from hyperacc.ops.core.arguments import widened
 from hyperacc.passes.model.deferred.batch import Batch
-from hyperacc.passes.model.deferred.layout import Layout, Merged, RowView, dense_strides, host_range
+from hyperacc.passes.model.deferred.layout import Layout, Merged, RowView, host_range
 from hyperacc.passes.model.deferred.replay import Geometry, Promise, Reading
 from hyperacc.passes.model.deferred.snapshots import Snapshot, copy_of
 from hyperacc.passes.model.deferred.tensor import Deferred, Family
@@ -215,6 +215,12 @@ def merging_of(x: Any) -> Merged | None:
     return layout if found and isinstance(layout, Merged) and found.layout is layout.apart else None
 
 
+def common_merging(tensors: Sequence[Any]) -> Merged | None:
+    """None unless all of them are merged alike."""
+    merged = merging_of(tensors[0])
+    return merged if merged and all(merging_of(x) is merged for x in tensors[1:]) else None
+
+
 def postpone(x: Any, compute: Callable[[Tensor], Tensor]) -> None:
     """For a new deferred tensor on CPU: its stored rows hold no values until `compute(slots)` gives them."""
     with subclass.outside_the_job(x.device):
@@ -233,8 +239,7 @@ def spread(rows: Tensor, layout: Layout) -> Tensor:
 
 
 def sparse(rows: Tensor, layout: Layout, shape: Sequence[int]) -> Deferred:
-    geometry = Geometry(rows.dtype, shape, dense_strides(tuple(shape)))
-    return Rows(rows, layout).new_member(geometry, rows.device)
+    return Rows(rows, layout).new_member(Geometry.dense(rows.dtype, shape), rows.device)
 
 
 def sparse_rows(grad: object) -> tuple[Tensor, Layout] | None:

@@ -19,7 +19,7 @@ from hyperacc.compat.torch.tensors import version_counter
 from hyperacc.passes.model.deferred import exchange, rows
 from hyperacc.passes.model.deferred.batch import Batch
 from hyperacc.passes.model.deferred.exchange import Source
-from hyperacc.passes.model.deferred.layout import Layout, Merged, dense_strides, host_range
+from hyperacc.passes.model.deferred.layout import Layout, Merged, host_range
 from hyperacc.passes.model.deferred.replay import Geometry, Promise, Replay
 from hyperacc.passes.model.deferred.rows import Rows
 from hyperacc.passes.model.deferred.tensor import Deferred, as_plain
@@ -85,7 +85,7 @@ class Summed(Rows):
     def _after(self, op: Callable[..., Tensor], args: Sequence[Any], sums: Tensor) -> Deferred:
         """The result of `op(*args)`, which has these sums."""
         assert self.batch
-        geometry = _dense(sums.dtype, args[0].shape)
+        geometry = Geometry.dense(sums.dtype, args[0].shape)
         promise = Promise(Replay(lambda *values: [op(*values)], args, self.batch, sums.device), 0, geometry)
         return Summed(sums, self._merged, promise, self.batch).new_member(geometry, sums.device)
 
@@ -133,10 +133,6 @@ class Summed(Rows):
         return rows.spread(self._sums, self._merged).view(grad.shape).sum(dims, keepdim)
 
 
-def _dense(dtype: torch.dtype, shape: Sequence[int]) -> Geometry:
-    return Geometry(dtype, shape, dense_strides(tuple(shape)))
-
-
 class MergedCall:
     """One call on merged rows. It connects its arguments' gradients with those of its results."""
 
@@ -150,7 +146,7 @@ class MergedCall:
     def take(self, position: int, x: Tensor, leading: tuple[int, ...], edge: Tensor) -> Tensor:
         """The merged rows of an argument, as `exchange.take` gives them. Their gradient goes to `edge`."""
         if edge.requires_grad:
-            self._geometries[position] = _dense(x.dtype, x.shape)
+            self._geometries[position] = Geometry.dense(x.dtype, x.shape)
         return _TakeMerged.apply(edge, self, position, lambda: exchange.values_at(x, leading, self._layout))
 
     def result_got(self, replay: Replay, position: int, sources: list[Source], grad: Tensor) -> None:

@@ -143,7 +143,7 @@ class Scorer:
             scoring = self._row_losses(before, _IGNORED, 0.0)
             plain = lambda z, at: -_at_columns(z, at)  # noqa: E731
             return self._score_each(
-                lazy, recipe, scoring, plain, columns, lazy.dtype, -1, is_valid=True
+                lazy, recipe, scoring, plain, columns, lazy.dtype, -1, may_wait=True
             ).view(index.shape)
         if formula.is_elementwise:
             scoring = Scoring(lambda logits, _: formula.apply(logits)[:, 0], picks=True)
@@ -205,7 +205,7 @@ class Scorer:
         target: Tensor,
         dtype: torch.dtype,
         sign: int = 1,
-        is_valid: bool = False,
+        may_wait: bool = False,
     ) -> Tensor:
         """A number for each row, times the sign. It is deferred where `padding` has left the row out.
 
@@ -217,7 +217,7 @@ class Scorer:
             chosen = layout = None
         is_deferred = layout is not None and layout.size < layout.count
         # A mask often follows, and then the rows that it wipes out need no score.
-        waits = is_deferred and target.is_cpu and is_valid and not scoring.picks
+        waits = may_wait and is_deferred and target.is_cpu
         scores, postponed = self._score(lazy, recipe, scoring, plain, target, chosen, waits)
         result = (scores if sign > 0 else -scores).to(dtype)
         if layout is None or not is_deferred:

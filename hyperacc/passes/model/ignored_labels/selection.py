@@ -54,13 +54,8 @@ def existing(recipe: Recipe, packing: Layout) -> tuple[Chosen, Layout]:
 
 def classes(inputs: list[Tensor], where: Tensor | None, target: Tensor) -> Tensor | None:
     """As `Scoring.classes`, for those rows of inputs that `shared_prefix` has merged."""
-    merged = rows.merging_of(inputs[0])
-    if (
-        not merged
-        or where is None
-        or not target.is_cpu
-        or any(rows.merging_of(x) is not merged for x in inputs)
-    ):
+    merged = rows.common_merging(inputs)
+    if not merged or where is None or not target.is_cpu:
         return None
     return merged.classes[where] + 2 * merged.count * target  # a class lies between -count and count
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from hyperacc.compat.torch import modes, steps
@@ -173,7 +172,7 @@ class Batches:
 
     def _begin(self, prefixes: Prefixes | None = None) -> Planner:
         self._bound_memory()
-        self._has_run, back_off = True, self._back_offs[torch.is_grad_enabled() or modes.in_custom_function()]
+        self._has_run, back_off = True, self._back_offs[modes.may_lead_to_backward()]
         padding = (
             Saving(self._work.outcome, "masked positions", "blocks run on packed rows", back_off)
             if self._packs_for_padding

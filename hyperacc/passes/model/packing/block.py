@@ -229,7 +229,7 @@ def _reach(meeting: Meeting, sight: Sight | None, packings: dict[str, Packing]) 
     queries, keys = packings[meeting.queries], packings[meeting.keys]
     if sight:
         return sight.reach(queries.starts, queries.ends, queries.length, (keys.starts, keys.ends))
-    return (-1, 0) if meeting.is_causal else (-1, -1)
+    return (-1, 0) if meeting.problem and meeting.problem.is_causal else (-1, -1)
 
 
 def _counted(plan: Plan, batch: Batch) -> list[tuple[Saving, int]]:

@@ -107,7 +107,7 @@ class Tiles(NamedTuple):
     #: [2, tiles, height]: the first and the last key that each query sees.
     bounds: Tensor
     #: For each row, its flat place among the queries.
-    index: Tensor  # type: ignore[assignment]
+    places: Tensor
 
 
 def attend(
@@ -133,7 +133,7 @@ def attend(
             ((first <= positions) & (positions <= last))[:, None],
             settings | {"is_causal": False},
         )
-        index, query_slots, key_slots = kernel.index, kernel.queries, kernel.keys
+        index, query_slots, key_slots = kernel.places, kernel.queries, kernel.keys
     elif kernel is not None and (not q.is_cpu or (not torch.compiler.is_compiling() and is_plain((q, k, v)))):
         q, k, v = (x.to(dtype) for x in (q, k, v))
         if kernel.key_rows is not None:

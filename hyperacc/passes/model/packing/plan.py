@@ -51,11 +51,6 @@ class Packing:
             capacity = min(count, -(-capacity // step) * step)
         self.layout = Layout(where, count, device, capacity)
 
-    @property
-    def apart(self) -> Packing:
-        """With all the positions that are kept."""
-        return self
-
     @functools.cached_property
     def positions_first(self) -> Layout:
         """The same rows, of a tensor [positions, batch, ...]."""
@@ -87,16 +82,14 @@ class MergedPacking(Packing):
     def __init__(self, apart: Packing, tree: PrefixTree) -> None:
         super().__init__(apart.starts + tree.copies, apart.ends, apart.length, apart.layout.device)
         is_kept = host_range(self.length) < (apart.ends - apart.starts)[:, None]
-        self._apart, self.layout = apart, Merged(self.layout, apart.layout, tree.originals()[is_kept])
-
-    @property
-    def apart(self) -> Packing:
-        return self._apart
+        self.layout = Merged(self.layout, apart.layout, tree.originals()[is_kept])
+        #: With all the positions that are kept.
+        self.apart = apart
 
     @functools.cached_property
     def keys(self) -> Packing:
         """For each example that has queries, all its positions. They are followed by the queries' fillers."""
-        starts = self._apart.starts
+        starts = self.apart.starts
         ends, fillers = (
             self.ends.where(self.ends > self.starts, starts),
             self.layout.capacity - self.layout.size,
@@ -117,7 +110,6 @@ class Planner:
         self.batch = batch
         #: Each entry also holds the copies that its key names by id.
         self._sights: dict[Hashable, tuple[Sight, list[Any]]] = {}
-        self._packings: dict[Hashable, Packing] = {}
         self._merged: list[tuple[MergedPacking, Keys]] = []
         self._found: dict[Hashable, Any] = {}
         self.has_waited = False
@@ -159,9 +151,7 @@ class Planner:
             firsts = [sight.starts.where(sight.ends > sight.starts, length) for sight in sights]
             starts = torch.stack(firsts).amin(0).minimum(ends)
         key = length, device, *starts.tolist(), *ends.tolist()
-        if key not in self._packings:
-            self._packings[key] = Packing(starts, ends, length, device)
-        return self._packings[key]
+        return self.once(key, lambda: Packing(starts, ends, length, device))
 
     def merged(self, apart: Packing, keys: Keys) -> MergedPacking | None:
         """None if that would spare no row."""

@@ -63,7 +63,6 @@ class Meeting:
     is_whole: bool
     #: None for attention that is written out.
     problem: Problem | None
-    is_causal: bool
 
 
 def _subgraph(
@@ -212,7 +211,7 @@ class Program:
         is_fused = (found := operator_at(node)) is not None and found.name == SDPA
         settings = rewrite.sdpa_settings(node) if is_fused else {}
         problem = _problem(node, bool(settings.get("dropout_p")), is_causal) if is_fused else None
-        return Meeting(queries, keys, read, positions, how, is_whole, problem, is_causal)
+        return Meeting(queries, keys, read, positions, how, is_whole, problem)
 
 
 def _is_contiguous(example: Tensor) -> bool:

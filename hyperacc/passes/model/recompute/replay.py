@@ -20,6 +20,7 @@ from hyperacc.passes.model.capture import Graph, Run
 from hyperacc.passes.model.capture.graph import Effects, all_nodes, name_of, value_of
 from hyperacc.passes.model.deferred.snapshots import copy_of
 from hyperacc.passes.model.surroundings import Surroundings
+from hyperacc.runtime.imports import module_name
 from hyperacc.runtime.weak import WeakIdDict
 
 _SMALL_BYTES = 1 << 16
@@ -40,7 +41,7 @@ class Replayer:
     def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
         calls = [node for node in all_nodes(graph.module) if node.op.startswith("call_")]
         for node in calls:
-            home = "torch" if node.op == "call_method" else getattr(node.target, "__module__", None) or ""
+            home = "torch" if node.op == "call_method" else module_name(node.target)
             is_opaque = "higher_order" in home and name_of(node) != "autograd_function_apply"
             if is_opaque or home.partition(".")[0] not in _LIBRARIES:
                 raise NotRepeatable(f"the effects of {name_of(node)} are not known")

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from hyperacc.compat.torch import modes
@@ -59,7 +58,7 @@ class SharedPrefix(Packer):
         tokens: Any = kwargs.get("input_ids", next(candidates, None))
         if not _could_be_tokens(tokens) or not self._may_act(tokens):
             return proceed(model, *args, **kwargs)
-        back_off = self._back_offs[torch.is_grad_enabled() or modes.in_custom_function()]
+        back_off = self._back_offs[modes.may_lead_to_backward()]
         if not (share := back_off.is_due() and self._guess(tokens, kwargs, back_off)):
             return proceed(model, *args, **kwargs)
         origins = Origins(*tokens.shape)
@@ -100,16 +99,18 @@ def _could_be_tokens(x: Any) -> bool:
     return host_copies.could_be_mask(x) and x.itemsize > 1 and min(x.shape) > 1 and not x.is_meta
 
 
-def _with_embedding(module: nn.Module, found: list[nn.Module]) -> list[nn.Module]:
+def _with_embedding(model: nn.Module, found: list[nn.Module]) -> list[nn.Module]:
     """The innermost modules that hold both an embedding and some of these blocks."""
-    ids = set(map(id, found))
-    if id(module) in ids or ids.isdisjoint(map(id, module.modules())):
-        return []
-    if inner := [model for child in module.children() for model in _with_embedding(child, found)]:
-        return inner
-    in_blocks = {id(part) for block in found for part in block.modules()}
-    has_embedding = any(isinstance(m, nn.Embedding) and id(m) not in in_blocks for m in module.modules())
-    return [module] if has_embedding and not isinstance(module, blocks.CONTAINERS) else []
+    ids, in_blocks = set(map(id, found)), {id(part) for block in found for part in block.modules()}
+
+    def within(module: nn.Module) -> list[nn.Module]:
+        has_embedding = any(isinstance(m, nn.Embedding) and id(m) not in in_blocks for m in module.modules())
+        if not has_embedding or ids.isdisjoint(map(id, module.modules())):
+            return []
+        inner = [holder for child in module.children() for holder in within(child)]
+        return inner or ([] if isinstance(module, blocks.CONTAINERS) else [module])
+
+    return within(model)
 
 
 PASS = SharedPrefix
