@@ -31,7 +31,7 @@ class _Entry:
 
 
 def _new_tapes() -> dict[str, _Entry]:
-    return {"blocks": _Entry(), "plans": _Entry(), "operators": _Entry()}
+    return {"blocks": _Entry(), "plans": _Entry(), "operators": _Entry(), "kept": _Entry()}
 
 
 class ForwardContext(threading.local):
@@ -45,6 +45,8 @@ class ForwardContext(threading.local):
     capture: Any = None
     #: Within a captured call that is packed: its stand-ins, and whether its weights may be shared.
     packed_call: Any = None
+    #: Within its graph: the inputs from which the packed ones are gathered.
+    packed_inputs: Any = None
     #: Within a model's call whose examples begin alike: the `Prefixes` that `shared_prefix` asks to merge.
     prefixes: Any = None
     #: Inside a channels_last region: gives a context manager in which all tensors have stock's layout.
@@ -97,8 +99,9 @@ def needs_original_ops() -> bool:
 
 
 def is_checkpointed() -> bool:
-    """True in a non-reentrant checkpoint's forward pass, and in any checkpoint's recomputation."""
-    return modes.in_checkpoint() or modes.in_backward()
+    """True in a checkpoint's recomputation, and in its forward pass if that has gradients."""
+    is_reentrant = torch.is_grad_enabled() and checkpoint.awaits_backward()
+    return modes.in_checkpoint() or modes.in_backward() or is_reentrant
 
 
 def decided(topic: str, decide: Callable[[], Decision]) -> Decision:

@@ -12,12 +12,15 @@ from typing import Any
 
 import torch
 
-from hyperacc.hardware import heap, limits, native, topology
+from hyperacc.hardware import heap, limits, locate, native, topology
 from hyperacc.runtime import ranks
 from hyperacc.runtime.edits import Edits
 
 #: The backends of an operator: C++ kernels, Triton kernels, and plain PyTorch.
 CPU, TRITON, REFERENCE = "cpu", "triton", "reference"
+
+#: The most that a process's own context, libraries and collectives are taken to need on a GPU.
+_OWN_CONTEXT_BYTES = 2 << 30
 
 #: A copy on its way. `upload(blocking)` gives the tensor, for use on the current stream.
 Upload = Callable[[bool], torch.Tensor]
@@ -206,6 +209,14 @@ class Device:
             return self.free_bytes()
         return self.free_bytes() + (self.allocated_bytes() or 0) - self.peak_bytes()
 
+    def memory_gauges(self) -> list[limits.Gauge]:
+        allocated = self.allocated_bytes() or 0
+        return [limits.Gauge(allocated, allocated, self.peak_bytes(), self.free_bytes())]
+
+    def is_shared(self) -> bool:
+        """True for an accelerator on which another process computes, whose memory may grow at any time."""
+        return False
+
     def allocated_bytes(self) -> int | None:
         """It rises and falls with the tensors that are alive. None where that cannot be told."""
         return (
@@ -229,6 +240,9 @@ class Cpu(Device):
 
     def free_bytes(self) -> int:
         return limits.memory()[1] // (ranks.current().local_size or 1)
+
+    def memory_gauges(self) -> list[limits.Gauge]:
+        return limits.gauges(self.allocated_bytes(), self.free_bytes())
 
     def allocated_bytes(self) -> int | None:
         return heap.allocated() if _tensors_use_malloc() else None
@@ -284,6 +298,14 @@ class Cuda(Accelerator):
 
     def has_bfloat16(self) -> bool:
         return torch.cuda.get_device_capability(self.index) >= (8, 0)
+
+    def is_shared(self) -> bool:
+        uuid = getattr(torch.cuda.get_device_properties(self.index), "uuid", None)
+        if count := uuid and locate.computing_processes(f"GPU-{uuid}"):
+            return count > 1
+        # Without NVML's list, as on ROCm and in some containers, others show only by their memory.
+        free, total = torch.cuda.mem_get_info(self.index)
+        return total - free - torch.cuda.memory_reserved(self.index) > _OWN_CONTEXT_BYTES
 
     @functools.cached_property
     def _upload_stream(self) -> torch.cuda.Stream:

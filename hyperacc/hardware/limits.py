@@ -3,9 +3,11 @@
 import contextlib
 import os
 import re
+import resource
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -17,6 +19,16 @@ OUT_OF_MEMORY = re.compile(
     r"|insufficient shared memory|Bus error",
     re.I,
 )
+
+
+class Gauge(NamedTuple):
+    """One way in which a job's memory is counted and limited, in bytes."""
+
+    used: int
+    #: The part of that which allocations hold.
+    live: int
+    peak: int
+    free: int
 
 
 def read(path: Path) -> str:
@@ -91,6 +103,19 @@ def peak_resident() -> int:
     # getrusage will not do: its maximum starts at the size of the parent process.
     _, found, rest = read(ROOT / "proc/self/status").partition("VmHWM:")
     return int(rest.split()[0]) * 1024 if found else psutil.Process().memory_info().rss
+
+
+def gauges(allocated: int | None, free: int) -> list[Gauge]:
+    """The resident set, and the address space where `ulimit -v` or `ulimit -d` limits that."""
+    found = re.findall(r"^(Vm\w+):\s*(\d+) kB", read(ROOT / "proc/self/status"), re.M)
+    sizes = {name: int(kilobytes) << 10 for name, kilobytes in found}
+    resident = sizes.get("VmRSS") or psutil.Process().memory_info().rss
+    result = [Gauge(resident, min(allocated or resident, resident), sizes.get("VmHWM", resident), free)]
+    for kind, name in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY and (used := sizes.get(name)):
+            peak = used + sizes.get("VmPeak", 0) - sizes["VmSize"]
+            result.append(Gauge(used, allocated or used, peak, limit - used))
+    return result
 
 
 def shared_memory() -> int | None:

@@ -77,6 +77,20 @@ def _nvidia() -> list[str]:
         pynvml.nvmlShutdown()
 
 
+def computing_processes(uuid: str) -> int | None:
+    """How many there are on an NVIDIA GPU. None if NVML does not tell."""
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+        try:
+            return len(pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByUUID(uuid)))
+        finally:
+            pynvml.nvmlShutdown()
+    except Exception:
+        return None
+
+
 def _visible_to_cuda(nvml: ModuleType) -> list[str]:
     def text(value: str | bytes) -> str:
         return value.decode() if isinstance(value, bytes) else value

@@ -79,6 +79,7 @@ class Keywords(TypedDict, total=False):
     attention: Switch | None
     bernoulli: Switch | None
     channels_last: Switch | None
+    keep_activations: Switch | None
     compile: Switch | None
     padding: Switch | None
     shared_prefix: Switch | None

@@ -146,6 +146,11 @@ FEATURES = (
         "Runs chains of 2-D convolutions in channels_last, inside the model only.",
     ),
     Feature(
+        "keep_activations",
+        "passes.model",
+        "Spares the job's own activation checkpoints their recomputation, while memory allows.",
+    ),
+    Feature(
         "compile", "passes.model", "`torch.compile` in place. Auto: on GPUs, not on CPU.", changes_draws=True
     ),
     Feature(
@@ -225,7 +230,8 @@ SETTINGS = (
         "memory_budget_mb",
         AMOUNT,
         None,
-        "What a step's activations may take. Unset: what is free on the device.",
+        "What a step's activations may take under `recompute`, and the most that `keep_activations` keeps. "
+        "Unset: it follows from what is free on the device.",
     ),
     Setting(
         "hooks_lazy", BOOLEAN, True, "Patch a library when it is imported. False imports and patches at once."

@@ -18,7 +18,7 @@ import torch
 from hyperacc import compat
 from hyperacc.compat import Private
 from hyperacc.compat.torch.modules import children_of
-from hyperacc.runtime.edits import Edits
+from hyperacc.runtime.edits import Edits, Shared
 from hyperacc.runtime.imports import when_imported
 
 #: Loaded once anything may be compiled.
@@ -55,6 +55,9 @@ _REORDER = Private("torch._C", "_dynamo.eval_frame._set_lru_cache", since="2.10"
 _RECOMPILE_LIMIT = Private("torch._dynamo.exc", "FailOnRecompileLimitHit", since="2.6")
 _TRANSLATOR = Private("torch._dynamo.symbolic_convert", "InstructionTranslator.current_tx")
 _TRACED_CODE = Private("torch._guards", "TracingContext.get_traced_code", "compile", "capture", since="2.8")
+_CHANGED = Private(
+    "torch._dynamo.side_effects", "SideEffects._get_modified_vars", "keep_activations", since="2.8"
+)
 _GUARD_FAILURES = Private("torch._dynamo.utils", "guard_failures")
 _BREAK_REASON = Private("torch._dynamo.output_graph", "OutputGraph.compile_subgraph_reason")
 _WRAPPED_MODULE = Private("torch._dynamo.eval_frame", "OptimizedModule._orig_mod")
@@ -181,11 +184,14 @@ def recompile_limit() -> int:
     return _LIMIT.get(8)
 
 
-def keep_graphs_in_order(edits: Edits) -> None:
+def _keep_graphs_in_order(edits: Edits) -> None:
     """A recomputation must find its forward's graph: https://github.com/pytorch/pytorch/issues/166926"""
     if reorder := _REORDER.get():
         reorder(False)
         edits.on_undo(lambda: reorder(True))
+
+
+stable_order = Shared(_keep_graphs_in_order)
 
 
 def is_tracing_error(error: Exception) -> bool:
@@ -222,10 +228,7 @@ def attribute_behind(tracer: Any, name: str, root: str) -> str | None:
     None unless it belongs to the module that the traced function has as `root`, or to one within that.
     """
     source = getattr(_TRACKER.of(tracer.get_local(name), lambda: None)(), "source", None)
-    path = getattr(source, "name", "")
-    found = re.fullmatch(
-        rf"L\['{root}'\](?:\._modules\['[^']+'\])*\.(\w+)", path() if callable(path) else path
-    )
+    found = re.fullmatch(rf"L\['{root}'\](?:\._modules\['[^']+'\])*\.(\w+)", _path_of(source))
     return found and found[1]
 
 
@@ -286,6 +289,22 @@ def graph_break(graph: torch.fx.GraphModule) -> str | None:
 def traced_code() -> list[CodeType]:
     """Inside a backend: the code of each function that went into the graph."""
     return _TRACED_CODE.require()() or []
+
+
+def changes_state(apart_from: tuple[str, ...]) -> bool:
+    """Inside a backend: True if the traced call changes a Python object that it has not made.
+
+    Changes to the globals of the Python modules whose names begin with one of `apart_from` do not count.
+    """
+    changed = _CHANGED.of(_TRANSLATOR.require()().output.side_effects, list)()
+    paths = [_path_of(found.source) for found in changed if "Existing" in type(found.mutation_type).__name__]
+    exempt = tuple(f"G['__import_{module.replace('.', '_dot_')}" for module in apart_from)
+    return not all(path.startswith(exempt) for path in paths)
+
+
+def _path_of(source: Any) -> str:
+    path = getattr(source, "name", "")
+    return path() if callable(path) else path
 
 
 def recompile_cause() -> tuple[CodeType, str] | None:

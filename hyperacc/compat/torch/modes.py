@@ -35,7 +35,9 @@ _DISPATCH_MODE = Private(_PYTHON_DISPATCH, "TorchDispatchMode", "model")
 Private(_PYTHON_DISPATCH, "TorchDispatchMode._should_skip_dynamo", since="2.14")
 Private("torch.autograd.forward_ad", "_current_level", "model", "optimizer")
 _jit_tracing = Private("torch._C", "_is_tracing").get(torch.jit.is_tracing)
-_top_hooks = Private("torch._C", "_autograd._top_saved_tensors_default_hooks", since="2.8").get()
+_top_hooks = Private(
+    "torch._C", "_autograd._top_saved_tensors_default_hooks", "keep_activations", since="2.8"
+).get()
 
 #: Where the modes live that change no operator: the default device, and selective checkpointing.
 DEFAULT_DEVICE = Private("torch.utils._device", "DeviceContext").module
@@ -101,12 +103,21 @@ def has_saved_tensor_hooks() -> bool:
         return True
 
 
+def saved_tensor_hooks() -> tuple[Any, Any]:
+    """The innermost pair, which packs and unpacks."""
+    return _top_hooks(False)
+
+
 def in_checkpoint() -> bool:
     """True in the forward pass of a non-reentrant checkpoint. With an older torch, also in offloading."""
     if not _top_hooks:
         return has_saved_tensor_hooks()
     hooks = _top_hooks(False)
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def has_dispatch_mode() -> bool:
+    return _dispatch_mode_count() > 0
 
 
 def has_mode() -> bool:

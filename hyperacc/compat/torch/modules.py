@@ -64,7 +64,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 def has_only_idle_zero3_hooks(module: torch.nn.Module) -> bool:
     """True if its only hooks are ZeRO-3's, which would gather parameters that it does not have."""
-    hooks = [hook for table in _own_hooks(module) for hook in table.values()]
+    hooks = own_hooks(module)
     are_zeros = all(module_name(hook).startswith("deepspeed.") for hook in hooks)
     return bool(hooks) and are_zeros and not (parameters_of(module) or children_of(module))
 
@@ -72,6 +72,10 @@ def has_only_idle_zero3_hooks(module: torch.nn.Module) -> bool:
 def has_hook_on_last_node(module: torch.nn.Module) -> bool:
     """True for `register_backward_hook`, whose hook gets the gradients of the module's last operator."""
     return _IS_FULL.of(module) is False and has_backward_hooks(module)
+
+
+def own_hooks(module: torch.nn.Module) -> list[Any]:
+    return [hook for table in _own_hooks(module) for hook in table.values()]
 
 
 def hooks_within(module: torch.nn.Module) -> list[Any]:

@@ -21,6 +21,8 @@ BASE = Private("torch", "Tensor._base", "compile")
 _STORAGE_ID = Private("torch", "UntypedStorage._cdata")
 _storage_holders = Private("torch._C", "_storage_Use_Count").get()
 _flatten = Private("torch._utils", "_flatten_dense_tensors").get()
+#: `mapped(function, value)` gives a copy of the containers with the function applied to each leaf.
+mapped = Private("torch.utils._pytree", "tree_map", "keep_activations").get()
 _ever_rising = itertools.count()
 
 

@@ -25,6 +25,10 @@ class Surroundings:
     def random_states(self) -> list[Tensor]:
         return [device.random_state() for device in self._devices]
 
+    def set_random_states(self, states: Sequence[Tensor]) -> None:
+        for device, state in zip(self._devices, states, strict=True):
+            device.set_random_state(state)
+
     @contextlib.contextmanager
     def restored(self, random_states: Sequence[Tensor]) -> Iterator[None]:
         """Afterwards the generators are put back. A graph that draws nothing needs no states."""

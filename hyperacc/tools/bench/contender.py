@@ -53,6 +53,8 @@ class Contender:
             libc.mallopt(-4, 0)  # M_MMAP_MAX
             libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
             model.to(memory_format=torch.channels_last)
+        if self.name == "expert":
+            expert.turn_off_checkpoints(model)
         return torch.compile(model) if self.name == "compile" else model
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:

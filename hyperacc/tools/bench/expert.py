@@ -53,9 +53,16 @@ def _masked_words_loss(model: Any, tokens: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(model.cls(model.bert(tokens).last_hidden_state[has_label]), labels[has_label])
 
 
+def turn_off_checkpoints(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if vars(module).get("gradient_checkpointing"):
+            vars(module)["gradient_checkpointing"] = False
+
+
 #: By workload. In the others, an expert would only tune by hand.
 LOSSES: dict[str, Callable[[Any, Tensor, Tensor], Tensor]] = {
     **dict.fromkeys(("sft", "sft_lora", "sft_gsm8k"), _flattened_loss),
+    **dict.fromkeys(("sft_checkpointed", "lora_checkpointed", "sft_single"), _flattened_loss),
     "glue": _trimmed_loss,
     "mlm": _masked_words_loss,
 }

@@ -74,21 +74,30 @@ def _small_llama() -> nn.Module:
     return _llama(_SFT_VOCABULARY)
 
 
-def _llama_with_lora() -> nn.Module:
+def _checkpointed(model: Any) -> nn.Module:
+    with warnings.catch_warnings():  # Newer releases prefer a name that older ones lack.
+        warnings.simplefilter("ignore", FutureWarning)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model
+
+
+def _checkpointed_llama() -> nn.Module:
+    return _checkpointed(_small_llama())
+
+
+def _llama_with_lora(base: Callable[[], Any] = _small_llama, dropout: float = 0.0) -> nn.Module:
     from peft import LoraConfig, get_peft_model
 
-    model: Any = _small_llama()
-    return get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+    config = LoraConfig(r=16, lora_dropout=dropout, target_modules="all-linear", task_type="CAUSAL_LM")
+    return get_peft_model(base(), config)
 
 
 class _PolicyAndReference(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        policy: Any = _small_llama()
-        self.policy, self.reference = policy, copy.deepcopy(policy).requires_grad_(False)
-        with warnings.catch_warnings():  # Newer releases prefer a name that older ones lack.
-            warnings.simplefilter("ignore", FutureWarning)
-            policy.gradient_checkpointing_enable({"use_reentrant": False})
+        self.policy = _small_llama()
+        self.reference = copy.deepcopy(self.policy).requires_grad_(False)
+        _checkpointed(self.policy)
 
 
 def _moe() -> nn.Module:
@@ -163,13 +172,13 @@ def _random_tokens(*shape: int, vocabulary: int = _SFT_VOCABULARY) -> Tensor:
     return torch.randint(_FIRST_WORD, vocabulary, shape)
 
 
-def _answers(data: str, step: int = 0) -> tuple[Tensor, Tensor]:
+def _answers(data: str, step: int = 0, count: int = _SFT_ROWS) -> tuple[Tensor, Tensor]:
     """Random tokens in the lengths of real prompts and answers, padded on the right. Answers are labelled."""
-    rows = _next_lengths(data, step, _SFT_ROWS)
+    rows = _next_lengths(data, step, count)
     prompts = rows[:, :1].clamp(max=_LONGEST_PROMPT)
     ends = (prompts + rows[:, 1:]).clamp(max=_LONGEST_ROW)
     positions = torch.arange(int(ends.max()))
-    tokens = _random_tokens(_SFT_ROWS, len(positions)).masked_fill(positions >= ends, PADDING)
+    tokens = _random_tokens(count, len(positions)).masked_fill(positions >= ends, PADDING)
     return tokens, tokens.masked_fill((positions < prompts) | (positions >= ends), UNLABELLED)
 
 
@@ -193,6 +202,29 @@ def _policy_loss(model: Any, tokens: Tensor, advantages: Tensor) -> Tensor:
     logits = model(input_ids=tokens, attention_mask=mask, logits_to_keep=count + 1).logits[:, :-1]
     log_probabilities = logits.log_softmax(-1).gather(-1, tokens[:, -count:, None]).squeeze(-1)
     return -(log_probabilities * advantages).sum() / mask[:, -count:].sum()
+
+
+def _prompts(step: int = 0) -> tuple[Tensor, Tensor]:
+    """The prompts of `_groups`. The second tensor has the length and the advantage of each answer to come."""
+    tokens, advantages = _groups(step)
+    ends = _next_lengths("gsm8k_samples", step, 2)[:, 1:].flatten().clamp(max=_LONGEST_ROW)
+    return tokens[:, : -advantages.shape[1]], torch.stack([ends, advantages[:, 0]], 1)
+
+
+def _sampled_policy_loss(model: Any, prompts: Tensor, answers: Tensor) -> Tensor:
+    """An untrained model would hardly ever end an answer, so a stopping criterion does."""
+    start, ends = prompts.shape[1], answers[:, :1].long()
+    tokens = model.generate(
+        input_ids=prompts,
+        attention_mask=(prompts != PADDING).long(),
+        do_sample=True,
+        top_k=0,
+        max_new_tokens=_LONGEST_ROW,
+        pad_token_id=PADDING,
+        use_cache=True,
+        stopping_criteria=[lambda tokens, scores: tokens.shape[1] - start >= ends[:, 0]],
+    )
+    return _policy_loss(model, tokens, (tokens[:, start:] != PADDING) * answers[:, 1:])
 
 
 def _long_prompt() -> tuple[Tensor, Tensor]:
@@ -252,7 +284,20 @@ WORKLOADS = {
         _llama_with_lora, functools.partial(_answers, "instructions"), _padded_loss, varies=True
     ),
     "sft_gsm8k": Workload(_small_llama, functools.partial(_answers, "gsm8k"), _padded_loss, varies=True),
+    "sft_checkpointed": Workload(
+        _checkpointed_llama, functools.partial(_answers, "instructions"), _padded_loss, varies=True
+    ),
+    "lora_checkpointed": Workload(
+        functools.partial(_llama_with_lora, _checkpointed_llama, dropout=0.05),
+        functools.partial(_answers, "instructions"),
+        _padded_loss,
+        varies=True,
+    ),
+    "sft_single": Workload(
+        _checkpointed_llama, functools.partial(_answers, "gsm8k", count=1), _padded_loss, varies=True
+    ),
     "grpo": Workload(_small_llama, _groups, _policy_loss, varies=True),
+    "grpo_generate": Workload(_checkpointed_llama, _prompts, _sampled_policy_loss, varies=True),
     "dpo": Workload(_PolicyAndReference, _preferences, _preference_loss, varies=True),
     "long_prompt": Workload(_small_llama, _long_prompt, _policy_loss),
     "glue": Workload(lambda: _bert(4), _pairs, _padded_loss, varies=True),

@@ -198,7 +198,7 @@ def _run(call: Call) -> Any:
 
 def _decide(call: Call, decision: _Decision) -> Obstacle | None:
     method = _method_for(call) if call.users else None
-    obstacle = (method.obstacle or _hooked(call)) if method else None
+    obstacle = (method.obstacle or method.obstacle_in_checkpoint() or _hooked(call)) if method else None
     if obstacle and _drop_outer_pass(call, obstacle):
         return _decide(call, decision)
     decision.method = None if obstacle else method

@@ -86,6 +86,16 @@ def has_python_in_backward(graph: GraphModule) -> bool:
     return False
 
 
+def reads_grad_mode() -> bool:
+    """Inside a backend: True if the traced code may compute something else without gradients."""
+    for code in compiler.traced_code():
+        if not {"is_grad_enabled", "requires_grad", "grad_fn"}.isdisjoint(code.co_names):
+            home = getattr(inspect.getmodule(code), "__name__", "")
+            if not home.startswith(("torch.", "hyperacc.", "transformers.modeling_layers")):
+                return True
+    return False
+
+
 def fingerprint(graph: GraphModule, inputs: Sequence[object]) -> Hashable | None:
     """Equal for graphs that one compilation can serve. None where it would add guards or hold constants."""
     nodes = list(graph.graph.nodes)

@@ -15,8 +15,9 @@ from torch import nn
 from torch.fx import GraphModule
 
 from hyperacc import compat
-from hyperacc.compat.torch import compiler, module_calls
-from hyperacc.forward_context import context, updated
+from hyperacc.compat import transformers
+from hyperacc.compat.torch import checkpoint, compiler, module_calls
+from hyperacc.forward_context import context, is_checkpointed, updated
 from hyperacc.passes.model.capture import cache_slots, fusion, graph
 from hyperacc.passes.model.capture.graph import Graph, Run
 from hyperacc.runtime import interception
@@ -38,6 +39,8 @@ class Obstacle(NamedTuple):
     reason: str
 
 
+#: Their globals are set and put back within a call, or collect outputs only in a forward pass.
+_BOOKKEEPING = ("kernels.", transformers.OUTPUT_HOOKS)
 _NO_GRAPH = Obstacle(Cause.GRAPH_BREAK, "torch captured no graph in it")
 
 
@@ -95,6 +98,7 @@ class CapturedMethod:
         self.marks_fusions = self._is_whole and not any(work.generates_kernels for work in passes)
         #: Once it is set, no later call is captured.
         self.obstacle: Obstacle | None = None
+        self._changes_state = self._reads_grad_mode = False
         #: How often each function has been traced again for each module.
         self._recompiles: collections.Counter[Hashable] = collections.Counter()
         #: Its graphs with static shapes, by their fingerprints.
@@ -151,6 +155,10 @@ class CapturedMethod:
             self.give_up(Cause.UNFIT, "it has an activation checkpoint inside")
         if graph.has_python_in_backward(traced):
             self.give_up(Cause.GRAPH_BREAK, "its backward pass may read Python values")
+        self._changes_state |= compiler.changes_state(apart_from=_BOOKKEEPING)
+        self._reads_grad_mode |= graph.reads_grad_mode()
+        if obstacle := self.obstacle_in_checkpoint():
+            self.give_up(*obstacle)
         self._count_recompile()
         for work in self._passes:
             work.transform(traced)
@@ -160,6 +168,18 @@ class CapturedMethod:
         if fingerprint is not None:
             self._graphs[fingerprint] = found
         return functools.partial(_run_captured, found)
+
+    def obstacle_in_checkpoint(self) -> Obstacle | None:
+        """For a call in the forward pass of one of the job's checkpoints."""
+        if not (self._changes_state or self._reads_grad_mode) or context.is_recomputing:
+            return None
+        # torch ends a recomputation inside the graph, before Dynamo would have repeated the changes.
+        if self._changes_state and is_checkpointed():
+            return Obstacle(Cause.UNFIT, "it changes Python state inside a checkpoint")
+        # `keep_activations` has turned gradients on, which a reentrant checkpoint's forward pass has not.
+        if self._reads_grad_mode and torch.is_grad_enabled() and checkpoint.awaits_backward():
+            return Obstacle(Cause.UNFIT, "it asks whether gradients are on")
+        return None
 
     def give_up(self, cause: Cause, reason: str) -> NoReturn:
         self.obstacle = Obstacle(cause, reason)

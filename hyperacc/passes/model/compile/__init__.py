@@ -35,7 +35,6 @@ from hyperacc.runtime.log import logger
 
 #: A method is hidden once, however many models have it.
 _hidden: dict[tuple[type, str], Shared] = {}
-_stable_order = Shared(compiler.keep_graphs_in_order)
 
 
 def _hide_from_compiler(cls: type, name: str, edits: Edits) -> None:
@@ -74,7 +73,7 @@ class Compile(BlockPass):
         attached = [role for module, role in found if self._attach(module, role, id(module) in repeated)]
         if set(attached) <= {Role.PARENT}:
             raise Declined("no module of the model can be compiled in place")
-        _stable_order.acquire(self.edits)
+        compiler.stable_order.acquire(self.edits)
         self.outcome.count("graphs", 0)
         self.outcome.note(f"{self._backend.name}; random masks may differ from stock")
         self.outcome.waiting = True

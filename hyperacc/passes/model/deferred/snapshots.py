@@ -29,12 +29,28 @@ _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctype
 )
 
 
+#: For each large argument, such as a mask: its version, and the copy that the blocks share.
+_copies: WeakIdDict[Tensor, tuple[int, weakref.ref[Tensor]]] = WeakIdDict()
+
+
+def is_dense(x: Tensor) -> bool:
+    return type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided and not x.is_nested
+
+
 def copy_of(x: Tensor) -> Tensor:
     """Unlike `clone`, it keeps any strides, which a graph may rely on."""
     if x.is_contiguous() or not x.numel():
         return x.clone()
     extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return x.as_strided((extent,), (1,)).clone().as_strided(x.shape, x.stride())
+
+
+def shared_copy(x: Tensor) -> Tensor:
+    version, reference = _copies.get(x, (None, lambda: None))
+    if (copy := reference()) is None or version != tensors.version_counter(x):
+        copy = copy_of(x.detach())
+        _copies[x] = tensors.version_counter(x), weakref.ref(copy)
+    return copy
 
 
 def have_same_bytes(x: Tensor, copy: Tensor) -> bool:
@@ -84,7 +100,7 @@ class Keeper:
         with torch.no_grad():
             for i, weight in enumerate(weights):
                 if may_share and self.can_share(weight):
-                    whole[i] = self._share(weight)
+                    whole[i] = self.share(weight)
                 elif weight.is_contiguous():
                     groups.setdefault((weight.dtype, weight.is_cpu), []).append(i)
                 else:
@@ -95,7 +111,7 @@ class Keeper:
             self._copies.add(copy)
         return functools.partial(_taken_apart, whole, joined, [weight.shape for weight in weights])
 
-    def _share(self, weight: Tensor) -> Tensor:
+    def share(self, weight: Tensor) -> Tensor:
         if (share := self._present_share(weight)) is None:
             share = tensors.put_off_copy(weight.detach())
             assert share is not None
@@ -106,7 +122,7 @@ class Keeper:
         """A snapshot through which a gradient reaches the weight."""
         if not (may_share and self.can_share(weight)):
             return weight.clone()
-        return linked(weight, self._share(weight))
+        return linked(weight, self.share(weight))
 
     def before_update(self) -> None:
         """Moves the snapshots of trained weights to memory of their own, so that the weights stay put."""

@@ -114,7 +114,7 @@ class Packer(BlockPass):
     def _run(self, block: PackedBlock, /, *edges: Any) -> Any:
         stand_ins, may_share = context.packed_call
         inputs = [stand_ins.real(x) if type(x) is Tensor else x for x in edges]
-        with subclass.as_base_class():
+        with subclass.as_base_class(), updated(packed_inputs=inputs):
             plan = decided("plans", lambda: self._batches.plan(block, inputs, may_share))
             if plan is None:
                 return block.run_unpacked(inputs)

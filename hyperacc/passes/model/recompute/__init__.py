@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from hyperacc.compat.torch.optim import graph_nodes_made
 from hyperacc.forward_context import context, is_checkpointed, outermost_call
-from hyperacc.guard import inspection
 from hyperacc.passes.base import Declined, counted
 from hyperacc.passes.model import blocks
 from hyperacc.passes.model.capture import BlockPass, Call, Cause, Graph, Obstacle, Proceed, Run
+from hyperacc.passes.model.capture.repeatable import NotRepeatable, obstacle_in
 from hyperacc.passes.model.recompute import costs, replay, uncaptured
 from hyperacc.passes.model.recompute.costs import Cost
 from hyperacc.passes.model.recompute.planner import Planner, Round
@@ -27,7 +27,6 @@ _MB = 1 << 20
 _USABLE = 0.9
 #: A step that needs less than this share of its budget is followed only now and then, or when an input grows.
 _ROOMY = 0.5
-_COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter")
 
 
 class _Backward:
@@ -37,22 +36,6 @@ class _Backward:
 
     def __call__(self, _: object) -> None:
         self.has_run = True
-
-
-def _obstacle(block: nn.Module) -> str | None:
-    """What rules out a second run of the block, whether or not it can be captured."""
-    parts = list(block.modules())
-    if not all(map(inspection.can_probe, parts)):
-        return "it draws from a generator that is not torch's own"
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return None
-    # Ranks pick different blocks, so a collective in one would hang.
-    for part in parts:
-        is_collective = isinstance(part, nn.SyncBatchNorm) or blocks.is_wrapper(part)
-        if is_collective or inspection.mentions(part, *_COLLECTIVES):
-            return "it may run a collective"
-    is_split = any(hasattr(parameter, "placements") for parameter in block.parameters())
-    return "its parameters are split across ranks" if is_split else None
 
 
 class Recompute(BlockPass):
@@ -153,7 +136,7 @@ class Recompute(BlockPass):
 
     def _may_recompute(self, call: Call, inputs: list[Tensor]) -> bool:
         if call.key not in self._obstacles:
-            self._obstacles[call.key] = _obstacle(call.module)
+            self._obstacles[call.key] = obstacle_in(call.module)
         if reason := self._obstacles[call.key]:
             self._note(call.label, reason)
         return not reason and any(t.requires_grad for t in (*inputs, *call.module.parameters()))
@@ -163,7 +146,7 @@ class Recompute(BlockPass):
         if graph not in self._replayers:
             try:
                 self._replayers[graph] = replay.Replayer(graph, inputs)
-            except replay.NotRepeatable as reason:
+            except NotRepeatable as reason:
                 self._obstacles[capture.method.key] = str(reason)
                 self._note(capture.method.label, str(reason))
                 return run(*inputs)

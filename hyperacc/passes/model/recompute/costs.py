@@ -16,7 +16,8 @@ from hyperacc.compat.torch.saved import saved_tensors
 from hyperacc.hardware.backends import autocast_dtype
 from hyperacc.passes.model.capture import Call
 from hyperacc.passes.model.deferred import rows
-from hyperacc.passes.model.recompute.replay import is_cheap_to_copy, is_dense
+from hyperacc.passes.model.deferred.snapshots import is_dense
+from hyperacc.passes.model.recompute.replay import is_cheap_to_copy
 from hyperacc.runtime import nested
 
 #: One measurement serves for inputs whose lengths differ by less than this factor.

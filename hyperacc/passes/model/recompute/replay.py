@@ -6,54 +6,27 @@ random numbers and settings of the first. It writes only to copies, and none of 
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from hyperacc.compat.torch.tensors import put_off_copy, version_counter
-from hyperacc.errors import summary
 from hyperacc.passes.model.capture import Graph, Run
-from hyperacc.passes.model.capture.graph import Effects, all_nodes, name_of, value_of
-from hyperacc.passes.model.deferred.snapshots import copy_of
+from hyperacc.passes.model.capture.repeatable import Repeatable
+from hyperacc.passes.model.deferred.snapshots import copy_of, is_dense, shared_copy
 from hyperacc.passes.model.surroundings import Surroundings
-from hyperacc.runtime.imports import module_name
-from hyperacc.runtime.weak import WeakIdDict
 
 _SMALL_BYTES = 1 << 16
-#: Where the functions live that a graph may call. `torch.compiler.allow_in_graph` lets in any others.
-_LIBRARIES = ("torch", "_operator", "math", "builtins", "einops", "hyperacc")
-
-#: For each large argument, such as a mask: its version, and the copy that the blocks share.
-_copies: WeakIdDict[Tensor, tuple[int, weakref.ref[Tensor]]] = WeakIdDict()
-
-
-class NotRepeatable(Exception):
-    """Its message follows the word "because"."""
 
 
 class Replayer:
     """For one graph. Raises `NotRepeatable` unless a second run is known to only repeat the first."""
 
     def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
-        calls = [node for node in all_nodes(graph.module) if node.op.startswith("call_")]
-        for node in calls:
-            home = "torch" if node.op == "call_method" else module_name(node.target)
-            is_opaque = "higher_order" in home and name_of(node) != "autograd_function_apply"
-            if is_opaque or home.partition(".")[0] not in _LIBRARIES:
-                raise NotRepeatable(f"the effects of {name_of(node)} are not known")
-        try:
-            self._effects = Effects(graph.module.forward, inputs)
-        except Exception as error:  # such as `torch.func.grad`, which refuses to run under a checkpoint
-            raise NotRepeatable(f"its graph cannot run twice ({summary(error)})") from None
-        if self._effects.has_collective:
-            raise NotRepeatable("it runs a collective")
-        # The second run may stop once it has made the last activation. But a graph has no `finally`, so
-        # what a node without a value has begun, such as autocast, would then never be ended.
-        self._may_stop_early = all(value_of(node) is not None for node in calls)
+        self._effects = Repeatable(graph, inputs)
 
     def run(self, run: Run, inputs: Sequence[Any], arguments: Collection[int]) -> Any:
         """`arguments` has the ids of the tensors that the block was called with."""
@@ -69,7 +42,7 @@ class Replayer:
             with surroundings.restored(states):
                 return run(*[x.for_replay() for x in kept])
 
-        with set_checkpoint_early_stop(self._may_stop_early):
+        with set_checkpoint_early_stop(self._effects.may_stop_early):
             outputs = checkpoint(forward, torch.empty(0), use_reentrant=False, preserve_rng_state=False)
         for x in kept:
             x.protect()
@@ -89,7 +62,7 @@ class _Kept:
         if is_cheap_to_copy(x) or (is_dense(x) and is_written):
             self._value = copy_of(x.detach())
         elif is_dense(x) and is_argument:
-            self._value = _shared_copy(x)
+            self._value = shared_copy(x)
         else:
             self._value, self._version = x.detach() if is_dense(x) else x, version_counter(x)
 
@@ -116,18 +89,6 @@ class _Kept:
         return copy_of(x) if self._is_written else x
 
 
-def is_dense(x: Tensor) -> bool:
-    return type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided and not x.is_nested
-
-
 def is_cheap_to_copy(x: Tensor) -> bool:
     """True for biases, statistics and the like. Copied matrices would take the memory that is short."""
     return is_dense(x) and x.nbytes <= _SMALL_BYTES and not (x.requires_grad and x.dim() > 1)
-
-
-def _shared_copy(x: Tensor) -> Tensor:
-    version, reference = _copies.get(x, (None, lambda: None))
-    if (copy := reference()) is None or version != version_counter(x):
-        copy = copy_of(x.detach())
-        _copies[x] = version_counter(x), weakref.ref(copy)
-    return copy
