@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import itertools
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -21,6 +22,9 @@ CPU, TRITON, REFERENCE = "cpu", "triton", "reference"
 
 #: The most that a process's own context, libraries and collectives are taken to need on a GPU.
 _OWN_CONTEXT_BYTES = 2 << 30
+
+#: For each GPU and thread: the stream that records CUDA graphs, and the last one, whose memory the next takes.
+_recordings: dict[object, tuple[Any, Any]] = {}
 
 #: A copy on its way. `upload(blocking)` gives the tensor, for use on the current stream.
 Upload = Callable[[bool], torch.Tensor]
@@ -139,6 +143,13 @@ class Device:
     def is_capturing(self) -> bool:
         """True while the program records a CUDA graph, in which nothing may be probed or timed."""
         return False
+
+    def recorded(self, work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+        """Where it `has_graphs`: runs `work`, and gives a function that launches the same kernels again.
+
+        That returns the same tensor at each call. A later recording may overwrite it.
+        """
+        raise NotImplementedError
 
     def synchronize(self) -> None:
         if hasattr(self.runtime, "synchronize"):
@@ -310,6 +321,28 @@ class Cuda(Accelerator):
     @functools.cached_property
     def _upload_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.index)
+
+    def recorded(self, work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+        # `torch.cuda.graph` would also wait for the device, collect garbage and empty the allocator's cache.
+        key, graph = (self.index, threading.get_ident()), torch.cuda.CUDAGraph()
+        stream, earlier = _recordings.get(key) or (torch.cuda.Stream(self.index), None)
+        current = torch.cuda.current_stream(self.index)
+        stream.wait_stream(current)
+        with torch.cuda.stream(stream):
+            work()  # libraries make their workspaces for this stream
+            graph.capture_begin(pool=earlier and earlier.pool(), capture_error_mode="thread_local")
+            try:
+                result = work()
+            finally:
+                graph.capture_end()
+        current.wait_stream(stream)
+        _recordings[key] = stream, graph
+
+        def replay() -> torch.Tensor:
+            graph.replay()
+            return result
+
+        return replay
 
     def upload(self, tensor: torch.Tensor) -> Upload:
         with torch.cuda.stream(self._upload_stream):

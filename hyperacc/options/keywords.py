@@ -85,6 +85,7 @@ class Keywords(TypedDict, total=False):
     shared_prefix: Switch | None
     ignored_labels: Switch | None
     recompute: Switch | None
+    generate: Switch | None
     optimizer: Switch | None
     dataloader: Switch | None
     gc_mode: Literal["reduce_frequency", "custom", "disable"] | None

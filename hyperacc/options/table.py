@@ -169,6 +169,11 @@ FEATURES = (
         "passes.model",
         "Recomputes as few blocks in backward as make the step fit. On, without a budget: every block.",
     ),
+    Feature(
+        "generate",
+        "passes.model",
+        "A faster sampling loop for transformers' `generate`, with stock's results.",
+    ),
     Feature("optimizer", "passes", "torch's fused step for Adam, AdamW and SGD."),
     Feature("dataloader", "passes", "Workers, prefetch and pinned memory.", changes_draws=True),
 )

@@ -29,7 +29,8 @@ SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 _SKIP_CODE = Private("torch._dynamo.eval_frame", "skip_code", "compile")
 _LOOK_UP_BACKEND = Private(COMPILER, "lookup_backend", "compile")
 _MODE_OPTIONS = Private("torch._inductor", "list_mode_options")
-_RUN_ONLY = Private(COMPILER, "run")
+_RUN_ONLY = Private(COMPILER, "run", "generate")
+_MARK_DYNAMIC = Private(COMPILER, "maybe_mark_dynamic", "generate")
 _SUPPRESS_ERRORS = Private("torch._dynamo.config", "suppress_errors", "compile")
 _BACKWARD_NOW = Private("torch._functorch.config", "force_non_lazy_backward_lowering", since="2.10")
 _TORCHS_RANDOM = Private("torch._inductor.config", "fallback_random")
@@ -56,7 +57,11 @@ _RECOMPILE_LIMIT = Private("torch._dynamo.exc", "FailOnRecompileLimitHit", since
 _TRANSLATOR = Private("torch._dynamo.symbolic_convert", "InstructionTranslator.current_tx")
 _TRACED_CODE = Private("torch._guards", "TracingContext.get_traced_code", "compile", "capture", since="2.8")
 _CHANGED = Private(
-    "torch._dynamo.side_effects", "SideEffects._get_modified_vars", "keep_activations", since="2.8"
+    "torch._dynamo.side_effects",
+    "SideEffects._get_modified_vars",
+    "keep_activations",
+    "generate",
+    since="2.8",
 )
 _GUARD_FAILURES = Private("torch._dynamo.utils", "guard_failures")
 _BREAK_REASON = Private("torch._dynamo.output_graph", "OutputGraph.compile_subgraph_reason")
@@ -174,6 +179,11 @@ def without_tracing(function: Callable[..., Any]) -> Callable[..., Any] | None:
     """Runs one of the function's existing graphs if its guards hold, and otherwise the function itself."""
     run_only = _RUN_ONLY.get()
     return run_only and run_only(function)
+
+
+def mark_dynamic(tensor: torch.Tensor, axis: int) -> None:
+    """A graph that is traced with this tensor takes any size for the axis, if the code allows."""
+    _MARK_DYNAMIC.require()(tensor, axis)
 
 
 def can_compile_backward_now() -> bool:

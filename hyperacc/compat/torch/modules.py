@@ -74,6 +74,10 @@ def has_hook_on_last_node(module: torch.nn.Module) -> bool:
     return _IS_FULL.of(module) is False and has_backward_hooks(module)
 
 
+def global_hooks() -> list[Any]:
+    return [hook for table in _shared_hooks(torch.nn.modules.module) for hook in table.values()]
+
+
 def own_hooks(module: torch.nn.Module) -> list[Any]:
     return [hook for table in _own_hooks(module) for hook in table.values()]
 

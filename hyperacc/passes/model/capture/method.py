@@ -67,6 +67,11 @@ class Capture:
     observer: Callable[[Graph, Sequence[Any], Any], None] | None = None
 
 
+def changes_state() -> bool:
+    """Inside a backend: True if the traced call changes Python state."""
+    return compiler.changes_state(apart_from=_BOOKKEEPING)
+
+
 def _entry(function: Callable[..., Any], label: str, is_whole: bool) -> Callable[..., Any]:
     """The function for Dynamo, which keeps graphs on the code object. So each method gets its own."""
 
@@ -155,7 +160,7 @@ class CapturedMethod:
             self.give_up(Cause.UNFIT, "it has an activation checkpoint inside")
         if graph.has_python_in_backward(traced):
             self.give_up(Cause.GRAPH_BREAK, "its backward pass may read Python values")
-        self._changes_state |= compiler.changes_state(apart_from=_BOOKKEEPING)
+        self._changes_state |= changes_state()
         self._reads_grad_mode |= graph.reads_grad_mode()
         if obstacle := self.obstacle_in_checkpoint():
             self.give_up(*obstacle)
