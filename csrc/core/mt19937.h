@@ -1,5 +1,5 @@
-// torch's CPU generator, many words at a time. For a fraction in [0, 1), torch takes two words and reads their
-// lower 53 bits: 21 of the first, and all of the second.
+// torch's CPU generator, many words at a time. For a fraction in [0, 1), torch takes two words and reads
+// their lower 53 bits: 21 of the first, and all of the second.
 #pragma once
 
 #include "core/common.h"

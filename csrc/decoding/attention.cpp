@@ -17,7 +17,8 @@ template <class T>
 void attend(const T* q, const T* keys, const T* values, const bool* sees, T* y, const Decoding d, float scale,
             float* work) {
   float *queries = work, *scores = work + d.group * d.width;
-  each_vector(0, d.group * d.width, [&](i64 i, i64 n) HA_LAMBDA { store(queries + i, load(q + i, n) * scale, n); });
+  each_vector(0, d.group * d.width,
+              [&](i64 i, i64 n) HA_LAMBDA { store(queries + i, load(q + i, n) * scale, n); });
   for (i64 first = 0; first < d.length; first += kLanes) {
     const i64 count = std::min(kLanes, d.length - first);
     prefetch(values + first * d.width, count * d.width);
@@ -45,7 +46,8 @@ void attend(const T* q, const T* keys, const T* values, const bool* sees, T* y, 
       Vec parts[4] = {};
       i64 j = 0;
       for (; j + 4 <= d.length; j += 4)
-        for (i64 part = 0; part < 4; ++part) parts[part] += row[j + part] * load(values + (j + part) * d.width + i, n);
+        for (i64 part = 0; part < 4; ++part)
+          parts[part] += row[j + part] * load(values + (j + part) * d.width + i, n);
       for (; j < d.length; ++j) parts[0] += row[j] * load(values + j * d.width + i, n);
       // As in torch, a query that sees no key gets zeros.
       const Vec mean = ((parts[0] + parts[1]) + (parts[2] + parts[3])) / total;
@@ -58,8 +60,8 @@ void attend(const T* q, const T* keys, const T* values, const bool* sees, T* y, 
 
 // q and y are [rows, heads * group, width], keys and values [rows, heads, length, width], and the mask
 // [rows, length].
-HA_KERNEL(ha_decoding_attention, const void* q, const void* keys, const void* values, const bool* mask, void* y,
-          const Decoding* sizes, double scale, i64 dtype) {
+HA_KERNEL(ha_decoding_attention, const void* q, const void* keys, const void* values, const bool* mask,
+          void* y, const Decoding* sizes, double scale, i64 dtype) {
   const Decoding d = *sizes;
   std::atomic<bool> out_of_memory{false};
   const Status status = with_dtype(dtype, [&](auto type) {
@@ -71,8 +73,8 @@ HA_KERNEL(ha_decoding_attention, const void* q, const void* keys, const void* va
         const i64 row = task / d.heads, own = task * d.group * d.width;
         const i64 cached = row * d.row_stride + task % d.heads * d.head_stride;
         attend(static_cast<const T*>(q) + own, static_cast<const T*>(keys) + cached,
-               static_cast<const T*>(values) + cached, mask + row * d.mask_stride, static_cast<T*>(y) + own, d,
-               scale, work);
+               static_cast<const T*>(values) + cached, mask + row * d.mask_stride, static_cast<T*>(y) + own,
+               d, scale, work);
       }
     });
   });

@@ -58,9 +58,10 @@ Status linear(const float* x, const W* weight, const W* bias, Y* y, i64 m, i64 n
 
 }  // namespace
 
-// x is [m, k], W is [n, k], and y is [m, n]. W has y's type, or is float32. The bias has W's, and may be null.
-HA_KERNEL(ha_decoding_linear, const void* x, const void* weight, const void* bias, void* y, i64 m, i64 n, i64 k,
-          i64 x_dtype, i64 w_dtype, i64 y_dtype) {
+// x is [m, k], W is [n, k], and y is [m, n]. W has y's type, or is float32. The bias has W's, and may be
+// null.
+HA_KERNEL(ha_decoding_linear, const void* x, const void* weight, const void* bias, void* y, i64 m, i64 n,
+          i64 k, i64 x_dtype, i64 w_dtype, i64 y_dtype) {
   return with_dtype(y_dtype, [&](auto yt) {
     using Y = decltype(yt);
     const Scratch<float> rounded(m * k);
@@ -72,7 +73,8 @@ HA_KERNEL(ha_decoding_linear, const void* x, const void* weight, const void* bia
     });
     const auto run = [&](auto wt) {
       using W = decltype(wt);
-      return linear(rounded, static_cast<const W*>(weight), static_cast<const W*>(bias), static_cast<Y*>(y), m, n, k);
+      return linear(rounded, static_cast<const W*>(weight), static_cast<const W*>(bias), static_cast<Y*>(y),
+                    m, n, k);
     };
     if (status != kOk) return status;
     return w_dtype == y_dtype ? run(yt) : w_dtype == kFloat32 ? run(float{}) : kBadDtype;

@@ -40,7 +40,8 @@ i64 sample(Mt19937& state, const float* p, i64 width) {
 }  // namespace
 
 // `probabilities` is [count, width]. Row r of the whole batch is row places[r] of them, or has ended if that
-// is -1. An ended row's noise is drawn too, as in stock. `chosen` gets a word for each row of `probabilities`.
+// is -1. An ended row's noise is drawn too, as in stock. `chosen` gets a word for each row of
+// `probabilities`.
 HA_KERNEL(ha_sample, Mt19937* state, const float* probabilities, const i64* places, i64* chosen, i64 rows,
           i64 count, i64 width) {
   if (!state->is_valid()) return kUnsupported;

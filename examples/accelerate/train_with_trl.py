@@ -46,6 +46,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("method", choices=("sft", "dpo", "grpo"))
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--steps", type=int, default=8)
+parser.add_argument("--bf16", action="store_true", help="use TRL's default of bfloat16 on CPU too")
 arguments = parser.parse_args()
 if arguments.steps <= WARM_UP:
     parser.error(f"--steps must be above {WARM_UP}, the number of steps that are not timed")
@@ -64,7 +65,7 @@ with tempfile.TemporaryDirectory() as folder:
     common = {"max_steps": arguments.steps, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
     trainer_class(
         model=arguments.model,
-        args=config_class(folder, use_cpu=on_cpu, bf16=not on_cpu, **common, **settings),
+        args=config_class(folder, use_cpu=on_cpu, bf16=arguments.bf16 or not on_cpu, **common, **settings),
         train_dataset=datasets.Dataset.from_list(list(examples(arguments.method))),
         callbacks=[log],
         **({"reward_funcs": distinct_words} if arguments.method == "grpo" else {}),

@@ -125,7 +125,7 @@ def _precision(found: Evidence) -> Iterator[str]:
 def _checkpointing(found: Evidence) -> Iterator[str]:
     regions, device = found.costs.recomputed, found.device
     sizes = [size for _, size in regions if size is not None]
-    is_ours = found.features["recompute"].status == "applied"
+    is_ours = any(found.features[name].status == "applied" for name in ("recompute", "keep_activations"))
     if not regions or len(sizes) < len(regions) or is_ours or not device.tells_free_memory:
         return
     share = sum(seconds() for seconds, _ in regions) * found.backwards / found.steps["seconds"]

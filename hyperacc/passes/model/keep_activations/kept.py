@@ -49,6 +49,10 @@ def _tensors(values: Sequence[Any]) -> list[Tensor]:
     return [x for x in values if isinstance(x, Tensor)]
 
 
+def _need_grad(values: Sequence[Any]) -> list[bool]:
+    return [isinstance(x, Tensor) and x.requires_grad for x in values]
+
+
 class Kept:
     """`watched` are the values from which the graph's inputs follow. As a rule they are those inputs."""
 
@@ -57,6 +61,7 @@ class Kept:
     ) -> None:
         self._graph, self._surroundings = graph, Surroundings(watched) if facts.is_random else None
         self._witnesses = [Witness(x, keeper) for x in watched]
+        self._input_needs = _need_grad(watched)
         self._random_before = self._random_states()
         self.holders: list[weakref.ref[_Holder]] = []
         #: None once they have been dropped or used.
@@ -67,8 +72,10 @@ class Kept:
         return self._surroundings.random_states() if self._surroundings else []
 
     def _finish(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """After the first run. The outputs must not refer to this object through their autograd graph."""
-        self._outputs, self._output_witnesses = outputs, [Witness(y, None) for y in outputs]
+        """After the first run. The outputs' autograd graph may refer to this object, so it is left out."""
+        self._needs_grad = _need_grad(outputs)
+        self._output_witnesses = [Witness(y, None) for y in outputs]
+        self._outputs = [y.detach() if isinstance(y, Tensor) else y for y in outputs]
         self._random_after, self._tapes = self._random_states(), dict(context.tapes)
         copies = [witness.copied for witness in self._witnesses + self._output_witnesses]
         held = _tensors([*(holder.tensor for holder in self._living()), *outputs, *copies])
@@ -90,7 +97,7 @@ class Kept:
 
     def answers(self, graph: Graph, watched: Sequence[Any]) -> bool:
         """Whether running this graph now would give what has been kept."""
-        if self._outputs is None or graph is not self._graph or len(watched) != len(self._witnesses):
+        if self._outputs is None or graph is not self._graph or _need_grad(watched) != self._input_needs:
             return False
         return (
             all(map(Witness.holds_for, self._witnesses, watched))
@@ -128,8 +135,7 @@ class KeptInGraph(Kept):
             outputs = run(*inputs)
         if self.holders:
             self._recompute = functools.partial(unpack, pack(_TOKEN))
-        self._needs_grad = [isinstance(y, Tensor) and y.requires_grad for y in outputs]
-        self._finish(inputs, [y.detach() if isinstance(y, Tensor) else y for y in outputs])
+        self._finish(inputs, outputs)
         return outputs
 
     def _unpack(self, holder: _Holder) -> Tensor:
@@ -190,23 +196,23 @@ class KeptApart(Kept):
                 *[x if leaf is None else leaf for x, leaf in zip(inputs, self._leaves, strict=True)]
             )
         self._finish(inputs, outputs)
+        self._roots = [y for y, needs in zip(outputs, self._needs_grad, strict=True) if needs]
         return [y.detach() if isinstance(y, Tensor) else y for y in outputs]
 
     def drop(self) -> None:
         super().drop()
-        self._leaves = []
+        self._leaves, self._roots = [], []
 
     def answers(self, graph: Graph, watched: Sequence[Any]) -> bool:
         # A checkpoint within the recomputation would count what the graph saves.
         return not modes.has_saved_tensor_hooks() and super().answers(graph, watched)
 
     def reuse(self, inputs: Sequence[Any]) -> Any:
-        outputs, leaves, self._leaves = self._skip_run(), self._leaves, []
-        places = [i for i, y in enumerate(outputs) if isinstance(y, Tensor) and y.requires_grad]
-        sources = [x for x, leaf in zip(inputs, leaves, strict=True) if leaf is not None]
-        own_graph = [outputs[i] for i in places], _tensors(leaves)
-        results = dict(zip(places, _Attach.apply(own_graph, *sources) if places else (), strict=True))
-        return [results.get(i, y) for i, y in enumerate(outputs)]
+        sources = [x for x, leaf in zip(inputs, self._leaves, strict=True) if leaf is not None]
+        attached = iter(_Attach.apply((self._roots, _tensors(self._leaves)), *sources) if self._roots else ())
+        self._leaves, self._roots = [], []
+        pairs = zip(self._skip_run(), self._needs_grad, strict=True)
+        return [next(attached) if needs else y for y, needs in pairs]
 
 
 def _leaf(x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from hyperacc.hardware.devices import Device
 from hyperacc.hardware.limits import Gauge
 
 #: While the job is far from its limit, a reading of the memory serves for so many seconds.
-_FRESH_SECONDS, _FAR = 0.25, 8
+_FRESH_SECONDS, _FAR = 1.0, 8
 #: On the host, tracing a block takes memory too.
 _FOR_TRACING = 64 << 20
 

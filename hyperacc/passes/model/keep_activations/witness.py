@@ -32,7 +32,7 @@ class Witness:
     tensor must be the same one, with the same version counter.
     """
 
-    __slots__ = ("_copy", "_needs_grad", "_value", "_view", "copied")
+    __slots__ = ("_copy", "_value", "_view", "copied")
 
     def __init__(self, x: Any, keeper: Keeper | None) -> None:
         """Without a `keeper`, no weight is shared."""
@@ -41,7 +41,6 @@ class Witness:
         self.copied: Tensor | None = None
         if not isinstance(x, Tensor):
             return
-        self._needs_grad = x.requires_grad
         if is_dense(x) and x.is_cpu:
             if x.nbytes <= _SMALL_BYTES:
                 self._copy = self.copied = copy_of(x.detach())
@@ -55,7 +54,7 @@ class Witness:
         if self._copy is None and self._view is None:
             is_number = type(x) is type(self._value) and isinstance(x, int | float)
             return x is self._value or (is_number and x == self._value)
-        if not isinstance(x, Tensor) or x.requires_grad != self._needs_grad:
+        if not isinstance(x, Tensor):
             return False
         if self._copy is not None:
             return is_dense(x) and (is_same_view(x, self._copy) or have_same_bytes(x, self._copy))
