@@ -15,6 +15,7 @@ from packaging.version import Version
 from torch import nn
 
 import hyperacc
+from hyperacc.compat.generation import KNOWN_RELEASES
 from hyperacc.guard import probe
 from tests.invisible.stock import unpatched
 
@@ -231,6 +232,13 @@ def needs(package, least):
     """Skips a test of something that an older release lacks."""
     found = Version(importlib.metadata.version(package)).release
     return pytest.mark.skipif(found < Version(least).release, reason=f"needs {package} {least}")
+
+
+def needs_known_loop(test):
+    """Skips a test of `generate` where the feature declines."""
+    release = ".".join(importlib.metadata.version("transformers").split(".")[:2])
+    unknown = pytest.mark.skipif(release not in KNOWN_RELEASES, reason=f"transformers {release} is not known")
+    return unknown(needs("torch", "2.10")(test))
 
 
 def upstream(model, name="apply_rotary_pos_emb"):

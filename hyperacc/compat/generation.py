@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hyperacc.compat import Private
-from hyperacc.compat.transformers import OUTPUT_HOOKS
 from hyperacc.runtime.imports import module_name
 
 _HOME = "transformers.generation.utils"
@@ -78,10 +77,6 @@ def pad_token(config: Any) -> Any:
 
 def is_users_cache(cache: object) -> bool:
     return _IS_USERS.of(cache, False)
-
-
-def collects_outputs(hook: object) -> bool:
-    return module_name(hook) == OUTPUT_HOOKS
 
 
 def is_idle_hook(hook: object) -> bool:

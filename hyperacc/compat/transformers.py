@@ -21,6 +21,29 @@ _MASK_MAKERS = Private(_MASKING, "AttentionMaskInterface._global_mapping", since
 _ATTENTION = Private("transformers", "PreTrainedConfig._attn_implementation", since="5.0")
 #: Its hooks only collect what a model returns besides its output.
 OUTPUT_HOOKS = "transformers.utils.output_capturing"
+_COLLECTOR = Private(OUTPUT_HOOKS, "_active_collector", since="5.2")
+
+
+def collects_outputs(hook: object) -> bool:
+    return module_name(hook) == OUTPUT_HOOKS
+
+
+def is_collecting(hook: Any) -> bool:
+    """For such a hook: False if the model's present call has not asked for its kind of output."""
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    if "key" not in cells or not _COLLECTOR.exists:
+        return True
+    return cells["key"].cell_contents in (_COLLECTOR.get().get() or ())
+
+
+@contextlib.contextmanager
+def collecting_nothing() -> Iterator[None]:
+    collector = _COLLECTOR.require()
+    token = collector.set(None)
+    try:
+        yield
+    finally:
+        collector.reset(token)
 
 
 def checkpoints_itself(layer: Any, owner: type, method: str) -> bool:

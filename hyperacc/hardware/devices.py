@@ -23,7 +23,7 @@ CPU, TRITON, REFERENCE = "cpu", "triton", "reference"
 #: The most that a process's own context, libraries and collectives are taken to need on a GPU.
 _OWN_CONTEXT_BYTES = 2 << 30
 
-#: For each GPU and thread: the stream that records CUDA graphs, and the last one, whose memory the next takes.
+#: For each GPU and thread: the stream that records CUDA graphs, and the last one, for its memory pool.
 _recordings: dict[object, tuple[Any, Any]] = {}
 
 #: A copy on its way. `upload(blocking)` gives the tensor, for use on the current stream.

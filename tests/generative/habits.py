@@ -99,6 +99,27 @@ def validate(mode):
     return run_once
 
 
+def sample(**settings):
+    """As an RL trainer does before its forward pass, which then trains on other tokens here."""
+
+    def generate(run, _):
+        model = getattr(run.model, "model", None)
+        if hasattr(model, "generate") and model.can_generate():
+            prompts = {name: run.batch[name][:, :9].repeat(2, 1) for name in ("input_ids", "attention_mask")}
+            ends = {"eos_token_id": [*range(3, 20)], "pad_token_id": 0, "max_new_tokens": 6}
+            run.see("sampled tokens", model.generate(**prompts, **ends, **settings))
+
+    return generate
+
+
+#: Only jobs that are drawn to sample get these.
+SAMPLING = {
+    "search greedily": sample(do_sample=False),
+    "sample": sample(do_sample=True, top_k=0),
+    "sample a nucleus": sample(do_sample=True, top_p=0.9, temperature=0.7, repetition_penalty=1.2),
+}
+
+
 def swap_a_weight(run, layer):
     for weight in list(layer.parameters())[:1]:
         weight.data = weight.data * 0.9
@@ -158,6 +179,26 @@ def shift_biases(run, layer):
     for module in layer.modules():
         if isinstance(module, nn.Linear) and module.bias is not None:
             module.bias.data.add_(0.1)
+
+
+def change_weights(change):
+    """Stock minds only if no checkpoint computes their activations anew."""
+
+    def habit(run, layer):
+        with torch.no_grad():
+            for weight in list(layer.parameters())[:2]:
+                change(weight)
+
+    return habit
+
+
+#: These make a checkpoint's recomputation differ from its forward pass.
+BEFORE_RECOMPUTATION = {
+    "scale weights": change_weights(lambda weight: weight.mul_(0.8)),
+    "scale weights unseen": change_weights(lambda weight: weight.data.mul_(0.8)),
+    "fade late": every(Norm, "share", 0.5),
+    "draw before backward": lambda run, _: run.see("a draw", torch.rand(3)),
+}
 
 
 def gradient_penalty(run):

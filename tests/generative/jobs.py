@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from hyperacc.options import FEATURES
-from tests.generative.habits import HABITS, LOSSES, ON_COPIES
+from tests.generative.habits import BEFORE_RECOMPUTATION, HABITS, LOSSES, ON_COPIES, SAMPLING
 from tests.generative.layers import AUXILIARY, SETTINGS
 from tests.generative.models import (
     BATCHES,
@@ -27,12 +27,12 @@ OPTIMIZERS = {
     "sgd": lambda weights: torch.optim.SGD(weights, 0.02, 0.9),
     "adamw": lambda weights: torch.optim.AdamW(weights, 1e-3, eps=0.05),
 }
-#: `dropout` is left out, because it draws other masks on purpose.
+#: `dropout` is left out, because it draws other masks on purpose. The others have jobs of their own.
 SWITCHES = [
     feature.name
     for feature in FEATURES
     if feature.package in ("ops.transformer", "ops.layers", "passes.model", "passes")
-    and feature.name not in ("dropout", "compile", "recompute", "dataloader")
+    and feature.name not in ("dropout", "compile", "recompute", "dataloader", "keep_activations", "generate")
 ]
 #: The features that capture blocks, alone and together. So small a budget stands for a full device.
 _COMPILING = [{"compile": True, "compile_backend": backend} for backend in ("eager", "aot_eager")]
@@ -54,7 +54,7 @@ class Job:
     options: dict
 
 
-def draw_job(seed, captures=False, packs=False, merges=False):
+def draw_job(seed, captures=False, packs=False, merges=False, keeps=False, samples=False):
     draw = random.Random(seed)
     model, batches = (draw_merging_model if merges else draw_padded_model if packs else draw_model)(draw)
     habits = []
@@ -70,6 +70,13 @@ def draw_job(seed, captures=False, packs=False, merges=False):
         for _ in range(draw.choice([0, 1, 1, 2])):
             moment, first = draw.choice(list(ON_COPIES)), draw.randrange(STEPS)
             habits.append((moment, draw.choice(list(ON_COPIES[moment])), [first], draw.randrange(100)))
+    if keeps:
+        habits.append(("before forward", draw.choice(["checkpoint", "reentrant checkpoint"]), [0], 0))
+        if draw.random() < 0.4:
+            late = draw.choice(list(BEFORE_RECOMPUTATION))
+            habits.append(("after forward", late, [draw.randrange(1, STEPS)], draw.randrange(100)))
+    if samples:
+        habits.append(("before forward", draw.choice(list(SAMPLING)), [*range(STEPS)], 0))
     if captures:
         options |= draw.choice(CAPTURING)
     loss = None if model[0] == "transformers" and draw.random() < 0.5 else draw.choice(list(LOSSES))
@@ -111,7 +118,8 @@ class Run:
     def act(self, moment):
         for when, name, steps, layer in self.job.habits:
             if when == moment and self.step in steps:
-                (HABITS[when] | ON_COPIES.get(when, {}))[name](self, self.layers[layer % len(self.layers)])
+                habits = HABITS[when] | ON_COPIES.get(when, {}) | BEFORE_RECOMPUTATION | SAMPLING
+                habits[name](self, self.layers[layer % len(self.layers)])
 
     def train(self):
         try:

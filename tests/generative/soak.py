@@ -19,6 +19,8 @@ parser.add_argument("--seed", type=int, default=1000, help="of the first job")
 parser.add_argument("--capture-every", type=int, default=20, metavar="N", help="capture every Nth job")
 parser.add_argument("--pack-every", type=int, default=10, metavar="N", help="pack every Nth job")
 parser.add_argument("--merge-every", type=int, default=11, metavar="N", help="merge every Nth job")
+parser.add_argument("--keep-every", type=int, default=7, metavar="N", help="checkpoint every Nth job")
+parser.add_argument("--sample-every", type=int, default=13, metavar="N", help="sample in every Nth job")
 arguments = parser.parse_args()
 
 serve_small_tensors(pytest.MonkeyPatch())
@@ -27,8 +29,9 @@ end, failures = time.monotonic() + 60 * arguments.minutes, 0
 for seed in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count(arguments.seed)):
     captures, packs = (seed + 1) % arguments.capture_every == 0, seed % arguments.pack_every == 0
     merges = seed % arguments.merge_every == 0
-    job = draw_job(seed, captures, packs, merges)
-    if captures or packs or merges:
+    keeps, samples = seed % arguments.keep_every == 0, seed % arguments.sample_every == 0
+    job = draw_job(seed, captures, packs, merges, keeps, samples)
+    if captures or packs or merges or keeps or samples:
         torch.compiler.reset()
     try:
         found = difference(job)

@@ -11,7 +11,7 @@ import hyperacc
 from hyperacc import compat, outcomes
 from hyperacc.ops.layers.bernoulli import masks
 from tests.generative.jobs import Job, Run, draw_job
-from tests.helpers import needs
+from tests.helpers import needs, needs_known_loop
 
 #: Relative to a tensor's largest value.
 TOLERANCE, TOLERANCE_UNDER_AUTOCAST = 1e-3, 0.25
@@ -54,11 +54,11 @@ def largest(tensor):
     return float(tensor.abs().max()) if tensor.numel() else 0.0
 
 
-def check(seeds, captures=False, packs=False, merges=False):
+def check(seeds, captures=False, **kinds):
     """Returns how often each feature acted."""
     calls = collections.Counter()
     for seed in seeds:
-        job = draw_job(seed, captures, packs, merges)
+        job = draw_job(seed, captures, **kinds)
         found = difference(job)
         assert found is None, f"seed {seed}: {found}\n{job}"
         calls.update({name: outcome.calls for name, outcome in hyperacc.report().features.items()})
@@ -96,6 +96,20 @@ def test_random_jobs_with_packed_blocks_observe_what_stock_does(name, first, cou
         range(first, first + count), captures, packs=name == "padding", merges=name == "shared_prefix"
     )
     assert calls[f"jobs with {name}"] >= count // 3
+
+
+@needs("torch", "2.10")
+@needs("transformers", "5.0")
+@pytest.mark.parametrize(
+    ("first", "count", "kinds"), [(100, 8, {}), (108, 4, {"packs": True}), (112, 2, {"captures": True})]
+)
+def test_random_jobs_with_checkpoints_observe_what_stock_does(first, count, kinds, fresh_compiler):
+    assert check(range(first, first + count), keeps=True, **kinds)["keep_activations"]
+
+
+@needs_known_loop
+def test_random_jobs_that_sample_observe_what_stock_does(fresh_compiler):
+    assert check(range(200, 206), merges=True, samples=True)["generate"]
 
 
 @needs("torch", "2.10")

@@ -18,6 +18,7 @@ from transformers.models.mixtral import modeling_mixtral
 
 import hyperacc
 from hyperacc import compat
+from hyperacc.compat import generation
 from hyperacc.ops.layers.bernoulli import masks
 from hyperacc.passes import Phase, passes_of
 from hyperacc.passes.host.extensions import Extensions
@@ -33,7 +34,13 @@ from tests.helpers import (
     tiny_llama,
 )
 from tests.perception.models import Detector
-from tests.skipping.jobs import groups_of, model_of, own_loss
+from tests.skipping.jobs import checkpointed, groups_of, model_of, own_loss
+
+
+def own_continuation(model):
+    tokens = model.generate(TOKENS + 3, do_sample=False, max_new_tokens=3)
+    return model(tokens, labels=tokens).loss
+
 
 #: For each model pass: a model that it changes, and a function from the model to its output.
 MIXED = Mixed, lambda model: model(images()[0])
@@ -52,6 +59,8 @@ MODELS["ignored_labels"] = MODELS["recompute"] = LLAMA
 MODELS["experts"] = (lambda: model_of("mixtral"), LLAMA[1])
 MODELS["padding"] = tiny_llama, lambda model: own_loss()(model, 0)
 MODELS["shared_prefix"] = lambda: model_of("llama"), lambda model: model(**groups_of(0)).loss
+MODELS["keep_activations"] = lambda: checkpointed(model_of("llama")), LLAMA[1]
+MODELS["generate"] = lambda: model_of("llama"), own_continuation
 MODELS |= {"fast_gelu": MIXED, "dropout": (lambda: nn.Sequential(Mixed(), nn.Dropout()), MIXED[1])}
 MODELS |= dict.fromkeys(
     ("attention", "bernoulli"),
@@ -79,6 +88,10 @@ if compat.missing("ignored_labels"):
     PASSES = [cls for cls in PASSES if cls.name != "ignored_labels"]
 if compat.missing("capture", "ignored_labels"):
     PASSES = [cls for cls in PASSES if cls.name != "shared_prefix"]
+if compat.missing("capture", "keep_activations"):
+    PASSES = [cls for cls in PASSES if cls.name != "keep_activations"]
+if compat.missing("capture", "generate") or generation.unknown_release():
+    PASSES = [cls for cls in PASSES if cls.name != "generate"]
 if masks.obstacle():
     PASSES = [cls for cls in PASSES if cls.name != "bernoulli"]
 if not hasattr(modeling_mixtral, "MixtralExperts"):  # transformers 4 has a module for each expert
@@ -98,8 +111,9 @@ def accelerated(name):
     build, call = MODELS[name]
     stock = build()
     model = only(copy.deepcopy(stock), **{name: True}, **SETTINGS)
-    as_stock(lambda: call(stock).sum().backward())
-    call(model).sum().backward()
+    for _ in range(2 if name == "keep_activations" else 1):  # which first measures a step
+        as_stock(lambda: call(stock).sum().backward())
+        call(model).sum().backward()
     assert feature(name)["status"] == "applied"
     return model, stock, call
 

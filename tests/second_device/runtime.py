@@ -6,7 +6,7 @@ import types
 import torch
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from . import ledger, streams
+from . import graphs, ledger, streams
 from .library import KIND, native
 from .streams import index_of
 
@@ -17,6 +17,7 @@ _SYNC_DEBUG_MODES = ("default", "warn", "error")
 Event, Stream, OutOfMemoryError = streams.Event, streams.Stream, torch.cuda.OutOfMemoryError
 device, current_device, set_device = streams.on_device, streams.current_device, streams.set_device
 stream, current_stream, default_stream = streams.on_stream, streams.current_stream, streams.default_stream
+CUDAGraph = graphs.Graph
 synchronize, occupy = streams.synchronize, streams.occupy
 #: `torch.utils.checkpoint` saves a device's random state only if this is set.
 _initialized = True

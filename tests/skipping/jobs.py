@@ -1,6 +1,7 @@
 """Small fine-tuning jobs, and their comparison with stock."""
 
 import copy
+import warnings
 
 import peft
 import torch
@@ -34,6 +35,13 @@ def with_lora(model, dropout=0.0, **settings):
         "init_lora_weights": False,
     } | settings
     return peft.get_peft_model(model, peft.LoraConfig(**settings))
+
+
+def checkpointed(model, reentrant=False):
+    with warnings.catch_warnings():  # Newer releases prefer a name that older ones lack.
+        warnings.simplefilter("ignore", FutureWarning)
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    return model
 
 
 def batch_of(step, side="right", rows=4, shared=0, pad=0):

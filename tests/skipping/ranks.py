@@ -1,4 +1,7 @@
-"""A fine-tuning job on two ranks, which compares each step with stock's. Its argument is ddp or fsdp2."""
+"""A fine-tuning job on two ranks, which compares each step with stock's.
+
+Its first argument is ddp or fsdp2. A second names a kind of checkpoint, for which rank 1 has little memory.
+"""
 
 import json
 import sys
@@ -10,7 +13,7 @@ import torch.distributed as dist
 import hyperacc
 from tests import clean_exit  # noqa: F401
 from tests.helpers import as_stock, assert_same, close
-from tests.skipping.jobs import batch_of, model_of
+from tests.skipping.jobs import batch_of, checkpointed, model_of
 
 
 def wrapped(model):
@@ -39,10 +42,12 @@ def step_of(model, optimizer, step):
 
 dist.init_process_group("gloo")
 mesh = dist.init_device_mesh("cpu", (2,))
-models = (
-    wrapped(hyperacc.optimize(model_of("llama"), strict=True, padding=True, shared_prefix=True)),
-    wrapped(model_of("llama")),
-)
+ours, stock = model_of("llama"), model_of("llama")
+options = {"strict": True, "padding": True, "shared_prefix": True}
+if sys.argv[2:]:
+    ours, stock = (checkpointed(model, sys.argv[2] == "reentrant") for model in (ours, stock))
+    options["memory_budget_mb"] = (100, 0.2)[dist.get_rank()]
+models = wrapped(hyperacc.optimize(ours, **options)), wrapped(stock)
 optimizers = [torch.optim.SGD(model.parameters(), 0.02) for model in models]
 for step in range(5):
     result, logits = step_of(models[0], optimizers[0], step)

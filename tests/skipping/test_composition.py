@@ -131,6 +131,17 @@ def test_two_ranks_of_which_one_has_a_batch_without_labels(wrapper):
             assert features[name]["fills"] == 1 and features[name]["rows_skipped"]
 
 
+@pytest.mark.parametrize(
+    ("wrapper", "kind"),
+    [slow("ddp", "plain"), ("fsdp2", "plain"), slow("ddp", "reentrant"), slow("fsdp2", "reentrant")],
+)
+def test_two_ranks_that_keep_different_blocks(wrapper, kind):
+    run("torchrun", "--standalone", "--nproc-per-node=2", ROOT / "tests/skipping/ranks.py", wrapper, kind)
+    reports = [json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(2)]
+    roomy, short = (report["features"]["keep_activations"]["calls"] for report in reports)
+    assert 0 < short < roomy and roomy >= 6
+
+
 def test_fabrics_hook_on_the_outputs_reads_nothing(fresh_compiler):
     import lightning
 

@@ -47,6 +47,7 @@ _MODE_SWITCHES = [
     Private("torch._C", "_set_grad_enabled"),
     *(Private("torch.amp.autocast_mode", name) for name in ("_enter_autocast", "_exit_autocast")),
 ]
+_LOG_USAGE = Private("torch._C", "_log_api_usage_once")
 _SPLIT_FOR_DDP = Private("torch._dynamo.config", "optimize_ddp")
 _LIMIT = Private("torch._dynamo.config", "recompile_limit", since="2.7")
 _TOTAL_LIMIT = Private("torch._dynamo.config", "accumulated_recompile_limit", since="2.7")
@@ -260,6 +261,11 @@ def generate_code(graph: torch.fx.GraphModule) -> None:
 def switches_mode(node: torch.fx.Node) -> bool:
     """True for the nodes with which a graph enters and leaves autocast or `no_grad`."""
     return any(node.target is switch.get() for switch in _MODE_SWITCHES)
+
+
+def launches_nothing(node: torch.fx.Node) -> bool:
+    """True for a node that only names a value, switches a mode or logs."""
+    return not node.op.startswith("call_") or switches_mode(node) or node.target is _LOG_USAGE.get()
 
 
 def is_custom_function(node: torch.fx.Node) -> bool:

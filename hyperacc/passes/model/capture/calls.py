@@ -130,6 +130,8 @@ class _Decision:
 
     method: CapturedMethod | None
     users: list[BlockPass]
+    #: The block's hooks have nothing to collect, so Dynamo need not see whether the model collects anything.
+    hides_collector: bool = False
 
 
 class Site:
@@ -198,7 +200,9 @@ def _run(call: Call) -> Any:
 
 def _decide(call: Call, decision: _Decision) -> Obstacle | None:
     method = _method_for(call) if call.users else None
-    obstacle = (method.obstacle or method.obstacle_in_checkpoint() or _hooked(call)) if method else None
+    obstacle = (
+        (method.obstacle or method.obstacle_in_checkpoint() or _hooked(call, decision)) if method else None
+    )
     if obstacle and _drop_outer_pass(call, obstacle):
         return _decide(call, decision)
     decision.method = None if obstacle else method
@@ -225,7 +229,10 @@ def _run_as_decided(call: Call, decision: _Decision, obstacle: Obstacle | None) 
         return method.run(call.module, args, kwargs, call.site.cache_slot.get(), decision.users)
 
     try:
-        with context.stock_layout() if context.stock_layout else contextlib.nullcontext():
+        with (
+            context.stock_layout() if context.stock_layout else contextlib.nullcontext(),
+            transformers.collecting_nothing() if decision.hides_collector else contextlib.nullcontext(),
+        ):
             if outer := _outer_pass(decision.users):
                 return outer.around_capture(run, call)
             return run([*map(as_plain, call.args)], {name: as_plain(x) for name, x in call.kwargs.items()})
@@ -260,15 +267,17 @@ def _method_for(call: Call) -> CapturedMethod:
     return methods[key]
 
 
-def _hooked(call: Call) -> Obstacle | None:
+def _hooked(call: Call, decision: _Decision) -> Obstacle | None:
     """Dynamo overlooks some hooks, and would hand the others values that are not the real call's.
 
-    Those with which transformers collects outputs can be captured, but not inside a checkpoint. They are
-    idle in its recomputation, so Dynamo would trace again, and the new graph might save other tensors.
-    An inner graph is the same either way.
+    Those with which transformers collects outputs can be captured, but not while they collect inside a
+    checkpoint. They are idle in its recomputation, so Dynamo would trace again, and the new graph might save
+    other tensors. An inner graph is the same either way.
     """
-    hooks = hooks_within(call.module)
-    are_collectors = all(getattr(hook, "__module__", None) == transformers.OUTPUT_HOOKS for hook in hooks)
-    if not hooks or (are_collectors and (_outer_pass(call.users) or not is_checkpointed())):
+    if not (hooks := hooks_within(call.module)):
         return None
+    if all(map(transformers.collects_outputs, hooks)):
+        decision.hides_collector = not any(map(transformers.is_collecting, hooks))
+        if decision.hides_collector or _outer_pass(call.users) or not is_checkpointed():
+            return None
     return Obstacle(Cause.HOOK, "a module within it is hooked")

@@ -20,6 +20,9 @@ from hyperacc.passes.model.generate.loop import Loop
 from hyperacc.runtime import interception
 from hyperacc.runtime.weak import WeakIdDict
 
+#: Tracing takes a third of a second for each layer. With more than these, a single call would not repay it.
+_FEW_LAYERS = 8
+
 
 class Generate(Pass):
     def declines(self, target: nn.Module) -> str | None:
@@ -71,12 +74,12 @@ class Generate(Pass):
         if synced_gpus or streamer is not None:
             raise Unknown("it has `synced_gpus`" if synced_gpus else "it has a streamer")
         call = Call(model, input_ids, logits_processor, stopping_criteria, generation_config, arguments)
-        if self.auto and model not in self._decoders:  # tracing takes seconds, which one call would not repay
+        if self.auto and len(call.sliding) > _FEW_LAYERS and model not in self._decoders:
             self._decoders[model] = None
             self.outcome.default_reason = "it acts from the second call of `generate`"
             return None
         device = adapter(input_ids.device)
-        decoder = self._decoders[model] = self._decoders.get(model) or Decoder(device)
+        decoder = self._decoders[model] = self._decoders.get(model) or Decoder(device, self.outcome.note)
         step = decoder.prepare(call)
         self.outcome.backend = CPU if step.has_kernels else None
         self.outcome.default_reason = "a decoding step is one graph"

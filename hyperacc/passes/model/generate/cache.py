@@ -1,9 +1,11 @@
-"""The rows that are being decoded: their keys and values, masks and positions, in buffers with room to grow."""
+"""The keys, values, masks and positions of the rows that are being decoded, with room to grow."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyperacc.compat.torch import compiler
+from hyperacc.hardware.devices import adapter
 
-#: A buffer has room for so many more tokens, or for this share more. Capacities are multiples of the last.
-_MORE_TOKENS, _MORE_SHARE, _MULTIPLE = 256, 0.25, 64
+#: A buffer has room for so many more tokens, or for this share more. Its capacity is a multiple of the last.
+_MORE_TOKENS, _MORE_SHARE, _MULTIPLE = 128, 1 / 8, 64
+#: That room takes at most this share of the free memory.
+_MOST_OF_FREE = 1 / 4
 
 
 class Inputs(NamedTuple):
@@ -39,6 +44,10 @@ class Rows:
         and addresses stay the same.
         """
         self.length, self._limit, self._is_static = mask.shape[1], limit, is_static
+        prompts = [x for layer in cache.layers for x in (layer.keys, layer.values)]
+        self._device = adapter(sources.device)
+        self._column_bytes = len(sources) * sum(x[0, :, 0].nbytes for x in prompts)
+        del prompts
         self._capacity = self._next_capacity()
         #: Keys, values, keys, ...: each is [rows, heads, capacity, width].
         self._buffers: list[Tensor] = []
@@ -56,7 +65,8 @@ class Rows:
 
     def _next_capacity(self) -> int:
         wanted = self.length + max(_MORE_TOKENS, int(_MORE_SHARE * self.length))
-        return -(-min(wanted, self._limit) // _MULTIPLE) * _MULTIPLE
+        affordable = self.length + 1 + int(_MOST_OF_FREE * self._device.free_bytes()) // self._column_bytes
+        return max(self.length + 1, min(-(-min(wanted, self._limit) // _MULTIPLE) * _MULTIPLE, affordable))
 
     def _with_room(self, x: Tensor) -> Tensor:
         shape = *x.shape[:2], self._capacity, x.shape[3]
@@ -101,23 +111,32 @@ class Rows:
 
 
 class _Running(threading.local):
-    rows: Rows
+    rows: Any = None
 
 
-#: The rows whose step this thread runs.
-running = _Running()
+_running = _Running()
+
+
+@contextlib.contextmanager
+def decoding(rows: Rows) -> Iterator[None]:
+    """Within, this thread's steps act on these rows. A stopping criterion may call `generate` in its turn."""
+    outer, _running.rows = _running.rows, rows
+    try:
+        yield
+    finally:
+        _running.rows = outer
 
 
 def extended(index: int, new: Tensor, mask: Tensor) -> Tensor:
     """One node of the graph: it adds a token's keys or values to a buffer, and gives all of them."""
     if compiler.is_plain_example(new):
         return new.new_empty((*new.shape[:2], mask.shape[1], new.shape[3]))
-    return running.rows.extend(index, new, mask.shape[1])
+    return _running.rows.extend(index, new, mask.shape[1])
 
 
 @functools.cache
 def step_cache() -> Any:
-    """A function `(mask, column, sliding)` that gives the model its cache for one step. Dynamo can trace it."""
+    """A function of `(mask, column, sliding)` that makes the cache for one step. Dynamo can trace it."""
     from transformers.cache_utils import Cache, CacheLayerMixin
 
     torch.compiler.allow_in_graph(extended)  # type: ignore[no-untyped-call]

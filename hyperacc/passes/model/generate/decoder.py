@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx import GraphModule
 
 from hyperacc.compat import generation
 from hyperacc.compat.torch import compiler, module_calls
 from hyperacc.errors import summary
 from hyperacc.guard import probe
-from hyperacc.hardware.devices import Device, is_out_of_memory
+from hyperacc.hardware.devices import Device
 from hyperacc.passes.model.capture import Run
 from hyperacc.passes.model.capture.graph import name_of, returned, value_of
 from hyperacc.passes.model.capture.method import changes_state
@@ -45,6 +45,10 @@ class Step:
     #: Why every row must be computed, or None if rows are independent.
     couples_rows: str | None
     is_random: bool
+    #: It runs on whole buffers, whose shapes and addresses stay the same from token to token.
+    is_static: bool
+    #: It can be recorded as a CUDA graph.
+    is_recordable: bool
     has_kernels: bool
     #: The dtypes that it computes in.
     dtypes: set[torch.dtype]
@@ -100,11 +104,11 @@ def _draws_taken_back(call: Call, step: Step) -> Iterator[None]:
 class Decoder:
     """For one model, to which it does not refer."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, note: Callable[[str], None]) -> None:
         entry = interception.own_code(_entry, "decoding step")
         self._tracing = torch.compile(entry, backend=self._backend, fullgraph=True, dynamic=False)
         self._known: Any = compiler.without_tracing(entry)
-        self._device, self._traces = device, 0
+        self._device, self._note, self._traces = device, note, 0
         #: Once it is set, nothing more is traced.
         self._obstacle: str | None = None
 
@@ -112,6 +116,16 @@ class Decoder:
         """The graph whose guards hold for this step, if one has been verified."""
         bound = self._through(self._known, call, inputs)
         return bound if bound and bound.step.is_verified else None
+
+    def repeating(self, bound: Bound) -> Callable[[], Tensor]:
+        """For a static step: a function that runs it again on the same inputs, as a CUDA graph if it can."""
+        if bound.step.is_recordable:
+            try:
+                return self._device.recorded(bound)
+            except Exception as error:
+                bound.step.is_recordable = False
+                self._note(f"a step is no CUDA graph, because recording it raised {summary(error)}")
+        return bound
 
     def run_eagerly(self, call: Call, inputs: Inputs) -> Tensor:
         return logits_of(call.model, inputs, cache.step_cache(), call.sliding, call.keywords)
@@ -177,9 +191,12 @@ class Decoder:
         mixing = independence.mixes_rows(graph, value_of(returned(graph)[0]).shape[0])
         coupling = "the model draws random numbers" if is_random else mixing and f"{mixing} may mix rows"
         dtypes = {x.dtype for x in map(value_of, graph.nodes) if isinstance(x, Tensor)}
+        # A dropout mask on the whole buffers would take other random numbers.
+        is_static = self._device.has_graphs and not is_random
+        is_recordable = is_static and all(map(_stays_on_device, graph.nodes))
         has_kernels = kernels.rewrite(graph)
         compiler.generate_code(traced)
-        step = Step(traced.forward, coupling, is_random, has_kernels, dtypes)
+        step = Step(traced.forward, coupling, is_random, is_static, is_recordable, has_kernels, dtypes)
 
         def found(*inputs: Any) -> NoReturn:
             raise _Found(Bound(step, inputs))
@@ -187,14 +204,12 @@ class Decoder:
         return found
 
     def _verify(self, call: Call, step: Step, count: int) -> None:
-        """Decodes a token behind a short, padded prompt, in stock's way and in ours. Only libraries' code runs."""
+        """Decodes a token behind a short, padded prompt, in stock's way and in ours."""
         try:
             with _draws_taken_back(call, step):
                 expected, actual = self._trial(call, step, count)
         except Exception as error:
-            if is_out_of_memory(error) or isinstance(error, Unknown):
-                raise Unknown(f"its trial failed ({summary(error)})") from None
-            raise Disagrees(f"its decoding step raised {summary(error)}") from None
+            raise Unknown(f"its trial failed ({summary(error)})") from None
         allowed = probe.tolerance(*(expected.new_empty(0, dtype=dtype) for dtype in step.dtypes))
         if difference := probe.disagreement([expected], [actual], _ROUNDINGS * allowed):
             raise Disagrees(f"its decoding step differs from stock's: {difference}")
@@ -215,18 +230,29 @@ class Decoder:
 
         stocks_cache = copy.deepcopy(call.cache)
         stock(0, _TRIAL_LENGTH, stocks_cache)
-        is_static = self._device.has_graphs and not step.is_random
         prompt = mask[:, :-1], None if positions is None else positions[:, :-1]
-        cache.running.rows = own = Rows(copy.deepcopy(stocks_cache), rows, *prompt, len(columns), is_static)
-        try:
-            bound = self._through(self._known, call, own.advance(tokens[:, -1:]))
-            if bound is None or bound.step is not step:
-                raise Unknown("its graph fits only one size")
-            with _draws_taken_back(call, step):
-                actual = self._device.recorded(bound)() if is_static else bound()
-        finally:
-            del cache.running.rows
+        own = Rows(copy.deepcopy(stocks_cache), rows, *prompt, len(columns), step.is_static)
+        bound = self._through(self._known, call, own.advance(tokens[:, -1:]))
+        if bound is None or bound.step is not step:
+            raise Unknown("its graph fits only one size")
+        with cache.decoding(own), _draws_taken_back(call, step):
+            actual = self.repeating(bound)()
         return stock(_TRIAL_LENGTH, _TRIAL_LENGTH + 1, stocks_cache), actual
+
+
+def _stays_on_device(node: torch.fx.Node) -> bool:
+    """True if the node is known not to wait or to copy from the host. Either would spoil a recording."""
+    value, found = value_of(node), operator_at(node)
+    if isinstance(value, Tensor) and value.is_cpu:
+        return False
+    if found is None:
+        return node.target is cache.extended or compiler.launches_nothing(node)
+    if found.name == "getitem":
+        indices = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+        tensors = [value_of(x) for x in indices if isinstance(x, torch.fx.Node)]
+        has_mask = any(isinstance(x, Tensor) and x.dtype is torch.bool for x in tensors)
+        return not (has_mask or any(isinstance(x, list) for x in indices))
+    return found.name not in ("tensor", "grouped_mm", "histc", "one_hot", "repeat_interleave")
 
 
 def _writes_to_input(graph: torch.fx.Graph) -> bool:

@@ -22,7 +22,7 @@ from hyperacc.passes.model.packing.terms import name_at, operator_at
 #: They take the number of rows as a size, and not as a value.
 _SIZED = ("expand", "zeros", "ones", "new_zeros", "new_ones", "arange")
 #: If their operands and their result have the rows outermost, they cannot have mixed them.
-_APART = ("expand_as", "embedding", "getattr", "size", "tril", "triu", SDPA)
+_APART = ("expand_as", "getattr")
 
 
 def draws_random_numbers(graph: fx.Graph) -> bool:
@@ -63,6 +63,8 @@ class _Proof:
         self._counters: set[fx.Node] = set()
 
     def _mentions(self, size: Any) -> bool:
+        if isinstance(size, tuple | list):
+            return any(map(self._mentions, size))
         symbols = size.node.expr.free_symbols if isinstance(size, compiler.SYMBOLIC) else ()
         return self._symbol in map(str, symbols)
 
@@ -106,19 +108,21 @@ class _Proof:
             self._counters.add(node)
         if not self._has_rows(source):  # type: ignore[arg-type]
             return first not in self._counters if isinstance(first, fx.Node) else True  # rows of a table
-        return first in self._counters if isinstance(first, fx.Node) else first in (slice(None), Ellipsis)
+        if first is Ellipsis:
+            return sum(x is not None for x in others) < value_of(source).dim()  # type: ignore[arg-type]
+        return first in self._counters if isinstance(first, fx.Node) else first == slice(None)
 
     def _leaves_apart(self, node: fx.Node, found: Operator, operands: list[fx.Node]) -> bool:
         (kind, name, _), ranks = found, {x.dim() for operand in operands for x in _tensors_of(operand)}
         if kind is Kind.ALONG:
             dims = dims_of(name, node.args, dict(node.kwargs)) or [0]
             return all(dim % (rank + (name == "stack")) for dim in dims for rank in ranks)
-        if kind is Kind.LAYER:
-            return operands == [node.args[0]] and min(ranks) > 1
+        if kind is Kind.LAYER or name == "embedding":
+            return operands == [node.args[0]] and min(ranks) > (kind is Kind.LAYER)
         if kind is Kind.PRODUCT:
             return min(ranks, default=0) > 1
         if name == "dropout":
             return not dropout_rate(node.args, dict(node.kwargs))
-        if name in ("tril", "triu"):
+        if name in ("tril", "triu", SDPA):
             return min(ranks) > 2
         return kind in (Kind.POINTWISE, Kind.CAST, Kind.RESHAPE, Kind.PERMUTE) or name in (*_SIZED, *_APART)

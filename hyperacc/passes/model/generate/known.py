@@ -15,20 +15,22 @@ from torch import Tensor, nn
 from hyperacc.compat import generation
 from hyperacc.compat.torch import compiler
 from hyperacc.compat.torch.modules import global_hooks, own_hooks
-from hyperacc.compat.transformers import is_own_model
+from hyperacc.compat.transformers import collects_outputs, is_own_model
 from hyperacc.forward_context import needs_original_ops
 
 #: Their code may run an extra time, and on other rows than stock's.
 _LIBRARIES = {"torch", "transformers", "peft", "accelerate", "trl", "kernels", "huggingface_hub", "hyperacc"}
 _LIBRARIES |= {"bitsandbytes", *sys.stdlib_module_names} - {"__main__"}
-#: Each treats every row alike, by its own tokens and scores, and keeps no state that follows from them.
-_PROCESSORS = """
+#: Each changes a row of scores by that row's scores alone, so it can be given any rows.
+_WARPERS = """
     TemperatureLogitsWarper TopKLogitsWarper TopPLogitsWarper MinPLogitsWarper TypicalLogitsWarper
-    EpsilonLogitsWarper EtaLogitsWarper RepetitionPenaltyLogitsProcessor NoRepeatNGramLogitsProcessor
-    MinLengthLogitsProcessor MinNewTokensLengthLogitsProcessor SequenceBiasLogitsProcessor
-    NoBadWordsLogitsProcessor SuppressTokensLogitsProcessor SuppressTokensAtBeginLogitsProcessor
-    ForcedBOSTokenLogitsProcessor ForcedEOSTokenLogitsProcessor ExponentialDecayLengthPenalty
-    InfNanRemoveLogitsProcessor LogitNormalization"""
+    EpsilonLogitsWarper EtaLogitsWarper InfNanRemoveLogitsProcessor LogitNormalization"""
+#: These also read the row's tokens, or settings of its own, so they get the whole batch.
+_PROCESSORS = """
+    RepetitionPenaltyLogitsProcessor NoRepeatNGramLogitsProcessor MinLengthLogitsProcessor
+    MinNewTokensLengthLogitsProcessor SequenceBiasLogitsProcessor NoBadWordsLogitsProcessor
+    SuppressTokensLogitsProcessor SuppressTokensAtBeginLogitsProcessor ForcedBOSTokenLogitsProcessor
+    ForcedEOSTokenLogitsProcessor ExponentialDecayLengthPenalty"""
 #: Calling these too often has no effect.
 _PURE_CRITERIA = "MaxLengthCriteria EosTokenCriteria"
 _KEYWORDS = {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep"}
@@ -73,9 +75,13 @@ class Call:
         self._check_cache()
         self._check_model()
         self.sliding = tuple(self.cache.is_sliding)
+        self.only_warps = all(_is_one_of(processor, _WARPERS) for processor in self.processors)
         self.has_pure_criteria = all(_is_one_of(criterion, _PURE_CRITERIA) for criterion in self.criteria)
         #: Otherwise a row that has ended goes on sampling.
         self.pads_ended_rows = any(hasattr(criterion, "eos_token_id") for criterion in self.criteria)
+        _require(
+            not self.pads_ended_rows or generation.pad_token(self.config) is not None, "it has no pad token"
+        )
 
     def _check_request(self) -> None:
         config, tokens = self.config, self.tokens
@@ -86,7 +92,9 @@ class Call:
         _require(not any(wanted), "more than the tokens is asked for")
         _require(not config.is_assistant and config.prefill_chunk_size is None, "its prefill is special")
         for processor in self.processors:
-            _require(_is_one_of(processor, _PROCESSORS), f"{type(processor).__name__} is not known")
+            _require(
+                _is_one_of(processor, _WARPERS + _PROCESSORS), f"{type(processor).__name__} is not known"
+            )
         _require(
             type(self.processors).__name__ == "LogitsProcessorList", "its list of processors is not known"
         )
@@ -125,7 +133,7 @@ class Call:
         #: The modules whose only hooks do nothing without gradients.
         self.idle_hooks: list[nn.Module] = []
         for module in model.modules():
-            if hooks := [hook for hook in own_hooks(module) if not generation.collects_outputs(hook)]:
+            if hooks := [hook for hook in own_hooks(module) if not collects_outputs(hook)]:
                 _require(all(map(generation.is_idle_hook, hooks)), "a module is hooked")
                 self.idle_hooks.append(module)
             _require(not compiler.is_compiled(module), "the model is compiled")

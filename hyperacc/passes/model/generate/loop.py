@@ -34,11 +34,12 @@ class Loop:
     def __init__(self, call: Call, decoder: Decoder, step: Step, device: Device) -> None:
         self._call, self._decoder, self._device = call, decoder, device
         self._skips_rows = step.couples_rows is None
-        self._is_static = device.has_graphs and not step.is_random
+        self._is_static = step.is_static
         self._tokens, self._batch = call.tokens, len(call.tokens)
         #: For each row that is still computed, its place in stock's batch.
-        self._computed = self._table(list(range(self._batch)))
-        #: The version of the rows that a CUDA graph was recorded for, and that graph.
+        self._places = list(range(self._batch))
+        self._computed = self._table(self._places)
+        #: For a static step: the version of the rows that it was bound to, and what repeats it.
         self._recorded: tuple[int, Callable[[], Tensor]] | None = None
         self._recorded_step: Step | None = None
         #: Positions of the model's forward pass: stock's, and those that were computed.
@@ -49,11 +50,8 @@ class Loop:
 
     def run(self) -> Tensor:
         logits = self._prefill()
-        outer, cache.running.rows = vars(cache.running).get("rows"), self._rows
-        try:
+        with cache.decoding(self._rows):
             return self._decode(logits)
-        finally:
-            cache.running.rows = outer  # a stopping criterion may have called `generate`
 
     def _prefill(self) -> Tensor:
         call, everyone = self._call, list(range(self._batch))
@@ -72,7 +70,7 @@ class Loop:
 
     def _decode(self, logits: Tensor) -> Tensor:
         call = self._call
-        is_running = self._tokens.new_ones(self._batch, dtype=torch.bool)
+        is_running = self._tokens.new_ones(self._batch, dtype=torch.long)
         # Steps beyond stock's last are taken back, so they must have no effect but on the generator.
         may_overshoot = self._is_static and call.has_pure_criteria
         last_position = (
@@ -81,7 +79,7 @@ class Loop:
         unchecked: list[tuple[Tensor, Tensor]] = []
         while True:
             self._tokens = torch.cat([self._tokens, self._next_tokens(logits, is_running)[:, None]], 1)
-            is_running = is_running & (~call.criteria(self._tokens, None)).bool()
+            is_running = is_running & ~call.criteria(self._tokens, None)
             if may_overshoot:
                 unchecked.append((is_running, self._device.random_state()))
             is_near_end = self._tokens.shape[1] >= min(last_position, call.criteria.max_length)
@@ -96,17 +94,24 @@ class Loop:
     def _next_tokens(self, logits: Tensor, is_running: Tensor) -> Tensor:
         call, is_whole = self._call, len(self._computed) == self._batch
         scores = logits.to(torch.float32, copy=self._is_static)
-        if call.processors:
-            scores = call.processors(self._tokens if is_whole else self._tokens[self._computed], scores)
+        if not (is_whole or call.only_warps):
+            whole = scores.new_zeros((self._batch, scores.shape[1])).index_copy_(0, self._computed, scores)
+            scores = call.processors(self._tokens, whole).index_select(0, self._computed)
+        elif call.processors:
+            scores = call.processors(self._tokens, scores)
         if call.config.do_sample:
             chosen = sampling.sample(scores.softmax(-1), self._computed, self._batch)
         else:
             chosen = scores.argmax(-1)
         if not is_whole:
             chosen = chosen.new_zeros(self._batch).index_copy_(0, self._computed, chosen)
-        return chosen.where(is_running, generation.pad_token(call.config)) if call.pads_ended_rows else chosen
+        return (
+            chosen.where(is_running.bool(), generation.pad_token(call.config))
+            if call.pads_ended_rows
+            else chosen
+        )
 
-    def _without_overshoot(self, history: list[list[bool]], random_states: list[Tensor]) -> Tensor:
+    def _without_overshoot(self, history: list[list[int]], random_states: list[Tensor]) -> Tensor:
         last = next(i for i, flags in enumerate(history) if not any(flags))
         if not (extra := len(history) - 1 - last):
             return self._tokens
@@ -114,18 +119,19 @@ class Loop:
         self.offered -= extra * self._batch
         return self._tokens[:, :-extra].contiguous()
 
-    def _leave_out_ended(self, is_running: list[bool]) -> None:
+    def _leave_out_ended(self, is_running: list[int]) -> None:
         """A graph for several rows needs two. A CUDA graph is only recorded again for half as many."""
         count, before = max(2, sum(is_running)), len(self._computed)
         is_worth_it = 2 * count <= before if self._is_static else count < before
         if not (is_worth_it and self._skips_rows and self._call.pads_ended_rows):
             return
-        rows = self._computed.tolist()
+        rows = self._places
         # The last rows that still run move into the places of those that have ended.
         spare = [place for place in range(count, before) if is_running[rows[place]]]
         places = [spare.pop() if spare and not is_running[rows[place]] else place for place in range(count)]
         self._rows.keep(places)
-        self._computed = self._table([rows[place] for place in places])
+        self._places = [rows[place] for place in places]
+        self._computed = self._table(self._places)
 
     def _step(self) -> Tensor:
         call, rows = self._call, self._rows
@@ -140,6 +146,6 @@ class Loop:
         if not self._is_static:
             return bound()
         if replay is None or bound.step is not self._recorded_step:
-            self._recorded_step, replay = bound.step, self._device.recorded(bound)
+            self._recorded_step, replay = bound.step, self._decoder.repeating(bound)
             self._recorded = rows.version, replay
         return replay()

@@ -1,4 +1,4 @@
-"""`torch.multinomial` for the rows that still run, with the numbers that stock's whole batch would give them."""
+"""`torch.multinomial` for the rows that still run, with the noise that they get in stock's batch."""
 
 from __future__ import annotations
 

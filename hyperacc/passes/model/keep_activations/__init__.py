@@ -19,7 +19,7 @@ from hyperacc.compat import transformers
 from hyperacc.compat.torch import checkpoint, compiler, modes, steps, subclass
 from hyperacc.compat.torch.distributed import is_managed_by_fsdp
 from hyperacc.compat.torch.modules import own_hooks
-from hyperacc.compat.torch.tensors import mapped
+from hyperacc.compat.torch.tensors import base_of, mapped
 from hyperacc.forward_context import context, decided
 from hyperacc.guard import inspection
 from hyperacc.passes.base import Declined
@@ -78,6 +78,19 @@ def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
 
 
+def _as_in_recomputation(call: Call) -> Call:
+    """For a reentrant checkpoint, which will detach the arguments. Dynamo would tell a view from that.
+
+    Where the call gets no graph, it runs as it was made, without gradients.
+    """
+    args = [
+        x.detach().requires_grad_(x.requires_grad) if type(x) is Tensor and base_of(x) is not None else x
+        for x in call.args
+    ]
+    eager = torch.no_grad()(lambda *_, **__: call.run_eagerly())
+    return dataclasses.replace(call, eager=eager, args=tuple(args))
+
+
 class KeepActivations(BlockPass):
     changes_graph = False
 
@@ -133,9 +146,8 @@ class KeepActivations(BlockPass):
         call.users.append(self)
         if not is_reentrant:
             return proceed(call)
-        # The graph runs as it will in the recomputation. The block's own code runs without gradients.
         with torch.enable_grad():
-            result = proceed(dataclasses.replace(call, eager=torch.no_grad()(call.eager)))
+            result = proceed(_as_in_recomputation(call))
         return mapped(_detached, result)
 
     def _wants(self, call: Call, kind: Hashable, values: int, is_reentrant: bool) -> bool:

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from time import monotonic
 from typing import NamedTuple
 
 from hyperacc.hardware.devices import Device
 from hyperacc.hardware.limits import Gauge
 
-#: While the job is far from its limit, a reading of the memory serves for so many seconds.
-_FRESH_SECONDS, _FAR = 1.0, 8
 #: On the host, tracing a block takes memory too.
 _FOR_TRACING = 64 << 20
 
@@ -65,15 +62,13 @@ class Room:
         self._known_total = self._total = 0
         #: How many times the memory of the largest earlier round the present one may need.
         self._growth = 1.0
-        self._most_held, self._read_at = 0, -math.inf
+        self._most_held = 0
         #: The bytes that may be kept now.
         self.allowance = 0.0
 
     def close_round(self, held: int) -> None:
         """`held` are the bytes that are kept now."""
-        is_far = self._growth == 1 and _FAR * self._most_held < self.allowance
-        if not (is_far and monotonic() - self._read_at < _FRESH_SECONDS):
-            self._read(held)
+        self._read(held)
         self._known, self._known_total = dict(self._largest), max(self._known_total, self._total)
         self._total, self._growth = 0, 1.0
         self._update()
@@ -87,7 +82,7 @@ class Room:
             ]
         for peak, gauge in zip(self._peaks, gauges, strict=True):
             peak.update(gauge, held, self._most_held, self._growth)
-        self._most_held, self._read_at = held, monotonic()
+        self._most_held = held
 
     @property
     def has_measured(self) -> bool:

@@ -22,7 +22,7 @@ from hyperacc.runtime.edits import Edits, Shared
 from hyperacc.runtime.weak import WeakIdSet, popping_ref
 
 #: No process is taken to fill memory faster, in bytes a second. That sets the time between two looks.
-_FASTEST_GROWTH, _LEAST_SECONDS, _MOST_SECONDS = 8 << 30, 0.005, 1.0
+_FASTEST_GROWTH, _LEAST_SECONDS, _MOST_SECONDS = 8 << 30, 0.005, 0.5
 #: Watching every module's calls costs time, so it begins once this share of the allowance is taken.
 _LARGE_SHARE = 0.1
 #: Seconds between two questions whether another process is on the device.
