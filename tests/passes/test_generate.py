@@ -100,6 +100,7 @@ def test_random_calls_share_their_graphs(monkeypatch):
         if draw.random() < 0.3:
             prompts = {"input_ids": prompts["input_ids"].clamp(min=7)[:, : draw.choice([1, 9])]}
         twins.agree(prompts, seed=seed, **settings)
+    twins.agree(prompts_of(rows=1), num_return_sequences=1)
     assert len(traces) == 2  # for one row, and for any other number
 
 

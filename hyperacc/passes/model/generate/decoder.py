@@ -6,7 +6,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -55,7 +55,8 @@ class Step:
     is_verified: bool = False
 
 
-class Bound(NamedTuple):
+@dataclass(slots=True)
+class Bound:
     step: Step
     #: The graph's inputs, weights included.
     inputs: Sequence[Any]

@@ -66,8 +66,8 @@ class Call:
         arguments = self.arguments
         self.mask: Tensor | None = arguments.get("attention_mask")
         self.positions: Tensor | None = arguments.get("position_ids")
-        self.cache = arguments.get("cache")
-        self.keywords = {
+        self.cache: Any = arguments.get("cache")
+        self.keywords: dict[str, Any] = {
             name: arguments[name] for name in ("use_cache", "logits_to_keep") if name in arguments
         }
         self.keywords["return_dict"] = True
