@@ -181,12 +181,16 @@ def shift_biases(run, layer):
             module.bias.data.add_(0.1)
 
 
-def change_weights(change):
-    """Stock minds only if no checkpoint computes their activations anew."""
+def last_block(run):
+    """Each model checkpoints it, if it has checkpoints at all."""
+    lists = [module for module in run.model.modules() if isinstance(module, nn.ModuleList)]
+    return lists[0][-1] if lists else nn.Identity()
 
-    def habit(run, layer):
+
+def change_weights(change):
+    def habit(run, _):
         with torch.no_grad():
-            for weight in list(layer.parameters())[:2]:
+            for weight in list(last_block(run).parameters())[:3]:
                 change(weight)
 
     return habit
@@ -196,7 +200,7 @@ def change_weights(change):
 BEFORE_RECOMPUTATION = {
     "scale weights": change_weights(lambda weight: weight.mul_(0.8)),
     "scale weights unseen": change_weights(lambda weight: weight.data.mul_(0.8)),
-    "fade late": every(Norm, "share", 0.5),
+    "a late epsilon": lambda run, _: every((Norm, nn.LayerNorm), "eps", 0.3)(run, last_block(run)),
     "draw before backward": lambda run, _: run.see("a draw", torch.rand(3)),
 }
 

@@ -37,6 +37,12 @@ from tests.perception.models import Detector
 from tests.skipping.jobs import checkpointed, groups_of, model_of, own_loss
 
 
+def checkpointed_llama():
+    model = checkpointed(model_of("llama"))
+    model.disable_input_require_grads()  # its hook cannot be pickled
+    return model
+
+
 def own_continuation(model):
     tokens = model.generate(TOKENS + 3, do_sample=False, max_new_tokens=3)
     return model(tokens, labels=tokens).loss
@@ -59,7 +65,7 @@ MODELS["ignored_labels"] = MODELS["recompute"] = LLAMA
 MODELS["experts"] = (lambda: model_of("mixtral"), LLAMA[1])
 MODELS["padding"] = tiny_llama, lambda model: own_loss()(model, 0)
 MODELS["shared_prefix"] = lambda: model_of("llama"), lambda model: model(**groups_of(0)).loss
-MODELS["keep_activations"] = lambda: checkpointed(model_of("llama")), LLAMA[1]
+MODELS["keep_activations"] = checkpointed_llama, LLAMA[1]
 MODELS["generate"] = lambda: model_of("llama"), own_continuation
 MODELS |= {"fast_gelu": MIXED, "dropout": (lambda: nn.Sequential(Mixed(), nn.Dropout()), MIXED[1])}
 MODELS |= dict.fromkeys(

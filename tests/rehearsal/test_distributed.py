@@ -21,7 +21,8 @@ DEEPSPEED = Path(sys.prefix, "deepspeed")
 @pytest.mark.second_device
 def test_ddp_and_fsdp2_compile_every_block_and_fuse_the_head_and_the_optimizer():
     # FSDP2 keeps the subclass that it makes of a layer. The later ways find that of the first.
-    runs = {"fsdp2": 9, "ddp": 9, "fsdp2_first": 18, "fsdp2_eager": 0}
+    # With the job's own checkpoints, only the first of three steps runs each graph twice.
+    runs = {"fsdp2": 9, "ddp": 9, "fsdp2_first": 12, "fsdp2_eager": 0}
     runs |= {"ddp_recomputed": 0, "fsdp2_recomputed": 18}
     run(*TORCHRUN, ROOT / "tests/rehearsal/ranks.py", *runs)
     for way, rank in ((way, rank) for way in runs for rank in range(2)):

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 import torch
@@ -312,10 +312,15 @@ def changes_state(apart_from: tuple[str, ...]) -> bool:
 
     Changes to the globals of the Python modules whose names begin with one of `apart_from` do not count.
     """
-    changed = _CHANGED.of(_TRANSLATOR.require()().output.side_effects, list)()
-    paths = [_path_of(found.source) for found in changed if "Existing" in type(found.mutation_type).__name__]
-    exempt = tuple(f"G['__import_{module.replace('.', '_dot_')}" for module in apart_from)
-    return not all(path.startswith(exempt) for path in paths)
+    output = _TRANSLATOR.require()().output
+    for changed in _CHANGED.of(output.side_effects, list)():
+        if "Existing" in type(changed.mutation_type).__name__:
+            # Dynamo imports each module that it reads globals from into its own.
+            root = re.match(r"G\['(\w+)'\]", _path_of(changed.source))
+            owner = root and output.global_scope.get(root[1])
+            if not (isinstance(owner, ModuleType) and owner.__name__.startswith(apart_from)):
+                return True
+    return False
 
 
 def _path_of(source: Any) -> str:

@@ -44,9 +44,14 @@ class Generate(Pass):
             interception.intercept(model, name, self.name, self._sample, self.edits)
         #: None for a model that has generated only once.
         self._decoders: WeakIdDict[nn.Module, Decoder | None] = WeakIdDict()
-        self.outcome.watching, self.outcome.default_reason = True, "the job has not called `generate`"
+        self.outcome.waiting = self.outcome.watching = True
+        self.outcome.default_reason = "the job has not called `generate`"
+
+    def after_step(self) -> None:
+        self.outcome.waiting = False
 
     def _sample(self, stock: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        self.outcome.waiting = False
         try:
             loop = self._loop(model, *args, **kwargs)
         except Unknown as reason:

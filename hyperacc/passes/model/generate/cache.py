@@ -56,9 +56,9 @@ class Rows:
             layer.keys = layer.values = None
         self._mask = F.pad(mask.bool(), (0, self._capacity - self.length))
         self._tokens = sources.new_zeros((len(sources), 1))
-        self._positions = (
-            None if positions is None else positions[:, -1:].expand_as(self._tokens).contiguous().clone()
-        )
+        self._positions = None
+        if positions is not None:
+            self._positions = positions.new_empty(self._tokens.shape).copy_(positions[:, -1:])
         self._column = sources.new_full((), self.length - 1)
         #: Changes whenever a buffer has moved, or has fewer rows.
         self.version = 0
@@ -101,7 +101,9 @@ class Rows:
         self._column += 1
         if self._positions is not None:
             self._positions += 1
-        mask = self._mask if self._is_static else self._mask[:, : self.length].clone()
+        mask = self._mask
+        if not self._is_static:
+            mask = mask[:, : self.length].clone(memory_format=torch.contiguous_format)
         return Inputs(self._tokens, self._positions, mask, self._column)
 
     def extend(self, index: int, new: Tensor, columns: int) -> Tensor:

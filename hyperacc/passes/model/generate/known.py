@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
@@ -61,12 +61,13 @@ class Call:
     config: Any
     #: What the loop would pass to the model.
     arguments: dict[str, Any]
+    cache: Any = field(init=False)
 
     def __post_init__(self) -> None:
         arguments = self.arguments
         self.mask: Tensor | None = arguments.get("attention_mask")
         self.positions: Tensor | None = arguments.get("position_ids")
-        self.cache: Any = arguments.get("cache")
+        self.cache = arguments.get("cache")
         self.keywords: dict[str, Any] = {
             name: arguments[name] for name in ("use_cache", "logits_to_keep") if name in arguments
         }
