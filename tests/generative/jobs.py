@@ -72,7 +72,8 @@ def draw_job(seed, captures=False, packs=False, merges=False, keeps=False, sampl
             habits.append((moment, draw.choice(list(ON_COPIES[moment])), [first], draw.randrange(100)))
     if keeps:
         habits.append(("before forward", draw.choice(["checkpoint", "reentrant checkpoint"]), [0], 0))
-        if draw.random() < 0.4:
+        # Rows that packing computes later have the forward pass's weights and settings.
+        if draw.random() < 0.4 and not (packs or merges):
             late = draw.choice(list(BEFORE_RECOMPUTATION))
             habits.append(("after forward", late, [draw.randrange(1, STEPS)], draw.randrange(100)))
     if samples:
@@ -81,7 +82,8 @@ def draw_job(seed, captures=False, packs=False, merges=False, keeps=False, sampl
         options |= draw.choice(CAPTURING)
     loss = None if model[0] == "transformers" and draw.random() < 0.5 else draw.choice(list(LOSSES))
     optimizer, accumulation = draw.choice(list(OPTIMIZERS)), draw.choice([1, 1, 1, 2])
-    return Job(model, batches, loss, optimizer, accumulation, draw.random() < 0.2, habits, options)
+    autocast = draw.random() < 0.2 and not samples  # its rounding would decide tokens
+    return Job(model, batches, loss, optimizer, accumulation, autocast, habits, options)
 
 
 def tensors_in(value):

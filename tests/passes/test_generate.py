@@ -187,7 +187,7 @@ class Quiet:
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"num_beams": 2}, "has not called"),
+        ({"num_beams": 2}, "no step has run"),
         ({"streamer": Quiet()}, "streamer"),
         ({"return_dict_in_generate": True, "output_scores": True}, "more than the tokens"),
         ({"logits_processor": LogitsProcessorList([lambda _, scores: scores.flip(0)])}, "is not known"),
