@@ -34,7 +34,9 @@ class Store:
 
     def __init__(self, device: Device, budget: float, avoids_neighbours: bool, edits: Edits) -> None:
         self._device, self._edits, self.room = device, edits, Room(device, budget)
-        #: By id, oldest first. Whichever thread pops an entry decides what becomes of it.
+        #: Backward must not refill a run while another thread is still dropping it.
+        self._lock = threading.RLock()
+        #: By id, oldest first.
         self._entries: dict[int, tuple[weakref.ref[Kept], int]] = {}
         #: How many runs have been dropped for their memory.
         self.dropped = 0
@@ -86,14 +88,16 @@ class Store:
 
     def claim(self, kept: Kept) -> bool:
         """Takes it out. False if it has been dropped."""
-        return self._entries.pop(id(kept), None) is not None
+        with self._lock:
+            return self._entries.pop(id(kept), None) is not None
 
     def _shrink_to(self, allowance: float) -> None:
         held = self.held
         for reference, nbytes in list(self._entries.values()) if held > allowance else ():
-            if held > allowance and (kept := reference()) and self.claim(kept):
-                kept.drop()
-                held, self.dropped = held - nbytes, self.dropped + 1
+            with self._lock:
+                if held > allowance and (kept := reference()) and self.claim(kept):
+                    kept.drop()
+                    held, self.dropped = held - nbytes, self.dropped + 1
 
     def _module_called(
         self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
