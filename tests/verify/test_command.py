@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hyperacc.cli import main
-from tests.helpers import ROOT, run, slow
+from tests.helpers import ROOT, needs_known_loop, run, slow
 
 JOB = ROOT / "tests/tuning/job.py"
 PYTHON = [sys.executable, JOB]
@@ -50,6 +50,28 @@ def test_a_correct_job_is_the_same_after_three_starts_and_writes_nothing(command
         "options.yaml",
         "result.json",
     ]
+
+
+SAMPLING_JOB = """
+import torch, transformers
+sizes = dict(hidden_size=16, intermediate_size=16, num_attention_heads=2, num_hidden_layers=2)
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for _ in range(6):
+    prompts = torch.randint(3, 32, (2, 5))
+    tokens = model.generate(prompts, do_sample=True, num_return_sequences=3, max_new_tokens=4)
+    model(tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.slow
+@needs_known_loop
+def test_a_job_whose_equal_prompts_are_prefilled_once_is_the_same():
+    Path("job.py").write_text(SAMPLING_JOB)
+    status, printed, result = verify(sys.executable, "job.py", options="generate: on", steps=6)
+    assert status == 0 and "generate" in result["acted"], printed
 
 
 PLANTED = {"wrong": "rmsnorm", "order": "dataloader", "momentum": "channels_last"}

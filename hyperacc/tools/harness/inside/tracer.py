@@ -13,6 +13,7 @@ from torch.utils.data import get_worker_info
 
 from hyperacc.compat.torch import module_calls
 from hyperacc.compat.torch.dataloader import loader_waits
+from hyperacc.compat.transformers import is_cache
 from hyperacc.forward_context import context, outermost_call
 from hyperacc.guard import probe
 from hyperacc.passes.model.blocks import is_wrapper, unwrapped
@@ -100,10 +101,12 @@ class Tracer:
         if self._stands_back() or not self._optimizers() or next(module.parameters(), None) is None:
             return call(module, *args, **kwargs)
         self._begin()
+        # `generate` may prefill fewer rows than stock. Its tokens are compared when the job trains on them.
+        is_sampling = not torch.is_grad_enabled() and any(map(is_cache, kwargs.values()))
         with self._untimed():
             self._meet(*patches.trainers_models(), module)
             # They are the samples of a job that has no loader.
-            if self._wants_inputs:
+            if self._wants_inputs and not is_sampling:
                 self._wants_inputs = False
                 inputs = self._state.setdefault(INPUTS, {})
                 for field in nested.leaves((args, kwargs)):
