@@ -117,8 +117,11 @@ class Store:
         def watch() -> None:
             seconds = 0.0
             while not stopped.wait(seconds):
-                held, free = self.held, min(gauge.free for gauge in self._device.memory_gauges())
-                if held > free:
+                try:
+                    free = min(gauge.free for gauge in self._device.memory_gauges())
+                except OSError:  # as when the process is out of file descriptors
+                    free = 0
+                if (held := self.held) > max(free, 0):
                     self._shrink_to((held + free) / 4)
                     self.room.measure_again()
                     if not heap.foreign_allocator():
@@ -126,7 +129,11 @@ class Store:
                 seconds = min(max((free - held) / 2 / _FASTEST_GROWTH, _LEAST_SECONDS), _MOST_SECONDS)
 
         thread = threading.Thread(target=watch, name="hyperacc-keep-activations", daemon=True)
-        thread.start()
+        try:
+            thread.start()
+        except RuntimeError:  # the job is at its limit of threads, so nobody could give memory back
+            self._watches_host = False
+            return self._shrink_to(0)
         self._edits.on_undo(thread.join)
         self._edits.on_undo(stopped.set)
 
