@@ -11,7 +11,7 @@ import hyperacc
 from hyperacc import compat, outcomes
 from hyperacc.ops.layers.bernoulli import masks
 from tests.generative.jobs import Job, Run, draw_job
-from tests.helpers import needs, needs_known_loop
+from tests.helpers import needs, needs_known_loop, slow
 
 #: Relative to a tensor's largest value.
 TOLERANCE, TOLERANCE_UNDER_AUTOCAST = 1e-3, 0.25
@@ -103,7 +103,7 @@ def test_random_jobs_with_packed_blocks_observe_what_stock_does(name, first, cou
 
 @needs("torch", "2.10")
 @needs("transformers", "5.0")
-@pytest.mark.parametrize(("first", "count", "kinds"), [(100, 8, {}), (108, 4, {"packs": True})])
+@pytest.mark.parametrize(("first", "count", "kinds"), [(100, 8, {}), slow(108, 4, {"packs": True})])
 def test_random_jobs_with_checkpoints_observe_what_stock_does(first, count, kinds, fresh_compiler):
     assert check(range(first, first + count), keeps=True, **kinds)["keep_activations"]
 

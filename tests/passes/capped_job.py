@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import hyperacc
 from hyperacc.hardware.devices import is_out_of_memory
 
-ROOM, STRIDE = 700 << 20, 2048
+ROOM, STRIDE = 300 << 20, 512
 
 
 class Block(nn.Sequential):
@@ -63,7 +63,6 @@ while True:
     except RuntimeError:
         break
     kept.append(outcome.calls - before)
-    rows += STRIDE if len(kept) > 2 else 0
-    rows += 2 * STRIDE if 4 < len(kept) < 9 else 0
+    rows += 0 if len(kept) < 2 else STRIDE if len(kept) < 4 else 6 * STRIDE
 assert not fits(rows), f"{rows} rows fit only in stock"
 Path("kept.json").write_text(json.dumps(kept))

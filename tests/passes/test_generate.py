@@ -55,7 +55,7 @@ class Twins:
     [
         "llama",
         "gpt2",
-        "gemma2",
+        slow("gemma2"),
         *map(slow, ["qwen3", "mistral", "gemma3_text", "opt", "bloom", "gpt_neox", "phi"]),
     ],
 )

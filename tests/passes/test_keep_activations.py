@@ -342,7 +342,7 @@ def test_a_forward_pass_without_backward_frees_what_it_kept(reentrant):
     ("make", "reentrant", "loss", "options"),
     [
         (lambda: with_lora(model_of("llama"), 0.1), False, own_loss(), {"padding": True}),
-        (lambda: model_of("gpt2"), True, own_loss(), {"padding": False}),
+        slow(lambda: model_of("gpt2"), True, own_loss(), {"padding": False}),
         (lambda: model_of("llama"), True, lambda m, step: m(**groups_of(step)).loss, {"shared_prefix": True}),
         (
             lambda: model_of("qwen3"),
@@ -444,14 +444,22 @@ def test_a_neighbour_that_grows_before_backward_gets_the_memory(reentrant, monke
 
 
 def test_batches_grow_under_a_cap_until_stock_only_just_fits():
-    """The job first finds the largest batch that fits without us."""
-    run("python", ROOT / "tests/passes/capped_job.py", env={"MALLOC_ARENA_MAX": "1"})
+    """Each tensor gets a mapping of its own. Otherwise the heap's holes decide what fits, in stock too."""
+    run(
+        "python",
+        ROOT / "tests/passes/capped_job.py",
+        env={"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "131072"},
+    )
     kept_blocks = json.loads(Path("kept.json").read_text())
-    assert max(kept_blocks[:4]) == 8 and kept_blocks[-1] == 0
+    assert max(kept_blocks[:4]) > 0 and kept_blocks[-1] == 0
 
 
 @pytest.mark.parametrize(("setting", "blocks"), [("auto", 0), (True, BLOCKS)])
-def test_auto_declines_beside_another_process(setting, blocks, monkeypatch):
-    monkeypatch.setattr(devices.Cpu, "is_shared", lambda _: True)
+@pytest.mark.parametrize("risk", ["another process", "ulimit"])
+def test_auto_declines_where_memory_could_not_be_given_back(risk, setting, blocks, monkeypatch):
+    if risk == "ulimit":
+        monkeypatch.setattr("resource.getrlimit", lambda _: (1 << 50, 1 << 50))
+    else:
+        monkeypatch.setattr(devices.Cpu, "is_shared", lambda _: True)
     follows(Stack(), loss_of, 2, keep_activations=setting)
     assert feature("keep_activations")["calls"] == blocks

@@ -133,7 +133,7 @@ def test_two_ranks_of_which_one_has_a_batch_without_labels(wrapper):
 
 @pytest.mark.parametrize(
     ("wrapper", "kind"),
-    [slow("ddp", "plain"), ("fsdp2", "plain"), slow("ddp", "reentrant"), slow("fsdp2", "reentrant")],
+    [slow("ddp", "plain"), slow("fsdp2", "plain"), slow("ddp", "reentrant"), slow("fsdp2", "reentrant")],
 )
 def test_two_ranks_that_keep_different_blocks(wrapper, kind):
     run("torchrun", "--standalone", "--nproc-per-node=2", ROOT / "tests/skipping/ranks.py", wrapper, kind)

@@ -256,8 +256,8 @@ class KeepActivations(BlockPass):
             outcome.default_reason = "the job checkpoints no block"
         elif "refused" in outcome.details:
             outcome.default_reason = "the recomputation has other inputs or random numbers than forward had"
-        elif store.has_neighbour:
-            outcome.default_reason = "another process is computing on the device; set keep_activations=True"
+        elif store.risk:
+            outcome.default_reason = f"{store.risk}; set keep_activations=True"
         else:
             outcome.default_reason = "too little memory is free"
 

@@ -25,14 +25,14 @@ from hyperacc.runtime.weak import WeakIdSet, popping_ref
 _FASTEST_GROWTH, _LEAST_SECONDS, _MOST_SECONDS = 8 << 30, 0.005, 0.5
 #: Watching every module's calls costs time, so it begins once this share of the allowance is taken.
 _LARGE_SHARE = 0.1
-#: Seconds between two questions whether another process is on the device.
-_NEIGHBOUR_SECONDS = 10
+#: Seconds between two searches for a risk, which may have to ask NVML.
+_RISK_SECONDS = 10
 
 
 class Store:
     """Autograd owns what is kept, so this refers to it weakly."""
 
-    def __init__(self, device: Device, budget: float, avoids_neighbours: bool, edits: Edits) -> None:
+    def __init__(self, device: Device, budget: float, avoids_risks: bool, edits: Edits) -> None:
         self._device, self._edits, self.room = device, edits, Room(device, budget)
         #: Backward must not refill a run while another thread is still dropping it.
         self._lock = threading.RLock()
@@ -45,7 +45,9 @@ class Store:
         self._has_begun = self._watches_host = self._watches_modules = False
         #: The modules whose memory a round has measured.
         self.known: WeakIdSet[nn.Module] = WeakIdSet()
-        self.has_neighbour, self._asks_at = False, 0.0 if avoids_neighbours else math.inf
+        #: Why auto keeps nothing at present.
+        self.risk: str | None = None
+        self._asks_at = 0.0 if avoids_risks else math.inf
         edits.on_undo(lambda: self._shrink_to(-1))
 
     @property
@@ -57,10 +59,16 @@ class Store:
             if self._has_begun:
                 self.room.close_round(self.held)
             if monotonic() >= self._asks_at:
-                self.has_neighbour, self._asks_at = self._device.is_shared(), monotonic() + _NEIGHBOUR_SECONDS
+                self.risk, self._asks_at = self._find_risk(), monotonic() + _RISK_SECONDS
             self.is_in_forward = self._has_begun = True
         self.room.meet((kind, is_checkpointed), shape, is_checkpointed)
         self._shrink_to(self.room.allowance)
+
+    def _find_risk(self) -> str | None:
+        if self._device.is_shared():
+            return "another process is computing on the device"
+        # The heap's holes give their pages back, but keep their addresses.
+        return "`ulimit` limits the address space" if len(self._device.memory_gauges()) > 1 else None
 
     def backward_runs(self) -> None:
         if self.is_in_forward:
@@ -68,7 +76,7 @@ class Store:
             self.room.note_peak()
 
     def has_room_for(self, nbytes: float) -> bool:
-        return not self.has_neighbour and self.held + nbytes < self.room.allowance
+        return not self.risk and self.held + nbytes < self.room.allowance
 
     def add(self, kept: Kept) -> int:
         """Drops it if it does not fit after all. Gives the bytes that are then held."""
@@ -141,9 +149,9 @@ class Store:
 _stores: dict[Hashable, Shared[Store]] = {}
 
 
-def store_for(device: Device, budget: float, avoids_neighbours: bool, edits: Edits) -> Store:
+def store_for(device: Device, budget: float, avoids_risks: bool, edits: Edits) -> Store:
     """The models on a device share one store, and so one half of its spare memory."""
-    key = str(device), budget, avoids_neighbours
+    key = str(device), budget, avoids_risks
     if key not in _stores:
-        _stores[key] = Shared(functools.partial(Store, device, budget, avoids_neighbours))
+        _stores[key] = Shared(functools.partial(Store, device, budget, avoids_risks))
     return _stores[key].acquire(edits)
