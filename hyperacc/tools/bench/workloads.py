@@ -153,6 +153,43 @@ def _vision(name: str) -> Workload:
     return Workload(model, lambda: (torch.randn(16, 3, 128, 128), torch.randint(1000, (16,))), _classify)
 
 
+def _unet() -> nn.Module:
+    from diffusers import UNet2DModel
+
+    blocks = {
+        "down_block_types": ("DownBlock2D", "AttnDownBlock2D", "DownBlock2D"),
+        "up_block_types": ("UpBlock2D", "AttnUpBlock2D", "UpBlock2D"),
+    }
+    return UNet2DModel(sample_size=32, block_out_channels=(64, 128, 256), **blocks)
+
+
+def _noisy_images() -> tuple[Tensor, Tensor]:
+    noise = torch.randn(16, 3, 32, 32)
+    return torch.rand_like(noise) + noise, noise
+
+
+def _denoise(model: Any, images: Tensor, noise: Tensor) -> Tensor:
+    return F.mse_loss(model(images, torch.randint(1000, (len(images),), device=images.device)).sample, noise)
+
+
+def _wav2vec2() -> nn.Module:
+    """The base model with a third of its layers. LayerDrop would give each step another amount of work."""
+    import numpy
+    from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
+
+    numpy.random.seed(0)  # SpecAugment draws its masks there
+    return Wav2Vec2ForCTC(Wav2Vec2Config(num_hidden_layers=4, layerdrop=0.0))
+
+
+def _speech() -> tuple[Tensor, Tensor]:
+    """Two seconds at 16 kHz in each row, and their letters."""
+    return torch.randn(4, 32000), torch.randint(1, 32, (4, 24))
+
+
+def _transcribe(model: Any, sound: Tensor, letters: Tensor) -> Tensor:
+    return model(sound, labels=letters).loss
+
+
 def _tokens(vocabulary: int = 32000, rows: int = 4) -> tuple[Tensor, Tensor]:
     tokens = torch.randint(vocabulary, (rows, 256))
     return tokens, tokens
@@ -309,6 +346,9 @@ WORKLOADS = {
     ),
     "resnet50": _vision("resnet50"),
     "mobilenet_v3_large": _vision("mobilenet_v3_large"),
+    "convnext_tiny": _vision("convnext_tiny"),
+    "unet": Workload(_unet, _noisy_images, _denoise),
+    "wav2vec2": Workload(_wav2vec2, _speech, _transcribe),
     "deformable_detr": Workload(_deformable_detr, _scenes, _detect),
     "tiny": Workload(
         lambda: nn.Sequential(nn.Linear(16, 32), nn.RMSNorm(32), nn.GELU("tanh"), nn.Linear(32, 4)),
