@@ -1,18 +1,10 @@
 // Dense convolution in float32, as one GEMM for each kernel position (ky, kx). A GEMM covers only the pairs
 // of an input and an output pixel that its position connects, so padding and strides cost no multiplications
 // and no image is copied.
-// Images are [N, H, W, C], and the weight is [outputs, inputs, kernel positions].
-#include "layers/gemm.h"
+#include "layers/conv.h"
 
 namespace ha {
 namespace {
-
-// Filled by `Direct` in hyperacc/ops/layers/conv/kernels.py.
-struct Geometry {
-  i64 n, c, h, w, out_c, out_h, out_w, kernel_h, kernel_w, stride_h, stride_w, pad_h, pad_w, threads;
-
-  i64 positions() const { return kernel_h * kernel_w; }
-};
 
 // Walks through the pairs of an input and an output pixel that one kernel position connects.
 class PixelPairs {
@@ -63,32 +55,42 @@ class PixelPairs {
   i64 dy_, dx_, top_, bottom_, left_, right_, image_ = 0, y_ = 0, x_;
 };
 
-// A task owns some rows and some channels of the result. Backward, the source is the output's gradient.
+// A task owns some rows of the result, and some channels of one group. Backward, the source is the output's
+// gradient.
 template <bool kBackward>
-Status correlate(const float* source, const float* weight, float* result, const Geometry g) {
-  const i64 terms = kBackward ? g.out_c : g.c, channels = kBackward ? g.c : g.out_c;
-  const i64 positions = g.positions();
+Status correlate(const float* source, const float* weight, const float* bias, float* result, const Geometry g) {
+  const i64 terms = kBackward ? g.group_outputs() : g.group_inputs();
+  const i64 channels = kBackward ? g.group_inputs() : g.group_outputs(), all_channels = channels * g.groups;
   const i64 rows = g.n * (kBackward ? g.h : g.out_h), row_pixels = kBackward ? g.w : g.out_w;
-  const i64 k_stride = kBackward ? g.c * positions : positions;
-  const i64 n_stride = kBackward ? positions : g.c * positions;
+  const i64 k_stride = kBackward ? g.filter_size() : 1, n_stride = kBackward ? 1 : g.filter_size();
   const i64 depth = even_piece(terms, kDepth), width = even_piece(channels, kBlock / depth, kPanel);
-  const i64 blocks = ceil_div(channels, width), parts = parts_for(blocks, g.threads);
-  return parallel_gemms(blocks * parts, [&](Workspace& space, i64 task) {
-    const i64 first = rows * (task / blocks) / parts, last = rows * (task / blocks + 1) / parts;
-    const i64 n = task % blocks * width, size = std::min(width, channels - n);
-    // If position 0 reaches every pixel, its GEMM overwrites the result, which then needs no zeros.
+  const i64 blocks = ceil_div(channels, width), parts = parts_for(blocks * g.groups, g.threads);
+  return parallel_gemms(g.groups * parts * blocks, [&](Workspace& space, i64 task) {
+    const i64 n = task % blocks * width, part = task / blocks % parts, group = task / blocks / parts;
+    const i64 first = rows * part / parts, last = rows * (part + 1) / parts, size = std::min(width, channels - n);
+    const float* filters = weight + group * g.group_outputs() * g.filter_size() + n * n_stride;
+    const float* from = source + group * terms;
+    float* to = result + group * channels + n;
+    const auto start = [&](float* values) HA_LAMBDA {
+      each_vector(0, size, [&](i64 i, i64 count) HA_LAMBDA {
+        store(values + i, bias ? load(bias + group * channels + n + i, count) : Vec{}, count);
+      });
+    };
+    // If position 0 reaches every pixel, its GEMM starts the result, which then needs no pass of its own.
     const bool covered = PixelPairs(g, 0, first, last, kBackward).count == (last - first) * row_pixels;
     for (i64 pixel = first * row_pixels; !covered && pixel < last * row_pixels; ++pixel)
-      std::fill_n(result + pixel * channels + n, size, 0.0f);
+      start(to + pixel * all_channels);
     for (i64 k = 0; k < terms; k += depth)
-      for (i64 position = 0; position < positions; ++position) {
+      for (i64 position = 0; position < g.positions(); ++position) {
         PixelPairs pixels(g, position, first, last, kBackward);
         if (!pixels.count) continue;
         const i64 length = std::min(depth, terms - k);
-        pack(space.block, length, size, weight + k * k_stride + n * n_stride + position, k_stride, n_stride);
-        gemm(pixels.count, space.block, length, size, k || position || !covered, [&]() HA_LAMBDA {
+        const bool is_first = covered && !k && !position;
+        pack(space.block, length, size, filters + k * k_stride + position * g.group_inputs(), k_stride, n_stride);
+        gemm(pixels.count, space.block, length, size, !is_first || bias, [&]() HA_LAMBDA {
           const auto [in, out] = pixels.next();
-          return std::pair(source + (kBackward ? out : in) + k, result + (kBackward ? in : out) + n);
+          if (is_first && bias) start(to + out);
+          return std::pair(from + (kBackward ? out : in) + k, to + (kBackward ? in : out));
         });
       }
   });
@@ -96,56 +98,36 @@ Status correlate(const float* source, const float* weight, float* result, const 
 
 }  // namespace
 
-HA_KERNEL(ha_convolution_forward, const float* x, const float* weight, float* y, const Geometry* g) {
-  return correlate<false>(x, weight, y, *g);
+// `bias` may be null.
+HA_KERNEL(ha_convolution_forward, const float* x, const float* weight, const float* bias, float* y,
+          const Geometry* g) {
+  return correlate<false>(x, weight, bias, y, *g);
 }
 
 HA_KERNEL(ha_convolution_input_grad, const float* grad, const float* weight, float* dx, const Geometry* g) {
-  return correlate<true>(grad, weight, dx, *g);
+  return correlate<true>(grad, weight, nullptr, dx, *g);
 }
 
-// `partial` is [splits, kernel positions, outputs, inputs]. Each split sums its own range of the output's
-// rows.
+// `partial` holds a weight for each split, which sums its own range of the output's rows.
 HA_KERNEL(ha_convolution_weight_grad, const float* grad, const float* x, float* partial, i64 splits,
           const Geometry* geometry) {
   const Geometry g = *geometry;
-  const i64 rows = g.n * g.out_h, width = even_piece(g.c, kBlock / kStripDepth, kPanel);
-  const i64 blocks = ceil_div(g.c, width);
-  const i64 matrices = splits * g.positions(), parts = parts_for(matrices * blocks, g.threads);
-  const i64 height = ceil_div(g.out_c, parts * kRows) * kRows;
+  const i64 inputs = g.group_inputs(), outputs = g.group_outputs(), rows = g.n * g.out_h;
+  const i64 width = even_piece(inputs, kBlock / kStripDepth, kPanel), blocks = ceil_div(inputs, width);
+  const i64 matrices = splits * g.groups * g.positions(), parts = parts_for(matrices * blocks, g.threads);
+  const i64 height = ceil_div(outputs, parts * kRows) * kRows;
   return parallel_gemms(matrices * blocks * parts, [&](Workspace& space, i64 task) {
     const i64 m = task % parts * height, n = task / parts % blocks * width, matrix = task / parts / blocks;
-    const i64 count = std::min(height, g.out_c - m), size = std::min(width, g.c - n);
-    const i64 split = matrix / g.positions();
-    if (count <= 0) return;
-    float* to = partial + (matrix * g.out_c + m) * g.c + n;
-    PixelPairs pixels(g, matrix % g.positions(), rows * split / splits, rows * (split + 1) / splits, false);
-    for (i64 r = 0; !pixels.count && r < count; ++r) std::fill_n(to + r * g.c, size, 0.0f);
-    for (i64 k = 0, length; k < pixels.count; k += length) {
-      length = even_piece(pixels.count - k, kStripDepth);
-      std::pair<i64, i64> pairs[kStripDepth];
-      for (i64 i = 0; i < length; ++i) pairs[i] = pixels.next();
-      pack_rows(space.block, length, size, [&](i64 i) HA_LAMBDA { return x + pairs[i].first + n; });
-      gemm_transposed(space, count, length, size, k > 0, to, g.c,
-                      [&](i64 i) HA_LAMBDA { return grad + pairs[i].second + m; });
-    }
-  });
-}
-
-// Sums `partial` over its splits into the weight's own order.
-HA_KERNEL(ha_convolution_sum_splits, const float* partial, float* dweight, i64 splits, const Geometry* g) {
-  const i64 positions = g->positions(), size = g->out_c * g->c;
-  return parallel_spans(1, size, [=](i64, i64 begin, i64 end) {
-    each_vector(begin, end, [&](i64 i, i64 n) HA_LAMBDA {
-      for (i64 position = 0; position < positions; ++position) {
-        Vec total{};
-        for (i64 split = 0; split < splits; ++split)
-          total += load(partial + (split * positions + position) * size + i, n);
-        if (positions == 1) store(dweight + i, total, n);
-        else
-          for (i64 lane = 0; lane < n; ++lane) dweight[(i + lane) * positions + position] = total[lane];
-      }
-    });
+    const i64 position = matrix % g.positions(), group = matrix / g.positions() % g.groups;
+    const i64 split = matrix / g.positions() / g.groups, filter = group * outputs + m;
+    if (m >= outputs) return;
+    float* to = partial + (split * g.out_c + filter) * g.filter_size() + position * inputs + n;
+    PixelPairs pixels(g, position, rows * split / splits, rows * (split + 1) / splits, false);
+    sum_outer_products(space, pixels.count, std::min(height, outputs - m), std::min(width, inputs - n), false, to,
+                       g.filter_size(), [&]() HA_LAMBDA {
+                         const auto [in, out] = pixels.next();
+                         return Term{grad + out + filter, x + in + group * inputs + n};
+                       });
   });
 }
 

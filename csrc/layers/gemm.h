@@ -194,6 +194,25 @@ HA_INLINE void gemm_transposed(Workspace& space, i64 count, i64 depth, i64 width
   }
 }
 
+// A row of A and the same row of B.
+struct Term {
+  const float *a, *b;
+};
+
+// C (+)= A' B, for any number of rows. Each call of advance() gives the next.
+template <class Advance>
+HA_INLINE void sum_outer_products(Workspace& space, i64 terms, i64 count, i64 width, bool add, float* c,
+                                  i64 stride, Advance advance) {
+  for (i64 m = 0; !terms && !add && m < count; ++m) std::fill_n(c + m * stride, width, 0.0f);
+  for (i64 k = 0, depth; k < terms; k += depth) {
+    depth = even_piece(terms - k, kStripDepth);
+    Term rows[kStripDepth];
+    for (i64 i = 0; i < depth; ++i) rows[i] = advance();
+    pack_rows(space.block, depth, width, [&](i64 i) HA_LAMBDA { return rows[i].b; });
+    gemm_transposed(space, count, depth, width, add || k, c, stride, [&](i64 i) HA_LAMBDA { return rows[i].a; });
+  }
+}
+
 // This thread's workspace, which is too large for its stack. Null if the allocation failed.
 template <class Space>
 Space* workspace() {

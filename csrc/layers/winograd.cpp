@@ -4,7 +4,7 @@
 //
 // Y = A' [(G g G') * (B' d B)] A, interpolating at 0, 1, -1, 1/2, -2 and infinity. These points round less
 // than the usual 0, +-1, +-2.
-#include "core/common.h"
+#include "core/scratch.h"
 
 namespace ha {
 namespace {
@@ -44,52 +44,67 @@ HA_INLINE void transform_line(Read read, Write write) {
   }
 }
 
-// Image to tiles, or with kBack tiles to image. Going back, six-pixel tiles overlap and add to the image.
+// Image to tiles, or with kBack tiles to image. Going back, six-pixel tiles overlap and add to the image, and
+// four-pixel ones get the bias. `pixels` are the tile's in the image. Beyond its border, they point at zeros
+// or, going back, at spare memory.
 template <int kSide, bool kBack>
-HA_INLINE void transform_tile(float* image, float* tile, i64 top, i64 left, const Geometry& g) {
-  each_vector(0, g.c, [&](i64 c, i64 n) HA_LAMBDA {
-    const auto pixel = [&](int y, int x) HA_LAMBDA {
-      const bool inside = uint64_t(top + y) < uint64_t(g.h) && uint64_t(left + x) < uint64_t(g.w);
-      return inside ? image + ((top + y) * g.w + left + x) * g.c + c : nullptr;
-    };
+HA_INLINE void transform_tile(float* const (&pixels)[kSide][kSide], float* tile, const float* bias, i64 channels,
+                              i64 plane) {
+  each_vector(0, channels, [&](i64 c, i64 n) HA_LAMBDA {
     Vec half[6][6];
+#pragma GCC unroll 6
     for (int y = 0; y < (kBack ? 6 : kSide); ++y)
       transform_line<kSide, kBack>(
-          [&](int x) HA_LAMBDA {
-            const float* from = kBack ? tile + (y * 6 + x) * g.plane + c : pixel(y, x);
-            return kBack || from ? load(from, n) : Vec{};
-          },
+          [&](int x) HA_LAMBDA { return load((kBack ? tile + (y * 6 + x) * plane : pixels[y][x]) + c, n); },
           [&](int x, Vec v) HA_LAMBDA { half[y][x] = v; });
+#pragma GCC unroll 6
     for (int x = 0; x < (kBack ? kSide : 6); ++x)
       transform_line<kSide, kBack>([&](int y) HA_LAMBDA { return half[y][x]; },
                                    [&](int y, Vec v) HA_LAMBDA {
-                                     float* to = kBack ? pixel(y, x) : tile + (y * 6 + x) * g.plane + c;
-                                     if (!kBack || to)
-                                       store(to, kBack && kSide == 6 ? v + load(to, n) : v, n);
+                                     float* to = (kBack ? pixels[y][x] : tile + (y * 6 + x) * plane) + c;
+                                     store(to, kBack ? v + load(kSide == 6 ? to : bias + c, n) : v, n);
                                    });
   });
 }
 
 template <int kSide, bool kBack>
-Status transform(float* images, float* tiles, const Geometry g) {
+Status transform(float* images, float* tiles, const float* bias, const Geometry g) {
   // Rows of overlapping tiles write to the same pixels, so there one thread takes a whole image.
-  const i64 rows_each = kBack && kSide == 6 ? g.tiles_h : 1;
-  return parallel_for(g.n * g.tiles_h / rows_each, 1, [&](i64 begin, i64 end) {
+  constexpr bool kOverlaps = kBack && kSide == 6;
+  const i64 rows_each = kOverlaps ? g.tiles_h : 1, line = g.w * g.c;
+  std::atomic<bool> out_of_memory{false};
+  const Status status = parallel_for(g.n * g.tiles_h / rows_each, 1, [&](i64 begin, i64 end) {
+    const Scratch<float> zeros(2 * g.c);
+    if (!zeros) return void(out_of_memory = true);
+    float* outside = zeros + (kBack ? g.c : 0);
     for (i64 row = begin * rows_each; row < end * rows_each; ++row) {
-      float* image = images + row / g.tiles_h * g.h * g.w * g.c;
-      if (kBack && kSide == 6 && row % g.tiles_h == 0) std::fill_n(image, g.h * g.w * g.c, 0.0f);
-      for (i64 tx = 0; tx < g.tiles_w; ++tx)
-        transform_tile<kSide, kBack>(image, tiles + (row * g.tiles_w + tx) * g.c,
-                                     row % g.tiles_h * 4 - g.pad_h, tx * 4 - g.pad_w, g);
+      float* image = images + row / g.tiles_h * g.h * line;
+      const i64 ty = row % g.tiles_h, top = ty * 4 - g.pad_h;
+      if (kOverlaps) {  // clears the lines that these tiles are the first to reach
+        const i64 first = ty ? std::min(top + 2, g.h) : 0, last = std::min(top + 6, g.h);
+        std::fill(image + first * line, image + last * line, 0.0f);
+      }
+      for (i64 tx = 0, left = -g.pad_w; tx < g.tiles_w; ++tx, left += 4) {
+        float* pixels[kSide][kSide];
+        for (i64 y = 0; y < kSide; ++y)
+          for (i64 x = 0; x < kSide; ++x) {
+            const bool inside = uint64_t(top + y) < uint64_t(g.h) && uint64_t(left + x) < uint64_t(g.w);
+            pixels[y][x] = inside ? image + (top + y) * line + (left + x) * g.c : outside;
+          }
+        transform_tile<kSide, kBack>(pixels, tiles + (row * g.tiles_w + tx) * g.c, bias ? bias : zeros, g.c, g.plane);
+      }
     }
   });
+  return out_of_memory ? kNoMemory : status;
 }
 
 }  // namespace
 
-HA_KERNEL(ha_winograd_transform, float* images, float* tiles, i64 side, i64 back, const Geometry* g) {
-  if (side == 6) return back ? transform<6, true>(images, tiles, *g) : transform<6, false>(images, tiles, *g);
-  return back ? transform<4, true>(images, tiles, *g) : transform<4, false>(images, tiles, *g);
+// `bias` may be null.
+HA_KERNEL(ha_winograd_transform, float* images, float* tiles, const float* bias, i64 side, i64 back,
+          const Geometry* g) {
+  if (side == 6) return (back ? transform<6, true> : transform<6, false>)(images, tiles, bias, *g);
+  return (back ? transform<4, true> : transform<4, false>)(images, tiles, bias, *g);
 }
 
 }  // namespace ha

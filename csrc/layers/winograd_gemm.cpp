@@ -73,6 +73,21 @@ HA_INLINE void gather_filters(const float* from, i64 stride, i64 count, float* t
     for (i64 i = 0; i < kLanes; ++i) to[position * kLanes + i] = i < count ? from[i * stride + position] : 0;
 }
 
+// The reverse, for neighbouring filters.
+HA_INLINE void scatter_filters(const float* from, i64 count, float* to) {
+  i64 done = 0;
+  if (count == kLanes) {
+    constexpr i64 kPositions = std::min<i64>(kLanes, 9);
+    Vec square[kLanes] = {};
+    for (; done < kPositions; ++done) square[done] = load(from + done * kLanes);
+    transpose(square);
+    // Each whole vector's excess is overwritten by the next filter.
+    for (i64 i = 0; i < kLanes; ++i) store(to + i * 9, square[i], i < kLanes - 1 ? kLanes : kPositions);
+  }
+  for (i64 position = done; position < 9; ++position)
+    for (i64 i = 0; i < count; ++i) to[i * 9 + position] = from[position * kLanes + i];
+}
+
 }  // namespace
 
 // The output's tiles from the input's or, with `back`, the reverse for their gradients.
@@ -140,11 +155,9 @@ HA_KERNEL(ha_winograd_weight_grad, const float* grad, const float* x, float* dwe
       if (plane % 6 == 5) combine_adjoint<3>(space.lines, space.weights, filters, kG[plane / 6], plane > 5);
     }
     for (i64 row = 0; row < count; ++row)
-      for (i64 column = 0; column < size; ++column) {
-        const float* from = &space.weight_at(row * ceil_div(size, kPanel) * kPanel + column, 0);
-        for (i64 position = 0; position < 9; ++position)
-          dweight[((m + row) * s.inputs + n + column) * 9 + position] = from[position * kLanes];
-      }
+      for (i64 column = 0; column < size; column += kLanes)
+        scatter_filters(&space.weight_at(row * ceil_div(size, kPanel) * kPanel + column, 0),
+                        std::min(kLanes, size - column), dweight + ((m + row) * s.inputs + n + column) * 9);
   });
 }
 

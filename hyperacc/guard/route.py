@@ -42,6 +42,10 @@ class Route(Generic[Problem]):
         """A problem of bounded size that stands for this one and those like it."""
         return problem
 
+    def work(self, problem: Problem) -> int:
+        """A measure of a call's time, in any unit. It decides how soon the next trial may run."""
+        return 1
+
     def sample(self, problem: Problem) -> tuple[object, ...]:
         """The arguments of a call with this problem."""
         raise NotImplementedError
@@ -64,6 +68,19 @@ class Route(Generic[Problem]):
     def may_lose_badly(self, problem: Problem) -> bool:
         """True where the kernel must be faster even when its feature is on."""
         return False
+
+
+def is_contiguous_float32(x: Tensor) -> bool:
+    """Also that it is on the CPU and not empty."""
+    is_plain = x.is_cpu and x.dtype is torch.float32 and x.layout is torch.strided and not x.is_nested
+    return is_plain and x.is_contiguous() and x.numel() > 0
+
+
+def is_dense_float32(x: Tensor) -> bool:
+    """The same, with its axes in any order."""
+    if x.layout is not torch.strided or x.is_nested:
+        return False
+    return is_contiguous_float32(x.permute(sorted(range(x.dim()), key=lambda axis: -x.stride(axis))))
 
 
 def bucket(size: int) -> int:

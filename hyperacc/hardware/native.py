@@ -91,6 +91,11 @@ def is_tuned() -> bool:
     return describe() in ("avx2", "avx512")
 
 
+def lanes() -> int:
+    """The float32 values in one of the kernels' vectors."""
+    return {"avx512": 16, "avx2": 8}.get(describe(), 4)
+
+
 def struct(*fields: int) -> Struct:
     """A C struct of 64-bit integers, to pass as a pointer."""
     return (ctypes.c_int64 * len(fields))(*fields)

@@ -74,11 +74,15 @@ class Keywords(TypedDict, total=False):
     rasterizer: Switch | None
     syncbn: Switch | None
     batchnorm: Switch | None
+    layernorm: Switch | None
+    groupnorm: Switch | None
+    gelu: Switch | None
     matmul: Switch | None
     conv: Switch | None
     attention: Switch | None
     bernoulli: Switch | None
     channels_last: Switch | None
+    norm_act: Switch | None
     keep_activations: Switch | None
     compile: Switch | None
     padding: Switch | None

@@ -132,8 +132,11 @@ FEATURES = (
         rescues=True,
     ),
     Feature("batchnorm", "ops.layers", "BatchNorm on CPU by a faster route, where there is one."),
+    Feature("layernorm", "ops.layers", "float32 LayerNorm on CPU by a faster route, where there is one."),
+    Feature("groupnorm", "ops.layers", "float32 GroupNorm on CPU by a faster route, where there is one."),
+    Feature("gelu", "ops.layers", "float32 GELU of the erf form on CPU by a faster route, where there is one."),
     Feature("matmul", "ops.layers", "Matrix products on CPU by a faster route, where there is one."),
-    Feature("conv", "ops.layers", "float32 2-D convolution on CPU by a faster route, where there is one."),
+    Feature("conv", "ops.layers", "float32 1-D and 2-D convolution on CPU by a faster route, where there is one."),
     Feature(
         "attention",
         "ops.layers",
@@ -144,6 +147,11 @@ FEATURES = (
         "channels_last",
         "passes.model",
         "Runs chains of 2-D convolutions in channels_last, inside the model only.",
+    ),
+    Feature(
+        "norm_act",
+        "passes.model",
+        "Within `channels_last` on CPU, fuses a norm with the residual sum and the activation after it.",
     ),
     Feature(
         "keep_activations",

@@ -1,4 +1,4 @@
-"""Convolution kernels for float32 images in channels_last: csrc/layers/conv.cpp and depthwise.cpp."""
+"""Convolution kernels for float32 images in channels_last: csrc/layers/conv*.cpp and depthwise.cpp."""
 
 import functools
 import math
@@ -10,12 +10,13 @@ from torch import Tensor
 
 from hyperacc.hardware import native
 from hyperacc.ops.layers.matmul.gemm import split_count
-from hyperacc.ops.layers.transpose import copy_image
+from hyperacc.ops.layers.transpose import copy_image, in_layout, transposed
 
 _direct_forward = native.Kernel("ha_convolution_forward")
 _direct_input_grad = native.Kernel("ha_convolution_input_grad")
 _direct_weight_grad = native.Kernel("ha_convolution_weight_grad")
-_sum_splits = native.Kernel("ha_convolution_sum_splits")
+_patches_forward = native.Kernel("ha_patches_forward")
+_patches_weight_grad = native.Kernel("ha_patches_weight_grad")
 _depthwise_forward = native.Kernel("ha_depthwise_forward")
 _depthwise_input_grad = native.Kernel("ha_depthwise_input_grad")
 _depthwise_weight_grad = native.Kernel("ha_depthwise_weight_grad")
@@ -39,6 +40,8 @@ class Convolution(NamedTuple):
     groups: int
     #: Whether torch would give its results in channels_last.
     channels_last: bool
+    #: The call's tensors have no axis for the height, which is 1.
+    is_1d: bool = False
     needs_dx: bool = False
     needs_dweight: bool = False
     needs_dbias: bool = False
@@ -61,13 +64,13 @@ class Convolution(NamedTuple):
 
 
 class ConvolutionKernel(ABC):
-    """Serves one call, a part of the batch at a time. Images are in channels_last, and weights contiguous."""
+    """Serves one call, a part of the batch at a time. Images are in channels_last. A weight has any layout."""
 
     #: Its working memory, in multiples of its input and output.
     overhead = 0.0
 
-    def __init__(self, problem: Convolution) -> None:
-        self.problem = problem
+    def __init__(self, problem: Convolution, weight: Tensor) -> None:
+        self.problem, self.weight = problem, weight
         #: The parts of a batch share their temporaries, as fresh ones would fragment the heap.
         self._buffers: dict[str, Tensor] = {}
 
@@ -94,11 +97,11 @@ class ConvolutionKernel(ABC):
     def fits(problem: Convolution) -> bool: ...
 
     @abstractmethod
-    def forward(self, x: Tensor, weight: Tensor, y: Tensor) -> None: ...
+    def forward(self, x: Tensor, bias: Tensor | None, y: Tensor) -> None: ...
 
     @abstractmethod
-    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None) -> Tensor | None:
-        """Fills `dx`, and returns the weight's gradient if it is needed."""
+    def backward(self, grad: Tensor, x: Tensor, dx: Tensor | None) -> Tensor | None:
+        """Fills `dx`, and returns the weight's gradient if it is needed, in any layout."""
 
 
 def pixels(image: Tensor) -> Tensor:
@@ -116,53 +119,79 @@ class Pointwise(ConvolutionKernel):
     def _strided(self, image: Tensor) -> Tensor:
         return image[:, :, :: self.problem.stride[0], :: self.problem.stride[1]]
 
-    def forward(self, x: Tensor, weight: Tensor, y: Tensor) -> None:
-        torch.mm(pixels(self._strided(x)), weight.flatten(1).t(), out=pixels(y))
+    def forward(self, x: Tensor, bias: Tensor | None, y: Tensor) -> None:
+        torch.mm(pixels(self._strided(x)), self.weight.flatten(1).t(), out=pixels(y))
+        if bias is not None:
+            pixels(y).add_(bias)
 
-    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None) -> Tensor | None:
-        problem = self.problem
+    def backward(self, grad: Tensor, x: Tensor, dx: Tensor | None) -> Tensor | None:
+        problem, weight = self.problem, self.weight.flatten(1)
         if dx is not None and problem.stride == (1, 1):
-            torch.mm(pixels(grad), weight.flatten(1), out=pixels(dx))
+            torch.mm(pixels(grad), weight, out=pixels(dx))
         elif dx is not None:
             sampled = x.new_empty((len(x), *problem.output_size, problem.inputs))
-            torch.mm(pixels(grad), weight.flatten(1), out=sampled.flatten(0, 2))
+            torch.mm(pixels(grad), weight, out=sampled.flatten(0, 2))
             self._strided(dx.zero_()).copy_(sampled.permute(0, 3, 1, 2))
         if not problem.needs_dweight:
             return None
-        dweight = torch.empty_like(weight)
-        torch.mm(pixels(grad).t(), pixels(self._strided(x)), out=dweight.flatten(1))
-        return dweight
+        return torch.mm(pixels(grad).t(), pixels(self._strided(x))).view(problem.weight_shape)
+
+
+@functools.lru_cache(maxsize=4096)
+def _geometry(problem: Convolution, images: int, threads: int) -> native.Struct:
+    """`Geometry` in csrc/layers/conv.h."""
+    sizes = problem.inputs, *problem.size, problem.outputs, *problem.output_size
+    return native.struct(images, *sizes, *problem.window, problem.groups, threads)
 
 
 class Direct(ConvolutionKernel):
     """One GEMM for each kernel position, over the pixels that it connects."""
 
+    _forward, _weight_grad = _direct_forward, _direct_weight_grad
+
     @staticmethod
     def fits(problem: Convolution) -> bool:
         if problem.is_pointwise:
             return native.is_tuned()
-        return native.available() and problem.groups == 1 and min(problem.inputs, problem.outputs) >= 16
+        return native.available() and min(problem.inputs, problem.outputs) >= 16 * problem.groups
 
-    def _geometry(self, x: Tensor, y: Tensor) -> native.Struct:
-        return native.struct(*x.shape, *y.shape[1:], *self.problem.window, torch.get_num_threads())
+    def _filters(self) -> Tensor:
+        if not self.weight.is_contiguous(memory_format=torch.channels_last):
+            self.weight = in_layout(self.weight, channels_last=True)
+        return self.weight
 
-    def forward(self, x: Tensor, weight: Tensor, y: Tensor) -> None:
-        _direct_forward(x, weight, y, self._geometry(x, y))
+    def forward(self, x: Tensor, bias: Tensor | None, y: Tensor) -> None:
+        self._forward(x, self._filters(), bias, y, _geometry(self.problem, x.shape[0], torch.get_num_threads()))
 
-    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None) -> Tensor | None:
-        problem, geometry = self.problem, self._geometry(x, grad)
+    def backward(self, grad: Tensor, x: Tensor, dx: Tensor | None) -> Tensor | None:
+        problem = self.problem
+        geometry = _geometry(problem, x.shape[0], torch.get_num_threads())
         if dx is not None:
-            _direct_input_grad(grad, weight, dx, geometry)
+            _direct_input_grad(grad, self._filters(), dx, geometry)
         if not problem.needs_dweight:
             return None
-        splits = split_count(grad.numel() // problem.outputs, weight.numel())
-        dweight = partial = x.new_empty(weight.shape)
-        if splits > 1 or problem.kernel != (1, 1):
-            partial = x.new_empty((splits, weight.numel()))
-        _direct_weight_grad(grad, x, partial, splits, geometry)
-        if partial is not dweight:
-            _sum_splits(partial, dweight, splits, geometry)
-        return dweight
+        splits = split_count(grad.numel() // problem.outputs, self.weight.numel())
+        # A 1x1 kernel is the same in both layouts, and is mostly wanted with contiguous strides.
+        outputs, inputs, height, width = shape = problem.weight_shape
+        is_single = height * width == 1
+        shape = shape if is_single else (outputs, height, width, inputs)
+        partial = x.new_empty((splits, *shape) if splits > 1 else shape)
+        self._weight_grad(grad, x, partial, splits, geometry)
+        dweight = partial.sum(0) if splits > 1 else partial
+        return dweight if is_single else dweight.permute(0, 3, 1, 2)
+
+
+class Patches(Direct):
+    """One GEMM over copies of the windows, for an input with few channels that needs no gradient."""
+
+    #: The most values in a window. It is what `fits` in csrc/layers/conv_patches.cpp allows on any CPU.
+    MAX_WINDOW = 256
+    _forward, _weight_grad = _patches_forward, _patches_weight_grad
+
+    @staticmethod
+    def fits(problem: Convolution) -> bool:
+        is_narrow = problem.inputs < 16 <= problem.outputs and problem.groups == 1 and not problem.needs_dx
+        return is_narrow and math.prod(problem.weight_shape[1:]) <= Patches.MAX_WINDOW and native.is_tuned()
 
 
 class Depthwise(ConvolutionKernel):
@@ -173,19 +202,24 @@ class Depthwise(ConvolutionKernel):
         is_depthwise = 1 < problem.groups == problem.inputs == problem.outputs
         return is_depthwise and math.prod(problem.kernel) <= Depthwise.MAX_POSITIONS and native.available()
 
-    def _geometry(self, x: Tensor, y: Tensor) -> native.Struct:
-        return native.struct(*x.shape, *y.shape[2:], *self.problem.window)
+    def _geometry(self, x: Tensor) -> native.Struct:
+        return native.struct(*x.shape, *self.problem.output_size, *self.problem.window)
 
-    def forward(self, x: Tensor, weight: Tensor, y: Tensor) -> None:
-        _depthwise_forward(x, weight.flatten(1).t().contiguous(), y, self._geometry(x, y))
+    def _filters(self) -> Tensor:
+        """[kernel positions, channels]"""
+        return transposed(self.weight.contiguous(), self.problem.outputs)
 
-    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None) -> Tensor | None:
-        problem, geometry = self.problem, self._geometry(x, grad)
+    def forward(self, x: Tensor, bias: Tensor | None, y: Tensor) -> None:
+        _depthwise_forward(x, self._filters(), bias, y, self._geometry(x))
+
+    def backward(self, grad: Tensor, x: Tensor, dx: Tensor | None) -> Tensor | None:
+        problem, geometry = self.problem, self._geometry(x)
         if dx is not None:
-            _depthwise_input_grad(grad, weight.flatten(1).t().contiguous(), dx, geometry)
+            _depthwise_input_grad(grad, self._filters(), dx, geometry)
         if not problem.needs_dweight:
             return None
-        blocks = max(1, min(64, grad.numel() // (64 * problem.outputs)))
-        partial = x.new_zeros((blocks, math.prod(problem.kernel), problem.outputs))
+        positions = math.prod(problem.kernel)
+        blocks = max(1, min(32, grad.numel() // (128 * problem.outputs)))
+        partial = x.new_empty((blocks, positions, problem.outputs))
         _depthwise_weight_grad(grad, x, partial, blocks, geometry)
-        return partial.sum(0).t().contiguous().view(weight.shape)
+        return transposed(partial.sum(0), positions).view(problem.weight_shape)

@@ -1,4 +1,4 @@
-"""`conv`: routes for 2-D float32 `convolution` and `convolution_backward`."""
+"""`conv`: routes for 1-D and 2-D float32 `convolution` and `convolution_backward`."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from hyperacc.forward_context import context
 from hyperacc.guard.route import Result, Route, bucket, halved_until, randn
 from hyperacc.guard.sites import Fusion
 from hyperacc.hardware import native
@@ -18,14 +19,15 @@ from hyperacc.ops.layers.conv.kernels import (
     ConvolutionKernel,
     Depthwise,
     Direct,
+    Patches,
     Pointwise,
     pixels,
 )
-from hyperacc.ops.layers.conv.weight_gradient import in_torchs_layout
+from hyperacc.ops.layers.conv.layout_hints import hints, wants_contiguous_weight_gradient
 from hyperacc.ops.layers.conv.winograd import Winograd
-from hyperacc.ops.layers.transpose import copy_image
+from hyperacc.ops.layers.transpose import copy_image, image_strides, in_layout
 
-_KERNELS: tuple[type[ConvolutionKernel], ...] = (Winograd, Direct, Pointwise, Depthwise)
+_KERNELS: tuple[type[ConvolutionKernel], ...] = (Winograd, Direct, Pointwise, Depthwise, Patches)
 #: With fewer values in both the input and the weight, a call's Python costs more than a route saves.
 _MIN_VALUES = 1 << 14
 #: The most multiplications, and values of images, in a timed sample.
@@ -52,10 +54,10 @@ def _images_per_part(problem: Convolution, overhead: float, most: int) -> int:
     return -(-problem.batch // max(1, math.ceil(scratch / most)))
 
 
-def _kernel(problem: Convolution) -> ConvolutionKernel:
+def _kernel(problem: Convolution, weight: Tensor) -> ConvolutionKernel:
     kind = kernel_for(problem)
     assert kind
-    return kind(problem)
+    return kind(problem, weight)
 
 
 def _parts(kernel: ConvolutionKernel, *images: Any) -> Iterable[Sequence[Any]]:
@@ -68,16 +70,12 @@ def _parts(kernel: ConvolutionKernel, *images: Any) -> Iterable[Sequence[Any]]:
 
 def _is_channels_last(tensor: Tensor) -> bool | None:
     """torch's own judgement, which tells the layouts apart even where an axis has size 1. None if unclear."""
-    _, channels, height, width = tensor.shape
-    image = channels * height * width
-    if tensor.stride() == (image, height * width, width, 1):
-        return False
-    return True if tensor.stride() == (image, 1, width * channels, channels) else None
+    return next((last for last in (False, True) if tensor.stride() == image_strides(tensor.shape, last)), None)
 
 
 def _is_float_image(tensor: Tensor) -> bool:
     is_dense = tensor.is_cpu and tensor.layout is torch.strided
-    return is_dense and tensor.dtype == torch.float32 and tensor.dim() == 4 and tensor.numel() > 0
+    return is_dense and tensor.dtype == torch.float32 and tensor.dim() in (3, 4) and tensor.numel() > 0
 
 
 def _describe(
@@ -95,31 +93,39 @@ def _describe(
         return None
     if not (_is_float_image(x) and _is_float_image(weight)):
         return None
-    if len(stride) != 2 or len(padding) != 2 or min(stride) < 1 or min(padding) < 0:
+    axes = x.dim() - 2
+    if {weight.dim() - 2, len(stride), len(padding)} != {axes} or min(stride) < 1 or min(padding) < 0:
         return None
     (batch, inputs, *size), (outputs, per_group, *kernel) = x.shape, weight.shape
-    layouts = _is_channels_last(x), _is_channels_last(weight)
-    if inputs != per_group * groups or None in layouts:
+    # torch makes a 1-D input contiguous, and so its results too unless the weight is not.
+    layouts = (False, None if weight.stride() != (per_group * kernel[0], kernel[0], 1) else False)
+    if axes == 2:
+        layouts = _is_channels_last(x), _is_channels_last(weight)
+    if inputs != per_group * groups or outputs % groups or None in layouts:
         return None
-    shapes = tuple(size), tuple(kernel), tuple(stride), tuple(padding)
-    problem = Convolution(batch, inputs, outputs, *shapes, groups, any(layouts), *needs)
+    shapes = (1, *size)[-2:], (1, *kernel)[-2:], (1, *stride)[-2:], (0, *padding)[-2:]
+    problem = Convolution(batch, inputs, outputs, *shapes, groups, any(layouts), axes == 1, *needs)
     return problem if min(problem.output_size) > 0 and kernel_for(problem) else None
 
 
 def _sample_image(problem: Convolution, channels: int, size: Sequence[int], seed: int) -> Tensor:
     if problem.channels_last:
         return randn(problem.batch, *size, channels, seed=seed).permute(0, 3, 1, 2)
-    return randn(problem.batch, channels, *size, seed=seed)
+    return randn(problem.batch, channels, *size[problem.is_1d :], seed=seed)
 
 
-def _empty_image(problem: Convolution, channels: int, size: Sequence[int]) -> Tensor:
-    shape = problem.batch, channels, *size
-    layout = torch.channels_last if problem.channels_last else torch.contiguous_format
-    return torch.empty(shape, dtype=torch.float32, device="cpu", memory_format=layout)
+def _empty_image(like: Tensor, channels: int, size: Sequence[int], channels_last: bool) -> Tensor:
+    shape = like.shape[0], channels, *size
+    return like.new_empty_strided(shape, image_strides(shape, channels_last))
 
 
 def _settings(problem: Convolution) -> tuple[object, ...]:
-    return problem.stride, problem.padding, (1, 1), False, (0, 0), problem.groups
+    stride, padding = problem.stride[problem.is_1d :], problem.padding[problem.is_1d :]
+    return stride, padding, (1,) * len(stride), False, (0,) * len(stride), problem.groups
+
+
+def _width_class(channels: int) -> int:
+    return channels if channels < 16 else 32 if channels < 64 else 96 if channels < 256 else 256
 
 
 class _Route(Route[Convolution]):
@@ -128,12 +134,17 @@ class _Route(Route[Convolution]):
         return max(image, math.prod(problem.weight_shape)) < _MIN_VALUES
 
     def representative(self, problem: Convolution) -> Convolution:
-        side = bucket(max(math.isqrt(math.prod(problem.size)), *problem.kernel))
-        inputs, outputs = (min(channels, 512) for channels in (problem.inputs, problem.outputs))
-        narrow = problem._replace(inputs=inputs, outputs=outputs, groups=min(problem.groups, inputs))
+        """Layers of about the same width share a verdict, since a network has dozens of sizes."""
+        inputs, outputs, groups = _width_class(problem.inputs), _width_class(problem.outputs), problem.groups
+        if groups == problem.inputs > 1:
+            groups = inputs
+        elif groups > 1:
+            groups, inputs, outputs = 2, *(2 * _width_class(n // groups) for n in problem[1:3])
+        narrow = problem._replace(inputs=inputs, outputs=outputs, groups=groups, needs_dbias=problem.needs_dweight)
 
         def sized(batch: int, side: int) -> Convolution:
-            return narrow._replace(batch=batch, size=tuple(max(side, extent) for extent in problem.kernel))
+            size = (1, side * side) if problem.size[0] == 1 else (side, side)
+            return narrow._replace(batch=batch, size=tuple(map(max, size, problem.kernel)))
 
         def is_enough(batch: int, side: int) -> bool:
             tried = sized(batch, side)
@@ -141,7 +152,8 @@ class _Route(Route[Convolution]):
             return multiplies <= _MAX_MULTIPLIES and batch * _values_per_image(tried) <= _MAX_VALUES
 
         # The batch shrinks first, because the size of an image decides how much of it is border.
-        batch = bucket(problem.batch)
+        area = math.prod(problem.size)
+        batch, side = bucket(problem.batch), 1 if area == 1 else 4 if area < 36 else 8 if area < 144 else 16
         while batch > 2 and not is_enough(batch, side):
             batch = (batch + 1) // 2
         return sized(*halved_until([batch, side], is_enough))
@@ -159,19 +171,26 @@ class Forward(_Route):
         return _describe(x, weight, *settings)
 
     def run(self, problem: Convolution, x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> Tensor:
-        kernel = _kernel(problem)
-        y = _empty_image(problem, problem.outputs, problem.output_size)
-        weight = weight.contiguous()
+        channels_last = problem.channels_last
+        if problem.is_1d:
+            x, weight = x.unsqueeze(2), weight.unsqueeze(2)
+        elif hints.wants_channels_last and not (channels_last or context.in_probe):
+            if problem.outputs > 1 and problem.output_size != (1, 1):  # or the two layouts are the same
+                channels_last, hints.wants_channels_last = True, False
+        kernel, bias = _kernel(problem, weight), bias if bias is None else bias.contiguous()
+        y = _empty_image(x, problem.outputs, problem.output_size, channels_last)
         for inputs, output in _parts(kernel, x, y):
             target = kernel.as_output("y", output)
-            kernel.forward(kernel.as_input("x", inputs), weight, target)
+            kernel.forward(kernel.as_input("x", inputs), bias, target)
             if target is not output:
                 copy_image(output, target)
-        return y if bias is None else y.add_(bias.view(-1, 1, 1))
+        return y.squeeze(2) if problem.is_1d else y
 
     def sample(self, problem: Convolution) -> tuple[object, ...]:
         x = _sample_image(problem, problem.inputs, problem.size, 0)
-        return x, randn(*problem.weight_shape, seed=1), None, *_settings(problem)
+        weight = randn(*problem.weight_shape, seed=1)
+        bias = randn(problem.outputs, seed=3)
+        return x, weight.squeeze(2) if problem.is_1d else weight, bias, *_settings(problem)
 
 
 class Backward(_Route):
@@ -179,23 +198,28 @@ class Backward(_Route):
 
     def describe(self, grad: Tensor, x: Tensor, weight: Tensor, _: Any, *settings: Any) -> Convolution | None:
         problem = _describe(x, weight, *settings) if _is_float_image(grad) else None
-        fits = problem is not None and grad.shape == (problem.batch, problem.outputs, *problem.output_size)
-        return problem if fits else None
+        if problem is None:
+            return None
+        shape = problem.batch, problem.outputs, *problem.output_size[problem.is_1d :]
+        return problem if grad.shape == shape else None
 
     def run(self, problem: Convolution, grad: Tensor, x: Tensor, weight: Tensor, *_: object) -> Result:
-        kernel = _kernel(problem)
-        dx = _empty_image(problem, problem.inputs, problem.size) if problem.needs_dx else None
+        if problem.is_1d:
+            grad, x, weight = grad.unsqueeze(2), x.unsqueeze(2), weight.unsqueeze(2)
+        kernel = _kernel(problem, weight)
+        dx = _empty_image(x, problem.inputs, problem.size, problem.channels_last) if problem.needs_dx else None
         dweight = dbias = None
-        filters = weight.contiguous()
         for grads, inputs, output in _parts(kernel, grad, x, dx):
             grads, inputs = kernel.as_input("grad", grads), kernel.as_input("x", inputs)
             target = None if output is None else kernel.as_output("dx", output)
-            dweight = _added(dweight, kernel.backward(grads, inputs, filters, target))
+            dweight = _added(dweight, kernel.backward(grads, inputs, target))
             dbias = _added(dbias, pixels(grads).sum(0) if problem.needs_dbias else None)
             if output is not None and target is not None and target is not output:
                 copy_image(output, target)
         if dweight is not None:
-            dweight = in_torchs_layout(dweight, problem.channels_last)
+            dweight = in_layout(dweight, problem.channels_last and not wants_contiguous_weight_gradient())
+        if problem.is_1d:
+            dx, dweight = (t if t is None else t.squeeze(2) for t in (dx, dweight))
         return dx, dweight, dbias
 
     def sample(self, problem: Convolution) -> tuple[object, ...]:
@@ -209,4 +233,4 @@ def _added(total: Tensor | None, part: Tensor | None) -> Tensor | None:
     return part if total is None or part is None else total.add_(part)
 
 
-FUSION = Fusion(routes=(Forward(), Backward()), serves=lambda layer: isinstance(layer, torch.nn.Conv2d))
+FUSION = Fusion(routes=(Forward(), Backward()), serves=lambda layer: isinstance(layer, nn.Conv1d | nn.Conv2d))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hyperacc.hardware import native
 from hyperacc.ops.layers.conv.kernels import Convolution, ConvolutionKernel, Direct
+from hyperacc.ops.layers.transpose import in_layout
 
 _transform_tiles = native.Kernel("ha_winograd_transform")
 _gemm = native.Kernel("ha_winograd_gemm")
@@ -66,20 +67,25 @@ class Winograd(ConvolutionKernel):
     def fits(problem: Convolution) -> bool:
         # With more padding or fewer pixels, some outputs or kernel positions meet only zeros.
         reaches = max(problem.padding) <= 2 and min(problem.size) >= 3
-        return (problem.kernel, problem.stride) == ((3, 3), (1, 1)) and reaches and Direct.fits(problem)
+        is_plain = (problem.kernel, problem.stride, problem.groups) == ((3, 3), (1, 1), 1)
+        return is_plain and reaches and Direct.fits(problem)
 
-    def forward(self, x: Tensor, weight: Tensor, y: Tensor) -> None:
+    def __init__(self, problem: Convolution, weight: Tensor) -> None:
+        super().__init__(problem, in_layout(weight, channels_last=False))
+
+    def forward(self, x: Tensor, bias: Tensor | None, y: Tensor) -> None:
+        weight = self.weight
         if _count(x, self.problem.inputs).needs_direct_sum or not _is_dense(weight):
-            return Direct(self.problem).forward(x, weight, y)
+            return Direct(self.problem, weight).forward(x, bias, y)
         inputs, outputs = self._tiles("input", x, y), self._tiles("output", y, y)
         self._transform(x, y, _IN, inputs)
         _gemm(inputs, weight, outputs, False, _sizes(inputs, outputs))
-        self._transform(y, y, _OUT, outputs, back=True)
+        self._transform(y, y, _OUT, outputs, back=True, bias=bias)
 
-    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None) -> Tensor | None:
-        problem = self.problem
+    def backward(self, grad: Tensor, x: Tensor, dx: Tensor | None) -> Tensor | None:
+        problem, weight = self.problem, self.weight
         if not self._may_transform(grad, x, weight):
-            return Direct(problem).backward(grad, x, weight, dx)
+            return Direct(problem, weight).backward(grad, x, dx)
         inputs, outputs = self._tiles("input", x, grad), self._tiles("output", grad, grad)
         self._transform(grad, grad, _OUT, outputs)
         if dx is not None:
@@ -92,11 +98,11 @@ class Winograd(ConvolutionKernel):
         _weight_grad(outputs, inputs, dweight, _sizes(inputs, outputs))
         return dweight
 
-    def _transform(self, image: Tensor, y: Tensor, side: int, tiles: Tensor, back: bool = False) -> None:
+    def _transform(self, image: Tensor, y: Tensor, side: int, tiles: Tensor, back: bool = False, bias: Tensor | None = None) -> None:
         """Turn the image into tiles or, going `back`, write them into the image."""
         padding = self.problem.padding if side == _IN else (0, 0)
         geometry = native.struct(*image.shape, *_tile_counts(y), *padding, tiles.stride(0))
-        _transform_tiles(image, tiles, side, back, geometry)
+        _transform_tiles(image, tiles, bias, side, back, geometry)
 
     def _tiles(self, name: str, image: Tensor, y: Tensor) -> Tensor:
         """Empty [36, tiles, channels]. The padding keeps the planes out of one another's cache sets."""

@@ -14,10 +14,14 @@ from hyperacc.guard import probe
 from hyperacc.passes.base import Declined, Pass
 from hyperacc.passes.model.capture import hints
 from hyperacc.passes.model.channels_last.audit import Audit
-from hyperacc.passes.model.channels_last.region import ChannelsLastMode
+from hyperacc.passes.model.channels_last.region import ChannelsLastMode, Fuser
 from hyperacc.runtime import interception
+from hyperacc.runtime.weak import WeakIdDict
 
 _CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
+
+#: For a module, what makes the fuser of each of its regions. `norm_act` puts them here.
+fusers: WeakIdDict[nn.Module, Callable[[], Fuser]] = WeakIdDict()
 
 
 @dataclass
@@ -77,7 +81,8 @@ class ChannelsLast(Pass):
         if obstacle := history.audit.obstacle(args[0], (*args[1:], *kwargs.values())):
             self._note_obstacle(type(args[0]), obstacle)
             return proceed(*args, **kwargs)
-        return self._within_region(history, functools.partial(proceed, *args, **kwargs))
+        fuser = fusers.get(args[0], Fuser)()
+        return self._within_region(history, fuser, functools.partial(proceed, *args, **kwargs))
 
     def _note_obstacle(self, cls: type, obstacle: str) -> None:
         """The modules within it may still use the layout. Only the first obstacle is reported."""
@@ -85,15 +90,15 @@ class ChannelsLast(Pass):
             self._has_noted_obstacle, self.outcome.waiting = True, False
             self.outcome.note(f"not across {cls.__name__}, whose code reaches {obstacle}")
 
-    def _within_region(self, history: _CallHistory, forward: Callable[[], Any]) -> Any:
+    def _within_region(self, history: _CallHistory, fuser: Fuser, forward: Callable[[], Any]) -> Any:
         # Under deterministic algorithms, a step must compute alike whether or not the job was resumed.
         learns = self.auto and not torch.are_deterministic_algorithms_enabled()
-        region = ChannelsLastMode(self.outcome, history.useless_starts)
+        region = ChannelsLastMode(self.outcome, history.useless_starts, fuser)
         try:
             with outermost_call(ChannelsLast, stock_layout=region.suspended), region:
                 result = forward()
         finally:
-            region.tracker.restore_all()
+            region.restore_all()
         if learns and region.chain_starts:
             history.useless_starts |= region.chain_starts - region.useful_starts
             history.is_disabled = not region.useful_starts

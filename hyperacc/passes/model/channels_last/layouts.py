@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from hyperacc.compat.torch import tensors
-from hyperacc.ops.layers.conv import weight_gradient
-from hyperacc.ops.layers.transpose import copy_image
-from hyperacc.runtime import nested
+from hyperacc.compat.torch import modes, tensors
+from hyperacc.hardware.backends import is_plain
+from hyperacc.ops.layers.conv.layout_hints import prefer_contiguous_weight_gradient
+from hyperacc.ops.layers.transpose import copy_image, in_layout
 from hyperacc.runtime.weak import popping_ref
 
 SEQUENCES = (list, tuple)
@@ -45,16 +46,42 @@ def contiguous_gradient(grad: Tensor | None) -> Tensor | None:
     return grad.reshape(-1).view(grad.shape)
 
 
+def _into_channels_last(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
+    """A node's hook for where a gradient enters channels_last. It runs after the tensor's own hooks.
+
+    Element-wise operators hand a gradient's layout on. Left contiguous, it would run back along every residual
+    connection, and each kernel on the way would mix two layouts.
+    """
+    grad = grads[0]
+    if grad is None or grad.dim() != 4 or torch.is_grad_enabled() or modes.is_batched(grad) or not is_plain([grad]):
+        return None
+    return in_layout(grad, channels_last=True), *grads[1:]
+
+
+class GlobalMean(torch.autograd.Function):
+    """`mean(x)` over height and width. torch's own backward fills a contiguous image, and this one none."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mean: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.shape = x.shape
+        return mean(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        images, channels, height, width = ctx.shape
+        return (grad.reshape(images, channels, 1, 1) / (height * width)).expand(ctx.shape), None
+
+
 def keep_weight_gradient_contiguous(node: torch.autograd.graph.Node) -> None:
     """For a convolution whose input is converted. Our own kernel can then spare itself two transpositions."""
-    node.register_prehook(lambda _: weight_gradient.prefer_contiguous(True))
+    node.register_prehook(lambda _: prefer_contiguous_weight_gradient(True))
     node.register_hook(_contiguous_weight_gradient)
 
 
 def _contiguous_weight_gradient(
     grads: tuple[Tensor | None, ...], _: object
 ) -> tuple[Tensor | None, ...] | None:
-    weight_gradient.prefer_contiguous(False)
+    prefer_contiguous_weight_gradient(False)
     if (weight := contiguous_gradient(grads[1])) is grads[1]:
         return None
     return grads[0], weight, *grads[2:]
@@ -84,12 +111,6 @@ class Record:
     stock_offset: int = 0
     parts: list[weakref.ref[Tensor]] = field(default_factory=list)
 
-    def mark_used(self) -> None:
-        tensor = self.tensor()
-        if self.starts_chain and not self.was_used and tensor is not None and tensor.requires_grad:
-            tensor.register_hook(contiguous_gradient)
-        self.was_used = True
-
 
 class LayoutTracker:
     """Holds no tensor alive. The only aliases of a converted tensor are the parts that it knows."""
@@ -108,8 +129,8 @@ class LayoutTracker:
             record.stock_strides, record.stock_offset = stock.stride(), int(stock.storage_offset())
             whole.parts.append(record.tensor)
 
-    def among(self, arguments: object) -> list[Record]:
-        return [record for t in nested.tensors(arguments) if (record := self.records.get(id(t)))]
+    def among(self, given: Iterable[Tensor]) -> list[Record]:
+        return [record for t in given if (record := self.records.get(id(t)))]
 
     def restore(self, record: Record) -> None:
         """Give the tensor and its aliases stock's strides."""
@@ -135,4 +156,6 @@ class LayoutTracker:
             return None
         if record.was_used and tensor.requires_grad:
             tensor.register_hook(contiguous_gradient)
+        if tensor.grad_fn is not None and not (record.whole or record.starts_chain):
+            tensor.grad_fn.register_prehook(_into_channels_last)
         return tensor

@@ -5,7 +5,7 @@ to be layout-agnostic finds the tensor restored, and so does whoever holds one w
 """
 
 import contextlib
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,9 +14,11 @@ from torch import Tensor, nn
 
 from hyperacc.compat.torch import modes
 from hyperacc.forward_context import updated
+from hyperacc.ops.layers.conv.layout_hints import hints
 from hyperacc.outcomes import Outcome
 from hyperacc.passes.model.channels_last import layouts
 from hyperacc.passes.model.channels_last.layouts import SEQUENCES, LayoutTracker, Record
+from hyperacc.runtime import nested
 
 Function = Callable[..., Any]
 Kwargs = dict[str, Any]
@@ -64,9 +66,44 @@ def _is_inactive_dropout(function: Function, kwargs: Kwargs) -> bool:
     return function in _DROPOUTS and not (kwargs.get("training", True) and kwargs.get("p", 0.5))
 
 
+def _writes_to_no_float(function: Function, args: Any, kwargs: Kwargs) -> bool:
+    """Apart from BatchNorm's running statistics."""
+    if "out" in kwargs or kwargs.get("inplace"):
+        return False
+    is_count = function is Tensor.add_ and args[0].dtype is torch.int64 and not args[0].dim()
+    return is_count or function in _CONVOLUTIONS or function in _OUT_OF_PLACE
+
+
+def _is_global_mean(function: Function, args: Any, kwargs: Kwargs) -> bool:
+    if function is F.adaptive_avg_pool2d:
+        return args[1] in (1, (1, 1), [1, 1])
+    axes = args[1] if len(args) > 1 else kwargs.get("dim")
+    is_mean = function in (torch.mean, Tensor.mean) and kwargs.keys() <= {"dim", "keepdim"}
+    return is_mean and isinstance(axes, SEQUENCES) and sorted(axes) in ([2, 3], [-2, -1])
+
+
+class Fuser:
+    """Answers some of a region's calls, perhaps with tensors whose values it defers. This one answers none."""
+
+    functions: frozenset[Function] = frozenset()
+    #: The ids of the tensors that have no values yet.
+    deferred: Collection[int] = ()
+
+    def answer(self, function: Function, args: Any, kwargs: Kwargs, converted: Container[int]) -> Tensor | None:
+        """The result of one of its `functions`, or None. `converted` has the ids of the converted tensors."""
+        return None
+
+    def fill(self, tensors: Iterable[Tensor]) -> None:
+        """Write the values of those that are deferred."""
+
+    def fill_all(self) -> None:
+        """Called before anything may write to what the deferred values are computed from."""
+
+
 class ChannelsLastMode(modes.OwnMode):
-    def __init__(self, outcome: Outcome, useless_starts: Collection[Hashable]) -> None:
+    def __init__(self, outcome: Outcome, useless_starts: Collection[Hashable], fuser: Fuser) -> None:
         super().__init__()
+        self._fuser = fuser
         self.tracker = LayoutTracker()
         #: The convolutions whose output could be converted, each by its position and its weight's shape.
         self.chain_starts: set[Hashable] = set()
@@ -79,30 +116,46 @@ class ChannelsLastMode(modes.OwnMode):
         """For a captured graph, which would take a converted tensor's strides for stock's."""
         self.__exit__(None, None, None)
         try:
-            self.tracker.restore_all()
+            self.restore_all()
             with updated(stock_layout=None):
                 yield
         finally:
             self.__enter__()
 
+    def restore_all(self) -> None:
+        self._fuser.fill_all()
+        self.tracker.restore_all()
+
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not (self.tracker.records or function in _CONVOLUTIONS):
+        kwargs, fuser, converted = kwargs or {}, self._fuser, self.tracker.records
+        if not (converted or fuser.deferred or function in _CONVOLUTIONS or function in fuser.functions):
             return function(*args, **kwargs)
         if modes.in_custom_function():
-            self.tracker.restore_all()
+            self.restore_all()
             return function(*args, **kwargs)
         if function in _METADATA or _is_inactive_dropout(function, kwargs):
             return function(*args, **kwargs)
-        records = self.tracker.among((*args, *kwargs.values()))
-        if records and self._is_layout_agnostic(function, args, kwargs):
+        if function is Tensor.contiguous and len(args) == 1 and not kwargs:
+            if (record := converted.get(id(args[0]))) and not record.whole and not _are_strides_visible():
+                return args[0]  # stock's tensor is contiguous
+        tensors = nested.tensors((*args, *kwargs.values()))
+        records = self.tracker.among(tensors)
+        if function in fuser.functions and not _are_strides_visible():
+            if (result := fuser.answer(function, args, kwargs, converted)) is not None:
+                return self._track(result, records) if records else result
+        stays = bool(records) and self._is_layout_agnostic(function, args, kwargs)
+        if fuser.deferred:
+            if (stays or not records) and _writes_to_no_float(function, args, kwargs):
+                fuser.fill(tensors)
+            else:
+                fuser.fill_all()
+        if stays:
             return self._call_in_layout(function, args, kwargs, records)
         for record in records:
             self.tracker.restore(record)
-        result = function(*args, **kwargs)
-        if function in _CONVOLUTIONS and len(args) > 1:
-            self._start_chain(result, args[1])
-        return result
+        if function in _CONVOLUTIONS and len(args) > 1 and isinstance(args[1], Tensor):
+            return self._start_chain(function, args, kwargs, tensors)
+        return function(*args, **kwargs)
 
     def _is_layout_agnostic(self, function: Function, args: Any, kwargs: Kwargs) -> bool:
         if not args or "out" in kwargs or _are_strides_visible():
@@ -132,21 +185,28 @@ class ChannelsLastMode(modes.OwnMode):
         return True
 
     def _call_in_layout(self, function: Function, args: Any, kwargs: Kwargs, records: list[Record]) -> Any:
-        origins = records[0].origins
-        for record in records:
-            record.mark_used()
-            if record.origins is not origins:
-                origins |= record.origins
         if function in _SPLITS:
             parts = function(*args, **kwargs)
             stock = torch.empty(args[0].shape, device="meta")
+            records[0].was_used = True
             self.tracker.add_parts(records[0], parts, function(stock, *args[1:], **kwargs))
             return parts
         if function in _CONVOLUTIONS:
             result = self._convolve(function, args, kwargs)
-            self.useful_starts |= origins
+            self.useful_starts.update(*(record.origins for record in records))
+        elif _is_global_mean(function, args, kwargs) and args[0].requires_grad and args[0].dim() == 4:
+            result = layouts.GlobalMean.apply(args[0], lambda x: function(x, *args[1:], **kwargs))
         else:
             result = function(*map(self._shield_gradient, args), **kwargs)
+        return self._track(result, records)
+
+    def _track(self, result: Tensor, records: list[Record]) -> Tensor:
+        """For the result of a function that has read these tensors in channels_last."""
+        origins = records[0].origins
+        for record in records:
+            record.was_used = True
+            if record.origins is not origins:
+                origins |= record.origins
         if id(result) not in self.tracker.records and not layouts.has_stock_strides(result):
             self.tracker.add(result, origins)
         return result
@@ -166,18 +226,31 @@ class ChannelsLastMode(modes.OwnMode):
             layouts.keep_weight_gradient_contiguous(result.grad_fn)
         return result
 
-    def _start_chain(self, output: Any, weight: Tensor) -> None:
-        """Convert the output of a chain's first convolution, which has run and saved as in stock."""
-        is_real = type(output) is Tensor and not (output.is_meta or output.is_complex())
-        is_image = is_real and output.dim() == 4 and layouts.has_stock_strides(output)
-        if not is_image or output.is_contiguous(memory_format=torch.channels_last) or _are_strides_visible():
-            return
-        start = len(self.chain_starts), weight.shape
+    def _start_chain(self, function: Function, args: Any, kwargs: Kwargs, tensors: list[Tensor]) -> Any:
+        """A chain's first convolution reads and saves what it does in stock. Only its output is converted."""
+        start = len(self.chain_starts), args[1].shape
+        converts = start not in self._useless_starts and not _are_strides_visible()
+        hints.wants_channels_last = converts and all(type(t) in _PLAIN for t in tensors) and args[0].dim() == 4
+        try:
+            was_asked, output = hints.wants_channels_last, function(*args, **kwargs)
+            is_converted = was_asked and not hints.wants_channels_last
+        finally:
+            hints.wants_channels_last = False
+        if not (is_converted or _can_convert(output)):
+            return output
         self.chain_starts.add(start)
-        if start not in self._useless_starts:
-            layouts.set_layout(output, torch.channels_last)
+        if converts:
+            if not is_converted:
+                layouts.set_layout(output, torch.channels_last)
             self.tracker.add(output, frozenset([start])).starts_chain = True
             self._outcome.calls += 1
+        return output
+
+
+def _can_convert(output: Any) -> bool:
+    is_real = type(output) is Tensor and not (output.is_meta or output.is_complex())
+    is_image = is_real and output.dim() == 4 and layouts.has_stock_strides(output)
+    return is_image and not output.is_contiguous(memory_format=torch.channels_last) and not _are_strides_visible()
 
 
 def _are_strides_visible() -> bool:

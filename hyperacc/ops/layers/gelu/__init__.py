@@ -1,0 +1,1 @@
+"""float32 GELU of the erf form on CPU."""

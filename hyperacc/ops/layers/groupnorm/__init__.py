@@ -1,0 +1,1 @@
+"""float32 GroupNorm on CPU."""

@@ -1,0 +1,1 @@
+"""float32 LayerNorm on CPU."""

@@ -1,0 +1,1 @@
+"""A norm with the residual sum and the activation after it, and a squeeze-and-excite scale, on CPU."""
