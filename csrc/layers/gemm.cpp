@@ -51,18 +51,15 @@ Status by_columns(const float* a, const float* b, float* c, const Gemm g, const 
     const i64 matrix = result / g.splits, split = result % g.splits;
     const i64 first = bounds ? bounds[split] : g.k * split / g.splits;
     const i64 last = bounds ? bounds[split + 1] : g.k * (split + 1) / g.splits;
-    for (i64 row = m; first == last && !g.add && row < m + count; ++row)
-      std::fill_n(c + (result * g.m + row) * g.n + n, size, 0.0f);
-    for (i64 k = first, length; count > 0 && k < last; k += length) {
-      length = even_piece(last - k, kStripDepth);
-      const auto term = [&](i64 i) HA_LAMBDA { return chosen ? chosen[k + i] : k + i; };
-      const float *left = a + matrix * g.a_batch + m, *right = b + matrix * g.b_batch + n * g.b_column;
-      if (chosen)
-        pack_rows(space.block, length, size, [&](i64 i) HA_LAMBDA { return right + term(i) * g.b_row; });
-      else pack(space.block, length, size, right + k * g.b_row, g.b_row, g.b_column);
-      gemm_transposed(space, count, length, size, g.add || k > first, c + (result * g.m + m) * g.n + n, g.n,
-                      [&](i64 i) HA_LAMBDA { return left + term(i) * g.a_column; });
-    }
+    if (count <= 0) return;
+    const float *left = a + matrix * g.a_batch + m, *right = b + matrix * g.b_batch + n * g.b_column;
+    i64 next = first;
+    const auto advance = [&]() HA_LAMBDA {
+      const i64 k = chosen ? chosen[next++] : next++;
+      return Term{left + k * g.a_column, right + k * g.b_row};
+    };
+    float* to = c + (result * g.m + m) * g.n + n;
+    sum_outer_products(space, last - first, count, size, g.add, to, g.n, advance, chosen ? 1 : g.b_column);
   });
 }
 

@@ -35,8 +35,11 @@ HA_INLINE i64 parts_for(i64 tasks, i64 threads) {
   return tasks >= 8 * threads ? 1 : threads / std::gcd(threads, tasks);
 }
 
+// From one tile's part of a strip to the next. The extra line keeps them out of one another's cache sets.
+constexpr i64 kTileStride = kRows * kStripDepth + kLine;
+
 struct alignas(64) Workspace {
-  float block[kBlock], strip[kStrip * kStripDepth];
+  float block[kBlock], strip[kStrip / kRows * kTileStride];
 };
 
 // Packs B, whose row k starts at row(k), as [panels, depth, kPanel]. Columns beyond `width` are zero.
@@ -46,9 +49,11 @@ HA_INLINE void pack_rows(float* block, i64 depth, i64 width, Row row) {
     const float *from = row(k), *ahead = row(std::min(k + 6, depth - 1));
     for (i64 n = 0; n < width; n += kPanel) {
       float* to = block + n * depth + k * kPanel;
-      for (i64 i = 0; i < kPanel; i += kLine) __builtin_prefetch(ahead + n + i);
+      for (i64 i = 0; i < kPanel && n + i < width; i += kLine) __builtin_prefetch(ahead + n + i);
       if (n + kPanel <= width) std::memcpy(to, from + n, kPanel * sizeof(float));
-      else std::fill(std::copy(from + n, from + width, to), to + kPanel, 0.0f);
+      else
+        for (i64 i = 0; i < kPanel; i += kLanes)
+          store(to + i, n + i + kLanes <= width ? load(from + n + i) : n + i < width ? load(from + n + i, width - n - i) : Vec{});
     }
   }
 }
@@ -75,17 +80,39 @@ inline void pack(float* block, i64 depth, i64 width, const float* from, i64 k_st
   }
 }
 
+// A row of A and the same row of B.
+struct Term {
+  const float *a, *b;
+};
+
 // Up to kRows rows of A and of C. The pointers beyond `count` repeat the last.
 struct Rows {
   const float* a[kRows];
   float* c[kRows];
   i64 count;
+  // For a transposed A that is read in place: its rows, and the first of the tile's columns.
+  const Term* terms;
+  i64 first;
+};
+
+// Two ranges of memory, which the micro-kernel prefetches from front to back, a few bytes at each of its
+// steps. Spread so evenly, the reading overlaps with the arithmetic.
+struct Streams {
+  uintptr_t a, a_step, b, b_step;
+  HA_INLINE void advance() {
+    __builtin_prefetch(reinterpret_cast<const void*>(a += a_step), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(b += b_step), 0, 2);
+  }
+};
+
+struct NoStreams {
+  HA_INLINE void advance() {}
 };
 
 // The micro-kernel: one tile of C, at `column`, with at most kHeight rows and kWidth vectors. A row of A has
-// its values kStep apart.
-template <i64 kStep, i64 kHeight, i64 kWidth>
-HA_INLINE void gemm_tile(const Rows& rows, const float* panel, i64 depth, i64 column, i64 width, bool add) {
+// its values kStep apart. With a kStep of 0, A is transposed and read in place.
+template <i64 kStep, i64 kHeight, i64 kWidth, class Ahead>
+HA_INLINE void gemm_tile(const Rows& rows, const float* panel, i64 depth, i64 column, i64 width, bool add, Ahead& ahead) {
   constexpr i64 kColumns = kWidth * kLanes;
   Vec sums[kHeight][kWidth] = {};
   for (i64 r = 0; r < kHeight; ++r)
@@ -93,11 +120,13 @@ HA_INLINE void gemm_tile(const Rows& rows, const float* panel, i64 depth, i64 co
       __builtin_prefetch(rows.c[r] + column + i, 1);
 #pragma GCC unroll 4
   for (i64 k = 0; k < depth; ++k) {
+    ahead.advance();
+    const float* in_place = kStep == 0 ? rows.terms[k].a + rows.first : nullptr;
     Vec b[kWidth];
     for (i64 v = 0; v < kWidth; ++v) b[v] = load(panel + k * kPanel + v * kLanes);
 #pragma GCC unroll 6
     for (i64 r = 0; r < kHeight; ++r) {
-      const Vec a = broadcast(kStep == 1 ? rows.a[r][k] : rows.a[0][k * kStep + r]);
+      const Vec a = broadcast(kStep == 0 ? in_place[r] : kStep == 1 ? rows.a[r][k] : rows.a[0][k * kStep + r]);
       for (i64 v = 0; v < kWidth; ++v) sums[r][v] += a * b[v];
     }
   }
@@ -122,24 +151,25 @@ HA_INLINE void gemm_tile(const Rows& rows, const float* panel, i64 depth, i64 co
 }
 
 // The narrowest tile that covers what is left of the width.
-template <i64 kStep, i64 kHeight, i64 kWidth = kVectors>
-HA_INLINE void gemm_panel(const Rows& rows, const float* panel, i64 depth, i64 column, i64 width, bool add) {
+template <i64 kStep, i64 kHeight, i64 kWidth = kVectors, class Ahead>
+HA_INLINE void gemm_panel(const Rows& rows, const float* panel, i64 depth, i64 column, i64 width, bool add, Ahead& ahead) {
   if constexpr (kWidth > 1)
     if (width - column <= (kWidth - 1) * kLanes)
-      return gemm_panel<kStep, kHeight, kWidth - 1>(rows, panel, depth, column, width, add);
-  gemm_tile<kStep, kHeight, kWidth>(rows, panel, depth, column, width, add);
+      return gemm_panel<kStep, kHeight, kWidth - 1>(rows, panel, depth, column, width, add, ahead);
+  gemm_tile<kStep, kHeight, kWidth>(rows, panel, depth, column, width, add, ahead);
 }
 
 // Multiplies rows by a packed block. Between the tiles it calls fetch(0), ..., fetch(fetches - 1), which
 // prefetch the part of A that comes next.
-template <i64 kStep, class Fetch>
-__attribute__((noinline)) void gemm_rows(const Rows& rows, const float* block, i64 depth, i64 width, bool add,
-                                         i64 fetches, Fetch fetch) {
+template <i64 kStep, class Fetch, class Ahead = NoStreams>
+__attribute__((noinline)) Ahead gemm_rows(const Rows& rows, const float* block, i64 depth, i64 width, bool add,
+                                         i64 fetches, Fetch fetch, Ahead ahead = {}) {
   for (i64 column = 0, i = 0; column < width; column += kPanel) {
     for (; i < fetches && i * width < (column + kPanel) * fetches; ++i) fetch(i);
-    if (rows.count > 4) gemm_panel<kStep, kRows>(rows, block + column * depth, depth, column, width, add);
-    else gemm_panel<kStep, 4>(rows, block + column * depth, depth, column, width, add);
+    if (rows.count > 4) gemm_panel<kStep, kRows>(rows, block + column * depth, depth, column, width, add, ahead);
+    else gemm_panel<kStep, 4>(rows, block + column * depth, depth, column, width, add, ahead);
   }
+  return ahead;
 }
 
 // C (+)= A B for `count` rows. Each call of advance() gives the next row of A and that of C.
@@ -166,50 +196,73 @@ HA_INLINE void gemm(i64 count, const float* block, i64 depth, i64 width, bool ad
   }
 }
 
-// C (+)= A' B, where row k of A starts at row(k) and has `count` values, and C's rows are `stride` apart.
-template <class Row>
-HA_INLINE void gemm_transposed(Workspace& space, i64 count, i64 depth, i64 width, bool add, float* c,
-                               i64 stride, Row row) {
+// Packs `size` columns of A, from `first` on, as [tiles, depth, kRows]. Its rows have `count` values.
+inline void pack_strip(float* strip, const Term* terms, i64 depth, i64 first, i64 size, i64 count) {
+  for (i64 k = 0; k < depth; ++k) {
+    const float* from = terms[k].a + first;
+    for (i64 m = 0; m < size; m += kLine) __builtin_prefetch(terms[std::min(k + 12, depth - 1)].a + first + m);
+    float* to = strip + k * kRows;
+    i64 m = 0;
+    // Eight values are one instruction. The next row overwrites the two that are too many.
+    for (; m < size && first + m + 8 <= count; m += kRows, to += kTileStride) std::memcpy(to, from + m, 32);
+    for (; m < size; m += kRows, to += kTileStride)
+      if (m + kRows <= size) std::memcpy(to, from + m, kRows * sizeof(float));
+      else
+        for (i64 r = 0; r < kRows; ++r) to[r] = m + r < size ? from[m + r] : 0;
+  }
+}
+
+// The most values of A and B together that are worth prefetching whole, beside the present ones in L2.
+constexpr i64 kStreamed = kBlock / 4;
+
+// C (+)= A' B for `depth` terms, whose B is packed. C has `count` rows, which are `stride` apart. Meanwhile
+// it prefetches the `coming` terms that follow those in the array, if they lie close together.
+inline void gemm_transposed(Workspace& space, const Term* terms, i64 depth, i64 coming, i64 count, i64 width,
+                            bool add, float* c, i64 stride) {
+  const Term from = terms[coming ? depth : 0], to = terms[coming ? depth + coming - 1 : 0];
+  const i64 a_span = to.a - from.a + count, b_span = to.b - from.b + width;
+  const bool streams = coming && a_span + b_span <= std::min(kStreamed, coming * (count + width)) * 3 / 2;
+  const i64 steps = ceil_div(count, kRows) * ceil_div(width, kPanel) * depth;
+  const auto step = [=](i64 span) { return uintptr_t(std::min<i64>(64, ceil_div(span * 4, steps))); };
+  Streams ahead{uintptr_t(from.a), step(a_span), uintptr_t(from.b), step(b_span)};
   for (i64 first = 0; first < count; first += kStrip) {
     const i64 size = std::min(kStrip, count - first);
-    for (i64 k = 0; k < depth; ++k) {
-      const float *from = row(k) + first, *ahead = row(std::min(k + 12, depth - 1)) + first;
-      for (i64 m = 0; m < kStrip; m += 16) __builtin_prefetch(ahead + m);
-      for (i64 m = 0; m < size; m += kRows) {
-        float* to = space.strip + m * depth + k * kRows;
-        if (m + kRows <= size) std::memcpy(to, from + m, kRows * sizeof(float));
-        else
-          for (i64 r = 0; r < kRows; ++r) to[r] = m + r < size ? from[m + r] : 0;
-      }
-    }
+    const i64 whole = streams ? size / kRows * kRows : 0;  // what has been prefetched needs no packing
+    if (whole < size) pack_strip(space.strip + whole / kRows * kTileStride, terms, depth, first + whole, size - whole, count);
     for (i64 m = 0; m < size; m += kRows) {
-      Rows rows{{space.strip + m * depth}, {}, std::min(kRows, size - m)};
+      Rows rows{{space.strip + m / kRows * kTileStride}, {}, std::min(kRows, size - m)};
       for (i64 r = 0; r < kRows; ++r) rows.c[r] = c + (first + m + std::min(r, rows.count - 1)) * stride;
-      const i64 begin = depth * m / kStrip;
-      const i64 end = first + kStrip < count ? depth * (m + kRows) / kStrip : begin;
+      if (m < whole) {
+        rows.terms = terms, rows.first = first + m;
+        ahead = gemm_rows<0>(rows, space.block, depth, width, add, 0, [](i64) {}, ahead);
+        continue;
+      }
+      // A packed tile fetches its share of the next strip.
+      const i64 begin = depth * m / kStrip, end = first + kStrip < count ? depth * (m + kRows) / kStrip : begin;
       gemm_rows<kRows>(rows, space.block, depth, width, add, end - begin, [&](i64 k) HA_LAMBDA {
-        for (i64 i = 0; i < kStrip; i += kLine) __builtin_prefetch(row(begin + k) + first + kStrip + i, 0, 2);
+        for (i64 i = 0; i < kStrip; i += kLine) __builtin_prefetch(terms[begin + k].a + first + kStrip + i, 0, 2);
       });
     }
   }
 }
 
-// A row of A and the same row of B.
-struct Term {
-  const float *a, *b;
-};
-
-// C (+)= A' B, for any number of rows. Each call of advance() gives the next.
+// C (+)= A' B, for any number of terms. Each call of advance() gives the next. A row of B has its values
+// `b_step` apart. If that is not 1, the rows themselves must be evenly spaced.
 template <class Advance>
-HA_INLINE void sum_outer_products(Workspace& space, i64 terms, i64 count, i64 width, bool add, float* c,
-                                  i64 stride, Advance advance) {
-  for (i64 m = 0; !terms && !add && m < count; ++m) std::fill_n(c + m * stride, width, 0.0f);
-  for (i64 k = 0, depth; k < terms; k += depth) {
-    depth = even_piece(terms - k, kStripDepth);
-    Term rows[kStripDepth];
-    for (i64 i = 0; i < depth; ++i) rows[i] = advance();
-    pack_rows(space.block, depth, width, [&](i64 i) HA_LAMBDA { return rows[i].b; });
-    gemm_transposed(space, count, depth, width, add || k, c, stride, [&](i64 i) HA_LAMBDA { return rows[i].a; });
+HA_INLINE void sum_outer_products(Workspace& space, i64 total, i64 count, i64 width, bool add, float* c,
+                                  i64 stride, Advance advance, i64 b_step = 1) {
+  for (i64 m = 0; !total && !add && m < count; ++m) std::fill_n(c + m * stride, width, 0.0f);
+  // Narrow terms go in portions that can be prefetched, unless those would be too short for a pass over C.
+  const i64 portion = kStreamed / (count + width), most = portion < 48 ? kStripDepth : std::min(portion, kStripDepth);
+  Term terms[2 * kStripDepth];
+  for (i64 k = 0, held = 0, depth; k < total; k += depth) {
+    for (; held < std::min(total - k, 2 * most); ++held) terms[held] = advance();
+    depth = even_piece(total - k, most);
+    if (b_step == 1) pack_rows(space.block, depth, width, [&](i64 i) HA_LAMBDA { return terms[i].b; });
+    else pack(space.block, depth, width, terms[0].b, terms[depth > 1].b - terms[0].b, b_step);
+    held -= depth;
+    gemm_transposed(space, terms, depth, b_step == 1 ? std::min(held, most) : 0, count, width, add || k, c, stride);
+    std::copy_n(terms + depth, held, terms);
   }
 }
 

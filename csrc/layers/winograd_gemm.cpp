@@ -135,28 +135,27 @@ HA_KERNEL(ha_winograd_weight_grad, const float* grad, const float* x, float* dwe
   const i64 width = even_piece(s.inputs, kFilters / kStrip, kPanel), blocks = ceil_div(s.inputs, width);
   i64 strips = ceil_div(s.outputs, kFilters / width / kRows * kRows);
   while (strips * blocks % s.threads && strips * blocks < 8 * s.threads) ++strips;
-  const i64 height = ceil_div(s.outputs, strips * kRows) * kRows, depth = even_piece(s.tiles, kStripDepth);
+  const i64 height = ceil_div(s.outputs, strips * kRows) * kRows;
   return parallel_gemms<FilterSpace>(strips * blocks, [&](FilterSpace& space, i64 task) {
     const i64 m = task % strips * height, count = std::min(height, s.outputs - m);
     const i64 n = task / strips * width, size = std::min(width, s.inputs - n);
     if (count <= 0) return;
+    const i64 padded = ceil_div(size, kLanes) * kLanes;
+    if (padded > size) std::fill_n(space.plane, count * padded, 0.0f);
     for (i64 plane = 0; plane < 36; ++plane) {
-      for (i64 k = 0; k < s.tiles; k += depth) {
-        const i64 length = std::min(depth, s.tiles - k);
-        const float *a = grad + plane * s.output_plane + k * s.outputs + m,
-                    *b = x + plane * s.input_plane + k * s.inputs + n;
-        pack_rows(space.block, length, size, [&](i64 i) HA_LAMBDA { return b + i * s.inputs; });
-        const i64 padded = ceil_div(size, kPanel) * kPanel;
-        gemm_transposed(space, count, length, padded, k > 0, space.plane, padded,
-                        [&](i64 i) HA_LAMBDA { return a + i * s.outputs; });
-      }
-      const i64 filters = count * ceil_div(size, kPanel) * kPanel;
+      const float *a = grad + plane * s.output_plane + m, *b = x + plane * s.input_plane + n;
+      i64 tile = -1;
+      sum_outer_products(space, s.tiles, count, size, false, space.plane, padded, [&]() HA_LAMBDA {
+        ++tile;
+        return Term{a + tile * s.outputs, b + tile * s.inputs};
+      });
+      const i64 filters = count * padded;
       combine_adjoint<1>(space.plane, space.lines, filters, kG[plane % 6], plane % 6 > 0);
       if (plane % 6 == 5) combine_adjoint<3>(space.lines, space.weights, filters, kG[plane / 6], plane > 5);
     }
     for (i64 row = 0; row < count; ++row)
       for (i64 column = 0; column < size; column += kLanes)
-        scatter_filters(&space.weight_at(row * ceil_div(size, kPanel) * kPanel + column, 0),
+        scatter_filters(&space.weight_at(row * padded + column, 0),
                         std::min(kLanes, size - column), dweight + ((m + row) * s.inputs + n + column) * 9);
   });
 }

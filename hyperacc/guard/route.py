@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from hyperacc.compat.torch import dispatcher
+from hyperacc.compat.torch import dispatcher, modes
 from hyperacc.errors import summary
 from hyperacc.forward_context import context
 from hyperacc.guard import probe, timing
@@ -30,6 +30,8 @@ class Route(Generic[Problem]):
     mutates: ClassVar[tuple[int, ...]] = ()
     #: It gives torch's result bit for bit and always sooner, and has checked that itself.
     is_exact: ClassVar[bool] = False
+    #: On a sample, it may take at most this share of torch's time.
+    max_time_ratio: ClassVar[float] = 0.95
 
     #: Returns the call's problem, or None if the kernel cannot serve it. Kernels trust their sizes, so this
     #: must refuse whatever torch would raise for.
@@ -43,8 +45,8 @@ class Route(Generic[Problem]):
         return problem
 
     def work(self, problem: Problem) -> int:
-        """A measure of a call's time, in any unit. It decides how soon the next trial may run."""
-        return 1
+        """About how long a call takes, in multiplications. It decides how soon the next trial may run."""
+        raise NotImplementedError
 
     def sample(self, problem: Problem) -> tuple[object, ...]:
         """The arguments of a call with this problem."""
@@ -111,12 +113,12 @@ def randn(*shape: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> Ten
 
 
 _CPU = torch.device("cpu")
-#: A route must take no more than this share of torch's time.
-_MAX_TIME_RATIO = 0.95
 #: Bounds the table of signatures, which would grow without end when sequence lengths vary.
 _MAX_SIGNATURES = 1024
-#: Stands for a signature that is not in the table. None is taken: it means that torch serves the call.
-_UNSEEN: Any = object()
+#: In `Route.work`, a value that is read or written counts as so many multiplications.
+WORK_PER_VALUE = 32
+#: A timed trial is charged as so many calls of its sample, and so much work on top.
+_CALLS_PER_TRIAL, _WORK_PER_TRIAL = 5, 10**8
 
 
 def _signature(args: Sequence[object], kwargs: dict[str, object]) -> Hashable:
@@ -139,15 +141,23 @@ class _Disagrees(Exception):
 
 
 class Router(Generic[Problem]):
-    """A verdict rests on a bounded sample, comes before the first result, and never changes."""
+    """A verdict rests on a bounded sample, comes before the route's first result, and never changes.
+
+    Timed trials are spread over the first steps: the next one waits until the job's own calls have done as
+    much work as the trials of this step, and torch serves meanwhile. That counts work and not seconds, and
+    also trials whose verdict is remembered, so a second run changes its routes at the same calls.
+    """
 
     def __init__(self, route: Route[Problem], policy: Policy) -> None:
         self.route, self._policy, self.outcome = route, policy, policy.outcome
-        self.has_served = False
+        self._has_served = False
         #: An `out=` form is tried as the operator that makes its own result.
         self._tried = route.operator.removesuffix(".out")
-        #: For each signature, its problem if the route serves it.
-        self._by_signature: dict[Hashable, Problem | None] = {}
+        #: For each signature that has a verdict: its problem if the route serves it, and its work.
+        self._by_signature: dict[Hashable, tuple[Problem | None, int]] = {}
+        #: The work of this step's calls, less that of its trials.
+        self._credit = 0
+        self._has_put_off = False
         #: The verdict for each representative problem, and whether it had to win a timing.
         self._by_representative: dict[tuple[Problem, bool], bool] = {}
 
@@ -155,13 +165,10 @@ class Router(Generic[Problem]):
         if context.in_probe:
             return stock(*args, **kwargs)
         signature = _signature(args, kwargs)
-        if (problem := self._by_signature.get(signature, _UNSEEN)) is _UNSEEN:
-            problem = self.route.describe(*args, **kwargs)
-            if problem is not None and not self._admits(problem):
-                problem = None
-            if len(self._by_signature) >= _MAX_SIGNATURES:
-                self._by_signature.clear()
-            self._by_signature[signature] = problem
+        if (known := self._by_signature.get(signature)) is None:
+            known = self._decide(signature, self.route.describe(*args, **kwargs))
+        problem, work = known
+        self._credit += work
         if problem is None:
             return stock(*args, **kwargs)
         compares = self._policy.shift_compare and not self.route.is_exact
@@ -170,14 +177,39 @@ class Router(Generic[Problem]):
         result = self.route.run(problem, *args, **kwargs)
         if result is None:
             return stock(*args, **kwargs)
-        self.has_served = True
+        self._has_served = True
         self.outcome.calls += 1
         if compares:
             pairs = zip(probe.as_tuple(expected), probe.as_tuple(result), strict=True)
             self._policy.compared([probe.difference(want, got) for want, got in pairs if got is not None])
         return result
 
-    def _admits(self, problem: Problem) -> bool:
+    def end_step(self) -> bool:
+        """Returns whether it has ever served a call, or still has a trial to run."""
+        is_wanted, self._has_put_off, self._credit = self._has_served or self._has_put_off, False, 0
+        return is_wanted
+
+    def _decide(self, signature: Hashable, problem: Problem | None) -> tuple[Problem | None, int]:
+        admitted = problem is not None and self._admits(problem)
+        work = 0 if problem is None or self.route.is_exact else self.route.work(problem)
+        known = problem if admitted else None, work
+        if admitted is not None:
+            if len(self._by_signature) >= _MAX_SIGNATURES:
+                self._by_signature.clear()
+            self._by_signature[signature] = known
+        return known
+
+    def _must_wait(self, tried: Problem) -> bool:
+        """If not, the trial is charged."""
+        # A checkpoint's recomputation must take the route of its forward pass.
+        if self._credit < 0 and not (modes.in_custom_function() or modes.has_saved_tensor_hooks()):
+            self._has_put_off = True
+            return True
+        self._credit -= _CALLS_PER_TRIAL * self.route.work(tried) + _WORK_PER_TRIAL
+        return False
+
+    def _admits(self, problem: Problem) -> bool | None:
+        """None while its trial has to wait."""
         deterministic = torch.are_deterministic_algorithms_enabled()
         route, outcome = self.route, self.outcome
         must_win = not route.is_exact and (self._policy.auto or route.may_lose_badly(problem))
@@ -192,6 +224,8 @@ class Router(Generic[Problem]):
         key = route.representative(problem), must_win and not deterministic
         with probe.exclusively():
             if key not in self._by_representative:
+                if key[1] and self._policy.auto and not self._policy.skips_timing and self._must_wait(key[0]):
+                    return None
                 self._by_representative[key] = route.is_exact or self._passes_trial(*key)
         if self._by_representative[key]:
             outcome.backend = CPU
@@ -223,7 +257,7 @@ class Router(Generic[Problem]):
             original = functools.partial(stock, *theirs, **keywords)
             replacement = functools.partial(self.route.run, sampled, *ours, **keywords)
             self._compare(self._outputs(original(), theirs), self._outputs(replacement(), ours))
-            return not timed or timing.time_share(original, replacement, _CPU) <= _MAX_TIME_RATIO
+            return not timed or timing.time_share(original, replacement, _CPU) <= self.route.max_time_ratio
 
     def _compare(self, expected: list[object], actual: list[object]) -> None:
         # torch's kernels may also return gradients that nobody asked for.

@@ -13,13 +13,16 @@ from pathlib import Path
 
 from hyperacc.hardware import limits
 
-_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -2, -3, -4
 _MADV_HUGEPAGE, _MADV_NOHUGEPAGE = 14, 15
 _PR_GET_THP_DISABLE = 42
 _LARGEST_THRESHOLD = 32 << 20
 _SMALLEST_HOLE = 1 << 20
-#: glibc's default.
-_MOST_MAPPINGS = 65536
+#: glibc's defaults.
+_MOST_MAPPINGS, _TOP_PAD = 65536, 128 << 10
+#: A heap with huge pages grows by this much address space at a time. Advice for a new part comes up to 10 ms
+#: late, and what has been touched by then has small pages.
+_HUGE_TOP_PAD = 256 << 20
 
 #: Whether the heap has been asked to use huge pages.
 _is_huge = False
@@ -52,11 +55,19 @@ def user_tuning() -> str | None:
     return next((name for name in names if name in os.environ), None)
 
 
+def _has_address_limit() -> bool:
+    import resource  # Windows lacks it
+
+    kinds = resource.RLIMIT_AS, resource.RLIMIT_DATA
+    return any(resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in kinds)
+
+
 def keep_mapped(largest: bool = True) -> bool:
     """Serve large blocks from the heap, and never shrink it. The `largest` are those above 32 MB."""
     # Aligning a tensor cuts small pieces off its block. In a fast bin they would keep its hole from merging.
     _libc().mallopt(_M_MXFAST, 0)
     _libc().mallopt(_M_MMAP_THRESHOLD, _LARGEST_THRESHOLD)
+    _libc().mallopt(_M_TOP_PAD, _HUGE_TOP_PAD if _is_huge and not _has_address_limit() else _TOP_PAD)
     return bool(
         _libc().mallopt(_M_MMAP_MAX, 0 if largest else _MOST_MAPPINGS)
         and _libc().mallopt(_M_TRIM_THRESHOLD, -1)
@@ -67,6 +78,7 @@ def stop_keeping_mapped() -> None:
     # Any mallopt call ends glibc's self-adjusting thresholds for good. These are the values that they
     # settle on in a process that frees large blocks.
     _libc().mallopt(_M_MXFAST, 128)
+    _libc().mallopt(_M_TOP_PAD, _TOP_PAD)
     _libc().mallopt(_M_MMAP_MAX, _MOST_MAPPINGS)
     _libc().mallopt(_M_MMAP_THRESHOLD, _LARGEST_THRESHOLD)
     _libc().mallopt(_M_TRIM_THRESHOLD, 64 << 20)

@@ -13,17 +13,17 @@ from torch.nn.attention import SDPBackend
 
 from hyperacc.compat import Private
 from hyperacc.compat.torch.compiler import COMPILER, never_compiled, skip_frames
+from hyperacc.compat.torch.modes import no_torch_function
 from hyperacc.runtime.imports import when_imported
 
 Kernel = Callable[..., Any]
 
 _KEYS = Private("torch._C", "DispatchKey")
-_NO_TORCH_FUNCTION = Private("torch._C", "DisableTorchFunction")
 _DESTROY = Private("torch.library", "Library._destroy")
 _CALL_AT_KEY = Private("torch._ops", "OpOverload._op_dk")
 _ROUTES = Private("torch._ops", "OpOverload._dispatch_cache")
 _choose_attention = Private("torch", "_fused_sdp_choice", "attention").get()
-_Key, _NoTorchFunction = _KEYS.get(), _NO_TORCH_FUNCTION.get()
+_Key = _KEYS.get()
 
 #: For `operator`.
 FLASH_ATTENTION = Private("torch", "ops.aten._scaled_dot_product_flash_attention_for_cpu").name
@@ -79,14 +79,14 @@ def _entry(name: str, key: str) -> Kernel:
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         around, stock = _newest[name, key]
-        with _NoTorchFunction():
+        with no_torch_function():
             return around(functools.partial(stock, keys), *args, **kwargs)
 
     return never_compiled(kernel)
 
 
 def _register(name: str, key: str, around: Kernel, stock: Kernel) -> Callable[[], None]:
-    for needed in (_KEYS, _NO_TORCH_FUNCTION, _DESTROY, _CALL_AT_KEY, _ROUTES):
+    for needed in (_KEYS, _DESTROY, _CALL_AT_KEY, _ROUTES):
         needed.require()
     _newest[name, key], entry = (around, stock), _entry(name, key)
     stop_waiting = when_imported(COMPILER, lambda _: skip_frames(entry))

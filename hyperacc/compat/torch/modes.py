@@ -29,6 +29,9 @@ _dispatch_mode_at = _binding("_get_dispatch_stack_at", None)
 graph_task_id = _binding("_current_graph_task_id", lambda: -1)
 #: A context that steps outside vmap and its kin.
 no_transforms = _binding("_DisableFuncTorch", nullcontext)
+#: A context in which no function mode or subclass sees a call. Reading a tensor's node or the identity of its
+#: storage there does not make `channels_last` restore the tensor.
+no_torch_function = _binding("DisableTorchFunction", nullcontext)
 #: A context that hides a probe from modes that count operators, such as selective checkpointing.
 no_dispatch_modes = Private(_PYTHON_DISPATCH, "_disable_current_modes", "model").get(nullcontext)
 _DISPATCH_MODE = Private(_PYTHON_DISPATCH, "TorchDispatchMode", "model")

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from hyperacc.compat import Private
-from hyperacc.compat.torch import subclass
+from hyperacc.compat.torch import modes
 from hyperacc.runtime import nested
 
 Private("torch._C", "_autograd.SavedTensor.data", "recompute", since="2.8")
@@ -24,7 +24,7 @@ def saved_tensors(outputs: Iterable[Tensor], first: int, counts: Callable[[int],
 
     `optim.graph_nodes_made` gives such numbers. What a checkpoint or an offload has packed is left out.
     """
-    with subclass.as_base_class():  # or a deferred tensor would expect a hook on that node
+    with modes.no_torch_function():  # or a deferred tensor would expect a hook on that node
         waiting: list[Any] = [y.grad_fn for y in outputs]
     seen = {None}
     while waiting:

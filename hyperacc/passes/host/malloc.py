@@ -16,7 +16,7 @@ from hyperacc.passes.base import Declined, Pass
 from hyperacc.runtime.forks import around_forks
 
 #: Holes may take this share of the most memory that the job was seen to need, or else so many bytes.
-_SLACK, _LEAST_SLACK = 0.2, 32 << 20
+_SLACK, _LEAST_SLACK = 0.3, 32 << 20
 #: Some jobs touch more holes than that in every step, and would fault them in each time. They get this share.
 _WIDE_SLACK = 0.5
 #: Shares of the job's memory that must be available to start on auto, and to go on.
@@ -43,7 +43,7 @@ class KeepMapped(Pass):
     #: The most memory that was seen resident apart from holes, which the job would take without us too.
     _needed = 0
     #: What was resident at the start beside malloc's blocks, and the step until which those are followed.
-    _outside_heap = _follow_until = 0
+    _outside_heap, _follow_until = 0, _FOLLOWED_STEPS
     _slack = _SLACK
     #: The last step in which pages were given back.
     _released_in = -1
@@ -108,7 +108,8 @@ class KeepMapped(Pass):
             self._is_short = is_sprawling or available / total < _TO_CONTINUE
 
     def _release_beyond(self, slack: float, resident: int) -> None:
-        # A release seldom falls on a step's peak, so for a while after one we follow what is allocated.
+        # A release seldom falls on a step's peak, so we follow what is allocated for a while after one, and
+        # from the start.
         if self._steps < self._follow_until and resident > self._needed and (allocated := heap.allocated()):
             self._needed = max(self._needed, min(resident, allocated + self._outside_heap))
         if resident > self._needed + slack:
@@ -137,8 +138,6 @@ class KeepMapped(Pass):
         if keeps_largest != self._keeps_largest:
             self._keeps_largest = keeps_largest
             heap.keep_mapped(keeps_largest)
-        if self._steps == _SETTLING_STEPS:
-            heap.release_holes()  # the pages come back as huge ones, which `thp` has asked for by now
 
 
 def _leave_in_child() -> None:

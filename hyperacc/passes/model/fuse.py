@@ -37,7 +37,10 @@ class _Composite:
 
     def __init__(self, site: OperatorSite, guard: Guard) -> None:
         self._site, self._guard = site, guard
-        self.has_served = False
+        self._has_served = False
+
+    def end_step(self) -> bool:
+        return self._has_served
 
     def __call__(self, stock: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
         if type(args[0]) not in (Tensor, nn.Parameter) or context.in_probe:
@@ -48,7 +51,7 @@ class _Composite:
             result = self._site.answer(self._guard, *args, **kwargs) if may_serve else None
         if result is None:
             return stock(*args, **kwargs)
-        self.has_served = True
+        self._has_served = True
         return result
 
 

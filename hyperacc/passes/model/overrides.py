@@ -19,7 +19,8 @@ from hyperacc.runtime.backoff import BackOff
 
 
 class Server(Protocol):
-    has_served: bool
+    def end_step(self) -> bool:
+        """Returns whether it is worth its place in the dispatcher."""
 
     def __call__(self, stock: Callable[..., object], /, *args: Any, **kwargs: Any) -> object: ...
 
@@ -130,7 +131,7 @@ class Override:
 
     def after_step(self) -> None:
         if self._is_looking:
-            self._back_off.record(has_paid=self.server.has_served)
+            self._back_off.record(has_paid=self.server.end_step())
         self._is_looking = self._back_off.is_due()
         if self._is_looking:
             self.install()

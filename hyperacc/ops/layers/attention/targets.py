@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.compat.torch.dispatcher import FLASH_ATTENTION, FLASH_ATTENTION_BACKWARD
-from hyperacc.guard.route import Result, Route, bucket, randn
+from hyperacc.guard.route import WORK_PER_VALUE, Result, Route, bucket, randn
 from hyperacc.guard.sites import Fusion
 from hyperacc.hardware import native
 from hyperacc.ops.layers.attention import dropout, flash
@@ -51,6 +51,9 @@ class _Route(Route[Attention]):
         enough = -(-flash.MIN_SCORES // (queries * keys))
         heads = min(bucket(problem.heads), _MAX_HEADS, _MAX_SCORES // (queries * keys))
         return problem._replace(heads=max(heads, enough), queries=queries, keys=keys)
+
+    def work(self, problem: Attention) -> int:
+        return problem.heads * problem.queries * problem.keys * (2 * problem.head_dim + WORK_PER_VALUE)
 
     def is_small(self, problem: Attention) -> bool:
         return problem.queries == 1  # in decoding, where each new length would also need a verdict

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.compat.torch.modules import BatchNormBase
-from hyperacc.guard.route import Result, Route, bucket, halved_until, randn
+from hyperacc.guard.route import WORK_PER_VALUE, Result, Route, bucket, halved_until, randn
 from hyperacc.guard.sites import Fusion
 from hyperacc.hardware import native
 from hyperacc.ops.layers.syncbn.cpu import tiling
@@ -52,6 +52,9 @@ def _settings(problem: Norm) -> tuple[native.Argument, ...]:
 class _Route(Route[Norm]):
     def is_small(self, problem: Norm) -> bool:
         return problem.outer * problem.channels * problem.inner < _MIN_VALUES
+
+    def work(self, problem: Norm) -> int:
+        return 3 * WORK_PER_VALUE * problem.outer * problem.channels * problem.inner
 
     def representative(self, problem: Norm) -> Norm:
         # With fewer values in a channel, the input's gradient is mostly rounding error.

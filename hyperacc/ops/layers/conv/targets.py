@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperacc.forward_context import context
-from hyperacc.guard.route import Result, Route, bucket, halved_until, randn
+from hyperacc.guard.route import WORK_PER_VALUE, Result, Route, bucket, halved_until, randn
 from hyperacc.guard.sites import Fusion
 from hyperacc.hardware import native
 from hyperacc.ops.layers.conv.kernels import (
@@ -29,7 +29,7 @@ from hyperacc.ops.layers.transpose import copy_image, image_strides, in_layout
 
 _KERNELS: tuple[type[ConvolutionKernel], ...] = (Winograd, Direct, Pointwise, Depthwise, Patches)
 #: With fewer values in both the input and the weight, a call's Python costs more than a route saves.
-_MIN_VALUES = 1 << 14
+_MIN_VALUES, _MIN_WEIGHTS = 1 << 14, 1 << 10
 #: The most multiplications, and values of images, in a timed sample.
 _MAX_MULTIPLIES, _MAX_VALUES = 1 << 29, 1 << 20
 #: The values of working memory beyond which a batch is taken in parts.
@@ -124,14 +124,24 @@ def _settings(problem: Convolution) -> tuple[object, ...]:
     return stride, padding, (1,) * len(stride), False, (0,) * len(stride), problem.groups
 
 
+def _multiplies(problem: Convolution) -> int:
+    return problem.batch * math.prod(problem.output_size) * math.prod(problem.weight_shape)
+
+
 def _width_class(channels: int) -> int:
     return channels if channels < 16 else 32 if channels < 64 else 96 if channels < 256 else 256
 
 
 class _Route(Route[Convolution]):
+    #: A sample flatters torch, whose reordered copies then stay in the cache.
+    max_time_ratio = 1.1
+
+    def work(self, problem: Convolution) -> int:
+        return _multiplies(problem) + WORK_PER_VALUE * problem.batch * _values_per_image(problem)
+
     def is_small(self, problem: Convolution) -> bool:
         image = problem.batch * problem.inputs * math.prod(problem.size)
-        return max(image, math.prod(problem.weight_shape)) < _MIN_VALUES
+        return image < _MIN_VALUES and math.prod(problem.weight_shape) < _MIN_WEIGHTS
 
     def representative(self, problem: Convolution) -> Convolution:
         """Layers of about the same width share a verdict, since a network has dozens of sizes."""
@@ -148,12 +158,13 @@ class _Route(Route[Convolution]):
 
         def is_enough(batch: int, side: int) -> bool:
             tried = sized(batch, side)
-            multiplies = batch * math.prod(tried.output_size) * math.prod(tried.weight_shape)
-            return multiplies <= _MAX_MULTIPLIES and batch * _values_per_image(tried) <= _MAX_VALUES
+            return _multiplies(tried) <= _MAX_MULTIPLIES and batch * _values_per_image(tried) <= _MAX_VALUES
 
         # The batch shrinks first, because the size of an image decides how much of it is border.
         area = math.prod(problem.size)
         batch, side = bucket(problem.batch), 1 if area == 1 else 4 if area < 36 else 8 if area < 144 else 16
+        if area >= 4096 and inputs < 16:
+            side = 64
         while batch > 2 and not is_enough(batch, side):
             batch = (batch + 1) // 2
         return sized(*halved_until([batch, side], is_enough))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperacc.guard.route import Route, is_dense_float32, randn
+from hyperacc.guard.route import WORK_PER_VALUE, Route, is_dense_float32, randn
 from hyperacc.guard.sites import Fusion
 from hyperacc.hardware import native
 
@@ -26,7 +26,7 @@ class _Route(Route[int]):
         return _SAMPLE_VALUES
 
     def work(self, problem: int) -> int:
-        return problem
+        return 2 * WORK_PER_VALUE * problem
 
     def usually_wins(self, problem: int) -> bool:
         return native.is_tuned()

@@ -1,11 +1,12 @@
 """`groupnorm`: routes for `native_group_norm` and its backward, on contiguous images and in channels_last."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hyperacc.guard.route import Result, Route, is_contiguous_float32, is_dense_float32, randn
+from hyperacc.guard.route import WORK_PER_VALUE, Result, Route, is_contiguous_float32, is_dense_float32, randn
 from hyperacc.guard.sites import Fusion
 from hyperacc.hardware import native
 from hyperacc.ops.layers.norm_act import kernels
@@ -49,14 +50,14 @@ def _sample_image(problem: Groups, seed: int) -> Tensor:
 
 class _Route(Route[Groups]):
     def is_small(self, problem: Groups) -> bool:
-        return self.work(problem) < _MIN_VALUES
+        return math.prod(problem[:3]) < _MIN_VALUES
 
     def representative(self, problem: Groups) -> Groups:
         pixels = 16 if problem.pixels < 64 else 64 if problem.pixels < 256 else 512
         return Groups(_SAMPLE_VALUES // (128 * pixels), 128, pixels, 4, problem.channels_last)
 
     def work(self, problem: Groups) -> int:
-        return problem.images * problem.channels * problem.pixels
+        return 2 * WORK_PER_VALUE * math.prod(problem[:3])
 
     def usually_wins(self, problem: Groups) -> bool:
         return native.is_tuned() and problem.channels_last

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyperacc.guard.route import Result, Route, is_contiguous_float32, randn
+from hyperacc.guard.route import WORK_PER_VALUE, Result, Route, is_contiguous_float32, randn
 from hyperacc.guard.sites import Fusion
 from hyperacc.hardware import native
 
@@ -35,14 +35,14 @@ def _describe(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tens
 
 class _Route(Route[Rows]):
     def is_small(self, problem: Rows) -> bool:
-        return self.work(problem) < _MIN_VALUES
+        return problem.count * problem.width < _MIN_VALUES
 
     def representative(self, problem: Rows) -> Rows:
         width = 24 if problem.width < 64 else 96 if problem.width < 256 else 768
         return Rows(_SAMPLE_VALUES // width, width)
 
     def work(self, problem: Rows) -> int:
-        return problem.count * problem.width
+        return 2 * WORK_PER_VALUE * problem.count * problem.width
 
     def usually_wins(self, problem: Rows) -> bool:
         return native.is_tuned() and problem.width < 256

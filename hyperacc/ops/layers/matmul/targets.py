@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hyperacc.compat.torch.onednn import cpu_multiplies, onednn_linear
-from hyperacc.guard.route import Route, bucket, halved_until, randn
+from hyperacc.guard.route import WORK_PER_VALUE, Route, bucket, halved_until, randn
 from hyperacc.guard.sites import Fusion
 from hyperacc.hardware import native
 from hyperacc.ops.layers.matmul import gemm
@@ -87,6 +87,10 @@ class _Route(Route[Gemm]):
         if problem.dtype == torch.float32 and gemm.torch_is_at_its_best():
             return "torch's float32 product is as fast on Intel's CPUs"
         return super().not_worth_trying(problem)
+
+    def work(self, problem: Gemm) -> int:
+        _, batch, m, n, k, *_ = problem
+        return batch * (m * n * k + WORK_PER_VALUE * (m * k + k * n + m * n))
 
     def representative(self, problem: Gemm) -> Gemm:
         most = _MAX_MULTIPLIES if problem.dtype == torch.float32 else _MAX_MULTIPLIES_16_BIT

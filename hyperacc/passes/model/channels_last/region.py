@@ -17,6 +17,7 @@ from hyperacc.forward_context import updated
 from hyperacc.ops.layers.conv.layout_hints import hints
 from hyperacc.outcomes import Outcome
 from hyperacc.passes.model.channels_last import layouts
+from hyperacc.passes.model.channels_last.known import CONSTANTS
 from hyperacc.passes.model.channels_last.layouts import SEQUENCES, LayoutTracker, Record
 from hyperacc.runtime import nested
 
@@ -33,13 +34,14 @@ def _functions(owners: tuple[object, ...], names: str) -> frozenset[Function]:
 # The layout-agnostic functions. Each gives the same values in either layout and draws no random numbers.
 _CONVOLUTIONS = _functions((torch,), "conv2d conv_transpose2d")
 
-#: They read neither values nor strides.
+#: They read neither values nor strides. Our other features call them too, on each block's arguments.
 _METADATA = _functions(
-    (Tensor,), "dim size numel ndimension is_floating_point __len__ new_empty new_zeros new_ones"
+    (Tensor,),
+    "dim size numel nelement ndimension element_size is_floating_point is_complex is_inference __len__ "
+    "new_empty new_zeros new_ones",
 )
-_METADATA |= {
-    getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad", "is_cuda")
-}
+_PROPERTIES = "shape ndim dtype itemsize nbytes device requires_grad layout is_cpu is_cuda is_meta is_nested"
+_METADATA |= {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()}
 
 _ACTIVATIONS = "relu relu6 leaky_relu elu gelu silu mish hardswish hardsigmoid hardtanh sigmoid tanh clamp"
 _ARITHMETIC = "add sub mul div"
@@ -72,6 +74,17 @@ def _writes_to_no_float(function: Function, args: Any, kwargs: Kwargs) -> bool:
         return False
     is_count = function is Tensor.add_ and args[0].dtype is torch.int64 and not args[0].dim()
     return is_count or function in _CONVOLUTIONS or function in _OUT_OF_PLACE
+
+
+def _tensors_among(values: tuple[Any, ...]) -> list[Tensor]:
+    """`nested.tensors`, but quick for an operator's usual arguments."""
+    found = []
+    for value in values:
+        if (cls := type(value)) in _PLAIN:
+            found.append(value)
+        elif cls not in CONSTANTS and not (cls is tuple and CONSTANTS.issuperset(map(type, value))):
+            found += nested.tensors(value)
+    return found
 
 
 def _is_global_mean(function: Function, args: Any, kwargs: Kwargs) -> bool:
@@ -138,7 +151,7 @@ class ChannelsLastMode(modes.OwnMode):
         if function is Tensor.contiguous and len(args) == 1 and not kwargs:
             if (record := converted.get(id(args[0]))) and not record.whole and not _are_strides_visible():
                 return args[0]  # stock's tensor is contiguous
-        tensors = nested.tensors((*args, *kwargs.values()))
+        tensors = _tensors_among((*args, *kwargs.values()))
         records = self.tracker.among(tensors)
         if function in fuser.functions and not _are_strides_visible():
             if (result := fuser.answer(function, args, kwargs, converted)) is not None:
@@ -161,6 +174,8 @@ class ChannelsLastMode(modes.OwnMode):
         if not args or "out" in kwargs or _are_strides_visible():
             return False
         first = self.tracker.records.get(id(args[0]))
+        if function in _CONVOLUTIONS and first is not None and not kwargs and len(args) > 1:
+            return args[0].is_floating_point() and self._are_in_known_layouts(args[1:3])
         if function in _SPLITS:
             # In inference mode a part does not keep the whole alive.
             return first is not None and first.whole is None and not args[0].is_inference()
@@ -176,8 +191,10 @@ class ChannelsLastMode(modes.OwnMode):
         for value in kwargs.values():
             if isinstance(value, Tensor) and value.dim() > 1:
                 return False
-        # Beside any other layout, stock's result would not be contiguous either.
-        operands = args[0] if isinstance(args[0], SEQUENCES) else args
+        return self._are_in_known_layouts(args[0] if isinstance(args[0], SEQUENCES) else args)
+
+    def _are_in_known_layouts(self, operands: Iterable[Any]) -> bool:
+        """Beside any other layout, stock's result would not be contiguous either."""
         for t in operands:
             is_other = isinstance(t, Tensor) and id(t) not in self.tracker.records
             if is_other and not (type(t) in _PLAIN and t.dim() <= 4 and layouts.has_stock_strides(t)):

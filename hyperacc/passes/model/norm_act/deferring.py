@@ -101,9 +101,12 @@ class Deferring(Fuser):
         if function in READERS:
             return self._activate(function, args, kwargs)
         # Among other layouts, the strides of stock's result and gradients follow rules of their own.
-        if kwargs or len(args) != 2 or not all(id(operand) in converted for operand in args):
+        if kwargs or len(args) != 2:
             return None
-        return self._add(function, *args) if function in _SUMS else self._scale(*args)
+        if function in _SUMS:
+            return self._add(function, *args) if id(args[0]) in converted and id(args[1]) in converted else None
+        x, scale = args if id(args[0]) in converted and _is_image(args[0]) else args[::-1]
+        return self._scale(x, scale, id(scale) in converted) if id(x) in converted else None
 
     def fill(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -172,11 +175,12 @@ class Deferring(Fuser):
         activated = replace(deferred, recipe=Recipe(norm, activation), marks=marks)
         return activated.fill(activated.new_node())
 
-    def _scale(self, left: Tensor, right: Tensor) -> Tensor | None:
-        x, scale = (left, right) if left.numel() > right.numel() else (right, left)
+    def _scale(self, x: Tensor, scale: Tensor, is_scale_converted: bool) -> Tensor | None:
         if not (_is_image(x) and x.numel() >= self._min_values and _is_plain(scale, (*x.shape[:2], 1, 1))):
             return None
-        # torch saves neither for the gradient of a factor that needs none.
+        if not (is_scale_converted or scale.stride() == image_strides(scale.shape, channels_last=False)):
+            return None
+        # Where one factor needs no gradient, torch does not save the other, and the job may write to it.
         if not (x.requires_grad and scale.requires_grad and self._checks.allows_scale()):
             return None
         self.fill([x])

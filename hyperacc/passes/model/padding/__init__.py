@@ -33,7 +33,6 @@ class Padding(Packer):
 
     def after_step(self) -> None:
         if self.auto and self._backward:
-            self._zero_rows.step_ended()
             self._backward.after_step()
         self.outcome.waiting = False
 

@@ -66,7 +66,6 @@ class ZeroRows:
     """Serves `mm` on CPU."""
 
     def __init__(self, work: Pass) -> None:
-        self.has_served = False
         #: Since the step began: the products that came through here, and the multiplications spared.
         self._products = self._spared = 0
         self._outcome, self._fault = work.outcome, work.fault
@@ -124,10 +123,11 @@ class ZeroRows:
         is_large = a.numel() * b.shape[1] >= self._least_multiplies
         return is_valid and is_large and not (self._outcome.withdrawn or context.in_probe)
 
-    def step_ended(self) -> None:
+    def end_step(self) -> bool:
         """Every product of the step has paid for coming through here."""
-        self.has_served = self._spared > self._products * self._least_multiplies / 2
+        has_paid = self._spared > self._products * self._least_multiplies / 2
         self._products = self._spared = 0
+        return has_paid
 
     def _count(self, a: Tensor, b: Tensor, share: float) -> None:
         """Each backward pass counts once."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
 from collections.abc import Callable, Hashable
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyperacc.compat.torch.modes import no_torch_function
 from hyperacc.compat.torch.optim import graph_nodes_made
 from hyperacc.forward_context import context, is_checkpointed, outermost_call
 from hyperacc.passes.base import Declined, counted
@@ -36,6 +38,11 @@ class _Backward:
 
     def __call__(self, _: object) -> None:
         self.has_run = True
+
+
+def _node_of(y: Tensor) -> Any:
+    with no_torch_function() if type(y) is Tensor else contextlib.nullcontext():
+        return y.grad_fn
 
 
 class Recompute(BlockPass):
@@ -167,7 +174,7 @@ class Recompute(BlockPass):
 
     def _await_backward(self, result: object) -> None:
         if self._backward is None:
-            node = next((y.grad_fn for y in nested.tensors(result) if y.grad_fn is not None), None)
+            node = next(filter(None, map(_node_of, nested.tensors(result))), None)
             if node is not None:
                 node.register_prehook(hook := _Backward())
                 self._backward = weakref.ref(hook)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hyperacc.compat.torch.modes import no_torch_function
 from hyperacc.compat.torch.optim import graph_nodes_made
 from hyperacc.compat.torch.saved import saved_tensors
 from hyperacc.hardware.backends import autocast_dtype
@@ -48,7 +49,8 @@ def similarity(call: Call, inputs: list[Tensor]) -> Hashable:
 
 
 def _storages(tensors: Iterable[Tensor]) -> dict[torch.UntypedStorage, Tensor]:
-    return {t.untyped_storage(): t for t in tensors if is_dense(t)}
+    with no_torch_function():
+        return {t.untyped_storage(): t for t in tensors if is_dense(t)}
 
 
 def _state_of(module: nn.Module) -> Iterable[Tensor]:
@@ -62,6 +64,7 @@ def measured(proceed: Callable[[Call], Any], call: Call, inputs: list[Tensor]) -
     arguments, block = (call.args, call.kwargs), call.module
     given, first = _storages(nested.tensors(arguments, enters_objects=True)), graph_nodes_made()
     result = proceed(call)
+    given |= _storages(inputs)  # `channels_last` may have given them other memory
     # What the block has put into an argument, such as a cache of keys, stays whether or not it is recomputed.
     cached = _storages(nested.tensors(arguments, enters_objects=True)).keys() - given.keys()
     shared = (given.keys() | _storages(_state_of(block)).keys()) - _storages([x]).keys()
