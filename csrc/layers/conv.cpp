@@ -58,7 +58,8 @@ class PixelPairs {
 // A task owns some rows of the result, and some channels of one group. Backward, the source is the output's
 // gradient.
 template <bool kBackward>
-Status correlate(const float* source, const float* weight, const float* bias, float* result, const Geometry g) {
+Status correlate(const float* source, const float* weight, const float* bias, float* result,
+                 const Geometry g) {
   const i64 terms = kBackward ? g.group_outputs() : g.group_inputs();
   const i64 channels = kBackward ? g.group_inputs() : g.group_outputs(), all_channels = channels * g.groups;
   const i64 rows = g.n * (kBackward ? g.h : g.out_h), row_pixels = kBackward ? g.w : g.out_w;
@@ -67,7 +68,8 @@ Status correlate(const float* source, const float* weight, const float* bias, fl
   const i64 blocks = ceil_div(channels, width), parts = parts_for(blocks * g.groups, g.threads);
   return parallel_gemms(g.groups * parts * blocks, [&](Workspace& space, i64 task) {
     const i64 n = task % blocks * width, part = task / blocks % parts, group = task / blocks / parts;
-    const i64 first = rows * part / parts, last = rows * (part + 1) / parts, size = std::min(width, channels - n);
+    const i64 first = rows * part / parts, last = rows * (part + 1) / parts,
+              size = std::min(width, channels - n);
     const float* filters = weight + group * g.group_outputs() * g.filter_size() + n * n_stride;
     const float* from = source + group * terms;
     float* to = result + group * channels + n;
@@ -86,7 +88,8 @@ Status correlate(const float* source, const float* weight, const float* bias, fl
         if (!pixels.count) continue;
         const i64 length = std::min(depth, terms - k);
         const bool is_first = covered && !k && !position;
-        pack(space.block, length, size, filters + k * k_stride + position * g.group_inputs(), k_stride, n_stride);
+        pack(space.block, length, size, filters + k * k_stride + position * g.group_inputs(), k_stride,
+             n_stride);
         gemm(pixels.count, space.block, length, size, !is_first || bias, [&]() HA_LAMBDA {
           const auto [in, out] = pixels.next();
           if (is_first && bias) start(to + out);
@@ -123,8 +126,8 @@ HA_KERNEL(ha_convolution_weight_grad, const float* grad, const float* x, float* 
     if (m >= outputs) return;
     float* to = partial + (split * g.out_c + filter) * g.filter_size() + position * inputs + n;
     PixelPairs pixels(g, position, rows * split / splits, rows * (split + 1) / splits, false);
-    sum_outer_products(space, pixels.count, std::min(height, outputs - m), std::min(width, inputs - n), false, to,
-                       g.filter_size(), [&]() HA_LAMBDA {
+    sum_outer_products(space, pixels.count, std::min(height, outputs - m), std::min(width, inputs - n), false,
+                       to, g.filter_size(), [&]() HA_LAMBDA {
                          const auto [in, out] = pixels.next();
                          return Term{grad + out + filter, x + in + group * inputs + n};
                        });

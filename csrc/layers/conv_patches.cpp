@@ -15,17 +15,21 @@ struct PatchSpace : Workspace {
 // Writes the windows of `count` output pixels, from number `first` on.
 void gather(const float* x, float* to, i64 first, i64 count, const Geometry g) {
   const i64 line = g.kernel_w * g.c, row = g.w * g.c;
-  const float* end = x + g.n * g.h * row;
+  // From a window's first value to the end of its last whole vector, and the last such start in the input.
+  const i64 reach = (g.kernel_h - 1) * row + line + kLanes, last_start = g.n * g.h * row - reach;
   i64 column = first % g.out_w, y = first / g.out_w % g.out_h, image = first / g.out_w / g.out_h;
-  for (; count > 0; --count) {
+  for (; count > 0; --count, to += g.kernel_h * line) {
     const i64 top = y * g.stride_h - g.pad_h, left = (column * g.stride_w - g.pad_w) * g.c;
-    for (i64 ky = top; ky < top + g.kernel_h; ++ky, to += line) {
-      const i64 at = (image * g.h + ky) * row + left;
-      const bool has_row = ky >= 0 && ky < g.h;
-      if (has_row && left >= 0 && left + line <= row && at + line + kLanes <= end - x)
-        for (i64 i = 0; i < line; i += kLanes) store(to + i, load(x + at + i));  // the next line overwrites any excess
-      else
-        for (i64 i = 0; i < line; ++i) to[i] = has_row && left + i >= 0 && left + i < row ? x[at + i] : 0;
+    const i64 start = (image * g.h + top) * row + left;
+    if (top >= 0 && top + g.kernel_h <= g.h && left >= 0 && left + line <= row && start <= last_start) {
+      // A line's last vector runs into the next line, so the last vectors go first.
+      for (i64 i = (line - 1) / kLanes * kLanes; i >= 0; i -= kLanes)
+        for (i64 ky = 0; ky < g.kernel_h; ++ky) store(to + ky * line + i, load(x + start + ky * row + i));
+    } else {
+      const i64 begin = std::clamp<i64>(-left, 0, line), end = std::clamp<i64>(row - left, begin, line);
+      std::fill_n(to, g.kernel_h * line, 0.0f);
+      for (i64 ky = std::max<i64>(-top, 0); begin < end && ky < std::min(g.kernel_h, g.h - top); ++ky)
+        std::copy_n(x + (start + ky * row + begin), end - begin, to + ky * line + begin);
     }
     if (++column < g.out_w) continue;
     column = 0;
@@ -73,8 +77,9 @@ HA_KERNEL(ha_patches_weight_grad, const float* grad, const float* x, float* part
       const i64 count = std::min(kPatches, last - pixel);
       gather(x, space.patches, pixel, count, g);
       i64 patch = 0;
-      sum_outer_products(space, count, g.out_c, width, pixel > first, partial + split * g.out_c * width, width,
-                         [&]() HA_LAMBDA { return Term{grad + pixel++ * g.out_c, space.patches + patch++ * width}; });
+      sum_outer_products(
+          space, count, g.out_c, width, pixel > first, partial + split * g.out_c * width, width,
+          [&]() HA_LAMBDA { return Term{grad + pixel++ * g.out_c, space.patches + patch++ * width}; });
     }
   });
 }

@@ -50,7 +50,8 @@ HA_INLINE void each_block(const Row& row, Body body) {
         else
           for (i64 j = 0; j < kReach; ++j) {
             const i64 x = left + j * step;
-            sources[parts][j] = uint64_t(x) < uint64_t(row.source_width) ? source + x * row.channels : row.zeros;
+            sources[parts][j] =
+                uint64_t(x) < uint64_t(row.source_width) ? source + x * row.channels : row.zeros;
           }
       }
     body(first, parts, sources, weights);
@@ -65,7 +66,8 @@ HA_INLINE void each_product(const float* const* sources, i64 c, i64 n, Pair pair
     const Vec value = load(sources[j] + c, n);
 #pragma GCC unroll 8
     for (i64 tap = 0; tap < kTaps; ++tap)
-      if (j >= tap && (j - tap) % kStride == 0 && (j - tap) / kStride < kBlock) pair((j - tap) / kStride, tap, value);
+      if (j >= tap && (j - tap) % kStride == 0 && (j - tap) / kStride < kBlock)
+        pair((j - tap) / kStride, tap, value);
   }
 }
 
@@ -76,22 +78,24 @@ struct Correlate {
   template <i64 kTaps, i64 kStride, i64 kBlock>
   __attribute__((noinline)) void run(const Row& row) const {
     const i64 weight_step = row.weight_step, pixel_step = row.pixel_step;
-    each_block<kTaps, kStride, kBlock>(row, [&](i64 first, i64 parts, auto sources, const i64* weights) HA_LAMBDA {
-      const i64 count = row.pixels - first;
-      float* to = result + first * pixel_step;
-      each_vector(0, row.channels, [=](i64 c, i64 n) HA_LAMBDA {
-        Vec sums[kBlock], w[kTaps];
-        for (Vec& sum : sums) sum = load(bias + c, n);
-        for (i64 part = 0; part < parts; ++part) {
-          for (i64 tap = 0; tap < kTaps; ++tap) w[tap] = load(weight + weights[part] + tap * weight_step + c, n);
-          each_product<kTaps, kStride, kBlock>(sources[part], c, n,
-                                               [&](i64 i, i64 tap, Vec v) HA_LAMBDA { sums[i] += v * w[tap]; });
-        }
+    each_block<kTaps, kStride, kBlock>(
+        row, [&](i64 first, i64 parts, auto sources, const i64* weights) HA_LAMBDA {
+          const i64 count = row.pixels - first;
+          float* to = result + first * pixel_step;
+          each_vector(0, row.channels, [=](i64 c, i64 n) HA_LAMBDA {
+            Vec sums[kBlock], w[kTaps];
+            for (Vec& sum : sums) sum = load(bias + c, n);
+            for (i64 part = 0; part < parts; ++part) {
+              for (i64 tap = 0; tap < kTaps; ++tap)
+                w[tap] = load(weight + weights[part] + tap * weight_step + c, n);
+              each_product<kTaps, kStride, kBlock>(
+                  sources[part], c, n, [&](i64 i, i64 tap, Vec v) HA_LAMBDA { sums[i] += v * w[tap]; });
+            }
 #pragma GCC unroll 8
-        for (i64 i = 0; i < kBlock; ++i)
-          if (i < count) store(to + i * pixel_step + c, sums[i], n);
-      });
-    });
+            for (i64 i = 0; i < kBlock; ++i)
+              if (i < count) store(to + i * pixel_step + c, sums[i], n);
+          });
+        });
   }
 };
 
@@ -102,23 +106,24 @@ struct AddWeightGrad {
   template <i64 kTaps, i64 kStride, i64 kBlock>
   __attribute__((noinline)) void run(const Row& row) const {
     const i64 channels = row.channels;
-    each_block<kTaps, kStride, kBlock>(row, [&](i64 first, i64 parts, auto sources, const i64* weights) HA_LAMBDA {
-      const i64 count = row.pixels - first;
-      const float* from = grad + first * channels;
-      each_vector(0, channels, [=](i64 c, i64 n) HA_LAMBDA {
-        Vec grads[kBlock];
+    each_block<kTaps, kStride, kBlock>(
+        row, [&](i64 first, i64 parts, auto sources, const i64* weights) HA_LAMBDA {
+          const i64 count = row.pixels - first;
+          const float* from = grad + first * channels;
+          each_vector(0, channels, [=](i64 c, i64 n) HA_LAMBDA {
+            Vec grads[kBlock];
 #pragma GCC unroll 8
-        for (i64 i = 0; i < kBlock; ++i) grads[i] = i < count ? load(from + i * channels + c, n) : Vec{};
-        for (i64 part = 0; part < parts; ++part) {
-          float* to = dweight + weights[part] + c;
-          Vec sums[kTaps] = {};
-          each_product<kTaps, kStride, kBlock>(sources[part], c, n,
-                                               [&](i64 i, i64 tap, Vec v) HA_LAMBDA { sums[tap] += v * grads[i]; });
-          for (i64 tap = 0; tap < kTaps; ++tap)
-            store(to + tap * channels, load(to + tap * channels, n) + sums[tap], n);
-        }
-      });
-    });
+            for (i64 i = 0; i < kBlock; ++i) grads[i] = i < count ? load(from + i * channels + c, n) : Vec{};
+            for (i64 part = 0; part < parts; ++part) {
+              float* to = dweight + weights[part] + c;
+              Vec sums[kTaps] = {};
+              each_product<kTaps, kStride, kBlock>(
+                  sources[part], c, n, [&](i64 i, i64 tap, Vec v) HA_LAMBDA { sums[tap] += v * grads[i]; });
+              for (i64 tap = 0; tap < kTaps; ++tap)
+                store(to + tap * channels, load(to + tap * channels, n) + sums[tap], n);
+            }
+          });
+        });
   }
 };
 
@@ -135,7 +140,8 @@ template <class Work>
 bool run(const Row& row, const Work& work) {
   return run_if_matching<3, 1>(row, work) || run_if_matching<5, 1>(row, work) ||
          run_if_matching<7, 1>(row, work) || run_if_matching<2, 1>(row, work) ||
-         run_if_matching<3, 2>(row, work) || run_if_matching<5, 2>(row, work) || run_if_matching<1, 1>(row, work);
+         run_if_matching<3, 2>(row, work) || run_if_matching<5, 2>(row, work) ||
+         run_if_matching<1, 1>(row, work);
 }
 
 // Matches one row of the output, counted across all images, with its windows of the input.
@@ -150,7 +156,8 @@ void describe_output_row(Row& row, i64 index, const float* x, const float* zeros
 
 // Matches the input's pixels `phase`, `phase + stride`, ... of one row with their windows of the output. They
 // all meet the same weights: every stride-th of a kernel's row, from right to left.
-void describe_input_row(Row& row, i64 index, i64 phase, const float* grad, const float* zeros, const Geometry& g) {
+void describe_input_row(Row& row, i64 index, i64 phase, const float* grad, const float* zeros,
+                        const Geometry& g) {
   const i64 lowest = (phase + g.pad_w) % g.stride_w;
   row.taps = (g.kernel_w - lowest + g.stride_w - 1) / g.stride_w;
   const i64 highest = lowest + (row.taps - 1) * g.stride_w, y = index % g.h + g.pad_h;
@@ -182,13 +189,15 @@ Status in_parallel(i64 count, i64 grain, const Geometry& g, Body body) {
 HA_KERNEL(ha_depthwise_forward, const float* x, const float* weight, const float* bias, float* y,
           const Geometry* geometry) {
   const Geometry g = *geometry;
-  return in_parallel(g.n * g.out_h, row_grain(g.out_w * g.c), g, [&](Row& row, const float* zeros, i64 index) {
-    describe_output_row(row, index, x, zeros, g);
-    run(row, Correlate{weight, bias ? bias : zeros, y + index * g.out_w * g.c});
-  });
+  return in_parallel(g.n * g.out_h, row_grain(g.out_w * g.c), g,
+                     [&](Row& row, const float* zeros, i64 index) {
+                       describe_output_row(row, index, x, zeros, g);
+                       run(row, Correlate{weight, bias ? bias : zeros, y + index * g.out_w * g.c});
+                     });
 }
 
-HA_KERNEL(ha_depthwise_input_grad, const float* grad, const float* weight, float* dx, const Geometry* geometry) {
+HA_KERNEL(ha_depthwise_input_grad, const float* grad, const float* weight, float* dx,
+          const Geometry* geometry) {
   const Geometry g = *geometry;
   return in_parallel(g.n * g.h, row_grain(g.w * g.c), g, [&](Row& row, const float* zeros, i64 index) {
     for (i64 phase = 0; phase < std::min(g.stride_w, g.w); ++phase) {

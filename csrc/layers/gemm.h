@@ -53,7 +53,9 @@ HA_INLINE void pack_rows(float* block, i64 depth, i64 width, Row row) {
       if (n + kPanel <= width) std::memcpy(to, from + n, kPanel * sizeof(float));
       else
         for (i64 i = 0; i < kPanel; i += kLanes)
-          store(to + i, n + i + kLanes <= width ? load(from + n + i) : n + i < width ? load(from + n + i, width - n - i) : Vec{});
+          store(to + i, n + i + kLanes <= width ? load(from + n + i)
+                        : n + i < width         ? load(from + n + i, width - n - i)
+                                                : Vec{});
     }
   }
 }
@@ -112,7 +114,8 @@ struct NoStreams {
 // The micro-kernel: one tile of C, at `column`, with at most kHeight rows and kWidth vectors. A row of A has
 // its values kStep apart. With a kStep of 0, A is transposed and read in place.
 template <i64 kStep, i64 kHeight, i64 kWidth, class Ahead>
-HA_INLINE void gemm_tile(const Rows& rows, const float* panel, i64 depth, i64 column, i64 width, bool add, Ahead& ahead) {
+HA_INLINE void gemm_tile(const Rows& rows, const float* panel, i64 depth, i64 column, i64 width, bool add,
+                         Ahead& ahead) {
   constexpr i64 kColumns = kWidth * kLanes;
   Vec sums[kHeight][kWidth] = {};
   for (i64 r = 0; r < kHeight; ++r)
@@ -126,7 +129,9 @@ HA_INLINE void gemm_tile(const Rows& rows, const float* panel, i64 depth, i64 co
     for (i64 v = 0; v < kWidth; ++v) b[v] = load(panel + k * kPanel + v * kLanes);
 #pragma GCC unroll 6
     for (i64 r = 0; r < kHeight; ++r) {
-      const Vec a = broadcast(kStep == 0 ? in_place[r] : kStep == 1 ? rows.a[r][k] : rows.a[0][k * kStep + r]);
+      const Vec a = broadcast(kStep == 0   ? in_place[r]
+                              : kStep == 1 ? rows.a[r][k]
+                                           : rows.a[0][k * kStep + r]);
       for (i64 v = 0; v < kWidth; ++v) sums[r][v] += a * b[v];
     }
   }
@@ -152,7 +157,8 @@ HA_INLINE void gemm_tile(const Rows& rows, const float* panel, i64 depth, i64 co
 
 // The narrowest tile that covers what is left of the width.
 template <i64 kStep, i64 kHeight, i64 kWidth = kVectors, class Ahead>
-HA_INLINE void gemm_panel(const Rows& rows, const float* panel, i64 depth, i64 column, i64 width, bool add, Ahead& ahead) {
+HA_INLINE void gemm_panel(const Rows& rows, const float* panel, i64 depth, i64 column, i64 width, bool add,
+                          Ahead& ahead) {
   if constexpr (kWidth > 1)
     if (width - column <= (kWidth - 1) * kLanes)
       return gemm_panel<kStep, kHeight, kWidth - 1>(rows, panel, depth, column, width, add, ahead);
@@ -162,11 +168,12 @@ HA_INLINE void gemm_panel(const Rows& rows, const float* panel, i64 depth, i64 c
 // Multiplies rows by a packed block. Between the tiles it calls fetch(0), ..., fetch(fetches - 1), which
 // prefetch the part of A that comes next.
 template <i64 kStep, class Fetch, class Ahead = NoStreams>
-__attribute__((noinline)) Ahead gemm_rows(const Rows& rows, const float* block, i64 depth, i64 width, bool add,
-                                         i64 fetches, Fetch fetch, Ahead ahead = {}) {
+__attribute__((noinline)) Ahead gemm_rows(const Rows& rows, const float* block, i64 depth, i64 width,
+                                          bool add, i64 fetches, Fetch fetch, Ahead ahead = {}) {
   for (i64 column = 0, i = 0; column < width; column += kPanel) {
     for (; i < fetches && i * width < (column + kPanel) * fetches; ++i) fetch(i);
-    if (rows.count > 4) gemm_panel<kStep, kRows>(rows, block + column * depth, depth, column, width, add, ahead);
+    if (rows.count > 4)
+      gemm_panel<kStep, kRows>(rows, block + column * depth, depth, column, width, add, ahead);
     else gemm_panel<kStep, 4>(rows, block + column * depth, depth, column, width, add, ahead);
   }
   return ahead;
@@ -200,7 +207,8 @@ HA_INLINE void gemm(i64 count, const float* block, i64 depth, i64 width, bool ad
 inline void pack_strip(float* strip, const Term* terms, i64 depth, i64 first, i64 size, i64 count) {
   for (i64 k = 0; k < depth; ++k) {
     const float* from = terms[k].a + first;
-    for (i64 m = 0; m < size; m += kLine) __builtin_prefetch(terms[std::min(k + 12, depth - 1)].a + first + m);
+    for (i64 m = 0; m < size; m += kLine)
+      __builtin_prefetch(terms[std::min(k + 12, depth - 1)].a + first + m);
     float* to = strip + k * kRows;
     i64 m = 0;
     // Eight values are one instruction. The next row overwrites the two that are too many.
@@ -213,7 +221,7 @@ inline void pack_strip(float* strip, const Term* terms, i64 depth, i64 first, i6
 }
 
 // The most values of A and B together that are worth prefetching whole, beside the present ones in L2.
-constexpr i64 kStreamed = kBlock / 4;
+constexpr i64 kStreamed = kBlock / 2;
 
 // C (+)= A' B for `depth` terms, whose B is packed. C has `count` rows, which are `stride` apart. Meanwhile
 // it prefetches the `coming` terms that follow those in the array, if they lie close together.
@@ -228,7 +236,8 @@ inline void gemm_transposed(Workspace& space, const Term* terms, i64 depth, i64 
   for (i64 first = 0; first < count; first += kStrip) {
     const i64 size = std::min(kStrip, count - first);
     const i64 whole = streams ? size / kRows * kRows : 0;  // what has been prefetched needs no packing
-    if (whole < size) pack_strip(space.strip + whole / kRows * kTileStride, terms, depth, first + whole, size - whole, count);
+    if (whole < size)
+      pack_strip(space.strip + whole / kRows * kTileStride, terms, depth, first + whole, size - whole, count);
     for (i64 m = 0; m < size; m += kRows) {
       Rows rows{{space.strip + m / kRows * kTileStride}, {}, std::min(kRows, size - m)};
       for (i64 r = 0; r < kRows; ++r) rows.c[r] = c + (first + m + std::min(r, rows.count - 1)) * stride;
@@ -238,9 +247,11 @@ inline void gemm_transposed(Workspace& space, const Term* terms, i64 depth, i64 
         continue;
       }
       // A packed tile fetches its share of the next strip.
-      const i64 begin = depth * m / kStrip, end = first + kStrip < count ? depth * (m + kRows) / kStrip : begin;
+      const i64 begin = depth * m / kStrip,
+                end = first + kStrip < count ? depth * (m + kRows) / kStrip : begin;
       gemm_rows<kRows>(rows, space.block, depth, width, add, end - begin, [&](i64 k) HA_LAMBDA {
-        for (i64 i = 0; i < kStrip; i += kLine) __builtin_prefetch(terms[begin + k].a + first + kStrip + i, 0, 2);
+        for (i64 i = 0; i < kStrip; i += kLine)
+          __builtin_prefetch(terms[begin + k].a + first + kStrip + i, 0, 2);
       });
     }
   }
@@ -253,7 +264,8 @@ HA_INLINE void sum_outer_products(Workspace& space, i64 total, i64 count, i64 wi
                                   i64 stride, Advance advance, i64 b_step = 1) {
   for (i64 m = 0; !total && !add && m < count; ++m) std::fill_n(c + m * stride, width, 0.0f);
   // Narrow terms go in portions that can be prefetched, unless those would be too short for a pass over C.
-  const i64 portion = kStreamed / (count + width), most = portion < 48 ? kStripDepth : std::min(portion, kStripDepth);
+  const i64 portion = kStreamed / (count + width),
+            most = portion < 64 ? kStripDepth : std::min(portion, kStripDepth);
   Term terms[2 * kStripDepth];
   for (i64 k = 0, held = 0, depth; k < total; k += depth) {
     for (; held < std::min(total - k, 2 * most); ++held) terms[held] = advance();
@@ -261,7 +273,8 @@ HA_INLINE void sum_outer_products(Workspace& space, i64 total, i64 count, i64 wi
     if (b_step == 1) pack_rows(space.block, depth, width, [&](i64 i) HA_LAMBDA { return terms[i].b; });
     else pack(space.block, depth, width, terms[0].b, terms[depth > 1].b - terms[0].b, b_step);
     held -= depth;
-    gemm_transposed(space, terms, depth, b_step == 1 ? std::min(held, most) : 0, count, width, add || k, c, stride);
+    gemm_transposed(space, terms, depth, b_step == 1 ? std::min(held, most) : 0, count, width, add || k, c,
+                    stride);
     std::copy_n(terms + depth, held, terms);
   }
 }

@@ -128,7 +128,9 @@ Status sum_moments(const float* x, double* totals, const Shape s) {
   const Status status = each_tile(s, false, [&](const Tile tile) {
     float *sums = partial + tile.index * 3 * width, *squares = sums + width, *centres = squares + width;
     each_vector(0, width, [&](i64 c, i64 n) HA_LAMBDA {
-      const auto row = [&](i64 r) { return load(x + std::min(tile.first + r, tile.last - 1) * width + c, n); };
+      const auto row = [&](i64 r) {
+        return load(x + std::min(tile.first + r, tile.last - 1) * width + c, n);
+      };
       store(centres + c, ((row(0) + row(1)) + (row(2) + row(3))) * 0.25f, n);
     });
     each_value(tile, width, [=](i64 at, i64 c, i64 n, i64) HA_LAMBDA {
@@ -188,7 +190,8 @@ HA_KERNEL(ha_norm_statistics, const float* x, const float* weight, const float* 
   for (i64 group = 0; group < s.segments * s.groups(); ++group) {
     const double *sums = totals + group * s.group, *squares = sums + columns;
     const double mean = std::accumulate(sums, sums + s.group, 0.0) / count;
-    const double variance = std::max(std::accumulate(squares, squares + s.group, 0.0) / count - mean * mean, 0.0);
+    const double variance =
+        std::max(std::accumulate(squares, squares + s.group, 0.0) / count - mean * mean, 0.0);
     stats.mean[group] = mean;
     stats.rstd[group] = 1 / std::sqrt(variance + eps);
     if (!running_mean) continue;
@@ -201,8 +204,8 @@ HA_KERNEL(ha_norm_statistics, const float* x, const float* weight, const float* 
 
 // With a residual, the activation is none or a clamp. A clamp then marks in `flat` where its slope is zero,
 // in 16 bits for each vector, so that backward needs neither the residual nor the result.
-HA_KERNEL(ha_norm_forward, const float* x, const float* residual, const float* stats, float* y, uint16_t* flat,
-          i64 activation, double first, double second, const Shape* shape) {
+HA_KERNEL(ha_norm_forward, const float* x, const float* residual, const float* stats, float* y,
+          uint16_t* flat, i64 activation, double first, double second, const Shape* shape) {
   const Shape s = *shape;
   const Table<3> table = affine_table(s, {stats, s});
   if (!table) return kNoMemory;
@@ -234,8 +237,8 @@ HA_KERNEL(ha_norm_forward, const float* x, const float* residual, const float* s
 // present one, or null, and so may `dx`, `dweight` and `dbias` be. `is_frozen` is for running statistics.
 // It sets `*done` to 1, unless a sum is not finite. Then it has written only `dsum`.
 HA_KERNEL(ha_norm_backward, const float* grad, const float* x, const float* statistics, const float* weight,
-          const uint16_t* flat, float* dsum, float* dx, float* dweight, float* dbias, i64* done, i64 is_frozen,
-          i64 activation, double first, double second, const Shape* shape) {
+          const uint16_t* flat, float* dsum, float* dx, float* dweight, float* dbias, i64* done,
+          i64 is_frozen, i64 activation, double first, double second, const Shape* shape) {
   const Shape s = *shape;
   const Stats<const float> stats(statistics, s);
   const i64 width = s.width, columns = s.segments * s.channels;
@@ -265,7 +268,8 @@ HA_KERNEL(ha_norm_backward, const float* grad, const float* x, const float* stat
     return add_up([=](Vec v, Vec g, i64, i64, i64) HA_LAMBDA { return f.gradient(v, g); });
   });
   if (status != kOk) return status;
-  join_tiles<2>(partial, totals, s, [=](const float* fields, double) { return std::pair(fields[0], fields[width]); });
+  join_tiles<2>(partial, totals, s,
+                [=](const float* fields, double) { return std::pair(fields[0], fields[width]); });
   if (!all_finite(totals, 2 * columns)) return kOk;
   *done = 1;
 

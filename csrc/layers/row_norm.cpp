@@ -1,5 +1,5 @@
-// LayerNorm, and GroupNorm of contiguous images, in float32. Both normalise rows that are contiguous in memory.
-// `weight` and `bias` are never null. Forward sets `*done` to 0 if a row's variance is not finite.
+// LayerNorm, and GroupNorm of contiguous images, in float32. Both normalise rows that are contiguous in
+// memory. `weight` and `bias` are never null. Forward sets `*done` to 0 if a row's variance is not finite.
 #include "core/scratch.h"
 
 namespace ha {
@@ -27,7 +27,8 @@ HA_INLINE double long_sum(i64 size, Term term) {
 HA_INLINE bool moments(const float* x, i64 size, double eps, float& mean, float& rstd) {
   const double share = 1.0 / size;
   const float first = x[0];
-  const float centre = first + long_sum(size, [=](i64 i, i64 n) HA_LAMBDA { return load(x + i, n) - first; }) * share;
+  const float centre =
+      first + long_sum(size, [=](i64 i, i64 n) HA_LAMBDA { return load(x + i, n) - first; }) * share;
   const double squares = long_sum(size, [=](i64 i, i64 n) HA_LAMBDA {
     const Vec d = load(x + i, n) - centre;
     return d * d;
@@ -39,8 +40,8 @@ HA_INLINE bool moments(const float* x, i64 size, double eps, float& mean, float&
 
 }  // namespace
 
-HA_KERNEL(ha_layer_norm_forward, const float* x, const float* weight, const float* bias, float* y, float* mean,
-          float* rstd, i64* done, i64 rows, i64 width, double eps) {
+HA_KERNEL(ha_layer_norm_forward, const float* x, const float* weight, const float* bias, float* y,
+          float* mean, float* rstd, i64* done, i64 rows, i64 width, double eps) {
   std::atomic<bool> is_finite{true};
   // A few rows' moments come first, so that their divisions and square roots overlap.
   const i64 batch = std::max<i64>(1, 2048 / width);
@@ -90,15 +91,16 @@ HA_KERNEL(ha_layer_norm_backward, const float* grad, const float* x, const float
 }
 
 // Values are [images, channels, pixels], and a row is `group` channels of one image.
-HA_KERNEL(ha_group_norm_forward, const float* x, const float* weight, const float* bias, float* y, float* mean,
-          float* rstd, i64* done, i64 images, i64 channels, i64 pixels, i64 group, double eps) {
+HA_KERNEL(ha_group_norm_forward, const float* x, const float* weight, const float* bias, float* y,
+          float* mean, float* rstd, i64* done, i64 images, i64 channels, i64 pixels, i64 group, double eps) {
   std::atomic<bool> is_finite{true};
   const i64 size = group * pixels;
   const Status status = parallel_for(images * channels / group, row_grain(size), [&](i64 begin, i64 end) {
     for (i64 row = begin; row < end; ++row) {
       if (!moments(x + row * size, size, eps, mean[row], rstd[row])) is_finite = false;
       for (i64 plane = row * group; plane < (row + 1) * group; ++plane) {
-        const float centre = mean[row], scale = rstd[row] * weight[plane % channels], shift = bias[plane % channels];
+        const float centre = mean[row], scale = rstd[row] * weight[plane % channels],
+                    shift = bias[plane % channels];
         each_vector(plane * pixels, (plane + 1) * pixels, [=](i64 i, i64 n) HA_LAMBDA {
           store(y + i, (load(x + i, n) - centre) * scale + shift, n);
         });
@@ -109,7 +111,8 @@ HA_KERNEL(ha_group_norm_forward, const float* x, const float* weight, const floa
   return status;
 }
 
-// `partial` is [images, 2, channels], and gets each image's share of the gradients of the weight and the bias.
+// `partial` is [images, 2, channels], and gets each image's share of the gradients of the weight and the
+// bias.
 HA_KERNEL(ha_group_norm_backward, const float* grad, const float* x, const float* weight, const float* mean,
           const float* rstd, float* dx, float* partial, i64 images, i64 channels, i64 pixels, i64 group) {
   const i64 size = group * pixels;
@@ -120,8 +123,8 @@ HA_KERNEL(ha_group_norm_backward, const float* grad, const float* x, const float
       for (i64 plane = row * group; plane < (row + 1) * group; ++plane) {
         const float *gs = grad + plane * pixels, *xs = x + plane * pixels;
         const double product = scale * long_sum(pixels, [=](i64 i, i64 n) HA_LAMBDA {
-          return load(gs + i, n) * (load(xs + i, n) - centre);
-        });
+                                 return load(gs + i, n) * (load(xs + i, n) - centre);
+                               });
         const double total = long_sum(pixels, [=](i64 i, i64 n) HA_LAMBDA { return load(gs + i, n); });
         const i64 c = plane % channels;
         partial[2 * (plane - c) + c] = product;

@@ -48,8 +48,8 @@ HA_INLINE void transform_line(Read read, Write write) {
 // four-pixel ones get the bias. `pixels` are the tile's in the image. Beyond its border, they point at zeros
 // or, going back, at spare memory.
 template <int kSide, bool kBack>
-HA_INLINE void transform_tile(float* const (&pixels)[kSide][kSide], float* tile, const float* bias, i64 channels,
-                              i64 plane) {
+HA_INLINE void transform_tile(float* const (&pixels)[kSide][kSide], float* tile, const float* bias,
+                              i64 channels, i64 plane) {
   each_vector(0, channels, [&](i64 c, i64 n) HA_LAMBDA {
     Vec half[6][6];
 #pragma GCC unroll 6
@@ -91,7 +91,8 @@ Status transform(float* images, float* tiles, const float* bias, const Geometry 
             const bool inside = uint64_t(top + y) < uint64_t(g.h) && uint64_t(left + x) < uint64_t(g.w);
             pixels[y][x] = inside ? image + (top + y) * line + (left + x) * g.c : outside;
           }
-        transform_tile<kSide, kBack>(pixels, tiles + (row * g.tiles_w + tx) * g.c, bias ? bias : zeros, g.c, g.plane);
+        transform_tile<kSide, kBack>(pixels, tiles + (row * g.tiles_w + tx) * g.c, bias ? bias : zeros, g.c,
+                                     g.plane);
       }
     }
   });

@@ -24,10 +24,10 @@ struct Sizes {
 constexpr i64 kFilters = 8192;
 static_assert(kFilters / kStrip * kStripDepth <= kBlock);
 
-// A block's filters at each stage of the transform: the 3x3 weights g, one row of G g, and one value of
-// G g G'. The weights are [filters / kLanes, 9 kernel positions, kLanes].
+// A block's filters: the 3x3 weights g as [filters / kLanes, 9 kernel positions, kLanes], and the six values
+// of one row of G g G'. The extra line keeps those planes out of one another's cache sets.
 struct Filters {
-  float weights[9 * kFilters], lines[3 * kFilters], plane[kFilters];
+  float weights[9 * kFilters], planes[6][kFilters + kLine];
 
   float& weight_at(i64 filter, i64 position) {
     return weights[(filter / kLanes * 9 + position) * kLanes + filter % kLanes];
@@ -36,26 +36,33 @@ struct Filters {
 
 struct FilterSpace : Workspace, Filters {};
 
-// to[i][x] = sum over y of g[y] * from[i][y][x], in whole vectors.
-template <i64 kColumns>
-HA_INLINE void combine(const float* __restrict from, float* __restrict to, i64 filters, const float (&g)[3]) {
-  const Vec g0 = broadcast(g[0]), g1 = broadcast(g[1]), g2 = broadcast(g[2]);
-  constexpr i64 kSpan = kColumns * kLanes;
-  for (i64 i = 0; i < filters; i += kLanes, from += 3 * kSpan, to += kSpan)
-    for (i64 x = 0; x < kSpan; x += kLanes)
-      store(to + x, g0 * load(from + x) + g1 * load(from + kSpan + x) + g2 * load(from + 2 * kSpan + x));
+// Makes one row of G g G' from the weights.
+inline void transform_filters(Filters& block, i64 filters, i64 row) {
+  const float g[3] = {kG[row][0], kG[row][1], kG[row][2]};
+  for (i64 i = 0; i < filters; i += kLanes) {
+    const float* w = block.weights + 9 * i;
+    Vec line[3];
+    for (i64 x = 0; x < 3; ++x)
+      line[x] =
+          g[0] * load(w + x * kLanes) + g[1] * load(w + (3 + x) * kLanes) + g[2] * load(w + (6 + x) * kLanes);
+    store(block.planes[0] + i, line[0]);
+    for (i64 p = 1; p < 5; ++p)
+      store(block.planes[p] + i, kG[p][0] * line[0] + kG[p][1] * line[1] + kG[p][2] * line[2]);
+    store(block.planes[5] + i, line[2]);
+  }
 }
 
-// The adjoint: to[i][y][x] (+)= g[y] * from[i][x].
-template <i64 kColumns>
-HA_INLINE void combine_adjoint(const float* __restrict from, float* __restrict to, i64 filters,
-                               const float (&g)[3], bool add) {
-  const Vec factors[3] = {broadcast(g[0]), broadcast(g[1]), broadcast(g[2])};
-  constexpr i64 kSpan = kColumns * kLanes;
-  for (i64 i = 0; i < filters; i += kLanes, from += kSpan, to += 3 * kSpan)
+// The adjoint, which adds one row's share to the weights. Row 0 starts them.
+inline void fold_filters(Filters& block, i64 filters, i64 row) {
+  const float g[3] = {kG[row][0], kG[row][1], kG[row][2]};
+  for (i64 i = 0; i < filters; i += kLanes) {
+    float* w = block.weights + 9 * i;
+    Vec line[3] = {load(block.planes[0] + i), Vec{}, load(block.planes[5] + i)};
+    for (i64 p = 1; p < 5; ++p)
+      for (i64 x = 0; x < 3; ++x) line[x] += kG[p][x] * load(block.planes[p] + i);
     for (i64 y = 0; y < 3; ++y)
-      for (i64 x = 0; x < kSpan; x += kLanes)
-        store(to + y * kSpan + x, factors[y] * load(from + x) + (add ? load(to + y * kSpan + x) : Vec{}));
+      for (i64 x = 0; x < 3; ++x, w += kLanes) store(w, g[y] * line[x] + (row ? load(w) : Vec{}));
+  }
 }
 
 // Writes a vector for each of the nine kernel positions of `count` filters that lie `stride` apart. Other
@@ -116,10 +123,9 @@ HA_KERNEL(ha_winograd_gemm, const float* source, const float* weight, float* res
             __builtin_prefetch(from + i * n_stride + (back ? 2 : 16) * k_stride);
         }
       for (i64 plane = 0; plane < 36; ++plane) {
-        if (plane % 6 == 0) combine<3>(space.weights, space.lines, length * padded, kG[plane / 6]);
-        combine<1>(space.lines, space.plane, length * padded, kG[plane % 6]);
+        if (plane % 6 == 0) transform_filters(space, length * padded, plane / 6);
         i64 tile = first - 1;
-        gemm(last - first, space.plane, length, size, k > 0, [&]() HA_LAMBDA {
+        gemm(last - first, space.planes[plane % 6], length, size, k > 0, [&]() HA_LAMBDA {
           ++tile;
           return std::pair(source + plane * source_plane + tile * terms + k,
                            result + plane * result_plane + tile * channels + n);
@@ -141,22 +147,21 @@ HA_KERNEL(ha_winograd_weight_grad, const float* grad, const float* x, float* dwe
     const i64 n = task / strips * width, size = std::min(width, s.inputs - n);
     if (count <= 0) return;
     const i64 padded = ceil_div(size, kLanes) * kLanes;
-    if (padded > size) std::fill_n(space.plane, count * padded, 0.0f);
+    for (i64 p = 0; padded > size && p < 6; ++p) std::fill_n(space.planes[p], count * padded, 0.0f);
     for (i64 plane = 0; plane < 36; ++plane) {
       const float *a = grad + plane * s.output_plane + m, *b = x + plane * s.input_plane + n;
       i64 tile = -1;
-      sum_outer_products(space, s.tiles, count, size, false, space.plane, padded, [&]() HA_LAMBDA {
-        ++tile;
-        return Term{a + tile * s.outputs, b + tile * s.inputs};
-      });
-      const i64 filters = count * padded;
-      combine_adjoint<1>(space.plane, space.lines, filters, kG[plane % 6], plane % 6 > 0);
-      if (plane % 6 == 5) combine_adjoint<3>(space.lines, space.weights, filters, kG[plane / 6], plane > 5);
+      sum_outer_products(space, s.tiles, count, size, false, space.planes[plane % 6], padded,
+                         [&]() HA_LAMBDA {
+                           ++tile;
+                           return Term{a + tile * s.outputs, b + tile * s.inputs};
+                         });
+      if (plane % 6 == 5) fold_filters(space, count * padded, plane / 6);
     }
     for (i64 row = 0; row < count; ++row)
       for (i64 column = 0; column < size; column += kLanes)
-        scatter_filters(&space.weight_at(row * padded + column, 0),
-                        std::min(kLanes, size - column), dweight + ((m + row) * s.inputs + n + column) * 9);
+        scatter_filters(&space.weight_at(row * padded + column, 0), std::min(kLanes, size - column),
+                        dweight + ((m + row) * s.inputs + n + column) * 9);
   });
 }
 

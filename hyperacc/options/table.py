@@ -134,9 +134,13 @@ FEATURES = (
     Feature("batchnorm", "ops.layers", "BatchNorm on CPU by a faster route, where there is one."),
     Feature("layernorm", "ops.layers", "float32 LayerNorm on CPU by a faster route, where there is one."),
     Feature("groupnorm", "ops.layers", "float32 GroupNorm on CPU by a faster route, where there is one."),
-    Feature("gelu", "ops.layers", "float32 GELU of the erf form on CPU by a faster route, where there is one."),
+    Feature(
+        "gelu", "ops.layers", "float32 GELU of the erf form on CPU by a faster route, where there is one."
+    ),
     Feature("matmul", "ops.layers", "Matrix products on CPU by a faster route, where there is one."),
-    Feature("conv", "ops.layers", "float32 1-D and 2-D convolution on CPU by a faster route, where there is one."),
+    Feature(
+        "conv", "ops.layers", "float32 1-D and 2-D convolution on CPU by a faster route, where there is one."
+    ),
     Feature(
         "attention",
         "ops.layers",

@@ -161,7 +161,9 @@ class Direct(ConvolutionKernel):
         return self.weight
 
     def forward(self, x: Tensor, bias: Tensor | None, y: Tensor) -> None:
-        self._forward(x, self._filters(), bias, y, _geometry(self.problem, x.shape[0], torch.get_num_threads()))
+        self._forward(
+            x, self._filters(), bias, y, _geometry(self.problem, x.shape[0], torch.get_num_threads())
+        )
 
     def backward(self, grad: Tensor, x: Tensor, dx: Tensor | None) -> Tensor | None:
         problem = self.problem

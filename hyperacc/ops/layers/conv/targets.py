@@ -70,7 +70,9 @@ def _parts(kernel: ConvolutionKernel, *images: Any) -> Iterable[Sequence[Any]]:
 
 def _is_channels_last(tensor: Tensor) -> bool | None:
     """torch's own judgement, which tells the layouts apart even where an axis has size 1. None if unclear."""
-    return next((last for last in (False, True) if tensor.stride() == image_strides(tensor.shape, last)), None)
+    return next(
+        (last for last in (False, True) if tensor.stride() == image_strides(tensor.shape, last)), None
+    )
 
 
 def _is_float_image(tensor: Tensor) -> bool:
@@ -150,7 +152,9 @@ class _Route(Route[Convolution]):
             groups = inputs
         elif groups > 1:
             groups, inputs, outputs = 2, *(2 * _width_class(n // groups) for n in problem[1:3])
-        narrow = problem._replace(inputs=inputs, outputs=outputs, groups=groups, needs_dbias=problem.needs_dweight)
+        narrow = problem._replace(
+            inputs=inputs, outputs=outputs, groups=groups, needs_dbias=problem.needs_dweight
+        )
 
         def sized(batch: int, side: int) -> Convolution:
             size = (1, side * side) if problem.size[0] == 1 else (side, side)
@@ -163,8 +167,9 @@ class _Route(Route[Convolution]):
         # The batch shrinks first, because the size of an image decides how much of it is border.
         area = math.prod(problem.size)
         batch, side = bucket(problem.batch), 1 if area == 1 else 4 if area < 36 else 8 if area < 144 else 16
-        if area >= 4096 and inputs < 16:
-            side = 64
+        if area >= 4096 and inputs < 16 and not problem.is_1d:
+            # A network's first layer, which `channels_last` spares the transposition of its large output.
+            side, narrow = 64, narrow._replace(channels_last=True)
         while batch > 2 and not is_enough(batch, side):
             batch = (batch + 1) // 2
         return sized(*halved_until([batch, side], is_enough))
@@ -218,7 +223,9 @@ class Backward(_Route):
         if problem.is_1d:
             grad, x, weight = grad.unsqueeze(2), x.unsqueeze(2), weight.unsqueeze(2)
         kernel = _kernel(problem, weight)
-        dx = _empty_image(x, problem.inputs, problem.size, problem.channels_last) if problem.needs_dx else None
+        dx = (
+            _empty_image(x, problem.inputs, problem.size, problem.channels_last) if problem.needs_dx else None
+        )
         dweight = dbias = None
         for grads, inputs, output in _parts(kernel, grad, x, dx):
             grads, inputs = kernel.as_input("grad", grads), kernel.as_input("x", inputs)

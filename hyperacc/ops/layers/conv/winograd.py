@@ -98,7 +98,15 @@ class Winograd(ConvolutionKernel):
         _weight_grad(outputs, inputs, dweight, _sizes(inputs, outputs))
         return dweight
 
-    def _transform(self, image: Tensor, y: Tensor, side: int, tiles: Tensor, back: bool = False, bias: Tensor | None = None) -> None:
+    def _transform(
+        self,
+        image: Tensor,
+        y: Tensor,
+        side: int,
+        tiles: Tensor,
+        back: bool = False,
+        bias: Tensor | None = None,
+    ) -> None:
         """Turn the image into tiles or, going `back`, write them into the image."""
         padding = self.problem.padding if side == _IN else (0, 0)
         geometry = native.struct(*image.shape, *_tile_counts(y), *padding, tiles.stride(0))

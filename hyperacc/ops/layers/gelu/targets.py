@@ -50,7 +50,11 @@ class Backward(_Route):
     operator = "gelu_backward"
 
     def describe(self, grad: Tensor, x: Tensor, approximate: str = "none") -> int | None:
-        fits = is_dense_float32(x) and is_dense_float32(grad) and (grad.shape, grad.stride()) == (x.shape, x.stride())
+        fits = (
+            is_dense_float32(x)
+            and is_dense_float32(grad)
+            and (grad.shape, grad.stride()) == (x.shape, x.stride())
+        )
         return x.numel() if approximate == "none" and fits else None
 
     def run(self, problem: int, grad: Tensor, x: Tensor, **_: Any) -> Tensor:

@@ -31,7 +31,11 @@ class Groups(NamedTuple):
 
 def _describe(x: Tensor, per_channel: tuple[Tensor | None, ...], sizes: list[int]) -> Groups | None:
     images, channels, pixels, groups = sizes
-    if not is_dense_float32(x) or x.shape[:2] != (images, channels) or x.numel() != images * channels * pixels:
+    if (
+        not is_dense_float32(x)
+        or x.shape[:2] != (images, channels)
+        or x.numel() != images * channels * pixels
+    ):
         return None
     # With one channel or one pixel, the layouts differ only in strides that torch reads in its own way.
     if min(channels, pixels) < 2 or groups < 1 or channels % groups:
@@ -66,11 +70,15 @@ class _Route(Route[Groups]):
 class Forward(_Route):
     operator = "native_group_norm"
 
-    def describe(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> Groups | None:
+    def describe(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any
+    ) -> Groups | None:
         *sizes, eps = settings
         return _describe(x, (weight, bias), sizes) if eps > 0 else None
 
-    def run(self, problem: Groups, x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> Result | None:
+    def run(
+        self, problem: Groups, x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any
+    ) -> Result | None:
         images, channels, _, groups, eps = settings
         y = torch.empty_like(x)
         if problem.channels_last:
@@ -80,7 +88,10 @@ class Forward(_Route):
             mean, rstd = stats[: 2 * images * groups].view(2, images, groups)
             return kernels.fill(y, norm, IDENTITY, x, stats), mean.clone(), rstd.clone()
         results, done = (y, x.new_empty(images, groups), x.new_empty(images, groups)), native.struct(0)
-        weight, bias = x.new_ones(channels) if weight is None else weight, x.new_zeros(channels) if bias is None else bias
+        weight, bias = (
+            x.new_ones(channels) if weight is None else weight,
+            x.new_zeros(channels) if bias is None else bias,
+        )
         _forward(x, weight, bias, *results, done, *problem[:4], eps)
         return results if done[0] else None  # torch's sums decide between infinity and NaN
 
@@ -92,13 +103,17 @@ class Forward(_Route):
 class Backward(_Route):
     operator = "native_group_norm_backward"
 
-    def describe(self, grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *settings: Any) -> Groups | None:
+    def describe(
+        self, grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *settings: Any
+    ) -> Groups | None:
         *sizes, _ = settings
         has_stats = all(is_contiguous_float32(t) and t.shape == (sizes[0], sizes[3]) for t in (mean, rstd))
         fits = has_stats and is_dense_float32(grad) and (grad.shape, grad.stride()) == (x.shape, x.stride())
         return _describe(x, (weight,), sizes) if fits else None
 
-    def run(self, problem: Groups, grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, *rest: Any) -> Result | None:
+    def run(
+        self, problem: Groups, grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, *rest: Any
+    ) -> Result | None:
         weight, images, channels, _, groups, needs = rest
         weight = x.new_ones(channels) if weight is None else weight
         if problem.channels_last:

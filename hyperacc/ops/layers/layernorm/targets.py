@@ -51,20 +51,37 @@ class _Route(Route[Rows]):
 class Forward(_Route):
     operator = "native_layer_norm"
 
-    def describe(self, x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Rows | None:
+    def describe(
+        self, x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+    ) -> Rows | None:
         return _describe(x, shape, weight, bias) if eps > 0 else None
 
     def run(
-        self, problem: Rows, x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+        self,
+        problem: Rows,
+        x: Tensor,
+        shape: Sequence[int],
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
     ) -> Result | None:
         per_row = *x.shape[: -len(shape)], *[1] * len(shape)
         results, done = (x.new_empty(x.shape), x.new_empty(per_row), x.new_empty(per_row)), native.struct(0)
-        weight, bias = x.new_ones(shape) if weight is None else weight, x.new_zeros(shape) if bias is None else bias
+        weight, bias = (
+            x.new_ones(shape) if weight is None else weight,
+            x.new_zeros(shape) if bias is None else bias,
+        )
         _forward(x, weight, bias, *results, done, *problem, eps)
         return results if done[0] else None  # torch's sums decide between infinity and NaN
 
     def sample(self, problem: Rows) -> tuple[object, ...]:
-        return randn(*problem) + 1, [problem.width], randn(problem.width, seed=1), randn(problem.width, seed=2), 1e-5
+        return (
+            randn(*problem) + 1,
+            [problem.width],
+            randn(problem.width, seed=1),
+            randn(problem.width, seed=2),
+            1e-5,
+        )
 
 
 class Backward(_Route):
@@ -75,7 +92,11 @@ class Backward(_Route):
         if (needs_dweight and weight is None) or (needs_dbias and bias is None):
             return None
         problem = _describe(x, shape, weight, bias)
-        if problem is None or grad.shape != x.shape or not all(map(is_contiguous_float32, (grad, mean, rstd))):
+        if (
+            problem is None
+            or grad.shape != x.shape
+            or not all(map(is_contiguous_float32, (grad, mean, rstd)))
+        ):
             return None
         return problem if mean.numel() == rstd.numel() == problem.count else None
 
@@ -83,7 +104,17 @@ class Backward(_Route):
         mean, rstd, weight, _, needs = rest
         blocks = math.ceil(problem.count / _ROWS_IN_BLOCK)
         dx, partial = x.new_empty(x.shape), x.new_zeros((blocks, 2, *shape))
-        _backward(grad, x, x.new_ones(shape) if weight is None else weight, mean, rstd, dx, partial, *problem, blocks)
+        _backward(
+            grad,
+            x,
+            x.new_ones(shape) if weight is None else weight,
+            mean,
+            rstd,
+            dx,
+            partial,
+            *problem,
+            blocks,
+        )
         return dx if needs[0] else None, *(partial[:, i].sum(0) if needs[i + 1] else None for i in range(2))
 
     def sample(self, problem: Rows) -> tuple[object, ...]:

@@ -27,10 +27,16 @@ class Activation(NamedTuple):
             return F.hardtanh(x, self.first, self.second)
         if self.kind is Kind.LEAKY_RELU:
             return F.leaky_relu(x, self.first)
-        return {Kind.HARDSWISH: F.hardswish, Kind.SILU: F.silu, Kind.GELU: F.gelu}.get(self.kind, Tensor.clone)(x)
+        return {Kind.HARDSWISH: F.hardswish, Kind.SILU: F.silu, Kind.GELU: F.gelu}.get(
+            self.kind, Tensor.clone
+        )(x)
 
 
-IDENTITY, RELU, RELU6 = Activation(Kind.IDENTITY), Activation(Kind.CLAMP, 0, math.inf), Activation(Kind.CLAMP, 0, 6)
+IDENTITY, RELU, RELU6 = (
+    Activation(Kind.IDENTITY),
+    Activation(Kind.CLAMP, 0, math.inf),
+    Activation(Kind.CLAMP, 0, 6),
+)
 
 
 def _hardtanh(min_val: Any, max_val: Any) -> Activation | None:

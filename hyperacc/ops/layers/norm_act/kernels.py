@@ -42,7 +42,9 @@ def shape_of(size: torch.Size, groups: int | None) -> native.Struct:
     fold = max((n for n in range(1, _WIDEST_ROW // channels + 1) if pixels % n == 0), default=1)
     rows = pixels // fold
     tile_rows = min(_MOST_ROWS, max(16, math.ceil(rows * segments / _TILES)))
-    return native.struct(segments, rows, fold * channels, channels, channels // (groups or channels), tile_rows)
+    return native.struct(
+        segments, rows, fold * channels, channels, channels // (groups or channels), tile_rows
+    )
 
 
 def statistics(
@@ -55,7 +57,10 @@ def statistics(
 ) -> Tensor | None:
     """The kernels' `stats`. It updates the running statistics. None, with no update, if x is not finite."""
     images, channels = x.shape[:2]
-    stats, done = x.new_empty(2 * channels + 2 * (images * norm.groups if norm.groups else channels)), native.struct(0)
+    stats, done = (
+        x.new_empty(2 * channels + 2 * (images * norm.groups if norm.groups else channels)),
+        native.struct(0),
+    )
     settings = -1.0 if norm.is_frozen else momentum, norm.eps, shape_of(x.shape, norm.groups)
     _statistics(x, weight, bias, *running, stats, done, *settings)
     return stats if done[0] else None
@@ -68,7 +73,13 @@ def empty_marks(norm: Norm, x: Tensor) -> Tensor:
 
 
 def fill(
-    y: Tensor, norm: Norm, activation: Activation, x: Tensor, stats: Tensor, residual: Any = None, marks: Any = None
+    y: Tensor,
+    norm: Norm,
+    activation: Activation,
+    x: Tensor,
+    stats: Tensor,
+    residual: Any = None,
+    marks: Any = None,
 ) -> Tensor:
     """With a residual, the activation is none or a clamp, and a clamp writes to `marks`."""
     _forward(x, residual, stats, y, marks, *activation, shape_of(x.shape, norm.groups))
@@ -128,7 +139,9 @@ class NormAct(torch.autograd.Function):
         norm, activation, needs = ctx.recipe.norm, ctx.recipe.activation, ctx.needs_input_grad[1:5]
         marks = None if activation.kind is Kind.IDENTITY else marks
         found = None
-        if not (torch.is_grad_enabled() or modes.is_batched(grad) or modes.foreign_modes()) and is_plain([grad]):
+        if not (torch.is_grad_enabled() or modes.is_batched(grad) or modes.foreign_modes()) and is_plain(
+            [grad]
+        ):
             grad, image = in_layout(grad, channels_last=True), in_layout(x, channels_last=True)
             found = gradients(norm, activation, needs, grad, image, weight, stats, marks)
         if found is None:

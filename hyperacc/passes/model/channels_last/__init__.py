@@ -16,6 +16,7 @@ from hyperacc.passes.model.capture import hints
 from hyperacc.passes.model.channels_last.audit import Audit
 from hyperacc.passes.model.channels_last.region import ChannelsLastMode, Fuser
 from hyperacc.runtime import interception
+from hyperacc.runtime.backoff import BackOff
 from hyperacc.runtime.weak import WeakIdDict
 
 _CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
@@ -33,6 +34,9 @@ class _CallHistory:
     #: No later call gets a region.
     is_disabled: bool = False
     audit: Audit = field(default_factory=Audit)
+    #: Spaces out the audits of a module that fails them, or whose regions find nothing to do.
+    back_off: BackOff = field(default_factory=BackOff)
+    has_obstacle: bool = False
 
 
 def _roots(model: nn.Module) -> list[nn.Module]:
@@ -75,10 +79,17 @@ class ChannelsLast(Pass):
         if ChannelsLast in context.entered or context.compiles or needs_original_ops():
             return proceed(*args, **kwargs)
         # A recomputation runs outside the region of its forward pass, so neither of them gets one.
-        if history.is_disabled or modes.in_backward() or modes.in_custom_function():
+        is_off = history.is_disabled or modes.in_backward() or modes.in_custom_function()
+        is_resting = not is_off and self.auto and not history.back_off.is_due()
+        if is_resting and history.has_obstacle:
+            return proceed(*args, **kwargs)
+        if is_off or is_resting:
             with outermost_call(ChannelsLast):
                 return proceed(*args, **kwargs)
-        if obstacle := history.audit.obstacle(args[0], (*args[1:], *kwargs.values())):
+        obstacle = history.audit.obstacle(args[0], (*args[1:], *kwargs.values()))
+        history.has_obstacle = obstacle is not None
+        if obstacle:
+            history.back_off.record(has_paid=False)
             self._note_obstacle(type(args[0]), obstacle)
             return proceed(*args, **kwargs)
         fuser = fusers.get(args[0], Fuser)()
@@ -99,6 +110,7 @@ class ChannelsLast(Pass):
                 result = forward()
         finally:
             region.restore_all()
+        history.back_off.record(has_paid=bool(region.chain_starts) or region.has_fused)
         if learns and region.chain_starts:
             history.useless_starts |= region.chain_starts - region.useful_starts
             history.is_disabled = not region.useful_starts

@@ -53,7 +53,13 @@ def _into_channels_last(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None
     connection, and each kernel on the way would mix two layouts.
     """
     grad = grads[0]
-    if grad is None or grad.dim() != 4 or torch.is_grad_enabled() or modes.is_batched(grad) or not is_plain([grad]):
+    if (
+        grad is None
+        or grad.dim() != 4
+        or torch.is_grad_enabled()
+        or modes.is_batched(grad)
+        or not is_plain([grad])
+    ):
         return None
     return in_layout(grad, channels_last=True), *grads[1:]
 

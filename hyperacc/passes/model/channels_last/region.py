@@ -102,7 +102,9 @@ class Fuser:
     #: The ids of the tensors that have no values yet.
     deferred: Collection[int] = ()
 
-    def answer(self, function: Function, args: Any, kwargs: Kwargs, converted: Container[int]) -> Tensor | None:
+    def answer(
+        self, function: Function, args: Any, kwargs: Kwargs, converted: Container[int]
+    ) -> Tensor | None:
         """The result of one of its `functions`, or None. `converted` has the ids of the converted tensors."""
         return None
 
@@ -122,6 +124,7 @@ class ChannelsLastMode(modes.OwnMode):
         self.chain_starts: set[Hashable] = set()
         #: Those from which the layout reached another convolution.
         self.useful_starts: set[Hashable] = set()
+        self.has_fused = False
         self._outcome, self._useless_starts = outcome, useless_starts
 
     @contextlib.contextmanager
@@ -155,6 +158,7 @@ class ChannelsLastMode(modes.OwnMode):
         records = self.tracker.among(tensors)
         if function in fuser.functions and not _are_strides_visible():
             if (result := fuser.answer(function, args, kwargs, converted)) is not None:
+                self.has_fused = True
                 return self._track(result, records) if records else result
         stays = bool(records) and self._is_layout_agnostic(function, args, kwargs)
         if fuser.deferred:
@@ -247,7 +251,9 @@ class ChannelsLastMode(modes.OwnMode):
         """A chain's first convolution reads and saves what it does in stock. Only its output is converted."""
         start = len(self.chain_starts), args[1].shape
         converts = start not in self._useless_starts and not _are_strides_visible()
-        hints.wants_channels_last = converts and all(type(t) in _PLAIN for t in tensors) and args[0].dim() == 4
+        hints.wants_channels_last = (
+            converts and all(type(t) in _PLAIN for t in tensors) and args[0].dim() == 4
+        )
         try:
             was_asked, output = hints.wants_channels_last, function(*args, **kwargs)
             is_converted = was_asked and not hints.wants_channels_last
@@ -267,7 +273,11 @@ class ChannelsLastMode(modes.OwnMode):
 def _can_convert(output: Any) -> bool:
     is_real = type(output) is Tensor and not (output.is_meta or output.is_complex())
     is_image = is_real and output.dim() == 4 and layouts.has_stock_strides(output)
-    return is_image and not output.is_contiguous(memory_format=torch.channels_last) and not _are_strides_visible()
+    return (
+        is_image
+        and not output.is_contiguous(memory_format=torch.channels_last)
+        and not _are_strides_visible()
+    )
 
 
 def _are_strides_visible() -> bool:

@@ -34,7 +34,9 @@ class NormActivation(Pass):
         return None
 
     def apply(self, target: nn.Module) -> None:
-        roots = [module for module in target.modules() if interception.is_intercepted(module, "channels_last")]
+        roots = [
+            module for module in target.modules() if interception.is_intercepted(module, "channels_last")
+        ]
         if not (roots := [root for root in roots if root not in fusers]):
             raise Declined("it acts within `channels_last`, which is not applied")
         checks = Checks(Policy.of(self.name, self.report, self.device, self.options, self.fault))

@@ -32,12 +32,17 @@ class _FusedNorm(Replacement[Any, Tensor, Tensor, Tensor, Tensor | None]):
         running = (bias.flip(0), weight.abs() + 0.5) if self.norm.is_frozen else (None, None)
         return kernels.statistics(self.norm, x, weight, bias, running)
 
-    def original(self, context: Any, x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None) -> Tensor:
+    def original(
+        self, context: Any, x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None
+    ) -> Tensor:
         y = kernels.reference(self.norm, x, weight, bias, self._stats(x, weight, bias))
         return self.activation.reference(y if residual is None else y + residual)
 
     def fused(self, context: Any, x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None) -> Tensor:
-        stats, marks = self._stats(x, weight, bias), None if residual is None else kernels.empty_marks(self.norm, x)
+        stats, marks = (
+            self._stats(x, weight, bias),
+            None if residual is None else kernels.empty_marks(self.norm, x),
+        )
         y = NormAct.apply(None, x, weight, bias, residual, stats, marks, Recipe(self.norm, self.activation))
         return kernels.fill(y, self.norm, self.activation, x, stats, residual, marks)
 

@@ -24,7 +24,7 @@ from hyperacc.ops.layers.norm_act.excite import Excite
 from hyperacc.ops.layers.norm_act.kernels import Norm, NormAct, Recipe
 from hyperacc.ops.layers.transpose import image_strides
 from hyperacc.outcomes import Outcome
-from hyperacc.passes.model.channels_last.region import Fuser, Function, Kwargs
+from hyperacc.passes.model.channels_last.region import Function, Fuser, Kwargs
 from hyperacc.passes.model.norm_act.checks import Checks
 from hyperacc.runtime.weak import popping_ref
 
@@ -66,7 +66,9 @@ def _is_image(x: object) -> TypeGuard[Tensor]:
 
 
 def _is_plain(t: Any, shape: tuple[int, ...]) -> bool:
-    return type(t) in (nn.Parameter, Tensor) and is_contiguous_float32(t) and t.shape == shape and not t.is_neg()
+    return (
+        type(t) in (nn.Parameter, Tensor) and is_contiguous_float32(t) and t.shape == shape and not t.is_neg()
+    )
 
 
 def _read_batch_norm(args: Any, kwargs: Kwargs) -> tuple[Norm, Any, float] | None:
@@ -82,7 +84,9 @@ def _read_batch_norm(args: Any, kwargs: Kwargs) -> tuple[Norm, Any, float] | Non
 
 def _read_group_norm(args: Any, kwargs: Kwargs) -> tuple[Norm, Any, float] | None:
     (x, groups), eps = args, kwargs["eps"]
-    is_valid = type(groups) is int and groups > 0 and x.shape[1] % groups == 0 and type(eps) is float and eps > 0
+    is_valid = (
+        type(groups) is int and groups > 0 and x.shape[1] % groups == 0 and type(eps) is float and eps > 0
+    )
     return (Norm(eps, groups), (None, None), 0.0) if is_valid else None
 
 
@@ -95,16 +99,22 @@ class Deferring(Fuser):
         self._checks, self._outcome, self._min_values = checks, outcome, min_values
         self.deferred: dict[int, _Deferred] = {}
 
-    def answer(self, function: Function, args: Any, kwargs: Kwargs, converted: Container[int]) -> Tensor | None:
+    def answer(
+        self, function: Function, args: Any, kwargs: Kwargs, converted: Container[int]
+    ) -> Tensor | None:
         if function in _NORMS:
-            return self._normalise(_read_batch_norm if function is F.batch_norm else _read_group_norm, args, kwargs)
+            return self._normalise(
+                _read_batch_norm if function is F.batch_norm else _read_group_norm, args, kwargs
+            )
         if function in READERS:
             return self._activate(function, args, kwargs)
         # Among other layouts, the strides of stock's result and gradients follow rules of their own.
         if kwargs or len(args) != 2:
             return None
         if function in _SUMS:
-            return self._add(function, *args) if id(args[0]) in converted and id(args[1]) in converted else None
+            return (
+                self._add(function, *args) if id(args[0]) in converted and id(args[1]) in converted else None
+            )
         x, scale = args if id(args[0]) in converted and _is_image(args[0]) else args[::-1]
         return self._scale(x, scale, id(scale) in converted) if id(x) in converted else None
 
@@ -132,7 +142,9 @@ class Deferring(Fuser):
         if not _is_image(x) or x.numel() < self._min_values or (settings := read(args, kwargs)) is None:
             return None
         norm, running, momentum = settings
-        if not all(t is None or _is_plain(t, x.shape[1:2]) for t in (weight, bias)) or not self._checks.allows(norm):
+        if not all(
+            t is None or _is_plain(t, x.shape[1:2]) for t in (weight, bias)
+        ) or not self._checks.allows(norm):
             return None
         self.fill([x])
         if (stats := kernels.statistics(norm, x, weight, bias, running, momentum)) is None:
@@ -147,7 +159,9 @@ class Deferring(Fuser):
         if not deferred or deferred.residual is not None or residual is y:
             return None
         norm = deferred.recipe.norm
-        if not (_is_image(residual) and residual.shape == y.shape and self._checks.allows(norm, has_residual=True)):
+        if not (
+            _is_image(residual) and residual.shape == y.shape and self._checks.allows(norm, has_residual=True)
+        ):
             return None
         self.fill([residual])
         self._outcome.count("residuals")
