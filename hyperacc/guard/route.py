@@ -82,7 +82,7 @@ def is_dense_float32(x: Tensor) -> bool:
     """The same, with its axes in any order."""
     if x.layout is not torch.strided or x.is_nested:
         return False
-    return is_contiguous_float32(x.permute(sorted(range(x.dim()), key=lambda axis: -x.stride(axis))))
+    return is_contiguous_float32(x.permute(sorted(range(x.dim()), key=lambda axis: -x.stride()[axis])))
 
 
 def bucket(size: int) -> int:

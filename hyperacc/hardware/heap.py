@@ -55,19 +55,12 @@ def user_tuning() -> str | None:
     return next((name for name in names if name in os.environ), None)
 
 
-def _has_address_limit() -> bool:
-    import resource  # Windows lacks it
-
-    kinds = resource.RLIMIT_AS, resource.RLIMIT_DATA
-    return any(resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in kinds)
-
-
 def keep_mapped(largest: bool = True) -> bool:
     """Serve large blocks from the heap, and never shrink it. The `largest` are those above 32 MB."""
     # Aligning a tensor cuts small pieces off its block. In a fast bin they would keep its hole from merging.
     _libc().mallopt(_M_MXFAST, 0)
     _libc().mallopt(_M_MMAP_THRESHOLD, _LARGEST_THRESHOLD)
-    _libc().mallopt(_M_TOP_PAD, _HUGE_TOP_PAD if _is_huge and not _has_address_limit() else _TOP_PAD)
+    _libc().mallopt(_M_TOP_PAD, _HUGE_TOP_PAD if _is_huge and not limits.has_address_limit() else _TOP_PAD)
     return bool(
         _libc().mallopt(_M_MMAP_MAX, 0 if largest else _MOST_MAPPINGS)
         and _libc().mallopt(_M_TRIM_THRESHOLD, -1)

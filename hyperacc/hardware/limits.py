@@ -105,6 +105,12 @@ def peak_resident() -> int:
     return int(rest.split()[0]) * 1024 if found else psutil.Process().memory_info().rss
 
 
+def has_address_limit() -> bool:
+    """True under `ulimit -v` or `ulimit -d`."""
+    kinds = resource.RLIMIT_AS, resource.RLIMIT_DATA
+    return any(resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in kinds)
+
+
 def gauges(allocated: int | None, free: int) -> list[Gauge]:
     """The resident set, and the address space where `ulimit -v` or `ulimit -d` limits that."""
     found = re.findall(r"^(Vm\w+):\s*(\d+) kB", read(ROOT / "proc/self/status"), re.M)

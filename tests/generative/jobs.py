@@ -19,6 +19,7 @@ from tests.generative.models import (
     draw_merging_model,
     draw_model,
     draw_padded_model,
+    draw_vision_model,
 )
 
 STEPS = 4
@@ -54,9 +55,11 @@ class Job:
     options: dict
 
 
-def draw_job(seed, captures=False, packs=False, merges=False, keeps=False, samples=False):
+def draw_job(seed, captures=False, packs=False, merges=False, keeps=False, samples=False, sees=False):
     draw = random.Random(seed)
     model, batches = (draw_merging_model if merges else draw_padded_model if packs else draw_model)(draw)
+    if sees:
+        model, batches = draw_vision_model(draw, least=4), "images"
     habits = []
     for moment in draw.choices(list(HABITS), (5, 4, 1, 2), k=draw.randint(0, 6)):
         first = draw.randrange(STEPS)

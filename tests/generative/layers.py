@@ -105,9 +105,29 @@ def whitened(x, layer):
     return (x - x.detach().mean((0, 1))) / x.detach().std()
 
 
+def bottleneck(x, layer):
+    y = layer(x)
+    y += x
+    return y
+
+
+def normed(*after, norm=lambda: nn.BatchNorm2d(16)):
+    return nn.Sequential(nn.Conv2d(16, 16, 3, padding=1, bias=False), norm(), *after)
+
+
+def used_twice(x, layer):
+    y = layer(x)
+    return nn.functional.silu(y) + y.square() / 4
+
+
+def along_time(x, layer):
+    return layer(x.flatten(2)).view(x.shape)
+
+
 ANYWHERE = {
     "silu": lambda: nn.SiLU(inplace=True),
     "gelu": lambda: nn.GELU("tanh"),
+    "erf gelu": nn.GELU,
     "dropout": lambda: nn.Dropout(0.2),
     "noise": lambda: Do(lambda x, _: x + 0.1 * torch.randn_like(x)),
     "flat": lambda: Do(lambda x, _: x.view(len(x), -1).roll(5, 1).view(x.shape)),
@@ -125,6 +145,16 @@ IMAGES = ANYWHERE | {
     "pool and upsample": lambda: nn.Sequential(nn.AvgPool2d(2), nn.Upsample(scale_factor=2)),
     "batchnorm": lambda: nn.BatchNorm2d(16),
     "groupnorm": lambda: nn.GroupNorm(4, 16),
+    "layernorm": lambda: nn.LayerNorm([6, 6]),
+    "norm and activation": lambda: normed(nn.SiLU(inplace=True)),
+    "groupnorm and activation": lambda: normed(nn.GELU(), norm=lambda: nn.GroupNorm(4, 16)),
+    "norm used twice": lambda: Do(used_twice, normed()),
+    "norm and residual": lambda: Do(bottleneck, normed()),
+    "norm and residual, out of place": lambda: Do(lambda x, layer: x + layer(x), normed()),
+    "grouped": lambda: nn.Sequential(
+        nn.Conv2d(16, 32, 1), nn.Conv2d(32, 32, 3, 1, 1, groups=2), nn.Conv2d(32, 16, 1)
+    ),
+    "conv1d": lambda: Do(along_time, nn.Conv1d(16, 16, 3, padding=1)),
     "residual": lambda: Do(lambda x, layer: x + layer(x), conv()),
     "excite": lambda: Do(lambda x, layer: x * layer(x.mean((2, 3), True)).sigmoid(), nn.Conv2d(16, 16, 1)),
     "halves": lambda: Do(halves, nn.Conv2d(8, 8, 3, padding=1)),
@@ -142,6 +172,7 @@ TOKENS = ANYWHERE | {
     "branch": lambda: Do(lambda x, _: x.tanh() if x.isfinite().all() else x),
     "whitened": lambda: Do(whitened, nn.Linear(16, 16)),
     "norm": Norm,
+    "layernorm": lambda: nn.LayerNorm(16),
     "torch's norm": lambda: nn.RMSNorm(16),
     "mlp": lambda: Mlp(Swish()),
     "frozen mlp, added in place": lambda: Do(add_in_place, Mlp().requires_grad_(False)),

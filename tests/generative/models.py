@@ -198,12 +198,17 @@ def draw_merging_model(random):
     return ("masked", tokens, random.choice(list(MASKINGS)), True, has_dropout), batches
 
 
+def draw_vision_model(random, least=0):
+    images = random.choices(list(IMAGES), k=random.randint(least, least + 6))
+    return "vision", images, random.choices(list(TOKENS), k=random.randint(0, 3))
+
+
 def draw_model(random):
     """Its name and arguments, and the kind of its batches."""
     name = random.choice(["vision", "decoder", "transformers"])
-    tokens = random.choices(list(TOKENS), k=random.randint(0, 3))
     if name == "vision":
-        return (name, random.choices(list(IMAGES), k=random.randint(0, 6)), tokens), "images"
+        return draw_vision_model(random), "images"
+    tokens = random.choices(list(TOKENS), k=random.randint(0, 3))
     batches = random.choice(list(BATCHES)[1:])
     if name == "decoder":
         return (name, tokens, random.random() < 0.3), batches

@@ -21,6 +21,7 @@ parser.add_argument("--pack-every", type=int, default=10, metavar="N", help="pac
 parser.add_argument("--merge-every", type=int, default=11, metavar="N", help="merge every Nth job")
 parser.add_argument("--keep-every", type=int, default=7, metavar="N", help="checkpoint every Nth job")
 parser.add_argument("--sample-every", type=int, default=13, metavar="N", help="sample in every Nth job")
+parser.add_argument("--vision", action="store_true", help="draw only deep convolutional models")
 arguments = parser.parse_args()
 
 serve_small_tensors(pytest.MonkeyPatch())
@@ -30,7 +31,7 @@ for seed in itertools.takewhile(lambda _: time.monotonic() < end, itertools.coun
     captures, packs = (seed + 1) % arguments.capture_every == 0, seed % arguments.pack_every == 0
     merges = seed % arguments.merge_every == 0
     keeps, samples = seed % arguments.keep_every == 0, seed % arguments.sample_every == 0
-    job = draw_job(seed, captures, packs, merges, keeps, samples)
+    job = draw_job(seed, captures, packs, merges, keeps, samples, sees=arguments.vision)
     if captures or packs or merges or keeps or samples:
         torch.compiler.reset()
     try:

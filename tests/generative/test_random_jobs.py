@@ -78,6 +78,11 @@ def test_random_jobs_observe_what_stock_does(first):
         assert calls[name] or compat.missing(name) or (name == "bernoulli" and masks.obstacle()), name
 
 
+def test_random_vision_jobs_observe_what_stock_does():
+    calls = check(range(40), sees=True)
+    assert all(calls[name] for name in ("conv", "layernorm", "groupnorm", "gelu", "norm_act")), calls
+
+
 @needs("torch", "2.10")
 @pytest.mark.parametrize("first", [0, 8])
 def test_random_jobs_with_captured_blocks_observe_what_stock_does(first, fresh_compiler):

@@ -55,7 +55,11 @@ MODELS["conv"] = (
     lambda: nn.Conv2d(16, 16, 3),
     lambda model: model(images(96)[0].view(2, 24, 24, 16).permute(0, 3, 1, 2)),
 )
-MODELS["batchnorm"] = MIXED
+MODELS["batchnorm"] = MODELS["norm_act"] = MIXED
+MODELS |= dict.fromkeys(
+    ("layernorm", "groupnorm", "gelu"),
+    (lambda: nn.Sequential(nn.Conv2d(3, 4, 1), nn.GroupNorm(2, 4), nn.GELU(), nn.LayerNorm(8)), MIXED[1]),
+)
 MODELS["syncbn"] = (lambda: nn.SyncBatchNorm.convert_sync_batchnorm(Mixed()), MIXED[1])
 MODELS |= dict.fromkeys(("deform_attn", "focal_loss"), (Detector, lambda model: model(images()[0])))
 TOKENS = torch.arange(24).view(2, 12)
@@ -80,6 +84,7 @@ OTHERS = {
     Phase.OPTIMIZER: lambda: torch.optim.AdamW(Mixed().parameters()),
     Phase.LOADER: lambda: DataLoader(TensorDataset(*images())),
 }
+NEEDED = {"norm_act": {"channels_last": True}}
 SETTINGS = {"compile_backend": "eager", "dataloader_workers": 1}
 
 #: These act only on an accelerator or on an extension, or change nothing. Their own tests check them.
@@ -116,7 +121,7 @@ def huge_pages_and_two_ranks(host, monkeypatch):
 def accelerated(name):
     build, call = MODELS[name]
     stock = build()
-    model = only(copy.deepcopy(stock), **{name: True}, **SETTINGS)
+    model = only(copy.deepcopy(stock), **{name: True}, **SETTINGS, **NEEDED.get(name, {}))
     for _ in range(2 if name == "keep_activations" else 1):  # which first measures a step
         as_stock(lambda: call(stock).sum().backward())
         call(model).sum().backward()

@@ -111,8 +111,8 @@ def test_widening_matches_under_autocast(dtype, monkeypatch):
     assert ran("matmul")
 
 
-@pytest.mark.parametrize(("share", "status"), [(0.4, "applied"), (0.97, "skipped")])
-def test_auto_uses_it_only_where_it_measures_faster(share, status, on_amd, monkeypatch):
+@pytest.mark.parametrize(("share", "status"), [(0.4, "applied"), (1.1, "skipped")])
+def test_auto_uses_it_only_where_it_keeps_up(share, status, on_amd, monkeypatch):
     monkeypatch.setattr(timing, "time_share", lambda *_: share)
     model = only(net(), matmul="auto")
     model(torch.randn(64, 130)).sum().backward()

@@ -153,7 +153,7 @@ def _vision(name: str) -> Workload:
     return Workload(model, lambda: (torch.randn(16, 3, 128, 128), torch.randint(1000, (16,))), _classify)
 
 
-def _unet() -> nn.Module:
+def _unet() -> Any:
     from diffusers import UNet2DModel
 
     blocks = {

@@ -1,1 +1,1 @@
-"""float32 2-D convolution on CPU."""
+"""float32 1-D and 2-D convolution on CPU."""

@@ -64,7 +64,7 @@ class Convolution(NamedTuple):
 
 
 class ConvolutionKernel(ABC):
-    """Serves one call, a part of the batch at a time. Images are in channels_last. A weight has any layout."""
+    """Serves one call, a part of the batch at a time. Images are in channels_last, weights in any layout."""
 
     #: Its working memory, in multiples of its input and output.
     overhead = 0.0

@@ -99,10 +99,10 @@ def _describe(
     if {weight.dim() - 2, len(stride), len(padding)} != {axes} or min(stride) < 1 or min(padding) < 0:
         return None
     (batch, inputs, *size), (outputs, per_group, *kernel) = x.shape, weight.shape
-    # torch makes a 1-D input contiguous, and so its results too unless the weight is not.
-    layouts = (False, None if weight.stride() != (per_group * kernel[0], kernel[0], 1) else False)
     if axes == 2:
-        layouts = _is_channels_last(x), _is_channels_last(weight)
+        layouts = [_is_channels_last(x), _is_channels_last(weight)]
+    else:  # torch makes the input contiguous, and so its results too unless the weight is not
+        layouts = [False if weight.stride() == (per_group * kernel[0], kernel[0], 1) else None]
     if inputs != per_group * groups or outputs % groups or None in layouts:
         return None
     shapes = (1, *size)[-2:], (1, *kernel)[-2:], (1, *stride)[-2:], (0, *padding)[-2:]
@@ -119,6 +119,11 @@ def _sample_image(problem: Convolution, channels: int, size: Sequence[int], seed
 def _empty_image(like: Tensor, channels: int, size: Sequence[int], channels_last: bool) -> Tensor:
     shape = like.shape[0], channels, *size
     return like.new_empty_strided(shape, image_strides(shape, channels_last))
+
+
+def _may_follow_hint(problem: Convolution) -> bool:
+    layouts_differ = problem.outputs > 1 and problem.output_size != (1, 1)
+    return layouts_differ and not (problem.channels_last or context.in_probe)
 
 
 def _settings(problem: Convolution) -> tuple[object, ...]:
@@ -190,9 +195,8 @@ class Forward(_Route):
         channels_last = problem.channels_last
         if problem.is_1d:
             x, weight = x.unsqueeze(2), weight.unsqueeze(2)
-        elif hints.wants_channels_last and not (channels_last or context.in_probe):
-            if problem.outputs > 1 and problem.output_size != (1, 1):  # or the two layouts are the same
-                channels_last, hints.wants_channels_last = True, False
+        elif hints.wants_channels_last and _may_follow_hint(problem):
+            channels_last, hints.wants_channels_last = True, False
         kernel, bias = _kernel(problem, weight), bias if bias is None else bias.contiguous()
         y = _empty_image(x, problem.outputs, problem.output_size, channels_last)
         for inputs, output in _parts(kernel, x, y):

@@ -11,7 +11,7 @@ from hyperacc.guard.sites import Fusion
 from hyperacc.hardware import native
 from hyperacc.ops.layers.norm_act import kernels
 from hyperacc.ops.layers.norm_act.activations import IDENTITY
-from hyperacc.ops.layers.transpose import image_strides
+from hyperacc.ops.layers.transpose import image_strides, in_layout
 
 #: Values: the fewest that repay a call, and those of a sample.
 _MIN_VALUES, _SAMPLE_VALUES = 1 << 17, 1 << 18
@@ -108,7 +108,7 @@ class Backward(_Route):
     ) -> Groups | None:
         *sizes, _ = settings
         has_stats = all(is_contiguous_float32(t) and t.shape == (sizes[0], sizes[3]) for t in (mean, rstd))
-        fits = has_stats and is_dense_float32(grad) and (grad.shape, grad.stride()) == (x.shape, x.stride())
+        fits = has_stats and is_dense_float32(grad) and grad.shape == x.shape
         return _describe(x, (weight,), sizes) if fits else None
 
     def run(
@@ -119,10 +119,11 @@ class Backward(_Route):
         if problem.channels_last:
             # Without an activation, nothing depends on the bias or on eps.
             stats = torch.cat([mean.view(-1), rstd.view(-1), weight, weight])
+            grad = in_layout(grad, channels_last=True)
             found = kernels.gradients(kernels.Norm(0.0, groups), IDENTITY, needs, grad, x, weight, stats)
             return found and found[:3]
         dx, partial = torch.empty_like(x), x.new_empty((images, 2, channels))
-        _backward(grad, x, weight, mean, rstd, dx, partial, *problem[:4])
+        _backward(grad.contiguous(), x, weight, mean, rstd, dx, partial, *problem[:4])
         return dx if needs[0] else None, *(partial[:, i].sum(0) if needs[i + 1] else None for i in range(2))
 
     def sample(self, problem: Groups) -> tuple[object, ...]:

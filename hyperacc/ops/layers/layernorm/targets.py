@@ -20,31 +20,31 @@ _forward = native.Kernel("ha_layer_norm_forward")
 _backward = native.Kernel("ha_layer_norm_backward")
 
 
-class Rows(NamedTuple):
-    count: int
+class Matrix(NamedTuple):
+    rows: int
     width: int
 
 
-def _describe(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None) -> Rows | None:
+def _describe(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None) -> Matrix | None:
     shape, width = tuple(shape), math.prod(shape)
     if not (shape and is_contiguous_float32(x) and x.shape[-len(shape) :] == shape and width <= _MAX_WIDTH):
         return None
     fit = all(t is None or (t.shape == shape and is_contiguous_float32(t)) for t in (weight, bias))
-    return Rows(x.numel() // width, width) if fit else None
+    return Matrix(x.numel() // width, width) if fit else None
 
 
-class _Route(Route[Rows]):
-    def is_small(self, problem: Rows) -> bool:
-        return problem.count * problem.width < _MIN_VALUES
+class _Route(Route[Matrix]):
+    def is_small(self, problem: Matrix) -> bool:
+        return problem.rows * problem.width < _MIN_VALUES
 
-    def representative(self, problem: Rows) -> Rows:
+    def representative(self, problem: Matrix) -> Matrix:
         width = 24 if problem.width < 64 else 96 if problem.width < 256 else 768
-        return Rows(_SAMPLE_VALUES // width, width)
+        return Matrix(_SAMPLE_VALUES // width, width)
 
-    def work(self, problem: Rows) -> int:
-        return 2 * WORK_PER_VALUE * problem.count * problem.width
+    def work(self, problem: Matrix) -> int:
+        return 2 * WORK_PER_VALUE * problem.rows * problem.width
 
-    def usually_wins(self, problem: Rows) -> bool:
+    def usually_wins(self, problem: Matrix) -> bool:
         return native.is_tuned() and problem.width < 256
 
 
@@ -53,12 +53,12 @@ class Forward(_Route):
 
     def describe(
         self, x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
-    ) -> Rows | None:
+    ) -> Matrix | None:
         return _describe(x, shape, weight, bias) if eps > 0 else None
 
     def run(
         self,
-        problem: Rows,
+        problem: Matrix,
         x: Tensor,
         shape: Sequence[int],
         weight: Tensor | None,
@@ -74,7 +74,7 @@ class Forward(_Route):
         _forward(x, weight, bias, *results, done, *problem, eps)
         return results if done[0] else None  # torch's sums decide between infinity and NaN
 
-    def sample(self, problem: Rows) -> tuple[object, ...]:
+    def sample(self, problem: Matrix) -> tuple[object, ...]:
         return (
             randn(*problem) + 1,
             [problem.width],
@@ -87,7 +87,7 @@ class Forward(_Route):
 class Backward(_Route):
     operator = "native_layer_norm_backward"
 
-    def describe(self, grad: Tensor, x: Tensor, shape: Sequence[int], *rest: Any) -> Rows | None:
+    def describe(self, grad: Tensor, x: Tensor, shape: Sequence[int], *rest: Any) -> Matrix | None:
         mean, rstd, weight, bias, (_, needs_dweight, needs_dbias) = rest
         if (needs_dweight and weight is None) or (needs_dbias and bias is None):
             return None
@@ -98,11 +98,11 @@ class Backward(_Route):
             or not all(map(is_contiguous_float32, (grad, mean, rstd)))
         ):
             return None
-        return problem if mean.numel() == rstd.numel() == problem.count else None
+        return problem if mean.numel() == rstd.numel() == problem.rows else None
 
-    def run(self, problem: Rows, grad: Tensor, x: Tensor, shape: Sequence[int], *rest: Any) -> Result:
+    def run(self, problem: Matrix, grad: Tensor, x: Tensor, shape: Sequence[int], *rest: Any) -> Result:
         mean, rstd, weight, _, needs = rest
-        blocks = math.ceil(problem.count / _ROWS_IN_BLOCK)
+        blocks = math.ceil(problem.rows / _ROWS_IN_BLOCK)
         dx, partial = x.new_empty(x.shape), x.new_zeros((blocks, 2, *shape))
         _backward(
             grad,
@@ -117,9 +117,9 @@ class Backward(_Route):
         )
         return dx if needs[0] else None, *(partial[:, i].sum(0) if needs[i + 1] else None for i in range(2))
 
-    def sample(self, problem: Rows) -> tuple[object, ...]:
+    def sample(self, problem: Matrix) -> tuple[object, ...]:
         x, shape, weight, bias, _ = Forward().sample(problem)
-        mean, rstd = randn(problem.count, 1, seed=3), randn(problem.count, 1, seed=4).abs() + 0.5
+        mean, rstd = randn(problem.rows, 1, seed=3), randn(problem.rows, 1, seed=4).abs() + 0.5
         return randn(*problem, seed=5), x, shape, mean, rstd, weight, bias, [True] * 3
 
 

@@ -27,9 +27,11 @@ class Activation(NamedTuple):
             return F.hardtanh(x, self.first, self.second)
         if self.kind is Kind.LEAKY_RELU:
             return F.leaky_relu(x, self.first)
-        return {Kind.HARDSWISH: F.hardswish, Kind.SILU: F.silu, Kind.GELU: F.gelu}.get(
-            self.kind, Tensor.clone
-        )(x)
+        if self.kind is Kind.HARDSWISH:
+            return F.hardswish(x)
+        if self.kind is Kind.SILU:
+            return F.silu(x)
+        return NATIVE.gelu(x) if self.kind is Kind.GELU else x
 
 
 IDENTITY, RELU, RELU6 = (

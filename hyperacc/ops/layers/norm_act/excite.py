@@ -5,10 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperacc.compat.torch import modes
 from hyperacc.hardware import native
-from hyperacc.hardware.backends import is_plain
-from hyperacc.ops.layers.norm_act.kernels import shape_of
+from hyperacc.ops.layers.norm_act.kernels import can_serve_backward, shape_of
 from hyperacc.ops.layers.transpose import in_layout
 
 _forward = native.Kernel("ha_excite_forward")
@@ -27,9 +25,9 @@ class Excite(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         x, scale = ctx.saved_tensors
-        if torch.is_grad_enabled() or modes.is_batched(grad) or modes.foreign_modes() or not is_plain([grad]):
+        if not can_serve_backward(grad, x, scale):
             return grad * scale, (grad * x).sum((2, 3), keepdim=True)
         grad, x = in_layout(grad, channels_last=True), in_layout(x, channels_last=True)
         dx, dscale = torch.empty_like(x), scale.new_empty(scale.shape)
-        _backward(grad, x, scale, dx, dscale, shape_of(x.shape, 1))
+        _backward(grad, x, scale.contiguous(), dx, dscale, shape_of(x.shape, 1))
         return dx, dscale

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from hyperacc.compat.torch import modes
 from hyperacc.hardware import native
 from hyperacc.hardware.backends import is_plain
-from hyperacc.ops.layers.norm_act.activations import IDENTITY, Activation, Kind
+from hyperacc.ops.layers.norm_act.activations import IDENTITY, Activation
 from hyperacc.ops.layers.transpose import in_layout
 
 _statistics = native.Kernel("ha_norm_statistics")
@@ -55,7 +54,7 @@ def statistics(
     running: tuple[Tensor | None, Tensor | None] = (None, None),
     momentum: float = 0.0,
 ) -> Tensor | None:
-    """The kernels' `stats`. It updates the running statistics. None, with no update, if x is not finite."""
+    """The kernels' `stats`. It updates the running statistics. None, and no update, if x is not finite."""
     images, channels = x.shape[:2]
     stats, done = (
         x.new_empty(2 * channels + 2 * (images * norm.groups if norm.groups else channels)),
@@ -96,57 +95,26 @@ def gradients(
     stats: Tensor,
     marks: Tensor | None = None,
 ) -> tuple[Tensor | None, ...] | None:
-    """Those of x, the weight and the bias that are needed, and that of a residual. None unless they are finite."""
+    """Those of x, the weight and the bias that are needed, and a residual's. None unless they are finite."""
     dx = torch.empty_like(x) if needs[0] else None
     dweight = x.new_empty(x.shape[1]) if needs[1] else None
     dbias = x.new_empty(x.shape[1]) if needs[2] else None
     dsum, done = grad if marks is None else torch.empty_like(x), native.struct(0)
     settings = norm.is_frozen, *activation, shape_of(x.shape, norm.groups)
+    weight = weight if weight is None else weight.contiguous()
     _backward(grad, x, stats, weight, marks, dsum, dx, dweight, dbias, done, *settings)
     return (dx, dweight, dbias, dsum) if done[0] else None
 
 
-@dataclass(slots=True)
-class Recipe:
-    """What a node stands for. An in-place activation is added to it after the node was made."""
-
-    norm: Norm
-    activation: Activation = IDENTITY
-
-
-class NormAct(torch.autograd.Function):
-    """Gives `activation(norm(x) + residual)` its node. The caller fills the result, now or later.
-
-    With `target`, the result is that tensor, whose earlier node gets no gradient.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        target, x, weight, bias, _, stats, marks, ctx.recipe = arguments
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x, weight, stats, marks)
-        ctx.bias = bias  # torch does not save it, so the job may write to it before backward
-        if target is None:
-            return torch.empty_like(x)
-        ctx.mark_dirty(target)
-        return target
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        if grad is None:
-            return (None,) * 8
-        x, weight, stats, marks = ctx.saved_tensors
-        norm, activation, needs = ctx.recipe.norm, ctx.recipe.activation, ctx.needs_input_grad[1:5]
-        marks = None if activation.kind is Kind.IDENTITY else marks
-        found = None
-        if not (torch.is_grad_enabled() or modes.is_batched(grad) or modes.foreign_modes()) and is_plain(
-            [grad]
-        ):
-            grad, image = in_layout(grad, channels_last=True), in_layout(x, channels_last=True)
-            found = gradients(norm, activation, needs, grad, image, weight, stats, marks)
-        if found is None:
-            found = _differentiable_gradients(ctx.recipe, needs, grad, x, weight, ctx.bias, stats, marks)
-        return None, *found[:3], found[3] if needs[3] else None, None, None, None
+def slopes(norm: Norm, x: Tensor, stats: Tensor, marks: Tensor) -> Tensor:
+    """Ones, with zeros where `fill` has marked that the clamp is flat."""
+    ones = in_layout(x.new_ones(x.shape), channels_last=True)
+    result, settings = (
+        torch.empty_like(ones),
+        (native.struct(0), True, *IDENTITY, shape_of(x.shape, norm.groups)),
+    )
+    _backward(ones, ones, stats, None, marks, result, None, None, None, *settings)
+    return result
 
 
 def reference(norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None, stats: Tensor) -> Tensor:
@@ -160,30 +128,8 @@ def reference(norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None,
     return y if bias is None else y + bias.view(-1, 1, 1)
 
 
-def _differentiable_gradients(
-    recipe: Recipe,
-    needs: tuple[bool, ...],
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    stats: Tensor,
-    marks: Tensor | None,
-) -> tuple[Tensor | None, ...]:
-    """For what the kernels cannot serve: `create_graph=True`, batched gradients, and values that are not finite."""
-    norm, activation, create_graph = recipe.norm, recipe.activation, torch.is_grad_enabled()
-    if marks is not None:
-        # The kernel passes these ones on where the clamp's slope is not zero.
-        ones = in_layout(x.new_ones(x.shape), channels_last=True)
-        slopes = torch.empty_like(ones)
-        settings = native.struct(0), True, *IDENTITY, shape_of(x.shape, norm.groups)
-        _backward(ones, ones, stats, None, marks, slopes, None, None, None, *settings)
-        grad, activation = grad.where(slopes != 0, 0), IDENTITY
-    with torch.enable_grad():
-        inputs: list[Any] = [t if t is None else t.view_as(t) for t in (x, weight, bias)]
-        # The bias has the value that forward saw.
-        shift = None if bias is None else inputs[2] - bias.detach() + stats[-len(bias) :]
-        y = activation.reference(reference(norm, inputs[0], inputs[1], shift, stats))
-    wanted = [t for t, needed in zip(inputs, needs, strict=False) if needed]
-    found = iter(torch.autograd.grad(y, wanted, grad, create_graph=create_graph) if wanted else ())
-    return *(next(found) if needed else None for needed in needs[:3]), grad
+def can_serve_backward(grad: Tensor, *saved: Tensor | None) -> bool:
+    """Not for `create_graph=True`, batched gradients or a mode, or after the job has cast a saved tensor."""
+    if torch.is_grad_enabled() or modes.is_batched(grad) or modes.foreign_modes():
+        return False
+    return is_plain([grad]) and all(t is None or (t.dtype is torch.float32 and t.is_cpu) for t in saved)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.utils.hooks import unserializable_hook
 
 from hyperacc.compat.torch import modes, tensors
@@ -19,6 +20,7 @@ from hyperacc.ops.layers.transpose import copy_image, in_layout
 from hyperacc.runtime.weak import popping_ref
 
 SEQUENCES = (list, tuple)
+Gradients = tuple[Tensor | None, ...]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -43,23 +45,34 @@ def contiguous_gradient(grad: Tensor | None) -> Tensor | None:
     """A hook for where a gradient leaves channels_last."""
     if grad is None or grad.layout is not torch.strided or has_stock_strides(grad):
         return grad
-    return grad.reshape(-1).view(grad.shape)
+    return in_layout(grad, channels_last=False) if _is_only_data(grad) else grad.reshape(-1).view(grad.shape)
 
 
-def _into_channels_last(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
+def _give_contiguous_gradients(readers: Iterable[Node], tensor: Tensor) -> None:
+    """A hook on the tensor would not do: `autograd.grad` may return its gradient from before that hook."""
+    edge = tensor.grad_fn, tensor.output_nr
+    for node in readers:
+        if positions := [i for i, found in enumerate(node.next_functions) if found == edge]:
+            node.register_hook(functools.partial(_contiguous_at, positions))
+
+
+def _contiguous_at(positions: list[int], grads: Gradients, _: object) -> Gradients:
+    return tuple(contiguous_gradient(grad) if i in positions else grad for i, grad in enumerate(grads))
+
+
+def _is_only_data(grad: Tensor) -> bool:
+    """True for an image that our own copy can serve."""
+    return grad.dim() == 4 and not (torch.is_grad_enabled() or modes.is_batched(grad)) and is_plain([grad])
+
+
+def _into_channels_last(grads: Gradients) -> Gradients | None:
     """A node's hook for where a gradient enters channels_last. It runs after the tensor's own hooks.
 
-    Element-wise operators hand a gradient's layout on. Left contiguous, it would run back along every residual
+    Element-wise operators hand a gradient's layout on. Left contiguous, it would run back along each residual
     connection, and each kernel on the way would mix two layouts.
     """
     grad = grads[0]
-    if (
-        grad is None
-        or grad.dim() != 4
-        or torch.is_grad_enabled()
-        or modes.is_batched(grad)
-        or not is_plain([grad])
-    ):
+    if grad is None or not _is_only_data(grad):
         return None
     return in_layout(grad, channels_last=True), *grads[1:]
 
@@ -78,15 +91,13 @@ class GlobalMean(torch.autograd.Function):
         return (grad.reshape(images, channels, 1, 1) / (height * width)).expand(ctx.shape), None
 
 
-def keep_weight_gradient_contiguous(node: torch.autograd.graph.Node) -> None:
+def keep_weight_gradient_contiguous(node: Node) -> None:
     """For a convolution whose input is converted. Our own kernel can then spare itself two transpositions."""
     node.register_prehook(lambda _: prefer_contiguous_weight_gradient(True))
     node.register_hook(_contiguous_weight_gradient)
 
 
-def _contiguous_weight_gradient(
-    grads: tuple[Tensor | None, ...], _: object
-) -> tuple[Tensor | None, ...] | None:
+def _contiguous_weight_gradient(grads: Gradients, _: object) -> Gradients | None:
     prefer_contiguous_weight_gradient(False)
     if (weight := contiguous_gradient(grads[1])) is grads[1]:
         return None
@@ -107,8 +118,8 @@ class Record:
     tensor: weakref.ref[Tensor]
     #: The converted convolution outputs from which it has its layout.
     origins: frozenset[Hashable]
-    #: A function has read it in channels_last, so its gradient will come in that layout.
-    was_used: bool = False
+    #: The nodes of the functions that have read it in channels_last, and so give its gradient in that layout.
+    readers: list[Node | None] = field(default_factory=list)
     #: The function that made it ran in stock's layout.
     starts_chain: bool = False
     #: For a part of a split: the whole, and the strides and offset that stock's part has.
@@ -160,8 +171,8 @@ class LayoutTracker:
         tensor = record.tensor()
         if tensor is None or self.records.pop(id(tensor), None) is None:
             return None
-        if record.was_used and tensor.requires_grad:
-            tensor.register_hook(contiguous_gradient)
+        if tensor.requires_grad:
+            _give_contiguous_gradients(filter(None, record.readers), tensor)
         if tensor.grad_fn is not None and not (record.whole or record.starts_chain):
             tensor.grad_fn.register_prehook(_into_channels_last)
         return tensor

@@ -13,7 +13,8 @@ from hyperacc.ops.core.samples import Maker
 from hyperacc.ops.layers.norm_act import kernels
 from hyperacc.ops.layers.norm_act.activations import Activation, Kind
 from hyperacc.ops.layers.norm_act.excite import Excite
-from hyperacc.ops.layers.norm_act.kernels import Norm, NormAct, Recipe
+from hyperacc.ops.layers.norm_act.kernels import Norm
+from hyperacc.ops.layers.norm_act.node import NormAct, Recipe
 
 #: Real values could lie so near an activation's kink that rounding decides their gradient. These do not.
 _SAMPLE_SHAPE = 3, 20, 7, 6

@@ -21,16 +21,19 @@ from hyperacc.guard.route import is_contiguous_float32
 from hyperacc.ops.layers.norm_act import kernels
 from hyperacc.ops.layers.norm_act.activations import READERS, Kind
 from hyperacc.ops.layers.norm_act.excite import Excite
-from hyperacc.ops.layers.norm_act.kernels import Norm, NormAct, Recipe
+from hyperacc.ops.layers.norm_act.kernels import Norm
+from hyperacc.ops.layers.norm_act.node import Intermediate, NormAct, Recipe
 from hyperacc.ops.layers.transpose import image_strides
 from hyperacc.outcomes import Outcome
-from hyperacc.passes.model.channels_last.region import Function, Fuser, Kwargs
+from hyperacc.passes.model.channels_last.functions import Function, Kwargs
+from hyperacc.passes.model.channels_last.region import Fuser
 from hyperacc.passes.model.norm_act.checks import Checks
 from hyperacc.runtime.weak import popping_ref
 
-_NORMS = frozenset({F.batch_norm, F.group_norm})
-_SUMS, _PRODUCTS = frozenset({torch.add, Tensor.add, Tensor.add_}), frozenset({torch.mul, Tensor.mul})
-_IN_PLACE = frozenset({torch.relu_, Tensor.relu_, Tensor.add_})
+_NORMS = frozenset[Function]([F.batch_norm, F.group_norm])
+_SUMS = frozenset[Function]([torch.add, Tensor.add, Tensor.add_])
+_PRODUCTS = frozenset[Function]([torch.mul, Tensor.mul])
+_IN_PLACE = frozenset[Function]([torch.relu_, Tensor.relu_, Tensor.add_])
 
 
 @dataclass(slots=True)
@@ -45,12 +48,21 @@ class _Deferred:
     is_grad_enabled: bool
     residual: Tensor | None = None
     marks: Tensor | None = None
+    #: Made once a later node skips it.
+    intermediate: Intermediate | None = None
     #: Its death takes this entry out of the table.
     result: weakref.ref[Tensor] | None = None
 
-    def new_node(self, target: Tensor | None = None) -> Tensor:
+    def continued(self, recipe: Recipe, **changes: Any) -> _Deferred:
+        """For a result that is computed from this one."""
+        if not recipe.is_in_place:
+            self.intermediate = self.intermediate or Intermediate()
+            recipe.skipped = self.intermediate, *self.recipe.skipped
+        return replace(self, recipe=recipe, intermediate=None, **changes)
+
+    def new_node(self, source: Tensor | None = None) -> Tensor:
         tensors = self.x, self.weight, self.bias, self.residual
-        return NormAct.apply(target, *tensors, self.stats, self.marks, self.recipe)
+        return NormAct.apply(source, *tensors, self.stats, self.marks, self.recipe)
 
     def fill(self, y: Tensor) -> Tensor:
         recipe = self.recipe
@@ -93,7 +105,7 @@ def _read_group_norm(args: Any, kwargs: Kwargs) -> tuple[Norm, Any, float] | Non
 class Deferring(Fuser):
     """For one call of a region."""
 
-    functions = _NORMS | _SUMS | _PRODUCTS | set(READERS)
+    functions = _NORMS.union(_SUMS, _PRODUCTS, READERS)
 
     def __init__(self, checks: Checks, outcome: Outcome, min_values: int) -> None:
         self._checks, self._outcome, self._min_values = checks, outcome, min_values
@@ -122,6 +134,8 @@ class Deferring(Fuser):
         for tensor in tensors:
             if deferred := self.deferred.pop(id(tensor), None):
                 deferred.fill(tensor)
+                if deferred.intermediate and tensor.requires_grad:
+                    deferred.intermediate.expose(tensor)
 
     def fill_all(self) -> None:
         for deferred in list(self.deferred.values()):
@@ -165,9 +179,9 @@ class Deferring(Fuser):
             return None
         self.fill([residual])
         self._outcome.count("residuals")
-        marks = kernels.empty_marks(norm, y)
-        summed = replace(deferred, recipe=Recipe(norm), residual=residual, marks=marks)
-        return self._defer(summed.new_node(y if function in _IN_PLACE else None), summed)
+        recipe = Recipe(norm, adds=True, is_in_place=function in _IN_PLACE)
+        summed = deferred.continued(recipe, residual=residual, marks=kernels.empty_marks(norm, y))
+        return self._defer(summed.new_node(y), summed)
 
     def _activate(self, function: Function, args: Any, kwargs: Kwargs) -> Tensor | None:
         if len(args) != 1 or "out" in kwargs or not (deferred := self._joinable(y := args[0])):
@@ -181,13 +195,13 @@ class Deferring(Fuser):
         self._outcome.count("activations")
         if function in _IN_PLACE or kwargs.get("inplace"):
             deferred.recipe.activation = activation  # nothing has read y, so its node can stand for both
-            self.fill([y])
+            self.deferred.pop(id(y)).fill(y)
             if not y.is_inference():
                 optim.raise_versions([y])
             return y
         marks = kernels.empty_marks(norm, y) if has_residual else None
-        activated = replace(deferred, recipe=Recipe(norm, activation), marks=marks)
-        return activated.fill(activated.new_node())
+        activated = deferred.continued(Recipe(norm, activation), marks=marks)
+        return activated.fill(activated.new_node(y))
 
     def _scale(self, x: Tensor, scale: Tensor, is_scale_converted: bool) -> Tensor | None:
         if not (_is_image(x) and x.numel() >= self._min_values and _is_plain(scale, (*x.shape[:2], 1, 1))):
