@@ -137,14 +137,14 @@ def test_the_layers_that_were_left_alone():
         def forward(self, x):
             return super().forward(x).tanh()
 
-    model = nn.Sequential(Mixed(), OddRMSNorm(5), nn.LayerNorm(5), nn.LayerNorm(5), nn.Identity())
+    model = nn.Sequential(Mixed(), OddRMSNorm(5), nn.Tanh(), nn.Tanh(), nn.Identity())
     train(only(model, rmsnorm=True, strict=False), [images()[0]])
     found = {entry["layer"]: (entry["count"], entry["reason"]) for entry in hyperacc.report().left_alone()}
     assert found["OddRMSNorm"] == (1, "rmsnorm: unknown variant") and found["Conv2d"] == (
         2,
         "conv did not act",
     )
-    assert found["LayerNorm"] == (2, "hyperacc has no kernel for it")
+    assert found["Tanh"] == (2, "hyperacc has no kernel for it")
     assert not found.keys() & {"RMSNorm", "Identity", "Sequential", "Mixed"}
     assert "left alone: 1 OddRMSNorm" in str(hyperacc.report())
 

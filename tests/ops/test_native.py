@@ -23,7 +23,7 @@ def test_each_instruction_set_meets_the_contract(capability):
     if ladder.index(INSTRUCTION_SETS[capability]) >= ladder.index(best):
         pytest.skip(f"the other tests run on {best}, the best that this CPU has")
     selection = "(float64 and not triton) or every_16_bit or bit_for_bit"
-    suites = "ops/test_contract", "passes/test_conv", "passes/test_attention", "passes/test_bernoulli"
+    suites = "ops/test_contract", "ops/test_contract_on_cpu", "passes/test_conv", "passes/test_attention", "passes/test_bernoulli"
     files = [*(str(ROOT / f"tests/{name}.py") for name in suites), __file__]
     code = f"""
         import sys, pytest
@@ -83,7 +83,7 @@ def test_a_call_with_the_wrong_number_of_arguments_raises(sizes):
 def test_a_size_beyond_a_kernels_limit_is_not_reported_as_a_bad_index():
     geometry = native.struct(1, 1, 12, 12, 1, 1, 12, 12, 1, 1, 0, 0)  # a 12x12 filter on a 12x12 image
     with pytest.raises(ValueError, match="depthwise_forward: a size or a setting is beyond its limits"):
-        native.Kernel("ha_depthwise_forward")(torch.ones(144), torch.ones(144), torch.ones(1), geometry)
+        native.Kernel("ha_depthwise_forward")(torch.ones(144), torch.ones(144), None, torch.ones(1), geometry)
 
 
 def test_the_paths_that_the_kernels_comments_name_exist():

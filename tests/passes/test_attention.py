@@ -191,7 +191,8 @@ def test_the_timed_sample_has_the_calls_mask_and_enough_work_to_outweigh_python(
     timed = []
     monkeypatch.setattr(timing, "time_share", lambda original, *_: timed.append(original) or 0.5)
     model, q = only(Attend(), attention="auto"), heads(8, 6, 200, 8)
-    model(q, q, q), model(q, q, q, torch.randn(200, 200)).sum().backward()
+    model(q, q, q), torch.optim.SGD([q], 0.0).step()
+    model(q, q, q, torch.randn(200, 200)).sum().backward()
     assert ["attn_mask" in call.keywords for call in timed] == [False, True, True]
     assert all(call.args[0].shape == (4, 8, 192, 8) for call in timed) and ran("attention")
 

@@ -84,7 +84,6 @@ OTHERS = {
     Phase.OPTIMIZER: lambda: torch.optim.AdamW(Mixed().parameters()),
     Phase.LOADER: lambda: DataLoader(TensorDataset(*images())),
 }
-NEEDED = {"norm_act": {"channels_last": True}}
 SETTINGS = {"compile_backend": "eager", "dataloader_workers": 1}
 
 #: These act only on an accelerator or on an extension, or change nothing. Their own tests check them.
@@ -118,10 +117,14 @@ def huge_pages_and_two_ranks(host, monkeypatch):
     host({"sys/kernel/mm/transparent_hugepage/enabled": "always [madvise] never"})
 
 
+def options_for(name):
+    return {name: True} | SETTINGS | ({"channels_last": True} if name == "norm_act" else {})
+
+
 def accelerated(name):
     build, call = MODELS[name]
     stock = build()
-    model = only(copy.deepcopy(stock), **{name: True}, **SETTINGS, **NEEDED.get(name, {}))
+    model = only(copy.deepcopy(stock), **options_for(name))
     for _ in range(2 if name == "keep_activations" else 1):  # which first measures a step
         as_stock(lambda: call(stock).sum().backward())
         call(model).sum().backward()
@@ -145,10 +148,10 @@ def target_of(cls):
 def test_twice_is_once_and_undo_restores(cls):
     target = target_of(cls)
     before = snapshot(target)
-    changed = only(target, **{cls.name: True}, **SETTINGS)
+    changed = only(target, **options_for(cls.name))
     assert feature(cls.name)["status"] in ("applied", "pending")
     once = snapshot(changed)
-    assert only(changed, **{cls.name: True}, **SETTINGS, log_level="error") is changed
+    assert only(changed, **options_for(cls.name), log_level="error") is changed
     assert snapshot(changed) == once
     hyperacc.undo()
     assert snapshot(target) == before
@@ -156,7 +159,7 @@ def test_twice_is_once_and_undo_restores(cls):
 
 @every_pass
 def test_the_target_is_not_kept_alive(cls):
-    target = only(target_of(cls), **{cls.name: True}, **SETTINGS)
+    target = only(target_of(cls), **options_for(cls.name))
     reference = weakref.ref(target)
     del target
     if reference() is not None:  # a cycle holds it, perhaps
@@ -178,7 +181,7 @@ def test_checkpoints_are_neutral(name):
     model = MODELS[name][0]()
     before = [(key, id(p), p.stride(), p.data_ptr()) for key, p in model.named_parameters()]
     keys = list(model.state_dict())
-    MODELS[name][1](only(model, **{name: True}, **SETTINGS)).sum().backward()
+    MODELS[name][1](only(model, **options_for(name))).sum().backward()
     assert [(key, id(p), p.stride(), p.data_ptr()) for key, p in model.named_parameters()] == before
     state = model.state_dict()
     assert list(state) == keys

@@ -130,7 +130,7 @@ def test_malloc_is_taken_back_when_memory_runs_short(host):
     assert eventually(lambda: step() or feature("malloc")["status"] == "reverted")
 
 
-@pytest.mark.parametrize(("free", "kept", "released"), [(0.8, 1150, 1250), (0.125, 1050, 1100)])
+@pytest.mark.parametrize(("free", "kept", "released"), [(0.8, 1250, 1350), (0.125, 1050, 1100)])
 def test_malloc_gives_pages_back_at_its_bound_without_a_step(free, kept, released, host, monkeypatch):
     host(container(1 - free))
     readings, releases = iter([1000, 1000, 1000, 1100, kept, released, 900, kept]), []
@@ -160,8 +160,8 @@ def test_malloc_stops_giving_back_pages_that_every_step_touches(monkeypatch):
     monkeypatch.setattr(heap, "release_holes", lambda: memory.update(resident=1000))
     monkeypatch.setattr(limits, "memory", lambda: (8 * GB, 6 * GB))
     only(nn.Linear(1, 1), malloc=True)
-    peaks = [1000, 1300, 1300, 1100, 1300, 1300, 1300, 1450, 1550]
-    assert [peak for peak in peaks if not is_released(peak)] == [1100, 1300, 1450]
+    peaks = [1000, 1400, 1400, 1100, 1400, 1400, 1400, 1450, 1550]
+    assert [peak for peak in peaks if not is_released(peak)] == [1100, 1400, 1450]
 
 
 def test_auto_keeps_the_largest_blocks_only_from_the_first_step_until_a_fork(host, monkeypatch):

@@ -1,6 +1,7 @@
 """The activations that csrc/layers/activations.h computes, and the calls of torch that stand for them."""
 
 import enum
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyperacc.compat.torch.functions import NATIVE
 
 
 class Kind(enum.IntEnum):
@@ -31,7 +31,7 @@ class Activation(NamedTuple):
             return F.hardswish(x)
         if self.kind is Kind.SILU:
             return F.silu(x)
-        return NATIVE.gelu(x) if self.kind is Kind.GELU else x
+        return F.gelu(x) if self.kind is Kind.GELU else x
 
 
 IDENTITY, RELU, RELU6 = (
@@ -59,5 +59,6 @@ READERS: dict[Callable[..., Any], Callable[..., Activation | None]] = {
     F.leaky_relu: _leaky_relu,
     F.hardswish: lambda: Activation(Kind.HARDSWISH),
     F.silu: lambda: Activation(Kind.SILU),
-    NATIVE.gelu: lambda approximate="none": Activation(Kind.GELU) if approximate == "none" else None,
+    # `fast_gelu` may have patched `F.gelu`, which a function mode then does not see.
+    inspect.unwrap(F.gelu): lambda approximate="none": Activation(Kind.GELU) if approximate == "none" else None,
 }
