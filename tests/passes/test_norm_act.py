@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import hyperacc
 from hyperacc.compat.torch import tensors
 from hyperacc.ops.layers.norm_act import kernels
 from tests.helpers import as_stock, assert_matches, close, feature, only, ran, randomized, slow, with_twin
@@ -230,3 +231,4 @@ def test_the_default_set_fuses_a_whole_network_in_every_step(library, name, expe
     for step in (1, 2):
         model(torch.randn(2, 3, 64, 64)).sum().backward()
         assert fused() == [step * count for count in expected]
+    assert not {"BatchNorm2d", "ReLU"} & {entry["layer"] for entry in hyperacc.report().left_alone()}

@@ -6,6 +6,7 @@ from torch import nn
 
 from hyperacc.options import FEATURES
 from hyperacc.outcomes import Report
+from hyperacc.passes.model import norm_act
 from hyperacc.passes.model.blocks import CONTAINERS, has_children
 from hyperacc.passes.model.fuse import fusion_of
 from hyperacc.runtime.interception import is_intercepted
@@ -28,6 +29,7 @@ def survey(model: nn.Module, report: Report) -> None:
         is_layer = has_weights or not has_children(module) or name in near_misses
         if is_layer and not isinstance(module, _NO_WORK):
             routes = [feature for feature, fusion in fusions.items() if fusion.serves(module)]
+            routes += ["norm_act"] if isinstance(module, (*norm_act.NORMS, *norm_act.ACTIVATIONS)) else []
             yield name, tuple(dict.fromkeys([*replacing, *routes, *(() if has_weights else around)]))
         for child in module.children():
             yield from walk(child, replacing)

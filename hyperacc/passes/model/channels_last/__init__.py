@@ -29,7 +29,7 @@ fusers: WeakIdDict[nn.Module, Callable[[], Fuser]] = WeakIdDict()
 class _CallHistory:
     """What the earlier calls of one module have shown."""
 
-    #: Chains that reached no second convolution, and so only cost time.
+    #: Chains that reached no second convolution or fused kernel, and so only cost time.
     useless_starts: set[Hashable] = field(default_factory=set)
     #: No later call gets a region.
     is_disabled: bool = False

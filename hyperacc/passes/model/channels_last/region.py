@@ -60,7 +60,7 @@ class ChannelsLastMode(modes.OwnMode):
         self.tracker = LayoutTracker()
         #: The convolutions whose output could be converted, each by its position and its weight's shape.
         self.chain_starts: set[Hashable] = set()
-        #: Those from which the layout reached another convolution.
+        #: Those from which the layout reached another convolution, or a fused kernel.
         self.useful_starts: set[Hashable] = set()
         self.has_fused = False
         self._outcome, self._useless_starts = outcome, useless_starts
@@ -96,6 +96,7 @@ class ChannelsLastMode(modes.OwnMode):
         may_fuse = function in fuser.functions and not _are_strides_visible()
         if may_fuse and (result := fuser.answer(function, args, kwargs, converted)) is not None:
             self.has_fused = True
+            self.useful_starts.update(*(record.origins for record in records))
             return self._track(result, records) if records else result
         stays = bool(records) and self._is_layout_agnostic(function, args, kwargs)
         if fuser.deferred:

@@ -15,6 +15,9 @@ from hyperacc.runtime import interception
 
 #: With fewer values, the Python around a fused call costs more than the kernel saves.
 _MIN_VALUES = 1 << 14
+NORMS = BatchNormBase, nn.GroupNorm
+#: The layers whose calls may join a norm's kernel. Only the report asks.
+ACTIVATIONS = nn.ReLU, nn.Hardtanh, nn.LeakyReLU, nn.Hardswish, nn.SiLU, nn.GELU
 
 
 class NormActivation(Pass):
@@ -29,7 +32,7 @@ class NormActivation(Pass):
             return "its kernels are not tuned for this CPU"
         if self.options["shift_compare"]:
             return "`shift_compare` needs the result of each operator"
-        if not any(isinstance(module, BatchNormBase | nn.GroupNorm) for module in target.modules()):
+        if not any(isinstance(module, NORMS) for module in target.modules()):
             return "the model has no BatchNorm or GroupNorm"
         return None
 
