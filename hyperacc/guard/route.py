@@ -30,8 +30,6 @@ class Route(Generic[Problem]):
     mutates: ClassVar[tuple[int, ...]] = ()
     #: It gives torch's result bit for bit and always sooner, and has checked that itself.
     is_exact: ClassVar[bool] = False
-    #: On a sample, it may take at most this share of torch's time.
-    max_time_ratio: ClassVar[float] = 0.95
 
     #: Returns the call's problem, or None if the kernel cannot serve it. Kernels trust their sizes, so this
     #: must refuse whatever torch would raise for.
@@ -54,6 +52,10 @@ class Route(Generic[Problem]):
 
     def sample_keywords(self, problem: Problem) -> dict[str, object]:
         return {}
+
+    def max_time_ratio(self, problem: Problem) -> float:
+        """The share of torch's time that it may take on this sample."""
+        return 0.95
 
     def usually_wins(self, problem: Problem) -> bool:
         """The choice under deterministic algorithms, where no timing may decide."""
@@ -257,7 +259,7 @@ class Router(Generic[Problem]):
             original = functools.partial(stock, *theirs, **keywords)
             replacement = functools.partial(self.route.run, sampled, *ours, **keywords)
             self._compare(self._outputs(original(), theirs), self._outputs(replacement(), ours))
-            return not timed or timing.time_share(original, replacement, _CPU) <= self.route.max_time_ratio
+            return not timed or timing.time_share(original, replacement, _CPU) <= self.route.max_time_ratio(problem)
 
     def _compare(self, expected: list[object], actual: list[object]) -> None:
         # torch's kernels may also return gradients that nobody asked for.

@@ -140,8 +140,9 @@ def _width_class(channels: int) -> int:
 
 
 class _Route(Route[Convolution]):
-    #: A sample flatters torch, whose reordered copies then stay in the cache.
-    max_time_ratio = 1.1
+    def max_time_ratio(self, problem: Convolution) -> float:
+        """A sample flatters whoever reorders its tensors, since the copies then stay in the cache."""
+        return 0.95 if problem.is_pointwise and not problem.channels_last else 1.1
 
     def work(self, problem: Convolution) -> int:
         return _multiplies(problem) + WORK_PER_VALUE * problem.batch * _values_per_image(problem)

@@ -78,8 +78,9 @@ def _size_class(size: int) -> int:
 
 
 class _Route(Route[Gemm]):
-    #: A sample flatters torch, whose extra passes over the result then stay in the cache.
-    max_time_ratio = 1.05
+    def max_time_ratio(self, problem: Gemm) -> float:
+        """A sample flatters MKL, whose extra passes over the result then stay in the cache."""
+        return 1.05 if problem.dtype == torch.float32 else 0.95
 
     def is_small(self, problem: Gemm) -> bool:
         fewest = _MIN_MULTIPLIES if problem.dtype == torch.float32 else _MIN_MULTIPLIES // 16

@@ -66,9 +66,9 @@ class _Walk:
 
     def check(self, root: nn.Module, arguments: Sequence[object]) -> None:
         values = [*self._root_parts(root), *arguments, *self._tensor_methods(), nn.Module.__call__]
-        seen = set(known.CALLABLE_IDS)
+        seen: set[int] = set()
         for value in values:
-            if type(value) not in known.CONSTANTS and id(value) not in seen:
+            if type(value) not in known.CONSTANTS and id(value) not in seen and id(value) not in known.safe_callables:
                 seen.add(id(value))
                 values += self._parts(value)
                 if len(values) > _MOST_VALUES:

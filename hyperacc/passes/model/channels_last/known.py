@@ -38,8 +38,9 @@ _CALLABLES = [
     *(operator.add, operator.mul, warnings.warn),
     *(torch.no_grad, torch.enable_grad, torch.autocast, torch.Size, torch.device, torch.finfo),
 ]
-#: These keep no argument beyond their result, and call nothing that they are not given.
-CALLABLE_IDS = frozenset(map(id, _CALLABLES))
+#: By id. These keep no argument beyond their result, and call nothing that they are not given. torch's
+#: functions join them as `is_safe_function` meets them, since every audit meets dozens.
+safe_callables: dict[int, object] = {id(function): function for function in _CALLABLES}
 
 #: Special methods that no operator and none of those callables hands a tensor to.
 _UNCALLED = """init new post_init init_subclass class_getitem setattr delattr dir repr getstate setstate
@@ -68,7 +69,10 @@ def is_container_method(function: FunctionType | BuiltinFunctionType) -> bool:
 def is_safe_function(function: FunctionType | BuiltinFunctionType) -> bool:
     home = functions.home(function)
     is_helper = home == "math" or f"{home}.{function.__name__}" in functions.HARMLESS_HELPERS
-    return is_helper or functions.is_seen_by_modes(function) or is_container_method(function)
+    is_safe = is_helper or functions.is_seen_by_modes(function) or is_container_method(function)
+    if is_safe and "<locals>" not in function.__qualname__:  # a closure may hold anything alive
+        safe_callables[id(function)] = function
+    return is_safe
 
 
 def is_torchs_layer(module_name: str) -> bool:
