@@ -259,7 +259,9 @@ class Router(Generic[Problem]):
             original = functools.partial(stock, *theirs, **keywords)
             replacement = functools.partial(self.route.run, sampled, *ours, **keywords)
             self._compare(self._outputs(original(), theirs), self._outputs(replacement(), ours))
-            return not timed or timing.time_share(original, replacement, _CPU) <= self.route.max_time_ratio(problem)
+            return not timed or timing.time_share(original, replacement, _CPU) <= self.route.max_time_ratio(
+                problem
+            )
 
     def _compare(self, expected: list[object], actual: list[object]) -> None:
         # torch's kernels may also return gradients that nobody asked for.

@@ -70,7 +70,7 @@ def check(seeds, captures=False, **kinds):
     return calls
 
 
-@pytest.mark.parametrize("first", [0, 50])
+@pytest.mark.parametrize("first", [0, slow(50)])
 def test_random_jobs_observe_what_stock_does(first):
     calls = check(range(first, first + 50))
     served = "matmul conv batchnorm attention bernoulli rmsnorm rope gated_mlp fast_gelu cross_entropy"
@@ -84,7 +84,7 @@ def test_random_vision_jobs_observe_what_stock_does():
 
 
 @needs("torch", "2.10")
-@pytest.mark.parametrize("first", [0, 8])
+@pytest.mark.parametrize("first", [0, slow(8)])
 def test_random_jobs_with_captured_blocks_observe_what_stock_does(first, fresh_compiler):
     calls = check(range(first, first + 8), captures=True)
     assert calls["compile"] and calls["recompute"]
@@ -95,8 +95,9 @@ def test_random_jobs_with_captured_blocks_observe_what_stock_does(first, fresh_c
 @pytest.mark.parametrize(
     ("name", "first", "count", "captures"),
     [
-        *(("padding", 0, 10, False), ("padding", 10, 10, False), ("padding", 20, 4, True)),
-        *(("shared_prefix", 0, 9, False), ("shared_prefix", 9, 9, False), ("shared_prefix", 18, 3, True)),
+        *(("padding", 0, 10, False), slow("padding", 10, 10, False), slow("padding", 20, 4, True)),
+        *(("shared_prefix", 0, 9, False), slow("shared_prefix", 9, 9, False)),
+        slow("shared_prefix", 18, 3, True),
     ],
 )
 def test_random_jobs_with_packed_blocks_observe_what_stock_does(name, first, count, captures, fresh_compiler):

@@ -23,7 +23,13 @@ def test_each_instruction_set_meets_the_contract(capability):
     if ladder.index(INSTRUCTION_SETS[capability]) >= ladder.index(best):
         pytest.skip(f"the other tests run on {best}, the best that this CPU has")
     selection = "(float64 and not triton) or every_16_bit or bit_for_bit"
-    suites = "ops/test_contract", "ops/test_contract_on_cpu", "passes/test_conv", "passes/test_attention", "passes/test_bernoulli"
+    suites = (
+        "ops/test_contract",
+        "ops/test_contract_on_cpu",
+        "passes/test_conv",
+        "passes/test_attention",
+        "passes/test_bernoulli",
+    )
     files = [*(str(ROOT / f"tests/{name}.py") for name in suites), __file__]
     code = f"""
         import sys, pytest

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from hyperacc.compat.torch import tensors
+from hyperacc.passes.model.channels_last.audit import Audit
 from tests.helpers import Mixed, as_stock, assert_matches, close, feature, images, only, with_twin
 
 pytestmark = pytest.mark.skipif(not tensors.can_count_references(), reason="this torch is too old")
@@ -196,3 +197,42 @@ def test_auto_stops_converting_where_no_second_convolution_follows():
         model(images()[0])
     assert feature("channels_last")["calls"] == 2
     assert "reaches no second convolution" in feature("channels_last")["reason"]
+
+
+def test_auto_audits_a_module_that_fails_ever_more_rarely(monkeypatch):
+    audited, obstacle = [], Audit.obstacle
+    monkeypatch.setattr(Audit, "obstacle", lambda *args: audited.append(args[1]) or obstacle(*args))
+    model = only(nn.Sequential(Net(), nn.Identity()), channels_last="auto")
+    model[1].register_forward_hook(lambda *_: None)
+    for _ in range(10):
+        model(images()[0])
+    assert (audited.count(model), audited.count(model[0])) == (3, 10)
+
+
+def test_gradients_stay_in_the_layout_behind_a_global_mean_and_an_unknown_function():
+    """Mixed layouts are slow, and would run back along every residual connection."""
+
+    class Residual(Net):
+        def forward(self, x):
+            x = self.first(x)
+            return self.between((self.second(x) + x).relu())
+
+    for between in (lambda x: x.mean((2, 3)), lambda x: F.adaptive_avg_pool2d(x, 1), lambda x: x.cumsum(1)):
+        model, stock = with_twin(Residual(between), channels_last=True)
+        assert_matches(model, stock, lambda m: m(images()[0]))
+        y, seen = model(images()[0]), []
+        relu = y.grad_fn.next_functions[0][0]
+        relu.next_functions[0][0].register_prehook(seen.extend)
+        y.sum().backward()
+        assert seen[0].is_contiguous(memory_format=torch.channels_last)
+
+
+def test_the_gradients_of_several_results_that_left_the_model_have_stocks_strides():
+    class Pyramid(Net):
+        def forward(self, x):
+            low = self.norm(self.first(x))
+            middle = low.tanh()
+            return low, middle, self.second(middle)
+
+    *features, top = only(Pyramid(), channels_last=True)(images()[0])
+    assert all(grad.is_contiguous() for grad in torch.autograd.grad(top.sin().sum(), features)) and used()

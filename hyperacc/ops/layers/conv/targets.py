@@ -32,6 +32,8 @@ _KERNELS: tuple[type[ConvolutionKernel], ...] = (Winograd, Direct, Pointwise, De
 _MIN_VALUES, _MIN_WEIGHTS = 1 << 14, 1 << 10
 #: The most multiplications, and values of images, in a timed sample.
 _MAX_MULTIPLIES, _MAX_VALUES = 1 << 29, 1 << 20
+#: torch takes about as long to set a call up as for so many multiplications.
+_WORK_PER_CALL = 10**7
 #: The values of working memory beyond which a batch is taken in parts.
 _SCRATCH = 1 << 23
 
@@ -135,8 +137,15 @@ def _multiplies(problem: Convolution) -> int:
     return problem.batch * math.prod(problem.output_size) * math.prod(problem.weight_shape)
 
 
-def _width_class(channels: int) -> int:
-    return channels if channels < 16 else 32 if channels < 64 else 96 if channels < 256 else 256
+def _sample_widths(problem: Convolution) -> tuple[int, int, int]:
+    """The inputs, outputs and groups that stand for those of all layers of about this width."""
+    inputs, outputs, groups = problem.inputs, problem.outputs, problem.groups
+    if groups == inputs > 1:
+        return 96, 96, 96
+    if groups > 1:
+        return 64, 64, 2
+    width = 32 if inputs * outputs < 64**2 else 128
+    return inputs if inputs < 16 else width, outputs if outputs < 16 else width, 1
 
 
 class _Route(Route[Convolution]):
@@ -145,7 +154,11 @@ class _Route(Route[Convolution]):
         return 0.95 if problem.is_pointwise and not problem.channels_last else 1.1
 
     def work(self, problem: Convolution) -> int:
-        return _multiplies(problem) + WORK_PER_VALUE * problem.batch * _values_per_image(problem)
+        return (
+            _multiplies(problem)
+            + WORK_PER_VALUE * problem.batch * _values_per_image(problem)
+            + _WORK_PER_CALL
+        )
 
     def is_small(self, problem: Convolution) -> bool:
         image = problem.batch * problem.inputs * math.prod(problem.size)
@@ -153,11 +166,7 @@ class _Route(Route[Convolution]):
 
     def representative(self, problem: Convolution) -> Convolution:
         """Layers of about the same width share a verdict, since a network has dozens of sizes."""
-        inputs, outputs, groups = _width_class(problem.inputs), _width_class(problem.outputs), problem.groups
-        if groups == problem.inputs > 1:
-            groups = inputs
-        elif groups > 1:
-            groups, inputs, outputs = 2, *(2 * _width_class(n // groups) for n in problem[1:3])
+        inputs, outputs, groups = _sample_widths(problem)
         narrow = problem._replace(
             inputs=inputs, outputs=outputs, groups=groups, needs_dbias=problem.needs_dweight
         )
@@ -172,7 +181,7 @@ class _Route(Route[Convolution]):
 
         # The batch shrinks first, because the size of an image decides how much of it is border.
         area = math.prod(problem.size)
-        batch, side = bucket(problem.batch), 1 if area == 1 else 4 if area < 36 else 8 if area < 144 else 16
+        batch, side = bucket(problem.batch), 1 if area == 1 else 6 if area < 100 else 16
         if area >= 4096 and inputs < 16 and not problem.is_1d:
             # A network's first layer, which `channels_last` spares the transposition of its large output.
             side, narrow = 64, narrow._replace(channels_last=True)

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-
 class Kind(enum.IntEnum):
     IDENTITY, CLAMP, LEAKY_RELU, HARDSWISH, SILU, GELU = range(6)
 
@@ -60,5 +59,7 @@ READERS: dict[Callable[..., Any], Callable[..., Activation | None]] = {
     F.hardswish: lambda: Activation(Kind.HARDSWISH),
     F.silu: lambda: Activation(Kind.SILU),
     # `fast_gelu` may have patched `F.gelu`, which a function mode then does not see.
-    inspect.unwrap(F.gelu): lambda approximate="none": Activation(Kind.GELU) if approximate == "none" else None,
+    inspect.unwrap(F.gelu): lambda approximate="none": (
+        Activation(Kind.GELU) if approximate == "none" else None
+    ),
 }

@@ -68,7 +68,11 @@ class _Walk:
         values = [*self._root_parts(root), *arguments, *self._tensor_methods(), nn.Module.__call__]
         seen: set[int] = set()
         for value in values:
-            if type(value) not in known.CONSTANTS and id(value) not in seen and id(value) not in known.safe_callables:
+            if (
+                type(value) not in known.CONSTANTS
+                and id(value) not in seen
+                and id(value) not in known.safe_callables
+            ):
                 seen.add(id(value))
                 values += self._parts(value)
                 if len(values) > _MOST_VALUES:
