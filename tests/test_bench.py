@@ -165,6 +165,7 @@ def test_captured_blocks_are_timed_beside_uncaptured_ones():
 
 @needs("torch", "2.10")
 @pytest.mark.second_device
+@pytest.mark.slow
 def test_launches_waits_and_host_time_beside_another_release():
     for folder in hyperacc.__path__:
         shutil.copytree(folder, "other/hyperacc", dirs_exist_ok=True)

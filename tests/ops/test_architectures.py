@@ -3,13 +3,16 @@ import pytest
 import torch
 import transformers
 
-from tests.helpers import ROOT, randomized
+from tests.helpers import ROOT, randomized, slow
 from tests.ops import architectures
 
 LLAMA_OPERATORS = ["rmsnorm", "rope", "gated_mlp", "cross_entropy"]
+#: Each is written almost like another one in the list.
+NEAR_COPIES = """mistral qwen2 qwen2_moe gemma olmo olmoe granite cohere glm helium ernie4_5 smollm3 stablelm
+    gpt_bigcode roberta mt5""".split()  # noqa: SIM905
 
 
-@pytest.mark.parametrize("name", architectures.NAMES)
+@pytest.mark.parametrize("name", [slow(name) if name in NEAR_COPIES else name for name in architectures.NAMES])
 def test_outputs_and_gradients_match_with_the_operators_that_the_docs_list(name):
     if name in architectures.TEXT_MODELS and name not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers lacks it")

@@ -443,6 +443,7 @@ def test_a_neighbour_that_grows_before_backward_gets_the_memory(reentrant, monke
     assert feature("keep_activations")["calls"] == 0
 
 
+@pytest.mark.slow
 def test_batches_grow_under_a_cap_until_stock_only_just_fits():
     """Each tensor gets a mapping of its own. Otherwise the heap's holes decide what fits, in stock too."""
     run(
