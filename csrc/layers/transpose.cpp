@@ -24,6 +24,9 @@ HA_KERNEL(ha_transpose, const float* source, float* target, i64 batch, i64 rows,
         for (i64 j = left; j < std::min(columns, left + kBlockSide); j += kLanes) {
           const float* from = source + start + i * columns + j;
           float* to = target + start + j * rows + i;
+          // The processor's own prefetcher cannot follow so many rows. These fetch the next block's square.
+          for (i64 k = 0; j % 16 == 0 && k < kLanes; ++k) __builtin_prefetch(from + k * columns + kBlockSide);
+          for (i64 k = 0; i % 16 == 0 && k < kLanes; ++k) __builtin_prefetch(to + (k + kBlockSide) * rows, 1);
           if (i + kLanes <= rows && j + kLanes <= columns)
             transpose_square(from, columns, to, rows, kLanes, kLanes);
           else
