@@ -12,7 +12,9 @@ NEAR_COPIES = """mistral qwen2 qwen2_moe gemma olmo olmoe granite cohere glm hel
     gpt_bigcode roberta mt5""".split()  # noqa: SIM905
 
 
-@pytest.mark.parametrize("name", [slow(name) if name in NEAR_COPIES else name for name in architectures.NAMES])
+@pytest.mark.parametrize(
+    "name", [slow(name) if name in NEAR_COPIES else name for name in architectures.NAMES]
+)
 def test_outputs_and_gradients_match_with_the_operators_that_the_docs_list(name):
     if name in architectures.TEXT_MODELS and name not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers lacks it")
