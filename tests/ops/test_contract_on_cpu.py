@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import hyperacc
 from hyperacc import outcomes
 from hyperacc.guard import probe
+from hyperacc.hardware import native
 from hyperacc.ops.core.samples import Maker
 from hyperacc.ops.layers.norm_act import kernels
 from hyperacc.ops.layers.norm_act.activations import IDENTITY, RELU, RELU6, Activation, Kind
@@ -79,10 +80,14 @@ ROUTED = {
         for size in ((4, 3), (19, 37))
     },
 }
+#: Without AVX2, these use torch's matrix product or convolution.
+NEED_OUR_GEMM = {"conv1d, transposed input", "conv1d, a waveform", "stem"}
 
 
 @pytest.mark.parametrize("case", ROUTED)
 def test_a_route_matches_float64_on_any_threads_and_has_torchs_strides(case):
+    if case in NEED_OUR_GEMM and not native.is_tuned():
+        pytest.skip("our GEMM is not tuned for this instruction set")
     name, function, arguments = ROUTED[case]
     tensors = arguments(Maker(torch.float32))
     before, stock = [t.detach().clone() for t in tensors], probe.evaluate(function, tensors)
