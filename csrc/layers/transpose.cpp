@@ -14,7 +14,32 @@ HA_INLINE void transpose_square(const float* from, i64 from_stride, float* to, i
   for (i64 j = 0; j < columns; ++j) store(to + j * to_stride, square[j], rows);
 }
 
+// For matrices with only kFew rows, or else kFew columns, which would fill little of a square: the colours of
+// an image, or the positions of a 1-D filter. With that size constant, the compiler vectorises the copy.
+template <i64 kFew>
+Status transpose_thin(const float* source, float* target, i64 batch, i64 rows, i64 columns) {
+  const i64 length = rows * columns / kFew, pieces = (length + kGrain - 1) / kGrain;
+  return parallel_for(batch * pieces, row_grain(length * kFew), [=](i64 begin, i64 end) {
+    for (i64 piece = begin; piece < end; ++piece) {
+      const float* __restrict from = source + piece / pieces * length * kFew;
+      float* __restrict to = target + piece / pieces * length * kFew;
+      const i64 first = piece % pieces * kGrain, last = std::min(length, first + kGrain);
+      if (rows == kFew)
+        for (i64 i = first; i < last; ++i)
+          for (i64 k = 0; k < kFew; ++k) to[i * kFew + k] = from[k * length + i];
+      else
+        for (i64 i = first; i < last; ++i)
+          for (i64 k = 0; k < kFew; ++k) to[k * length + i] = from[i * kFew + k];
+    }
+  });
+}
+
 HA_KERNEL(ha_transpose, const float* source, float* target, i64 batch, i64 rows, i64 columns) {
+  switch (std::min(rows, columns)) {
+    case 2: return transpose_thin<2>(source, target, batch, rows, columns);
+    case 3: return transpose_thin<3>(source, target, batch, rows, columns);
+    case 4: return transpose_thin<4>(source, target, batch, rows, columns);
+  }
   const i64 down = (rows + kBlockSide - 1) / kBlockSide, across = (columns + kBlockSide - 1) / kBlockSide;
   return parallel_for(batch * down * across, row_grain(kBlockSide * kBlockSide), [=](i64 begin, i64 end) {
     for (i64 block = begin; block < end; ++block) {

@@ -141,7 +141,9 @@ IMAGES = ANYWHERE | {
     "pointwise": lambda: nn.Conv2d(16, 16, 1, bias=False),
     "depthwise": lambda: nn.Conv2d(16, 16, 3, padding=1, groups=16),
     "frozen conv, added in place": lambda: Do(add_in_place, conv().requires_grad_(False)),
-    "down and up": lambda: nn.Sequential(nn.Conv2d(16, 16, 3, 2, 1), nn.ConvTranspose2d(16, 16, 2, 2)),
+    "down and up": lambda: nn.Sequential(
+        nn.Conv2d(16, 32, 1), nn.Conv2d(32, 32, 3, 2, 1), nn.ConvTranspose2d(32, 16, 2, 2)
+    ),
     "pool and upsample": lambda: nn.Sequential(nn.AvgPool2d(2), nn.Upsample(scale_factor=2)),
     "batchnorm": lambda: nn.BatchNorm2d(16),
     "groupnorm": lambda: nn.GroupNorm(4, 16),
@@ -152,9 +154,11 @@ IMAGES = ANYWHERE | {
     "norm and residual": lambda: Do(bottleneck, normed()),
     "norm and residual, out of place": lambda: Do(lambda x, layer: x + layer(x), normed()),
     "grouped": lambda: nn.Sequential(
-        nn.Conv2d(16, 32, 1), nn.Conv2d(32, 32, 3, 1, 1, groups=2), nn.Conv2d(32, 16, 1)
+        nn.Conv2d(16, 64, 1), nn.Conv2d(64, 64, 3, 1, 1, groups=2), nn.Conv2d(64, 16, 1)
     ),
-    "conv1d": lambda: Do(along_time, nn.Conv1d(16, 16, 3, padding=1)),
+    "conv1d": lambda: Do(
+        along_time, nn.Sequential(nn.Conv1d(16, 32, 1), nn.Conv1d(32, 32, 3, padding=1), nn.Conv1d(32, 16, 1))
+    ),
     "residual": lambda: Do(lambda x, layer: x + layer(x), conv()),
     "excite": lambda: Do(lambda x, layer: x * layer(x.mean((2, 3), True)).sigmoid(), nn.Conv2d(16, 16, 1)),
     "halves": lambda: Do(halves, nn.Conv2d(8, 8, 3, padding=1)),

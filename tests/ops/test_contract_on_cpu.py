@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import hyperacc
@@ -18,6 +18,7 @@ from hyperacc.ops.layers.norm_act.activations import IDENTITY, RELU, RELU6, Acti
 from hyperacc.ops.layers.norm_act.excite import Excite
 from hyperacc.ops.layers.norm_act.kernels import Norm
 from hyperacc.ops.layers.norm_act.node import NormAct, Recipe
+from hyperacc.ops.layers.transpose import in_layout
 from tests.helpers import agree, as_stock, close, feature, on_threads, routed
 
 
@@ -62,9 +63,9 @@ ROUTED = {
         group_norm,
         lambda make: (last(make(3, 21, 37, 31)), make(21), make(21)),
     ),
-    "conv1d": ("conv", conv1d(2), lambda make: (make(2, 24, 301), make(40, 24, 3), make(40))),
+    "conv1d": ("conv", conv1d(2), lambda make: (make(2, 35, 301), make(40, 35, 3), make(40))),
     "conv1d, transposed input": ("conv", conv1d(), lambda make: (make(2, 50, 24).mT, make(17, 24, 1))),
-    "conv1d, groups": ("conv", conv1d(1, 16, 3), lambda make: (make(2, 51, 20), make(48, 17, 32), make(48))),
+    "conv1d, groups": ("conv", conv1d(1, 16, 3), lambda make: (make(2, 99, 20), make(96, 33, 32), make(96))),
     "conv1d, depthwise": ("conv", conv1d(1, 15, 20), lambda make: (make(2, 20, 45), make(20, 1, 31))),
     "conv1d, a waveform": ("conv", conv1d(5), lambda make: (make(2, 1, 9000, grad=False), make(70, 1, 10))),
     "stem": (
@@ -72,7 +73,7 @@ ROUTED = {
         conv2d(2, 3),
         lambda make: (make(3, 3, 61, 58, grad=False), make(70, 3, 7, 7), make(70)),
     ),
-    "groups": ("conv", conv2d(2, 1, 2), lambda make: (last(make(2, 36, 9, 8)), make(34, 18, 3, 3), make(34))),
+    "groups": ("conv", conv2d(2, 1, 2), lambda make: (last(make(2, 68, 9, 8)), make(66, 34, 3, 3), make(66))),
     "winograd": ("conv", conv2d(1, 1), lambda make: (last(make(2, 40, 9, 14)), make(33, 40, 3, 3), make(33))),
     **{
         f"depthwise {kernel} by {stride}, {size}": depthwise(kernel, stride, size)
@@ -132,6 +133,18 @@ def test_norms_of_any_size(rows, width, channels_last):
     image = make(2, 3 * width, rows, 8)
     agree(group_norm, group_norm, last(image) if channels_last else image, make(3 * width), make(3 * width))
     assert feature("layernorm")["calls"] == feature("groupnorm")["calls"] == 2
+
+
+@given(st.integers(1, 3), st.integers(1, 40), st.integers(1, 40))
+@example(2, 3, 40_000)  # thin matrices, in several pieces
+@example(2, 40_000, 2)
+@example(1, 4, 4)
+def test_an_image_keeps_its_values_when_its_strides_change(batch, channels, width):
+    image = torch.randn(batch, channels, 1, width)
+    converted = in_layout(image, channels_last=True)
+    restored = in_layout(converted, channels_last=False)
+    assert converted.is_contiguous(memory_format=torch.channels_last) and restored.is_contiguous()
+    assert torch.equal(converted, image) and torch.equal(restored, image)
 
 
 NORMS = {"batch": Norm(1e-5), "frozen": Norm(1e-3, is_frozen=True), "group": Norm(1e-5, groups=3)}

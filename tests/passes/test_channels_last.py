@@ -205,8 +205,22 @@ def test_auto_audits_a_module_that_fails_ever_more_rarely(monkeypatch):
     model = only(nn.Sequential(Net(), nn.Identity()), channels_last="auto")
     model[1].register_forward_hook(lambda *_: None)
     for _ in range(10):
-        model(images()[0])
+        model(torch.randn(4, 3, 64, 64))
     assert (audited.count(model), audited.count(model[0])) == (3, 10)
+
+
+def test_auto_converts_small_images_only_where_the_whole_model_passes():
+    model = only(nn.Sequential(Net(), nn.Identity()), channels_last="auto")
+    small, large = torch.randn(4, 3, 8, 8), torch.randn(4, 3, 64, 64)
+
+    def converted(x):
+        before = feature("channels_last")["calls"]
+        model(x)
+        return feature("channels_last")["calls"] - before
+
+    with model[1].register_forward_hook(lambda *_: None):
+        assert [converted(small), converted(large)] == [0, 2]
+    assert [converted(small) for _ in range(5)][-1] == 2
 
 
 def test_gradients_stay_in_the_layout_behind_a_global_mean_and_an_unknown_function():

@@ -32,11 +32,11 @@ def pair(least, most):
     return st.tuples(st.integers(least, most), st.integers(least, most))
 
 
-channels = st.integers(16, 70)
+channels, wide = st.integers(16, 70), st.integers(32, 70)
 LAYERS = st.one_of(
     st.builds(nn.Conv2d, channels, channels, st.just(1), pair(1, 3), bias=st.booleans()),
-    st.builds(nn.Conv2d, channels, channels, st.just(3), padding=pair(0, 3), bias=st.booleans()),
-    st.builds(nn.Conv2d, channels, channels, pair(1, 5), pair(1, 3), pair(0, 3)),
+    st.builds(nn.Conv2d, channels, channels, st.just(3), padding=pair(0, 2), bias=st.booleans()),
+    st.builds(nn.Conv2d, wide, wide, pair(1, 5), pair(1, 3), pair(0, 3)),
     st.builds(
         lambda c, *rest: nn.Conv2d(c, c, *rest, groups=c), channels, pair(1, 5), pair(1, 3), pair(0, 3)
     ),

@@ -153,7 +153,8 @@ class Direct(ConvolutionKernel):
     def fits(problem: Convolution) -> bool:
         if problem.is_pointwise:
             return native.is_tuned()
-        return native.available() and min(problem.inputs, problem.outputs) >= 16 * problem.groups
+        # With fewer channels in a group, each position's sum is too short to keep up with oneDNN.
+        return native.available() and min(problem.inputs, problem.outputs) >= 32 * problem.groups
 
     def _filters(self) -> Tensor:
         if not self.weight.is_contiguous(memory_format=torch.channels_last):

@@ -144,6 +144,8 @@ def _sample_widths(problem: Convolution) -> tuple[int, int, int]:
         return 96, 96, 96
     if groups > 1:
         return 64, 64, 2
+    if 16 <= min(inputs, outputs) < 32 and not problem.is_pointwise:
+        return 16, 16, 1
     width = 32 if inputs * outputs < 64**2 else 128
     return inputs if inputs < 16 else width, outputs if outputs < 16 else width, 1
 
@@ -151,7 +153,8 @@ def _sample_widths(problem: Convolution) -> tuple[int, int, int]:
 class _Route(Route[Convolution]):
     def max_time_ratio(self, problem: Convolution) -> float:
         """A sample flatters whoever reorders its tensors, since the copies then stay in the cache."""
-        return 0.95 if problem.is_pointwise and not problem.channels_last else 1.1
+        is_grouped = 1 < problem.groups < problem.inputs
+        return 0.95 if is_grouped or (problem.is_pointwise and not problem.channels_last) else 1.1
 
     def work(self, problem: Convolution) -> int:
         return (

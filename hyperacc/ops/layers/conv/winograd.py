@@ -68,7 +68,7 @@ class Winograd(ConvolutionKernel):
         # With more padding or fewer pixels, some outputs or kernel positions meet only zeros.
         reaches = max(problem.padding) <= 2 and min(problem.size) >= 3
         is_plain = (problem.kernel, problem.stride, problem.groups) == ((3, 3), (1, 1), 1)
-        return is_plain and reaches and Direct.fits(problem)
+        return is_plain and reaches and min(problem.inputs, problem.outputs) >= 16 and native.available()
 
     def __init__(self, problem: Convolution, weight: Tensor) -> None:
         super().__init__(problem, in_layout(weight, channels_last=False))

@@ -15,11 +15,16 @@ from hyperacc.passes.base import Declined, Pass
 from hyperacc.passes.model.capture import hints
 from hyperacc.passes.model.channels_last.audit import Audit
 from hyperacc.passes.model.channels_last.region import ChannelsLastMode, Fuser
-from hyperacc.runtime import interception
+from hyperacc.runtime import interception, nested
 from hyperacc.runtime.backoff import BackOff
 from hyperacc.runtime.weak import WeakIdDict
 
 _CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
+#: Where only parts of a model get regions, each pays for its own audit and for converting its borders. On
+#: auto, a part needs an input of so many values to repay that. RGB counts as a first layer's output would.
+_MIN_VALUES_OF_PART, _MIN_CHANNELS = 1 << 18, 16
+#: Marks the call of a module that has failed its audit, within which only parts can get regions.
+_IN_PARTS = object()
 
 #: For a module, what makes the fuser of each of its regions. `norm_act` puts them here.
 fusers: WeakIdDict[nn.Module, Callable[[], Fuser]] = WeakIdDict()
@@ -47,6 +52,14 @@ def _roots(model: nn.Module) -> list[nn.Module]:
         if any(isinstance(part, _CONVOLUTIONS) for part in module.modules())
         and interception.can_intercept(module)
     ]
+
+
+def _has_only_small_images(arguments: object) -> bool:
+    shapes = [t.shape for t in nested.tensors(arguments) if not t.is_nested and t.dim() == 4]
+    values = [
+        images * max(channels, _MIN_CHANNELS) * height * width for images, channels, height, width in shapes
+    ]
+    return bool(values) and max(values) < _MIN_VALUES_OF_PART
 
 
 class ChannelsLast(Pass):
@@ -80,9 +93,12 @@ class ChannelsLast(Pass):
             return proceed(*args, **kwargs)
         # A recomputation runs outside the region of its forward pass, so neither of them gets one.
         is_off = history.is_disabled or modes.in_backward() or modes.in_custom_function()
+        if self.auto and _IN_PARTS in context.entered and _has_only_small_images((args[1:], kwargs)):
+            is_off = True
         is_resting = not is_off and self.auto and not history.back_off.is_due()
         if is_resting and history.has_obstacle:
-            return proceed(*args, **kwargs)
+            with outermost_call(_IN_PARTS):
+                return proceed(*args, **kwargs)
         if is_off or is_resting:
             with outermost_call(ChannelsLast):
                 return proceed(*args, **kwargs)
@@ -91,7 +107,8 @@ class ChannelsLast(Pass):
         if obstacle:
             history.back_off.record(has_paid=False)
             self._note_obstacle(type(args[0]), obstacle)
-            return proceed(*args, **kwargs)
+            with outermost_call(_IN_PARTS):
+                return proceed(*args, **kwargs)
         fuser = fusers.get(args[0], Fuser)()
         return self._within_region(history, fuser, functools.partial(proceed, *args, **kwargs))
 
