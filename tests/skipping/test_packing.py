@@ -305,7 +305,10 @@ def test_checkpointing_with_lora_and_its_dropout(reentrant, half):
     assert skipped("padding") == 2 * padding_in(2)
 
 
-@pytest.mark.parametrize("options", [{"recompute": True}, {"compile": True, "compile_backend": "aot_eager"}])
+@pytest.mark.parametrize(
+    "options",
+    [{"recompute": True}, *({"compile": True, "compile_backend": b} for b in ("eager", "aot_eager"))],
+)
 def test_other_features_act_on_the_packed_graph_and_dropout_keeps_stocks_masks(options):
     packs(model_of("bert", "MaskedLM"), own_loss(), steps=2, **options)
     assert feature(next(iter(options)))["calls"] == 2 * 2

@@ -150,7 +150,9 @@ class Compile(BlockPass):
         return self._backend.compile(self._compiled[context.capture.method.key], graph, list(inputs))
 
     def around_graph(self, run: Run, graph: Graph, /, *inputs: Any) -> Any:
-        return super().around_graph(run, graph, *inputs) if graph.is_compiled else run(*inputs)
+        # A packed graph is not handed to the eager backend, which would run it as it is.
+        is_ours = graph.is_compiled or not self.generates_kernels
+        return super().around_graph(run, graph, *inputs) if is_ours else run(*inputs)
 
     def around_uncaptured(self, proceed: Proceed, obstacle: Obstacle, call: Call) -> Any:
         method, is_demanded = self._compiled[call.key], self.options["compile_fullgraph"]
