@@ -52,13 +52,13 @@ MANY_STEPS = """
     options = {"rmsnorm": True, "fast_gelu": True, "dropout": True, "gc_monitor": True}
     model = hyperacc.optimize(model, **options)
     optimizer = hyperacc.optimize(torch.optim.AdamW(model.parameters()), **options)
-    for step in range(11_001):
+    for step in range(14_001):
         optimizer.zero_grad()
         model(torch.randn(1 + step % 97, 8)).sum().backward()
         optimizer.step()
-        if step in (1000, 11_000):
+        if step in (4000, 14_000):  # the heap still grows by 2 to 4 MB before the first
             footprint()
-    assert hyperacc.report().features["rmsnorm"].calls == 11_001
+    assert hyperacc.report().features["rmsnorm"].calls == 14_001
 """
 MANY_FITS = """
     import lightning

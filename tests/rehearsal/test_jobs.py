@@ -99,7 +99,8 @@ def test_every_block_of_every_step_runs_a_shared_graph(kind, change, backend, mo
     model = model_of(kind, head, num_hidden_layers=LAYERS, initializer_range=0.05)
     if change:
         model.gradient_checkpointing_enable({"use_reentrant": "reentrant" in change})
-    rehearse(with_lora(model, 0.1) if change and "lora" in change else model, own_loss, dense())
+    model = with_lora(model, 0.1) if change and "lora" in change else model
+    rehearse(model, own_loss, dense(), keep_activations=False)  # so that every checkpoint recomputes
     assert sum(gpu.runs.values()) == LAYERS * (STEPS * (2 if change else 1) + 5)
     assert "eagerly" not in feature("compile")["reason"]
     # For the first shape, any length and any size of batch, and for the first two in validation.

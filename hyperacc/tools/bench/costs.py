@@ -110,8 +110,9 @@ def cold_start(arguments: argparse.Namespace) -> Rows:
 
 def capture(arguments: argparse.Namespace) -> Rows:
     """`sft`, whose blocks run as they are or as captured graphs. Both have our fused operators."""
-    captured = {"compile": True, "compile_backend": "eager", "strict": True}
-    ways = {"uncaptured": {"options": {"compile": False}}, "captured": {"options": captured}}
+    uncaptured = {"compile": False, "padding": False}  # packing would capture the blocks too
+    captured = uncaptured | {"compile": True, "compile_backend": "eager", "strict": True}
+    ways = {"uncaptured": {"options": uncaptured}, "captured": {"options": captured}}
     return _first_and_later_steps(WORKLOADS["sft"], ways, arguments)
 
 
