@@ -91,26 +91,21 @@ class ChannelsLast(Pass):
         # Where modules are compiled, the compiler chooses the layouts.
         if ChannelsLast in context.entered or context.compiles or needs_original_ops():
             return proceed(*args, **kwargs)
+        is_part = _IN_PARTS in context.entered
+        is_too_small = self.auto and is_part and _has_only_small_images((args[1:], kwargs))
         # A recomputation runs outside the region of its forward pass, so neither of them gets one.
-        is_off = history.is_disabled or modes.in_backward() or modes.in_custom_function()
-        if self.auto and _IN_PARTS in context.entered and _has_only_small_images((args[1:], kwargs)):
-            is_off = True
-        is_resting = not is_off and self.auto and not history.back_off.is_due()
-        if is_resting and history.has_obstacle:
-            with outermost_call(_IN_PARTS):
-                return proceed(*args, **kwargs)
-        if is_off or is_resting:
-            with outermost_call(ChannelsLast):
-                return proceed(*args, **kwargs)
-        obstacle = history.audit.obstacle(args[0], (*args[1:], *kwargs.values()))
-        history.has_obstacle = obstacle is not None
-        if obstacle:
+        is_off = is_too_small or history.is_disabled or modes.in_backward() or modes.in_custom_function()
+        if not is_off and (not self.auto or history.back_off.is_due()):
+            obstacle = history.audit.obstacle(args[0], (*args[1:], *kwargs.values()))
+            history.has_obstacle = obstacle is not None
+            if not obstacle:
+                fuser = fusers.get(args[0], Fuser)()
+                return self._within_region(history, fuser, functools.partial(proceed, *args, **kwargs))
             history.back_off.record(has_paid=False)
             self._note_obstacle(type(args[0]), obstacle)
-            with outermost_call(_IN_PARTS):
-                return proceed(*args, **kwargs)
-        fuser = fusers.get(args[0], Fuser)()
-        return self._within_region(history, fuser, functools.partial(proceed, *args, **kwargs))
+        parts_may_try = history.has_obstacle and not is_off
+        with outermost_call(_IN_PARTS if parts_may_try else ChannelsLast):
+            return proceed(*args, **kwargs)
 
     def _note_obstacle(self, cls: type, obstacle: str) -> None:
         """The modules within it may still use the layout. Only the first obstacle is reported."""
