@@ -1,4 +1,4 @@
-"""Writes simulated lidar scans, and pictures of them, as mmdet3d prepares KITTI and nuScenes."""
+"""Writes simulated lidar scans, and pictures of them, as mmdet3d prepares KITTI, nuScenes and SemanticKITTI."""
 
 import math
 import pickle
@@ -132,3 +132,69 @@ def write(root: Path, dataset: str, training: int, validation: int) -> None:
             pickle.dumps({"metainfo": {}, "data_list": infos})
         )
     (root / f"{dataset}_dbinfos_train.pkl").write_bytes(pickle.dumps(dict(database)))
+
+
+def write_labelled_points(root: Path, training: int, validation: int) -> None:
+    """As SemanticKITTI, with a label for each point."""
+    root.mkdir(parents=True)
+    rng, sizes = np.random.default_rng(0), list(KITTI.values())
+    road, classes = 40, (30, 31, 10)  # SemanticKITTI's numbers for the ground and for KITTI's classes
+    for split, count in (("train", training), ("val", validation)):
+        infos = []
+        for index in range(count):
+            ground, objects = scene(rng, sizes, (-18, -18, 18, 18), 6)
+            parts = [(road, ground), *((classes[label], own) for label, _, own in objects)]
+            name = f"{split}{index}"
+            save_points(root / f"{name}.bin", np.concatenate([own for _, own in parts]), 4)
+            np.concatenate([np.full(len(own), n, np.uint32) for n, own in parts]).tofile(root / f"{name}.label")
+            lidar = {"lidar_path": f"{name}.bin", "num_pts_feats": 4}
+            infos.append({"sample_id": name, "lidar_points": lidar, "pts_semantic_mask_path": f"{name}.label"})
+        data = {"metainfo": {}, "data_list": infos}
+        (root / f"semantickitti_infos_{split}.pkl").write_bytes(pickle.dumps(data))
+
+
+def write_drive(path: Path, split: str, frames: int) -> None:
+    """A car that drives through one still scene, in the nuScenes format of mmdet3d before 1.0."""
+    root, infos = path.parent / split, []
+    root.mkdir(parents=True)
+    classes, area, spacing, *_ = DATASETS["nuscenes"]
+    ground, objects = scene(np.random.default_rng(0), list(classes.values()), area, spacing)
+    points = np.concatenate([ground, *(own for *_, own in objects)])
+    boxes = np.array([[x, y, z + rest[2] / 2, *rest] for _, (x, y, z, *rest), _ in objects])
+    unturned = [1.0, 0, 0, 0]
+    for frame in range(frames):
+        position, name = np.array([0, 0.25 * frame, 0]), f"{split}{frame}"
+        cameras = {
+            camera: {
+                "data_path": str(root / "samples" / camera / seen["img_path"]),
+                "sensor2lidar_rotation": seen["lidar2cam"][:3, :3].T,
+                "sensor2lidar_translation": np.zeros(3),
+                "cam_intrinsic": INTRINSICS,
+            }
+            for camera, seen in describe_nuscenes(root, name, points - position, [])["images"].items()
+        }
+        infos.append(
+            {
+                "token": name,
+                "scene_token": split,
+                "frame_idx": frame,
+                "prev": "",
+                "next": "",
+                "timestamp": 500_000 * frame,
+                "lidar_path": str(root / "samples/LIDAR_TOP" / f"{name}.bin"),
+                "sweeps": [{}] if frame else [],  # a frame without sweeps begins a drive
+                "cams": cameras,
+                "can_bus": np.zeros(18),
+                "lidar2ego_translation": [0.0, 0, 0],
+                "lidar2ego_rotation": unturned,
+                "ego2global_translation": position,
+                "ego2global_rotation": unturned,
+                "gt_boxes": boxes - np.pad(position, (0, 4)),
+                "gt_names": np.array([list(classes)[label] for label, *_ in objects]),
+                "gt_velocity": np.zeros((len(objects), 2)),
+                "instance_inds": np.arange(len(objects)),
+                "num_lidar_pts": np.array([len(own) for *_, own in objects]),
+                "valid_flag": np.ones(len(objects), bool),
+            }
+        )
+    path.write_bytes(pickle.dumps({"infos": infos, "metadata": {"version": "v1.0-trainval"}}))

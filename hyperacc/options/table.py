@@ -6,6 +6,9 @@ from hyperacc.options.kinds import AMOUNT, BOOLEAN, PATH, SWITCH, TEXT, Kind, Se
 from hyperacc.options.sections import SECTION_SETTINGS
 
 MMCV = "mmcv._ext"
+#: mmcv, and mmdet3d before 1.0, import all their extensions whichever operators a model uses. So a feature that
+#: supplies mmcv's stands in for all of these.
+OPENMMLAB = (MMCV, "mmdet3d.ops.*_ext", "mmdet3d.ops.*.iou3d_cuda", "mmdet3d.ops.*.voxel_layer")
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ FEATURES = (
         "ops.perception",
         "Fused softmax and sigmoid focal losses.",
         supplies=(MMCV,),
-        patches=("mmcv.ops.focal_loss",),
+        patches=("mmcv.ops.focal_loss", "mmdet.models.losses.focal_loss"),
     ),
     Feature("voxel", "ops.perception", "Voxelization and dynamic scatter.", supplies=(MMCV, ".voxel_layer")),
     Feature(
@@ -116,9 +119,19 @@ FEATURES = (
         supplies=(".deformable_aggregation_ext",),
     ),
     Feature("deform_conv", "ops.perception", "Modulated deformable convolution.", supplies=(MMCV,)),
-    Feature("sparse_conv", "ops.perception", "Sparse 3-D convolution.", supplies=(MMCV,)),
+    Feature(
+        "sparse_conv",
+        "ops.perception",
+        "Sparse 3-D convolution.",
+        supplies=(MMCV, "mmdet3d.ops.spconv.sparse_conv_ext"),
+    ),
     Feature("bev_pool", "ops.perception", "BEVFusion's pooling.", supplies=(".bev_pool_ext",)),
-    Feature("rotated_boxes", "ops.perception", "IoU and NMS of rotated boxes.", supplies=(MMCV,)),
+    Feature(
+        "rotated_boxes",
+        "ops.perception",
+        "IoU and NMS of rotated boxes.",
+        supplies=(MMCV, "mmdet3d.ops.iou3d.iou3d_cuda"),
+    ),
     Feature(
         "rasterizer",
         "ops.perception",

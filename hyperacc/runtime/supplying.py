@@ -7,17 +7,22 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from hyperacc.options.table import FEATURES, MMCV, PERCEPTION, Feature
+from hyperacc.options.table import FEATURES, MMCV, OPENMMLAB, PERCEPTION, Feature
 from hyperacc.runtime.imports import Finder, LoaderProxy
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    """A pattern is a module's name, or with a leading dot the end of one."""
-    return any(f".{name}".endswith(p) if p.startswith(".") else name == p for p in patterns)
+    """A pattern is a module's name, in which `*` stands for anything, or with a leading dot the end of one."""
+    return any(f".{name}".endswith(p) if p.startswith(".") else fnmatchcase(name, p) for p in patterns)
+
+
+#: What mmcv's `collect_env` asks at the start of every job.
+_BUILD_FACTS = ("get_compiler_version", "get_compiling_cuda_version")
 
 
 class StubModule(ModuleType):
@@ -29,10 +34,12 @@ class StubModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        if self.__name__ != MMCV:
+        if not matches(self.__name__, OPENMMLAB):
             raise AttributeError(_unavailable(self, name))
+        if self.__name__ == MMCV and name in _BUILD_FACTS:
+            return lambda: "n/a"
 
-        # mmcv checks for all its functions at import.
+        # These libraries look up their functions at import.
         def missing(*args: Any, **kwargs: Any) -> None:
             raise NotImplementedError(_unavailable(self, name))
 
@@ -40,12 +47,12 @@ class StubModule(ModuleType):
 
 
 #: Packages that only pass a call on to an operator.
-_PASSING = ("hyperacc", "mmcv", "mmengine", "torch")
+_PASSING = ("hyperacc.", "mmcv.", "mmdet3d.ops.", "mmengine.", "torch.")
 
 
 def _caller() -> str:
     for frame, line in traceback.walk_stack(None):
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _PASSING:
+        if not f"{frame.f_globals.get('__name__')}.".startswith(_PASSING):
             return f"{frame.f_code.co_name} ({frame.f_code.co_filename}:{line})"
     return "the program"
 
@@ -129,7 +136,8 @@ def start(watch: Watch) -> Callable[[], None]:
         if not _watches and _finder in sys.meta_path:
             sys.meta_path.remove(_finder)
 
-    endings = tuple(name.lstrip(".") for name in watch.names)  # a quick first test, for thousands of modules
+    # A quick first test, for thousands of modules.
+    endings = tuple(name.rpartition("*")[2].lstrip(".") for name in watch.names)
     for name, module in list(sys.modules.items()):
         if name.endswith(endings) and module is not None and matches(name, watch.names):
             watch.loaded(module)

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, ClassVar, cast
 
@@ -35,6 +35,8 @@ class Extension:
     functions: Mapping[str, Callable[..., object]]
     #: What else a supplied module holds, such as those classes.
     members: Callable[[], Mapping[str, type]] = dict
+    #: Wrappers for `Edits.wrap` that make a call work which stock rejects. Auto does not apply them.
+    repairs: Mapping[str, Callable[..., object]] = field(default_factory=dict)
 
 
 class Binding(Replacement[Any, Unpack[Inputs]]):

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from hyperacc.errors import StrictError, summary
+from hyperacc.options.table import MMCV, OPENMMLAB
 from hyperacc.passes.base import Pass
 from hyperacc.runtime import supplying
 from hyperacc.runtime.log import logger
@@ -30,7 +31,8 @@ class Extensions(Pass):
     def apply(self, target: object) -> None:
         compiled = self.feature.supplies
         self.outcome.default_reason = f"nothing has imported {' or '.join(n.lstrip('.') for n in compiled)}"
-        watch = supplying.Watch(compiled + self.feature.patches, () if self.auto else compiled, self._loaded)
+        supplied = () if self.auto else compiled + (OPENMMLAB if MMCV in compiled else ())
+        watch = supplying.Watch(compiled + supplied + self.feature.patches, supplied, self._loaded)
         self.edits.on_undo(supplying.start(watch))
 
     def _loaded(self, module: ModuleType) -> None:
@@ -40,6 +42,8 @@ class Extensions(Pass):
                     if isinstance(module, supplying.StubModule) and not self.auto:
                         self._supply(module, extension)
                     self._patch(module, extension)
+                    for path, around in () if self.auto else extension.repairs.items():
+                        self.edits.wrap(*_locate(module, path), around)
         except StrictError:
             raise
         except Exception as error:

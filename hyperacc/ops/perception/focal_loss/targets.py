@@ -1,4 +1,4 @@
-"""The focal losses of mmcv and of torchvision."""
+"""The focal losses of mmcv, mmdet and torchvision."""
 
 import functools
 import inspect
@@ -151,6 +151,19 @@ def _function_backward(dispatch: Dispatch, ctx: Any, grad_output: Tensor) -> tup
     return binding.gradients(grad, *ctx.saved_tensors)[0], *[None] * 5
 
 
+def _with_negative_labels(
+    forward: Callable[..., Tensor], loss: Any, pred: Tensor, target: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """On a GPU, mmdet's loss calls mmcv's kernel, for which a negative label is background.
+
+    On CPU it calls `one_hot`, which rejects such a label, as it does everywhere for `activated` predictions.
+    """
+    has_classes = pred.dim() == 2 and target.dim() == 1 and target.dtype == torch.int64
+    if pred.is_cpu and has_classes and not getattr(loss, "activated", False):
+        target = target.masked_fill(target < 0, pred.shape[1])
+    return forward(loss, pred, target, *args, **kwargs)
+
+
 EXTENSIONS = (
     Extension(
         _MMCV,
@@ -170,6 +183,7 @@ EXTENSIONS = (
             "SoftmaxFocalLossFunction.backward": _function_backward,
         },
     ),
+    Extension("mmdet.models.losses.focal_loss", {}, repairs={"FocalLoss.forward": _with_negative_labels}),
 )
 
 

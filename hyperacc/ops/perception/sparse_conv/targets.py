@@ -1,4 +1,4 @@
-"""Sparse convolution in `mmcv._ext`."""
+"""Sparse convolution in `mmcv._ext`, and in the `sparse_conv_ext` of mmdet3d before 1.0."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +13,13 @@ from hyperacc.ops.core.arguments import described
 from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding, UseOriginal
 from hyperacc.ops.perception.sparse_conv import check_pairs, prepare
 from hyperacc.ops.perception.sparse_conv.pairs import Geometry, check_sites, find_pairs
+
+_MMCV = "mmcv._ext"
+
+
+def _suffix(filters: Tensor) -> str:
+    """mmdet3d has a function for each dtype."""
+    return "half" if filters.dtype == torch.float16 else "fp32"
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,8 @@ class _Pairs(TensorBinding):
         return find_pairs(tensors[0], self.geometry, self.batch_size, by_reference=by_reference)[:3]
 
     def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
-        return module.get_indice_pairs_3d_forward(tensors[0], self.batch_size, *self.arguments)
+        name = "get_indice_pairs_3d_forward" if module.__name__ == _MMCV else "get_indice_pairs_3d"
+        return getattr(module, name)(tensors[0], self.batch_size, *self.arguments)
 
     def comparable(self, result: Any, *tensors: Tensor) -> Output:
         """mmcv lists a position's pairs in the order in which its threads find them."""
@@ -86,11 +94,13 @@ class _Convolution(TensorBinding):
         check_pairs(features, pairs, counts, self.rows, self.inverse)
 
     def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
-        return module.indice_conv_forward(*tensors, self.rows, int(self.inverse), int(self.submanifold))
+        name = "indice_conv_" + ("forward" if module.__name__ == _MMCV else _suffix(tensors[1]))
+        return getattr(module, name)(*tensors, self.rows, int(self.inverse), int(self.submanifold))
 
     def upstream_gradients(self, module: ModuleType, grad: Tensor, *tensors: Tensor) -> Tensors:
         flags = int(self.inverse), int(self.submanifold)
-        return *module.indice_conv_backward(*tensors[:2], grad, *tensors[2:], *flags), None, None
+        name = "indice_conv_backward" + ("" if module.__name__ == _MMCV else f"_{_suffix(tensors[1])}")
+        return *getattr(module, name)(*tensors[:2], grad, *tensors[2:], *flags), None, None
 
     def sample(self, *tensors: Tensor) -> Tensors:
         """All rows, since a pair may name any, but few pairs. The fullest position has to stay so."""
@@ -99,6 +109,16 @@ class _Convolution(TensorBinding):
 
     def timing_sample(self, elements: int, /, *tensors: Tensor) -> Tensors:
         return tensors
+
+
+def _paired_part(filters: Tensor, pairs: Tensor) -> Tensor:
+    """The positions of the weight that mmcv uses: the first ones, as many as have pairs.
+
+    A layer reuses the pairs of an earlier one with its `indice_key`, even if that had a smaller kernel.
+    """
+    if filters.dim() < 3 or pairs.dim() != 3 or filters.shape[:-2].numel() <= len(pairs):
+        return filters
+    return filters.flatten(0, -3)[: len(pairs)]
 
 
 def _forward(
@@ -111,9 +131,8 @@ def _forward(
     inverse: int,
     submanifold: int,
 ) -> Tensor:
-    return dispatch(
-        _Convolution(bool(inverse), bool(submanifold), int(rows)), features, filters, pairs, counts
-    )
+    binding = _Convolution(bool(inverse), bool(submanifold), int(rows))
+    return dispatch(binding, features, _paired_part(filters, pairs), pairs, counts)
 
 
 def _backward(
@@ -129,16 +148,32 @@ def _backward(
     if grad.dim() != 2 or grad.shape[1:] != filters.shape[-1:]:
         raise ValueError(f"filters of {list(filters.shape)} cannot have given {described(grad)}")
     binding = _Convolution(bool(inverse), bool(submanifold), len(grad))
-    return list(dispatch.gradients(binding, grad, features, filters, pairs, counts)[:2])
+    used = _paired_part(filters, pairs)
+    d_features, d_used, *_ = dispatch.gradients(binding, grad, features, used, pairs, counts)
+    if used is filters:
+        return [d_features, d_used]
+    d_filters = filters.new_zeros(filters.shape)
+    _paired_part(d_filters, pairs).copy_(d_used)
+    return [d_features, d_filters]
 
 
 EXTENSIONS = (
     Extension(
-        "mmcv._ext",
+        _MMCV,
         {
             "get_indice_pairs_3d_forward": _get_pairs,
             "indice_conv_forward": _forward,
             "indice_conv_backward": _backward,
+        },
+    ),
+    Extension(
+        "mmdet3d.ops.spconv.sparse_conv_ext",
+        {
+            "get_indice_pairs_3d": _get_pairs,
+            "indice_conv_fp32": _forward,
+            "indice_conv_half": _forward,
+            "indice_conv_backward_fp32": _backward,
+            "indice_conv_backward_half": _backward,
         },
     ),
 )
