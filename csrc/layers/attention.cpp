@@ -4,6 +4,7 @@
 //   dS = scale P * (dO V' * N - rowsum(dO * O))     dQ = dS K     dK = dS' Q     dV = (P * N)' dO
 // `stats` is [batch, heads, queries, 2]: each row's maximum and sum exp(s - maximum). A task is one query
 // head. With `spans`, the examples' rows lie end to end in a batch of one. `bias` and `noise` stay padded.
+#include "core/scratch.h"
 #include "core/softmax.h"
 #include "layers/gemm.h"
 
@@ -79,10 +80,6 @@ void clear(Matrix m, i64 first, i64 end, i64 width) {
   for (i64 row = first; row < end; ++row) std::fill_n(m[row], width, 0.0f);
 }
 
-bool is_zero(const float* row, i64 width) {
-  return std::all_of(row, row + width, [](float value) { return value == 0; });
-}
-
 struct alignas(64) Tiles {
   // Packed right-hand sides of the GEMMs: K' and V', then V (forward) or K (backward), then Q or dO.
   float keys_t[kMaxHeadDim * kKeys], values_t[kMaxHeadDim * kKeys], key_rows[kKeys * kMaxHeadDim];
@@ -130,9 +127,21 @@ struct Head {
   Matrix q, k, v, bias, noise, out, stats;
 };
 
-HA_INLINE bool are_hidden(const float* bias, i64 count) {
+// A key whose bias is kHidden or less has a weight of exactly zero beside one whose bias is above kSeen. Such
+// a bias also absorbs the score when it is added.
+constexpr float kHidden = -1e30f, kSeen = -1e29f;
+// Each query has a limit, and a key whose bias is at most that is hidden from it. This one leaves it out.
+constexpr float kLeftOut = INFINITY;
+
+HA_INLINE bool are_hidden(const float* bias, i64 count, float limit) {
   return sum_over(count, [&](i64 i, i64 n) HA_LAMBDA {
-           return first_lanes(load(bias + i, n) == -INFINITY ? Vec{} : broadcast(1), n, 0);
+           return first_lanes(load(bias + i, n) <= limit ? Vec{} : broadcast(1), n, 0);
+         }) == 0;
+}
+
+HA_INLINE bool are_all(const float* values, i64 count, float value) {
+  return sum_over(count, [&](i64 i, i64 n) HA_LAMBDA {
+           return first_lanes(load(values + i, n) == value ? Vec{} : broadcast(1), n, 0);
          }) == 0;
 }
 
@@ -143,28 +152,55 @@ bool are_finite(Matrix m, i64 rows, i64 width) {
   return std::isfinite(sum(total));
 }
 
+// A hidden key that is not finite still spoils torch's result, and so ours.
+bool may_hide_keys(const Window& p, const Head& head) {
+  return head.bias.data && are_finite(head.k, p.keys, p.head_dim) && are_finite(head.v, p.keys, p.head_dim);
+}
+
+float limit_of(const Window& p, const Head& head, i64 row) {
+  if (!head.bias.data || p.causal) return -INFINITY;
+  constexpr i64 kStep = 64;
+  for (i64 first = 0; first < p.keys; first += kStep)
+    if (!are_hidden(head.bias[row] + first, std::min(kStep, p.keys - first), kSeen)) return kHidden;
+  return -INFINITY;
+}
+
+// A mask that hides every key with one finite number, as from padding, gives them all the same weight.
+bool weighs_keys_alike(const Window& p, const Head& head, i64 row) {
+  const float* bias = head.bias[row];
+  return !p.causal && !head.noise.data && bias[0] <= kHidden && bias[0] != -INFINITY &&
+         are_all(bias, p.keys, bias[0]) && are_finite(head.q.from(row), 1, p.head_dim);
+}
+
 // How many of a tile's `keys` remain without the last ones, which the bias hides from all its queries.
-HA_INLINE i64 unmasked_keys(Matrix bias, i64 height, i64 keys) {
-  i64 needed = 1;
+HA_INLINE i64 unmasked_keys(Matrix bias, const float* limits, i64 height, i64 keys) {
+  i64 needed = 0;
   for (i64 row = height - 1; row >= 0 && needed < keys; row = bias.stride ? row - 1 : -1)
-    if (!are_hidden(bias[row] + needed, keys - needed)) {
+    if (limits[row] != kLeftOut && !are_hidden(bias[row] + needed, keys - needed, limits[row])) {
       i64 last = keys;
-      while (bias[row][last - 1] == -INFINITY) --last;
+      while (bias[row][last - 1] <= limits[row]) --last;
       needed = last;
     }
   return needed;
 }
 
-// Calls body(first query, queries, keys) for each tile that meets the `count` keys from `first` on.
+// Calls body(first query, queries, keys) for each tile that meets the `count` keys from `first` on. Only the
+// inner rows of a tile can be left out. Among the first keys, every other query is in a tile.
 template <class Body>
-HA_INLINE void each_tile(const Window& p, const Head& head, i64 first, i64 count, Body body) {
-  // A hidden key that is not finite still spoils torch's result, and so ours.
-  const bool may_cut = head.bias.data && are_finite(head.k.from(first), count, p.head_dim) &&
-                       are_finite(head.v.from(first), count, p.head_dim);
-  const i64 start = p.causal ? std::max<i64>(0, p.left + first - p.top) : 0;
-  for (i64 top = start; top < p.queries; top += kQueries) {
-    const i64 height = std::min(kQueries, p.queries - top), keys = p.visible(top + height - 1, first, count);
-    body(top, height, may_cut ? unmasked_keys(head.bias.from(top, first), height, keys) : keys);
+HA_INLINE void each_tile(const Window& p, const Head& head, const float* limits, bool may_hide, i64 first,
+                         i64 count, Body body) {
+  i64 top = p.causal ? std::max<i64>(0, p.left + first - p.top) : 0;
+  while (top < p.queries) {
+    if (limits[top] == kLeftOut) {
+      ++top;
+      continue;
+    }
+    i64 height = std::min(kQueries, p.queries - top);
+    while (limits[top + height - 1] == kLeftOut) --height;
+    i64 keys = p.visible(top + height - 1, first, count);
+    if (may_hide) keys = unmasked_keys(head.bias.from(top, first), limits + top, height, keys);
+    if (keys || !first) body(top, height, std::max<i64>(keys, 1));
+    top += height;
   }
 }
 
@@ -179,13 +215,36 @@ Head head_of(const Problem& all, const Window& p, const Origin& at, i64 b, i64 h
           all.stats.at(at.batch, h).from(at.query)};
 }
 
-void forward(Tiles& tiles, const Problem& all, i64 b, i64 h, float scale) {
+// For the queries that were left out because they weigh all keys alike.
+void give_mean_of_values(const Window& p, const Head& head, const float* limits) {
+  const float* mean = nullptr;
+  for (i64 row = 0; row < p.queries; ++row) {
+    if (limits[row] != kLeftOut) continue;
+    float* out = head.out[row];
+    if (mean) {
+      std::copy_n(mean, p.head_dim, out);
+    } else {
+      each_vector(0, p.head_dim, [&](i64 i, i64 n) HA_LAMBDA {
+        Vec total{};
+        for (i64 key = 0; key < p.keys; ++key) total += load(head.v[key] + i, n);
+        store(out + i, total / float(p.keys), n);
+      });
+      mean = out;
+    }
+    head.stats[row][0] = head.bias[row][0];
+    head.stats[row][1] = p.keys;
+  }
+}
+
+void forward(Tiles& tiles, const Problem& all, i64 b, i64 h, float scale, float* limits) {
   const Window p = window_of(all, b);
   const Head head = head_of(all, p, origin_of(all, b), b, h);
   const Matrix q = head.q, k = head.k, v = head.v, out = head.out;
   const Matrix bias = head.bias, noise = head.noise, stats = head.stats;
   const Matrix scores{tiles.scores, kScoreStride};
+  const bool may_hide = may_hide_keys(p, head);
   for (i64 row = 0; row < p.queries; ++row) {
+    limits[row] = may_hide && weighs_keys_alike(p, head, row) ? kLeftOut : limit_of(p, head, row);
     stats[row][0] = -INFINITY;
     stats[row][1] = 0;
   }
@@ -193,11 +252,15 @@ void forward(Tiles& tiles, const Problem& all, i64 b, i64 h, float scale) {
     const i64 count = std::min(kKeys, p.keys - first);
     pack(tiles.keys_t, p.head_dim, count, k[first], 1, k.stride);
     pack(tiles.key_rows, count, p.head_dim, v[first], v.stride, 1);
-    each_tile(p, head, first, count, [&](i64 top, i64 height, i64 keys) HA_LAMBDA {
+    each_tile(p, head, limits, may_hide, first, count, [&](i64 top, i64 height, i64 keys) HA_LAMBDA {
       const i64 padded = ceil_div(keys, kPanel) * kPanel;
       tile_gemm(q.from(top), scores, height, tiles.keys_t, p.head_dim, p.head_dim, padded, false);
       for (i64 row = top; row < top + height; ++row) {
         float *s = scores[row - top], &row_max = stats[row][0], &total = stats[row][1];
+        if (limits[row] == kLeftOut) {
+          std::fill_n(s, keys, 0.0f);
+          continue;
+        }
         const i64 seen = p.visible(row, first, keys);
         make_logits(s, bias.data ? bias[row] + first : nullptr, seen, scale);
         const float old_max = std::exchange(row_max, std::max(row_max, maximum(s, seen)));
@@ -220,29 +283,31 @@ void forward(Tiles& tiles, const Problem& all, i64 b, i64 h, float scale) {
       tile_gemm(scores, out.from(top), height, tiles.key_rows, keys, count, p.head_dim, first > 0);
     });
   }
-  for (i64 row = 0; row < p.queries; ++row) scale_row(out[row], p.head_dim, inverse_of(stats[row][1]));
+  for (i64 row = 0; row < p.queries; ++row)
+    if (limits[row] != kLeftOut) scale_row(out[row], p.head_dim, inverse_of(stats[row][1]));
+  give_mean_of_values(p, head, limits);
 }
 
-void backward(Tiles& tiles, const Problem& all, i64 b, i64 h, float scale) {
-  Window p = window_of(all, b);
-  Origin at = origin_of(all, b);
-  // Queries without a gradient add nothing to any other.
-  const Matrix incoming = all.grad.at(at.batch, h).from(at.query),
-               all_dq = all.dq.at(at.batch, h).from(at.query);
-  i64 start = 0, end = p.queries;
-  while (end && is_zero(incoming[end - 1], p.head_dim)) --end;
-  while (start < end && is_zero(incoming[start], p.head_dim)) ++start;
-  clear(all_dq, 0, start, p.head_dim);
-  clear(all_dq, end, p.queries, p.head_dim);
-  p.top += start;
-  p.queries = end - start;
-  at.query += start;
+void backward(Tiles& tiles, const Problem& all, i64 b, i64 h, float scale, float* limits) {
+  const Window p = window_of(all, b);
+  const Origin at = origin_of(all, b);
   const Head head = head_of(all, p, at, b, h);
   const Matrix q = head.q, k = head.k, v = head.v, out = head.out;
   const Matrix bias = head.bias, noise = head.noise, stats = head.stats;
-  const Matrix grad = incoming.from(start), dq = all_dq.from(start);
+  const Matrix grad = all.grad.at(at.batch, h).from(at.query), dq = all.dq.at(at.batch, h).from(at.query);
   const Matrix dk = all.dk.at(at.batch, h).from(at.key), dv = all.dv.at(at.batch, h).from(at.key);
   const Matrix scores{tiles.scores, kScoreStride}, grads{tiles.grads, kScoreStride};
+  // Queries without a gradient add nothing to any other.
+  for (i64 row = 0; row < p.queries; ++row) {
+    limits[row] = are_all(grad[row], p.head_dim, 0) ? kLeftOut : limit_of(p, head, row);
+    if (limits[row] == kLeftOut) clear(dq, row, row + 1, p.head_dim);
+  }
+  if (are_all(limits, p.queries, kLeftOut)) {
+    clear(dk, 0, p.keys, p.head_dim);
+    clear(dv, 0, p.keys, p.head_dim);
+    return;
+  }
+  const bool may_hide = may_hide_keys(p, head);
   for (i64 first = 0; first < p.keys; first += kKeys) {
     const i64 count = std::min(kKeys, p.keys - first);
     pack(tiles.keys_t, p.head_dim, count, k[first], 1, k.stride);
@@ -250,13 +315,13 @@ void backward(Tiles& tiles, const Problem& all, i64 b, i64 h, float scale) {
     pack(tiles.key_rows, count, p.head_dim, k[first], k.stride, 1);
     clear(dk, first, first + count, p.head_dim);
     clear(dv, first, first + count, p.head_dim);
-    each_tile(p, head, first, count, [&](i64 top, i64 height, i64 keys) HA_LAMBDA {
+    each_tile(p, head, limits, may_hide, first, count, [&](i64 top, i64 height, i64 keys) HA_LAMBDA {
       const i64 padded = ceil_div(keys, kPanel) * kPanel;
       tile_gemm(q.from(top), scores, height, tiles.keys_t, p.head_dim, p.head_dim, padded, false);
       tile_gemm(grad.from(top), grads, height, tiles.values_t, p.head_dim, p.head_dim, padded, false);
       for (i64 row = top; row < top + height; ++row) {
         float *s = scores[row - top], *ds = grads[row - top];
-        const i64 seen = p.visible(row, first, keys);
+        const i64 seen = limits[row] == kLeftOut ? 0 : p.visible(row, first, keys);
         make_logits(s, bias.data ? bias[row] + first : nullptr, seen, scale);
         const float shift = shift_for(stats[row][0]), inverse = inverse_of(stats[row][1]);
         const float mean = sum_over(p.head_dim, [&](i64 i, i64 n) HA_LAMBDA {
@@ -286,8 +351,13 @@ void backward(Tiles& tiles, const Problem& all, i64 b, i64 h, float scale) {
 HA_KERNEL(ha_attention, const Problem* problem, double scale, i64 is_backward) {
   const Problem p = *problem;
   if (p.head_dim > kMaxHeadDim) return kUnsupported;
+  Scratch<float> limits((p.spans ? 1 : p.batch) * p.heads * p.queries);
+  if (!limits) return kNoMemory;
   return parallel_gemms<Tiles>(p.batch * p.heads, [&](Tiles& tiles, i64 task) {
-    (is_backward ? backward : forward)(tiles, p, task / p.heads, task % p.heads, scale);
+    const i64 b = task / p.heads, h = task % p.heads;
+    const Origin at = origin_of(p, b);
+    float* own_limits = limits + (at.batch * p.heads + h) * p.queries + at.query;
+    (is_backward ? backward : forward)(tiles, p, b, h, scale, own_limits);
   });
 }
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from importlib.machinery import ModuleSpec
 from typing import Any
 from unittest import mock
 
@@ -16,12 +17,11 @@ def is_needed() -> bool:
 def stand_in_for(*modules: str) -> None:
     """For modules that are imported and never used."""
     for name in modules:
-        sys.modules[name] = mock.MagicMock(__path__=[], __spec__=None)
+        sys.modules[name] = mock.MagicMock(__path__=[], __spec__=ModuleSpec(name, None))
 
 
 def import_mmcv() -> None:
-    extension = mock.Mock(get_compiler_version=str, get_compiling_cuda_version=str)
-    sys.modules["mmcv._ext"] = extension
+    stand_in_for("mmcv._ext")
 
 
 def use_torchvisions_deformable_convolution() -> None:

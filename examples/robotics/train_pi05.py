@@ -18,8 +18,6 @@ from unittest import mock
 
 import numpy as np
 
-#: What the widths and the depths of all three networks are divided by.
-NARROWER, SHALLOWER = 4, 6
 VOCABULARY = 8192
 
 
@@ -54,7 +52,7 @@ class Episodes:
         }
 
 
-def reduce_the_model() -> None:
+def reduce_the_model(narrower: int, shallower: int) -> None:
     """openpi takes Gemma's sizes from a table, and writes the image tower's and the vocabulary's inline."""
     from openpi.models import gemma
     from openpi.models_pytorch import gemma_pytorch
@@ -64,14 +62,14 @@ def reduce_the_model() -> None:
 
     def reduced_gemma(variant: str) -> Any:
         full = full_gemma(variant)
-        widths = {name: getattr(full, name) // NARROWER for name in ("width", "mlp_dim", "head_dim")}
-        return dataclasses.replace(full, depth=full.depth // SHALLOWER, **widths)
+        widths = {name: getattr(full, name) // narrower for name in ("width", "mlp_dim", "head_dim")}
+        return dataclasses.replace(full, depth=full.depth // shallower, **widths)
 
     def reduced_paligemma(config: Any) -> Any:
         tower = config.vision_config
         for name in ("hidden_size", "intermediate_size", "num_attention_heads", "projection_dim"):
-            setattr(tower, name, getattr(tower, name) // NARROWER)
-        tower.num_hidden_layers //= SHALLOWER
+            setattr(tower, name, getattr(tower, name) // narrower)
+        tower.num_hidden_layers //= shallower
         config.text_config.vocab_size = VOCABULARY
         return paligemma(config)
 
@@ -103,6 +101,8 @@ def main() -> None:
     parser.add_argument("clone", type=Path, help="a clone of Physical-Intelligence/openpi")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--batch-size", type=int, default=2)
+    parser.add_argument("--narrower", type=int, choices=(1, 2, 4, 8), default=4, help="divides all widths")
+    parser.add_argument("--shallower", type=int, choices=(1, 2, 3, 6, 9), default=6, help="divides all depths")
     parser.add_argument("--precision", choices=("bfloat16", "float32"), default="bfloat16")
     args = parser.parse_args()
     script = args.clone / "scripts/train_pytorch.py"
@@ -118,7 +118,7 @@ def main() -> None:
     trainer = runpy.run_path(str(script))
     from openpi.training import config, data_loader
 
-    reduce_the_model()
+    reduce_the_model(args.narrower, args.shallower)
     data_loader.create_torch_dataset = Episodes
     trainer["init_logging"]()
     logging.getLogger().addHandler(steps := Steps())

@@ -10,7 +10,7 @@ from hyperacc.compat.torch.dispatcher import FLASH_ATTENTION, FLASH_ATTENTION_BA
 from hyperacc.guard.route import WORK_PER_VALUE, Result, Route, bucket, randn
 from hyperacc.guard.sites import Fusion
 from hyperacc.hardware import native
-from hyperacc.ops.layers.attention import dropout, flash
+from hyperacc.ops.layers.attention import dropout, eager, flash
 
 #: The most heads, queries or keys, and scores in a timed sample. A smaller one would time our Python.
 _MAX_HEADS, _MAX_LENGTH, _MAX_SCORES = 64, 384, 8 * 384 * 384
@@ -134,6 +134,6 @@ class Backward(_Route):
 
 FUSION = Fusion(
     routes=(Forward(), Backward()),
-    find=lambda model, policy: [dropout.SITE],
+    find=lambda model, policy: [dropout.SITE, *eager.find(model)],
     serves=lambda layer: isinstance(layer, torch.nn.MultiheadAttention),
 )

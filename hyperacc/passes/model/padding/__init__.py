@@ -1,14 +1,16 @@
 """`padding`: blocks run on the positions that some query attends to, and the others are computed if read.
 
-`packing/` does that. On CPU, `zero_rows.py` also spares backward the rows whose gradient is zero.
+`packing/` does that. On CPU, `zero_rows.py` and `zero_examples.py` also spare backward what has no gradient.
 """
 
 from __future__ import annotations
 
 from torch import nn
 
+from hyperacc.compat.torch.dispatcher import FLASH_ATTENTION_BACKWARD
 from hyperacc.passes.model.overrides import Override
 from hyperacc.passes.model.packing import Packer
+from hyperacc.passes.model.padding.zero_examples import ZeroExamples
 from hyperacc.passes.model.padding.zero_rows import ZeroRows
 
 
@@ -25,15 +27,19 @@ class Padding(Packer):
             "no batch had enough padding" if self.pack(target) else "the model repeats no block"
         )
         self._zero_rows = ZeroRows(self)
-        self._backward = Override(self.name, "mm", self._zero_rows) if self.device.is_host else None
-        if self._backward:
-            self.edits.on_undo(self._backward.remove)
-            self._backward.install()
+        self._backward: list[Override] = []
+        if self.device.is_host:
+            examples = ZeroExamples(self, self._zero_rows.count_pass)
+            self._backward.append(Override(self.name, "mm", self._zero_rows))
+            self._backward.append(Override(self.name, FLASH_ATTENTION_BACKWARD, examples))
+        for override in self._backward:
+            self.edits.on_undo(override.remove)
+            override.install()
         self.outcome.waiting = self.outcome.watching = True
 
     def after_step(self) -> None:
-        if self.auto and self._backward:
-            self._backward.after_step()
+        for override in self._backward if self.auto else ():
+            override.after_step()
         self.outcome.waiting = False
 
 

@@ -22,14 +22,14 @@ from hyperacc.ops.layers.matmul import gemm
 from hyperacc.passes.base import Pass
 
 #: With a smaller share of zero rows, or on auto fewer multiplications, finding them does not pay.
-_LEAST_SHARE, _LEAST_MULTIPLIES = 1 / 4, 1 << 24
+_LEAST_SHARE, LEAST_MULTIPLIES = 1 / 4, 1 << 24
 #: After so many products in a row without zero rows, only one in so many is searched.
 _MOST_MISSES = 8
 
 _nonzero_rows = native.Kernel("ha_nonzero_rows")
 
 
-def _live_rows(grad: Tensor) -> Tensor | None:
+def live_rows(grad: Tensor) -> Tensor | None:
     """The rows that are not zero, or None if too few are."""
     if grad.stride(1) != 1:
         return None
@@ -42,7 +42,7 @@ def _live_rows(grad: Tensor) -> Tensor | None:
     return rows if len(rows) <= (1 - _LEAST_SHARE) * len(grad) else None
 
 
-def _is_finite(x: Tensor) -> bool:
+def is_finite(x: Tensor) -> bool:
     """Zero times infinity is NaN, which loss scaling and anomaly detection must still see."""
     return math.isfinite(x.sum())
 
@@ -69,7 +69,7 @@ class ZeroRows:
         #: Since the step began: the products that came through here, and the multiplications spared.
         self._products = self._spared = 0
         self._outcome, self._fault = work.outcome, work.fault
-        self._least_multiplies = _LEAST_MULTIPLIES if work.auto else 1
+        self._least_multiplies = LEAST_MULTIPLIES if work.auto else 1
         #: Our product reads chosen rows in place. For torch's, they must be copied.
         self._own_gemm = work.options.enabled("matmul") and native.is_tuned()
         self._is_checked = False
@@ -91,15 +91,15 @@ class ZeroRows:
         if not self._fits(a, b):
             return stock(a, b)
         self._searched, self._misses = task, self._misses + 1
-        if (rows := _live_rows(a)) is not None:
-            if not _is_finite(b):
+        if (rows := live_rows(a)) is not None:
+            if not is_finite(b):
                 return stock(a, b)
             self._count(a, b, 1 - len(rows) / len(a))
             if self._has_kernel(a, rows):
                 return gemm.multiply_rows(a, b, rows)
             return a.new_zeros((len(a), b.shape[1])).index_copy_(0, rows, stock(a.index_select(0, rows), b))
         for grad, other in ((a.t(), b), (b, a.t())) if a.stride(0) == 1 else ():
-            if (rows := _live_rows(grad)) is not None and _is_finite(other):
+            if (rows := live_rows(grad)) is not None and is_finite(other):
                 self._count(a, b, 1 - len(rows) / len(grad))
                 if self._has_kernel(a, rows) and b.stride(1) == 1:
                     return gemm.sum_rows(a.t(), b, rows)
@@ -130,9 +130,12 @@ class ZeroRows:
         return has_paid
 
     def _count(self, a: Tensor, b: Tensor, share: float) -> None:
-        """Each backward pass counts once."""
         self._spared += int(a.numel() * b.shape[1] * share)
         self._misses = 0
+        self.count_pass()
+
+    def count_pass(self) -> None:
+        """Each backward pass counts once."""
         if self._pass != modes.graph_task_id():
             self._pass = modes.graph_task_id()
             self._outcome.calls += 1
