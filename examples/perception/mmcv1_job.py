@@ -33,7 +33,9 @@ def clone_with(name: str) -> Any:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=int, default=12)
-    parser.add_argument("--cfg-options", nargs="+", action=DictAction, default={}, help="as in tools/train.py")
+    parser.add_argument(
+        "--cfg-options", nargs="+", action=DictAction, default={}, help="as in tools/train.py"
+    )
 
 
 def _to_device(data: Any) -> Any:

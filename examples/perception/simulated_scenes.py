@@ -146,9 +146,13 @@ def write_labelled_points(root: Path, training: int, validation: int) -> None:
             parts = [(road, ground), *((classes[label], own) for label, _, own in objects)]
             name = f"{split}{index}"
             save_points(root / f"{name}.bin", np.concatenate([own for _, own in parts]), 4)
-            np.concatenate([np.full(len(own), n, np.uint32) for n, own in parts]).tofile(root / f"{name}.label")
+            np.concatenate([np.full(len(own), n, np.uint32) for n, own in parts]).tofile(
+                root / f"{name}.label"
+            )
             lidar = {"lidar_path": f"{name}.bin", "num_pts_feats": 4}
-            infos.append({"sample_id": name, "lidar_points": lidar, "pts_semantic_mask_path": f"{name}.label"})
+            infos.append(
+                {"sample_id": name, "lidar_points": lidar, "pts_semantic_mask_path": f"{name}.label"}
+            )
         data = {"metainfo": {}, "data_list": infos}
         (root / f"semantickitti_infos_{split}.pkl").write_bytes(pickle.dumps(data))
 

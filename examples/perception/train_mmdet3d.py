@@ -26,6 +26,7 @@ CONFIGS = {
     "second": "second/second_hv_secfpn_8xb6-80e_kitti-3d-3class.py",
     "centerpoint-pillars": "centerpoint/centerpoint_pillar02_second_secfpn_8xb4-cyclic-20e_nus-3d.py",
     "centerpoint-voxels": "centerpoint/centerpoint_voxel01_second_secfpn_8xb4-cyclic-20e_nus-3d.py",
+    "cylinder3d": "cylinder3d/cylinder3d_4xb4-3x_semantickitti.py",
 }
 
 
@@ -77,12 +78,18 @@ def main() -> None:
         }
         | args.cfg_options
     )
-    config.val_evaluator = {"type": "Recall"}
+    root = Path(config.data_root)
+    labels_points = root.name == "semantickitti"
+    if not labels_points:
+        config.val_evaluator = {"type": "Recall"}
 
     with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)  # the configs look for data/kitti or data/nuscenes
-        root = Path(config.data_root)
-        simulated_scenes.write(root, root.name, args.scenes, max(1, args.scenes // 4))
+        os.chdir(folder)  # the configs look for a folder such as data/kitti
+        counts = args.scenes, max(1, args.scenes // 4)
+        if labels_points:
+            simulated_scenes.write_labelled_points(root, *counts)
+        else:
+            simulated_scenes.write(root, root.name, *counts)
         runner = Runner.from_cfg(config)
         # At the configs' momentum, the statistics that prediction uses would need hundreds of steps.
         for layer in runner.model.modules():
@@ -93,12 +100,14 @@ def main() -> None:
     losses, _ = runner.message_hub.get_scalar("train/loss").data
     part = max(1, len(losses) // 5)
     first, last = statistics.mean(losses[:part]), statistics.mean(losses[-part:])
-    found, objects, boxes = (
-        runner.message_hub.get_scalar(f"val/objects/{key}").current() for key in ("found", "all", "boxes")
-    )
     print(hyperacc.report())
     print(f"{len(losses)} steps, loss {first:.3f} -> {last:.3f}")
-    print(f"{boxes} boxes find {found} of {objects} objects")
+    results = {name: history.current() for name, history in runner.message_hub.log_scalars.items()}
+    if labels_points:
+        print(f"{results['val/acc']:.1%} of the points get their label")
+    else:
+        found, objects, boxes = (results[f"val/objects/{key}"] for key in ("found", "all", "boxes"))
+        print(f"{boxes} boxes find {found} of {objects} objects")
 
 
 if __name__ == "__main__":

@@ -102,7 +102,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--narrower", type=int, choices=(1, 2, 4, 8), default=4, help="divides all widths")
-    parser.add_argument("--shallower", type=int, choices=(1, 2, 3, 6, 9), default=6, help="divides all depths")
+    parser.add_argument(
+        "--shallower", type=int, choices=(1, 2, 3, 6, 9), default=6, help="divides all depths"
+    )
     parser.add_argument("--precision", choices=("bfloat16", "float32"), default="bfloat16")
     args = parser.parse_args()
     script = args.clone / "scripts/train_pytorch.py"

@@ -6,6 +6,7 @@ Every function here is smooth, so that rounding cannot flip a comparison.
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers.models.gemma import modeling_gemma
 
 from tests.invisible.models import Attention, Mlp, Norm, Swish
 
@@ -95,6 +96,24 @@ class Annealed(nn.Module):
         return result
 
 
+class JointAttention(nn.Module):
+    """Calls transformers' function, as openpi does. The last position is padding, and sees no key."""
+
+    def __init__(self, keeps_weights):
+        super().__init__()
+        self.project, self.num_key_value_groups, self.keeps_weights = nn.Linear(16, 32), 2, keeps_weights
+
+    def forward(self, x):
+        q, k, v = self.project(x).unflatten(2, (4, 8)).transpose(1, 2).split([2, 1, 1], 1)
+        is_real = torch.arange(x.shape[1], device=x.device) < x.shape[1] - 1
+        mask = torch.where(is_real & is_real[:, None], 0, torch.finfo(q.dtype).min).to(q.dtype)[None, None]
+        if self.keeps_weights:
+            y, weights = modeling_gemma.eager_attention_forward(self, q, k, v, mask, 0.3)
+            return y.flatten(2) * weights[:, 0, :, :1]
+        y, _ = modeling_gemma.eager_attention_forward(self, q, k, v, mask, 0.3)
+        return y.flatten(2)
+
+
 def balanced(x, layer):
     AUXILIARY.append(layer(x).softmax(-1).mean((0, 1)).square().sum())
     return x
@@ -181,6 +200,11 @@ TOKENS = ANYWHERE | {
     "mlp": lambda: Mlp(Swish()),
     "frozen mlp, added in place": lambda: Do(add_in_place, Mlp().requires_grad_(False)),
     "attention": Attention,
+    "eager attention": recomputed(False, lambda: JointAttention(False)),
+    "eager attention and its weights": lambda: JointAttention(True),
+    "first example wiped out": lambda: Do(
+        lambda x, layer: layer(x).index_fill(0, x.new_zeros(1, dtype=torch.int64), 0) + x, Attention()
+    ),
     "attention with dropout": lambda: Attention(0.2),
     "checkpointed": recomputed(False, lambda: nn.Sequential(Norm(), Attention(0.1), Mlp())),
     "reentrant": recomputed(True, lambda: nn.Sequential(Norm(), Mlp())),

@@ -1,3 +1,4 @@
+import math
 import sys
 
 import pytest
@@ -178,6 +179,37 @@ def test_mmcvs_layers_down_and_up_again(mmcv_ops, count, autocast):
 
     agree(actual, expected, make(count, 4), *(layer.weight for layer in layers))
     assert not count or (ran("sparse_conv") and feature("sparse_conv")["calls"] == 5)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [((1, 3, 3), (3, 1, 3)), ((1, 3, 3), (3, 3, 3)), ((3, 1, 1), (1, 3, 3))], ids=str
+)
+def test_a_layer_takes_the_pairs_of_an_earlier_one_with_its_key(mmcv_ops, first, second):
+    """As in Cylinder3D. The weight's first positions then stand for those of the earlier kernel."""
+    make = Maker(torch.float32)
+    indices = sites(make, 120, (2, *SHAPE))
+    layers = [mmcv_ops.SubMConv3d(4, 4, kernel, bias=False, indice_key="key") for kernel in (first, second)]
+
+    def actual(features, *_):
+        tensor = mmcv_ops.SparseConvTensor(features, indices, SHAPE, 2)
+        return mmcv_ops.SparseSequential(*layers)(tensor).features
+
+    def expected(features, *weights):
+        for weight in weights:
+            used = weight.flatten(0, 2)[: math.prod(first)].unflatten(0, first)
+            volume = convolve(dense(features, indices, SHAPE), used, 1, [k // 2 for k in first], 1)
+            features = at(volume, indices)
+        return features
+
+    agree(actual, expected, make(120, 4), *(layer.weight for layer in layers))
+    assert ran("sparse_conv")
+
+
+def test_a_kernel_that_is_too_small_for_the_shared_pairs_is_rejected_as_in_mmcv(mmcv_ops):
+    layers = [mmcv_ops.SubMConv3d(2, 2, kernel, indice_key="key") for kernel in (3, (1, 3, 3))]
+    tensor = mmcv_ops.SparseConvTensor(torch.ones(1, 2), torch.ones(1, 4).int(), SHAPE, 2)
+    with pytest.raises(ValueError, match=r"needs int32 pairs \[9, 2, P\]"):
+        mmcv_ops.SparseSequential(*layers)(tensor)
 
 
 def test_repeated_sites_each_keep_their_own_features_as_in_mmcv(mmcv_ops):

@@ -147,3 +147,30 @@ def test_products_with_rows_of_zeros_match_float64(matmul):
     check()
     assert feature("padding")["calls"] > 20
     del model
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("mask_batch", [0, 1, 4])
+@pytest.mark.parametrize("has_gradient", [[0, 0, 0, 0], [0, 1, 0, 1], [1, 1, 1, 1]], ids=str)
+def test_examples_without_a_gradient_are_left_out_of_attentions_backward(has_gradient, mask_batch, dtype):
+    model, factors = only(nn.Identity(), padding=True), torch.tensor(has_gradient).view(4, 1, 1, 1)
+    inputs = [torch.randn(4, n, 3, 8).to(dtype).transpose(1, 2).requires_grad_() for n in (9, 11, 11)]
+    mask = torch.randn(mask_batch, 1, 9, 11).to(dtype) if mask_batch else None
+
+    def gradients():
+        result = nn.functional.scaled_dot_product_attention(*inputs, mask) * factors
+        return torch.autograd.grad(result.square().sum(), inputs)
+
+    for got, want in zip(gradients(), as_stock(gradients), strict=True):
+        assert torch.equal(got, want) and got.stride() == want.stride()
+    assert feature("padding")["calls"] == (0 in has_gradient)
+    del model
+
+
+def test_nan_in_an_example_without_a_gradient_still_reaches_attentions_gradients():
+    model, x = only(nn.Identity(), padding=True), torch.randn(2, 2, 5, 8)
+    x[1, 0, 2, 3] = torch.nan
+    x.requires_grad_()
+    nn.functional.scaled_dot_product_attention(x, x, x)[0].sum().backward()
+    assert x.grad[1].isnan().any() and x.grad[0].isfinite().all()
+    del model

@@ -62,7 +62,9 @@ class _Eager(Replacement[_Call, Tensor, Tensor, Tensor, Tensor | None]):
         *parts, mask = _corner(q, k, v, mask, 300)
         return *probe.random_grads(parts), mask
 
-    def timing_sample(self, elements: int, /, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensors:
+    def timing_sample(
+        self, elements: int, /, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+    ) -> Tensors:
         return _corner(q, k, v, mask, 768)
 
     def comparison_pair(self, call: _Call, /, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Pair:
@@ -78,7 +80,12 @@ def _corner(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, length: int) -
     if mask is not None:
         mask = mask[:1, : key_heads * group, -length:, -length:]
         mask = mask.masked_fill(mask.isneginf().all(3, keepdim=True), 0)
-    return [q[:1, : key_heads * group, -length:], k[:1, :key_heads, -length:], v[:1, :key_heads, -length:], mask]
+    return [
+        q[:1, : key_heads * group, -length:],
+        k[:1, :key_heads, -length:],
+        v[:1, :key_heads, -length:],
+        mask,
+    ]
 
 
 def _fits(module: nn.Module, q: Any, k: Any, v: Any, mask: Any) -> bool:

@@ -29,7 +29,7 @@ class Padding(Packer):
         self._zero_rows = ZeroRows(self)
         self._backward: list[Override] = []
         if self.device.is_host:
-            examples = ZeroExamples(self, self._zero_rows.count_pass)
+            examples = ZeroExamples(self, self._zero_rows)
             self._backward.append(Override(self.name, "mm", self._zero_rows))
             self._backward.append(Override(self.name, FLASH_ATTENTION_BACKWARD, examples))
         for override in self._backward:

@@ -11,7 +11,7 @@ from torch import Tensor
 from hyperacc.compat.torch import modes
 from hyperacc.forward_context import context
 from hyperacc.passes.base import Pass
-from hyperacc.passes.model.padding.zero_rows import LEAST_MULTIPLIES, is_finite, live_rows
+from hyperacc.passes.model.padding.zero_rows import ZeroRows, is_finite, live_rows
 
 
 def _zeros_like(x: Tensor) -> Tensor:
@@ -23,9 +23,8 @@ def _zeros_like(x: Tensor) -> Tensor:
 class ZeroExamples:
     """Serves the backward of torch's CPU flash attention."""
 
-    def __init__(self, work: Pass, count_pass: Callable[[], None]) -> None:
-        self._outcome, self._count_pass = work.outcome, count_pass
-        self._least_multiplies = LEAST_MULTIPLIES if work.auto else 1
+    def __init__(self, work: Pass, rows: ZeroRows) -> None:
+        self._outcome, self._rows = work.outcome, rows
         self._has_served = False
 
     def __call__(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
@@ -35,13 +34,13 @@ class ZeroExamples:
             return stock(*args, **kwargs)
         if not (grad.shape == out.shape and len(q) == len(k) == len(v)):
             return stock(*args, **kwargs)
-        if grad.numel() * k.shape[2] < self._least_multiplies:
+        if grad.numel() * k.shape[2] < self._rows.least_multiplies:
             return stock(*args, **kwargs)
         live = live_rows((grad if grad.is_contiguous() else grad.transpose(1, 2)).flatten(1))
         if live is None or not is_finite(out):
             return stock(*args, **kwargs)
         self._has_served = True
-        self._count_pass()
+        self._rows.count_pass()
         results = tuple(map(_zeros_like, (q, k, v)))
         if len(live):
             mask = kwargs.get("attn_mask")

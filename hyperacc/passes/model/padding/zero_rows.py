@@ -22,7 +22,7 @@ from hyperacc.ops.layers.matmul import gemm
 from hyperacc.passes.base import Pass
 
 #: With a smaller share of zero rows, or on auto fewer multiplications, finding them does not pay.
-_LEAST_SHARE, LEAST_MULTIPLIES = 1 / 4, 1 << 24
+_LEAST_SHARE, _LEAST_MULTIPLIES = 1 / 4, 1 << 24
 #: After so many products in a row without zero rows, only one in so many is searched.
 _MOST_MISSES = 8
 
@@ -69,7 +69,7 @@ class ZeroRows:
         #: Since the step began: the products that came through here, and the multiplications spared.
         self._products = self._spared = 0
         self._outcome, self._fault = work.outcome, work.fault
-        self._least_multiplies = LEAST_MULTIPLIES if work.auto else 1
+        self.least_multiplies = _LEAST_MULTIPLIES if work.auto else 1
         #: Our product reads chosen rows in place. For torch's, they must be copied.
         self._own_gemm = work.options.enabled("matmul") and native.is_tuned()
         self._is_checked = False
@@ -120,12 +120,12 @@ class ZeroRows:
         if not (a.dim() == b.dim() == 2 and a.layout is b.layout is torch.strided and a.is_cpu and b.is_cpu):
             return False
         is_valid = a.shape[1] == len(b) and a.dtype == b.dtype and a.is_floating_point()
-        is_large = a.numel() * b.shape[1] >= self._least_multiplies
+        is_large = a.numel() * b.shape[1] >= self.least_multiplies
         return is_valid and is_large and not (self._outcome.withdrawn or context.in_probe)
 
     def end_step(self) -> bool:
         """Every product of the step has paid for coming through here."""
-        has_paid = self._spared > self._products * self._least_multiplies / 2
+        has_paid = self._spared > self._products * self.least_multiplies / 2
         self._products = self._spared = 0
         return has_paid
 
