@@ -1,4 +1,4 @@
-"""Runs the `tools/train.py` of a repository that is built on mmcv 1.x, on simulated drives, and then predicts."""
+"""Runs the `tools/train.py` of a repository that is built on mmcv 1.x on a simulated drive, and predicts."""
 
 import argparse
 import json
@@ -7,6 +7,7 @@ import runpy
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from mmcv.runner import load_checkpoint
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def clone_with(name: str) -> Any:
+def clone_with(name: str) -> Callable[[str], Path]:
     """An argument type for a folder that must hold this file."""
 
     def folder(text: str) -> Path:
@@ -31,8 +32,14 @@ def clone_with(name: str) -> Any:
     return folder
 
 
+def _steps(text: str) -> int:
+    if int(text) < 2:
+        raise argparse.ArgumentTypeError("a drive needs at least 2 frames, and so 2 steps")
+    return int(text)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=_steps, default=12)
     parser.add_argument(
         "--cfg-options", nargs="+", action=DictAction, default={}, help="as in tools/train.py"
     )
@@ -53,8 +60,10 @@ def fit_this_host() -> None:
         torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
 
 
-def run(clone: Path, config: Config, args: argparse.Namespace, files: dict[str, Any]) -> None:
-    """`files` maps the paths of further files that the config needs to what writes each."""
+def run(
+    clone: Path, config: Config, args: argparse.Namespace, prepare: Callable[[], None] | None = None
+) -> None:
+    """`prepare` writes any further file that the config needs into the job's folder."""
     config.merge_from_dict(
         {
             "data.samples_per_gpu": 1,
@@ -71,8 +80,8 @@ def run(clone: Path, config: Config, args: argparse.Namespace, files: dict[str, 
         os.chdir(folder)  # the configs look for data/nuscenes
         simulated_scenes.write_drive(Path(config.data.train.ann_file), "train", args.steps)
         simulated_scenes.write_drive(Path(config.data.test.ann_file), "val", 2)
-        for path, write in files.items():
-            write(path)
+        if prepare:
+            prepare()
         config.dump("job.py")
         # nuScenes's metric needs the real data set's tables.
         sys.argv = ["train.py", "job.py", "--work-dir", "work", "--seed", "0", "--no-validate"]

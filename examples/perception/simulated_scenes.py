@@ -1,4 +1,4 @@
-"""Writes simulated lidar scans, and pictures of them, as mmdet3d prepares KITTI, nuScenes and SemanticKITTI."""
+"""Writes simulated lidar scans and pictures in the formats of KITTI, nuScenes and SemanticKITTI."""
 
 import math
 import pickle

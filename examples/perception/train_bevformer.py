@@ -43,7 +43,7 @@ def main() -> None:
     config = Config.fromfile(str(args.clone / f"projects/configs/bevformer/bevformer_{args.size}.py"))
     config.model.pretrained = None
     config.total_epochs = config.runner.max_epochs = 1
-    mmcv1_job.run(args.clone, config, args, {})
+    mmcv1_job.run(args.clone, config, args)
 
 
 if __name__ == "__main__":

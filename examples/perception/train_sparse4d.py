@@ -37,7 +37,7 @@ def main() -> None:
         without_extensions.import_mmcv()
         without_extensions.make_negative_labels_background()
         config.model.use_deformable_func = config.model.head.deformable_model.use_deformable_func = False
-    mmcv1_job.run(args.clone, config, args, {config.model.head.instance_bank.anchor: write_anchors})
+    mmcv1_job.run(args.clone, config, args, lambda: write_anchors(config.model.head.instance_bank.anchor))
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ from hyperacc.options.kinds import AMOUNT, BOOLEAN, PATH, SWITCH, TEXT, Kind, Se
 from hyperacc.options.sections import SECTION_SETTINGS
 
 MMCV = "mmcv._ext"
-#: mmcv, and mmdet3d before 1.0, import all their extensions whichever operators a model uses. So a feature that
-#: supplies mmcv's stands in for all of these.
+#: mmcv, and mmdet3d before 1.0, import all their extensions whichever operators a model uses. So a feature
+#: that supplies mmcv's stands in for all of these.
 OPENMMLAB = (MMCV, "mmdet3d.ops.*_ext", "mmdet3d.ops.*.iou3d_cuda", "mmdet3d.ops.*.voxel_layer")
 
 

@@ -17,7 +17,7 @@ from hyperacc.runtime.imports import Finder, LoaderProxy
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    """A pattern is a module's name, in which `*` stands for anything, or with a leading dot the end of one."""
+    """A pattern is a module's name, perhaps with `*` as a wildcard, or with a leading dot the end of one."""
     return any(f".{name}".endswith(p) if p.startswith(".") else fnmatchcase(name, p) for p in patterns)
 
 

@@ -47,7 +47,8 @@ def difference(job):
             continue
         gap = largest((got.double() - want.double()).masked_fill(got.isnan() & want.isnan(), 0))
         # A loss may be a mean of terms that cancel, each with its own rounding.
-        scale = max(largest(want.nan_to_num()), least, 0.05 * (job.autocast and label.endswith("the loss")))
+        may_cancel = label.endswith("the loss") and (job.autocast or job.loss == "whitened advantages")
+        scale = max(largest(want.nan_to_num()), least, 0.05 * may_cancel)
         if not want.is_floating_point() or not gap <= tolerance * scale:
             return f"{label} differs by {gap:.3g}, where values reach {largest(want):.3g}"
     return None if len(actual) == len(expected) else "one run observed more than the other"

@@ -109,15 +109,15 @@ def _answer(guard: Guard, original: Callable[..., Any], args: Args, kwargs: Kwar
     given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
     if len(given) != len(args) + len(kwargs) or {*given, "dropout"} != set(_PARAMETERS):
         return None
-    module, *tensors, scaling = (given[name] for name in _PARAMETERS[:-1])
+    module, q, k, v, mask, scaling = (given[name] for name in _PARAMETERS[:-1])
     if not isinstance(scaling, float) or given.get("dropout", 0) != 0:
         return None
     if not callers.drops_second_of_pair():
         guard.leave_alone(f"{_NAME} runs as it is where its caller keeps the attention weights")
         return None
-    if not _fits(module, *tensors):
+    if not _fits(module, q, k, v, mask):
         return None
-    out = guard.run(_Eager(), _Call(original, module, scaling), *tensors)
+    out = guard.run(_Eager(), _Call(original, module, scaling), q, k, v, mask)
     return None if out is None else (out, None)
 
 

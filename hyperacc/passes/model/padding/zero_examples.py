@@ -1,4 +1,4 @@
-"""Leaves the examples whose gradient is zero, such as a masked camera's images, out of attention's backward."""
+"""Leaves examples whose gradient is zero, such as a masked camera's images, out of attention's backward."""
 
 from __future__ import annotations
 
