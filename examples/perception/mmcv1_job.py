@@ -38,8 +38,8 @@ def _steps(text: str) -> int:
     return int(text)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--steps", type=_steps, default=12)
+def add_arguments(parser: argparse.ArgumentParser, steps: int) -> None:
+    parser.add_argument("--steps", type=_steps, default=steps)
     parser.add_argument(
         "--cfg-options", nargs="+", action=DictAction, default={}, help="as in tools/train.py"
     )

@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("clone", type=mmcv1_job.clone_with("projects/configs/bevformer/bevformer_tiny.py"))
     parser.add_argument("mmdet3d", type=mmcv1_job.clone_with("mmdet3d/ops/spconv/ops.py"), help="at v0.17.1")
     parser.add_argument("--size", choices=("tiny", "small", "base"), default="tiny")
-    mmcv1_job.add_arguments(parser)
+    mmcv1_job.add_arguments(parser, steps=12)
     args = parser.parse_args()
 
     sys.path.insert(0, str(args.mmdet3d))

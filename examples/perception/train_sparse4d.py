@@ -25,7 +25,8 @@ def write_anchors(path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clone", type=mmcv1_job.clone_with(CONFIG))
-    mmcv1_job.add_arguments(parser)
+    # The loss rises at first, because a box counts only once its score has passed a threshold.
+    mmcv1_job.add_arguments(parser, steps=40)
     args = parser.parse_args()
 
     config = Config.fromfile(str(args.clone / CONFIG))

@@ -74,6 +74,22 @@ def test_a_job_whose_equal_prompts_are_prefilled_once_is_the_same():
     assert status == 0 and "generate" in result["acted"], printed
 
 
+GATED_JOB = """
+import torch
+from tests.invisible.models import Mlp
+optimizer = torch.optim.SGD((model := Mlp()).parameters(), 0.01)
+for _ in range(6):
+    model(torch.randn(4, 16)).square().mean().backward()
+    optimizer.step()
+"""
+
+
+def test_a_feature_that_yields_to_hooks_acts_as_it_does_in_the_real_job():
+    Path("job.py").write_text(GATED_JOB)
+    status, printed, result = verify(sys.executable, "job.py", options="gated_mlp: on", steps=6)
+    assert status == 0 and "gated_mlp" in result["acted"], printed
+
+
 PLANTED = {"wrong": "rmsnorm", "order": "dataloader", "momentum": "channels_last"}
 
 

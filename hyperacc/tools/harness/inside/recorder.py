@@ -85,6 +85,7 @@ class Recorder:
         self._fingerprints: set[int] = set()
         self._facts = Facts()
         self._tracer: Tracer | None = None
+        self._watching = Edits()
         self._edits.wrap(Optimizer, "add_param_group", self._optimizer_made)
         self._edits.wrap(DataLoader, "__iter__", self._loader_iterated)
 
@@ -105,12 +106,13 @@ class Recorder:
         if _guard_is_probing() or any(known() is optimizer for known in self._optimizers):
             return
         if not self._optimizers:
-            from hyperacc.compat.torch import steps
+            from hyperacc.compat.torch import module_calls, steps
 
             # Only now, because `disable` loads the compiler, which an optimizer has just done anyway.
             self._edits.wrap(torch.autograd, "backward", torch.compiler.disable(self._backward))
             steps.subscribe(self._edits, self._step_ended, break_graphs=True)
-            self._watching = nn.modules.module.register_module_forward_pre_hook(self._module_called)
+            # A global hook would make the features that yield to hooks act otherwise than in the real job.
+            module_calls.intercept(self._watching, self._module_called)
             if self._spec.trace:
                 self._start_tracing()
         self._optimizers.append(weakref.ref(optimizer))
@@ -135,16 +137,20 @@ class Recorder:
                 self._facts.epoch = len(loader)
         return iterate(loader)
 
-    def _module_called(self, module: nn.Module, _: object) -> None:
-        if torch.compiler.is_compiling() or get_worker_info() or next(module.parameters(), None) is None:
-            return
+    def _module_called(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        stands_back = torch.compiler.is_compiling() or _guard_is_probing() or get_worker_info()
+        if not stands_back and next(module.parameters(), None) is not None:
+            self._meet(module)
+        return call(module, *args, **kwargs)
+
+    def _meet(self, module: nn.Module) -> None:
         self._begin()
         if self._spec.derandomize:
             patches.derandomize_modules(module.modules())
         elif self._spec.watch_precision:
             self._precisions |= _precisions(module.parameters(recurse=False), self._device)
         else:
-            self._watching.remove()
+            self._watching.undo()
 
     def _begin(self) -> None:
         """Trials start up side by side, and wait here: from the first call on, the guard times kernels."""
@@ -196,7 +202,7 @@ class Recorder:
         self._losses.append([])
 
     def _after_first_step(self) -> None:
-        self._watching.remove()
+        self._watching.undo()
         facts, device = self._facts, self._device
         facts.device, facts.is_host, facts.has_graphs = device.kind, device.is_host, device.has_graphs
         facts.is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
