@@ -44,5 +44,5 @@ def _uses_of_locals(step: dis.Instruction) -> list[tuple[str | None, bool]]:
     if step.opcode not in dis.haslocal:
         return [(None, False)]
     names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-    actions = step.opname.split("_FAST")
-    return [(name, action.endswith("STORE")) for name, action in zip(names, actions, strict=False)]
+    actions = step.opname.split("FAST")
+    return [(name, action.endswith("STORE_")) for name, action in zip(names, actions, strict=False)]

@@ -46,3 +46,12 @@ def test_the_loss_falls_and_the_model_predicts(arguments, features):
 def test_these_tests_install_what_the_docs_say():
     lines = re.findall(r"^pip install (.*mmdet.*)$", (ROOT / "docs/perception.md").read_text(), re.M)
     assert len(lines) == 2 and all(f" {line}\n" in (ROOT / "Makefile").read_text() for line in lines)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("mmdet3d"), reason="needs mmdet3d")
+def test_cylinder3d_learns():
+    arguments = "cylinder3d", "--scenes=1", "--epochs=6", "--cfg-options", "param_scheduler=None"
+    printed = run(sys.executable, ROOT / "examples/perception/train_mmdet3d.py", *arguments).stdout
+    first, last = map(float, re.search(r"steps, loss (\S+) -> (\S+)", printed).groups())
+    assert last < 0.9 * first and re.search(r"^sparse_conv +applied +cpu ", printed, re.M)
