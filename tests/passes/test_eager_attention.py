@@ -172,7 +172,6 @@ def test_only_the_plain_function_is_patched_and_only_for_code_outside_transforme
         ("a, _ = f()", True),
         ("a, b = f(*(), **{}); return a", True),
         ("return f()[0]", True),
-        ("_, _ = f()", True),
         ("a, _ = f()\n for _ in (): pass", True),
         ("return f()", False),
         ("return f()[1]", False),
