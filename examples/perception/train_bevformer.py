@@ -30,13 +30,13 @@ def main() -> None:
 
     sys.path.insert(0, str(args.mmdet3d))
     sys.modules["numba.errors"] = numba.core.errors  # its name in numba 0.48
-    if not importlib.util.find_spec("detectron2"):  # only BEVFormer v2 uses it, in these two modules
+    if not importlib.util.find_spec("detectron2"):  # only BEVFormer v2 uses it, within `dd3d`
         plugin = "projects.mmdet3d_plugin"
         without_extensions.stand_in_for(f"{plugin}.dd3d", f"{plugin}.dd3d.datasets.nuscenes")
         without_extensions.stand_in_for(f"{plugin}.dd3d.datasets.transform_utils")
         without_extensions.stand_in_for(f"{plugin}.dd3d.structures.pose", f"{plugin}.dd3d.utils.tasks")
     if without_extensions.is_needed():
-        without_extensions.import_mmcv()
+        without_extensions.stand_in_for("mmcv._ext")
         without_extensions.stand_in_for(*(f"mmdet3d.ops.{name}" for name in EXTENSIONS.split()))
         without_extensions.use_torchvisions_deformable_convolution()
 

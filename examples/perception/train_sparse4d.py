@@ -35,7 +35,7 @@ def main() -> None:
     if mmcv1_job.DEVICE == "cpu":
         config.fp16 = None  # mmcv's mixed precision is for CUDA
     if without_extensions.is_needed():
-        without_extensions.import_mmcv()
+        without_extensions.stand_in_for("mmcv._ext")
         without_extensions.make_negative_labels_background()
         config.model.use_deformable_func = config.model.head.deformable_model.use_deformable_func = False
     mmcv1_job.run(args.clone, config, args, lambda: write_anchors(config.model.head.instance_bank.anchor))

@@ -20,10 +20,6 @@ def stand_in_for(*modules: str) -> None:
         sys.modules[name] = mock.MagicMock(__path__=[], __spec__=ModuleSpec(name, None))
 
 
-def import_mmcv() -> None:
-    stand_in_for("mmcv._ext")
-
-
 def use_torchvisions_deformable_convolution() -> None:
     from mmcv.ops import modulated_deform_conv
 

@@ -103,10 +103,15 @@ def functions_of(module: nn.Module) -> Iterator[FunctionType]:
                     yield inner
 
 
+def functions_within(model: nn.Module) -> list[FunctionType]:
+    """`functions_of` every class of module in the model, each once."""
+    one_of_each = {type(module): module for module in model.modules()}.values()
+    return list(dict.fromkeys(function for module in one_of_each for function in functions_of(module)))
+
+
 def globals_used(model: nn.Module) -> Iterator[tuple[ModuleType, str, Any]]:
     """The Python module, name and value of each global that the model's own code refers to."""
-    one_of_each = {type(module): module for module in model.modules()}.values()
-    callers = {function for module in one_of_each for function in functions_of(module)}
+    callers = functions_within(model)
     used = {(f.__globals__.get("__name__", ""), name) for f in callers for name in f.__code__.co_names}
     for home, name in sorted(used):
         if (owner := sys.modules.get(home)) and not home.startswith("torch.") and name in vars(owner):

@@ -18,7 +18,14 @@ from hyperacc.runtime.imports import Finder, LoaderProxy
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
     """A pattern is a module's name, perhaps with `*` as a wildcard, or with a leading dot the end of one."""
-    return any(f".{name}".endswith(p) if p.startswith(".") else fnmatchcase(name, p) for p in patterns)
+    return any(_matches(name, pattern) for pattern in patterns)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Every import comes through here, so only a pattern with a wildcard pays for one."""
+    if pattern.startswith("."):
+        return f".{name}".endswith(pattern)
+    return fnmatchcase(name, pattern) if "*" in pattern else name == pattern
 
 
 #: What mmcv's `collect_env` asks at the start of every job.

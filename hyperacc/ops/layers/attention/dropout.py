@@ -5,7 +5,6 @@ nothing to replace below autograd, and this is a fusion of `scaled_dot_product_a
 """
 
 import dataclasses
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +13,11 @@ from torch import Tensor
 from hyperacc.compat.torch import dispatcher
 from hyperacc.forward_context import context, decided
 from hyperacc.guard import Guard, probe
-from hyperacc.guard.replacement import Replacement, Tensors
+from hyperacc.guard.replacement import Tensors
 from hyperacc.guard.sites import OperatorSite
 from hyperacc.hardware.backends import is_plain
-from hyperacc.hardware.devices import CPU
 from hyperacc.ops.layers.attention import flash
+from hyperacc.ops.layers.attention.replacement import FlashReplacement
 from hyperacc.ops.layers.bernoulli import masks
 
 
@@ -39,8 +38,7 @@ def _settings(call: Arguments, q: Tensor, k: Tensor, mask: Tensor | None) -> fla
 
 
 @dataclasses.dataclass(frozen=True)
-class WithDropout(Replacement[Arguments, Tensor, Tensor, Tensor, Tensor | None]):
-    constant = (3,)
+class WithDropout(FlashReplacement[Arguments]):
     is_repeatable = False
 
     causal: bool
@@ -50,15 +48,6 @@ class WithDropout(Replacement[Arguments, Tensor, Tensor, Tensor, Tensor | None])
 
     def fused(self, call: Arguments, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         return flash.attend(_settings(call, q, k, mask), q, k, v)
-
-    def cache_key(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Hashable:
-        return q.dtype, q.shape[3], q.shape[1] // k.shape[1], None if mask is None else mask.dtype
-
-    def backend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
-        return CPU
-
-    def inputs_to_clone(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[int, ...]:
-        return 0, 1, 2, 3  # torch keeps scaled or reshaped copies
 
     def sample(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensors:
         heads, length = 2 * q.shape[1] // k.shape[1], 300

@@ -6,9 +6,8 @@ five times over. A caller that keeps the weights may read them or their gradient
 
 import dataclasses
 import inspect
-import math
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +15,12 @@ from torch import Tensor, nn
 
 from hyperacc.guard import Guard, callers, inspection, probe
 from hyperacc.guard.effects import with_nested
-from hyperacc.guard.replacement import Pair, Replacement, Tensors
+from hyperacc.guard.replacement import Pair, Tensors
 from hyperacc.guard.sites import Args, FunctionSite, Kwargs
 from hyperacc.hardware.backends import autocast_dtype, is_plain
-from hyperacc.hardware.devices import CPU
 from hyperacc.ops.layers.attention import flash
+from hyperacc.ops.layers.attention.replacement import FlashReplacement
+from hyperacc.runtime.imports import module_name
 
 _NAME = "eager_attention_forward"
 _PARAMETERS = ("module", "query", "key", "value", "attention_mask", "scaling", "dropout")
@@ -37,9 +37,7 @@ class _Call(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Eager(Replacement[_Call, Tensor, Tensor, Tensor, Tensor | None]):
-    constant = (3,)
-
+class _Eager(FlashReplacement[_Call]):
     def original(self, call: _Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         return call.function(call.module, q, k, v, mask, call.scaling, 0.0)[0]
 
@@ -47,15 +45,6 @@ class _Eager(Replacement[_Call, Tensor, Tensor, Tensor, Tensor | None]):
         out = flash.attend(flash.settings_for(q, k, mask, False, call.scaling), q, k, v)
         # A copy, because backward needs `out` and the caller may write to the result.
         return out.transpose(1, 2).clone(memory_format=torch.contiguous_format)
-
-    def cache_key(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Hashable:
-        return q.dtype, q.shape[3], q.shape[1] // k.shape[1], None if mask is None else mask.dtype
-
-    def backend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
-        return CPU
-
-    def inputs_to_clone(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[int, ...]:
-        return 0, 1, 2, 3  # the original may keep only reshaped copies
 
     def sample(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensors:
         # Random values, because real ones can be all alike, and the gradients then hold only rounding errors.
@@ -102,7 +91,7 @@ def _fits(module: nn.Module, q: Any, k: Any, v: Any, mask: Any) -> bool:
     # The original gives NaN for a query whose keys are all at minus infinity, and spreads NaN in its own way.
     with torch.no_grad():
         has_keys = mask is None or bool(mask.amax(3).isfinite().all())
-        return has_keys and all(math.isfinite(t.sum(dtype=torch.float32)) for t in (q, k, v))
+        return has_keys and flash.are_finite(q, k, v)
 
 
 def _answer(guard: Guard, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
@@ -131,11 +120,12 @@ def _is_plain_form(function: object) -> bool:
 
 def find(model: nn.Module) -> Iterator[FunctionSite]:
     """transformers' own layers pass the weights on, so only other code is searched."""
-    one_of_each = {type(module): module for module in model.modules()}.values()
     owners: dict[Any, None] = {}
-    for function in (f for module in one_of_each for f in inspection.functions_of(module)):
+    for function in inspection.functions_within(model):
+        if module_name(function).startswith("transformers."):
+            continue
         names = {name for code in with_nested(function.__code__) for name in code.co_names}
-        if _NAME in names and not function.__module__.startswith("transformers."):
+        if _NAME in names:
             named = filter(inspect.ismodule, map(function.__globals__.get, sorted(names)))
             owners |= dict.fromkeys([sys.modules.get(function.__module__), *named])
     for owner in filter(None, owners):

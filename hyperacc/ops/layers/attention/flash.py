@@ -1,6 +1,7 @@
 """Binds csrc/layers/attention.cpp, which never holds more than a tile of the scores."""
 
 import functools
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -49,6 +50,11 @@ def fits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     sizes = zip(reversed(mask.shape), (keys, queries, heads, batch), strict=False)
     broadcasts = 2 <= mask.dim() <= 4 and all(size in (1, full) for size, full in sizes)
     return broadcasts and mask.is_cpu and mask.dtype in (torch.bool, torch.float32, q.dtype)
+
+
+def are_finite(*tensors: Tensor) -> bool:
+    """How far NaN spreads depends on the size of a tile, so where this fails the original must decide."""
+    return all(math.isfinite(t.sum(dtype=torch.float32)) for t in tensors)
 
 
 @functools.cache

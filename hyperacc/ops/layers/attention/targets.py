@@ -40,11 +40,6 @@ def _describe(
     return Attention(q.dtype, batch * heads, queries, k.shape[2], head_dim, causal, mask is not None)
 
 
-def _is_finite(*tensors: Tensor) -> bool:
-    """How far NaN spreads depends on the size of a tile, so torch's own kernel must decide."""
-    return all(math.isfinite(t.sum(dtype=torch.float32)) for t in tensors)
-
-
 class _Route(Route[Attention]):
     def representative(self, problem: Attention) -> Attention:
         queries, keys = (min(bucket(length), _MAX_LENGTH) for length in (problem.queries, problem.keys))
@@ -98,7 +93,7 @@ class Forward(_Route):
         logsumexp = stats.new_empty((len(q), q.shape[2], q.shape[1])).transpose(1, 2)
         # A row that may attend to nothing gets 0, as in torch.
         torch.add(row_max, total.log(), out=logsumexp).masked_fill_(total == 0, 0)
-        return (out, logsumexp) if _is_finite(out) else None
+        return (out, logsumexp) if flash.are_finite(out) else None
 
     def sample(self, problem: Attention) -> tuple[object, ...]:
         return *self._inputs(problem), 0.0, problem.causal
@@ -123,7 +118,7 @@ class Backward(_Route):
         stats = logsumexp.new_ones((*q.shape[:3], 2), dtype=torch.float32)
         stats[..., 0] = logsumexp
         grads = flash.backward(settings, grad, q, k, v, out, stats)
-        return grads if _is_finite(grads[0]) else None
+        return grads if flash.are_finite(grads[0]) else None
 
     def sample(self, problem: Attention) -> tuple[object, ...]:
         inputs = self._inputs(problem)

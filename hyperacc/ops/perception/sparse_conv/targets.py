@@ -13,8 +13,7 @@ from hyperacc.ops.core.arguments import described
 from hyperacc.ops.perception.extension import Dispatch, Extension, TensorBinding, UseOriginal
 from hyperacc.ops.perception.sparse_conv import check_pairs, prepare
 from hyperacc.ops.perception.sparse_conv.pairs import Geometry, check_sites, find_pairs
-
-_MMCV = "mmcv._ext"
+from hyperacc.options.table import MMCV
 
 
 def _suffix(filters: Tensor) -> str:
@@ -43,7 +42,7 @@ class _Pairs(TensorBinding):
         return find_pairs(tensors[0], self.geometry, self.batch_size, by_reference=by_reference)[:3]
 
     def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
-        name = "get_indice_pairs_3d_forward" if module.__name__ == _MMCV else "get_indice_pairs_3d"
+        name = "get_indice_pairs_3d_forward" if module.__name__ == MMCV else "get_indice_pairs_3d"
         return getattr(module, name)(tensors[0], self.batch_size, *self.arguments)
 
     def comparable(self, result: Any, *tensors: Tensor) -> Output:
@@ -94,12 +93,12 @@ class _Convolution(TensorBinding):
         check_pairs(features, pairs, counts, self.rows, self.inverse)
 
     def upstream(self, module: ModuleType, *tensors: Tensor) -> Output:
-        name = "indice_conv_" + ("forward" if module.__name__ == _MMCV else _suffix(tensors[1]))
+        name = "indice_conv_" + ("forward" if module.__name__ == MMCV else _suffix(tensors[1]))
         return getattr(module, name)(*tensors, self.rows, int(self.inverse), int(self.submanifold))
 
     def upstream_gradients(self, module: ModuleType, grad: Tensor, *tensors: Tensor) -> Tensors:
         flags = int(self.inverse), int(self.submanifold)
-        name = "indice_conv_backward" + ("" if module.__name__ == _MMCV else f"_{_suffix(tensors[1])}")
+        name = "indice_conv_backward" + ("" if module.__name__ == MMCV else f"_{_suffix(tensors[1])}")
         return *getattr(module, name)(*tensors[:2], grad, *tensors[2:], *flags), None, None
 
     def sample(self, *tensors: Tensor) -> Tensors:
@@ -159,7 +158,7 @@ def _backward(
 
 EXTENSIONS = (
     Extension(
-        _MMCV,
+        MMCV,
         {
             "get_indice_pairs_3d_forward": _get_pairs,
             "indice_conv_forward": _forward,
