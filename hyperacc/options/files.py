@@ -3,19 +3,13 @@
 import json
 import os
 import re
-import sys
-from typing import Any
 
 from hyperacc.errors import ConfigError
+from hyperacc.options import toml
 from hyperacc.options.kinds import integer
 from hyperacc.options.sections import SECTIONS
-from hyperacc.options.sources import Entry, Source, add_entry
+from hyperacc.options.sources import Entry
 from hyperacc.options.table import OPTIONS
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 SECTION = "hyperacc"
 FORMAT_VERSION = 1
@@ -54,7 +48,7 @@ def read_entries(path: str) -> dict[str, Entry]:
     text = read_text(path)
     try:
         if is_toml(path):
-            return _read_toml(path, text)
+            return toml.read(path, text)
         from hyperacc.options import yaml11  # slow to import, and TOML does without it
 
         return yaml11.entries_of(path, yaml11.compose(path, text))
@@ -108,27 +102,3 @@ def tidy(text: str) -> str:
     gaps = r"(?:^|(?<=[:=]))[ \xa0]+|\xa0(?==)"
     text = re.sub(gaps, lambda gap: " " * len(gap[0]), text, flags=re.M) if "\xa0" in text else text
     return "".join(line.rstrip() + "\n" for line in text.replace("\ufeff", "").rstrip("\x1a\n").split("\n"))
-
-
-def _read_toml(path: str, text: str) -> dict[str, Entry]:
-    def convert(table: dict[str, Any], start: int) -> dict[str, Entry]:
-        entries: dict[str, Entry] = {}
-        for key, value in table.items():
-            # tomllib keeps no positions, so find the key's first use after its table's header.
-            pattern = re.compile(rf"""^[^#\n]*?(?<![\w-]){re.escape(key)}["']?[ \t]*[=.\]]""", re.M)
-            found = pattern.search(text, start) if len(table) < 1000 else None
-            position = found.start() if found else start
-            line = text.count("\n", 0, position) + 1
-            content = convert(value, position) if isinstance(value, dict) else value
-            add_entry(entries, key, content, Source(f"{path}, line {line}"))
-        return entries
-
-    # TOML wants booleans in lower case, and people write True.
-    text = re.sub(r"(?im)(?<==)[ \t]*(true|false)(?=[ \t]*(#.*)?$)", lambda word: word[0].lower(), text)
-    try:
-        document = tomllib.loads(text)
-    except ValueError as error:
-        found = re.search(r"at line (\d+)", str(error))
-        line = found[1] if found else text.count("\n")
-        raise ConfigError(f"{path}, line {line}: {error}.") from None
-    return convert(document, 0)

@@ -81,7 +81,7 @@ def _ranks(value: object) -> list[int]:
     if isinstance(value, str):
         value = value.removeprefix("[").removesuffix("]").replace(",", " ").split()
     items = value if isinstance(value, list | tuple | set | range) else [value]
-    ranks = sorted({integer(-1).parse(item) for item in items})
+    ranks = sorted(set(map(integer(-1).parse, items)))
     if not ranks or (-1 in ranks and len(ranks) > 1):
         raise ValueError(value)
     return ranks

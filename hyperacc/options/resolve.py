@@ -14,10 +14,12 @@ from hyperacc.options.sources import DEFAULT, KEYWORD, Entry, Origin, Source
 from hyperacc.options.table import ALIASES, FEATURES, OPTIONS, PERCEPTION, SETTINGS, Feature
 
 DISABLE, CONFIG = "HA_DISABLE", "HA_CONFIG"
-#: Set by `hyperacc run` and `accelerate launch --config`: load the shim, with the default set on auto.
+#: Set by `hyperacc run`, and by an `accelerate launch` that has our options: apply the default set.
 LAUNCHED = "HYPERACC_LAUNCHED"
-#: Set by `accelerate launch --config` when the user has not chosen a number of CPU threads.
+#: Set by such an `accelerate launch` when the user has not chosen a number of CPU threads.
 THREADS_UNSET = "HYPERACC_THREADS_UNSET"
+#: How many of another program's keys are compared with our names to find typing mistakes, which is slow.
+MAX_SPELL_CHECKS = 100
 
 ConfigPath = str | os.PathLike[str]
 #: For each option that one source sets: its value, and where that came from.
@@ -163,7 +165,7 @@ def _parse(kind: Kind, name: str, value: object, place: str) -> Any:
         return None
     try:
         return kind.parse(value)
-    except ValueError:
+    except (ValueError, OverflowError):
         shown = "a section" if isinstance(value, dict) else reprlib.repr(value)
         hint = suggestion(value, kind.words) if isinstance(value, str) else ""
         raise ConfigError(f"{place}: {name} cannot be {shown}. Allowed: {kind.allowed}.{hint}") from None
@@ -245,11 +247,13 @@ def _file(path: ConfigPath) -> tuple[Layer, list[str]]:
         return {}, []
     from hyperacc.options.files import read_options  # the parsers are slow to import
 
-    ours, warnings = [], []
+    ours: list[Entry] = []
+    others: list[Entry] = []
     for entry in read_options(path):
-        if entry.key in OPTIONS or not entry.shared:
-            ours.append(entry)
-        elif hint := suggestion(entry.key, OPTIONS, cutoff=0.93):
+        (ours if entry.key in OPTIONS or not entry.shared else others).append(entry)
+    warnings = []
+    for entry in others[:MAX_SPELL_CHECKS]:
+        if hint := suggestion(entry.key, OPTIONS, cutoff=0.93):
             warnings.append(f"{entry.source}: {entry.key} is not a hyperacc option and has no effect.{hint}")
     return _layer(ours), warnings
 

@@ -8,6 +8,9 @@ from typing import Any
 
 from hyperacc.errors import ConfigError
 
+#: How deeply a file may nest its sections and lists. Both parsers take quadratic time in the depth.
+MAX_DEPTH = 32
+
 Origin = enum.Enum("Origin", ["DEFAULT", "FILE", "VARIABLE", "KEYWORD"])
 
 

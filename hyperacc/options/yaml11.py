@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from ruamel import yaml
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.tokens import Token
 
 from hyperacc.errors import ConfigError
-from hyperacc.options.sources import Entry, Source, add_entry
+from hyperacc.options.sources import MAX_DEPTH, Entry, Source, add_entry
 
+#: The parser is pure Python, and would need many seconds for the million tokens that fit into a file.
+MAX_TOKENS = 30_000
+#: How many values a file may have once its aliases are expanded.
 MAX_NODES = 100_000
 MAPPING_TAG = "tag:yaml.org,2002:map"
 _ANCHOR = re.compile(r"[&*]([\w-]+)(?=[\s:?])")
@@ -25,7 +28,26 @@ class _Reader(yaml.reader.Reader):
 
 
 class _Scanner(yaml.scanner.Scanner):
-    """Ends two kinds of token where PyYAML ends them."""
+    """Ends two kinds of token where PyYAML ends them, and stops at a file that would be slow to parse."""
+
+    _fetched = 0
+
+    def fetch_more_tokens(self) -> None:
+        self._fetched += 1
+        if self._fetched > MAX_TOKENS:
+            self._refuse(f"more than {MAX_TOKENS:,} keys, values and separators, which no config file has")
+        if self.flow_level + len(self.indents) > MAX_DEPTH:
+            self._refuse(f"nested too deeply. The limit is {MAX_DEPTH} levels")
+        super().fetch_more_tokens()
+
+    def scan_tag_directive_prefix(self, start_mark: Any) -> str:
+        """The prefix is copied into each tag that uses it."""
+        if len(prefix := super().scan_tag_directive_prefix(start_mark)) > 100:
+            self._refuse("a %TAG prefix has over 100 characters")
+        return prefix
+
+    def _refuse(self, problem: str) -> NoReturn:
+        raise yaml.scanner.ScannerError(problem=problem, problem_mark=self.reader.get_mark())
 
     def scan_plain(self) -> Token:
         token, reader = super().scan_plain(), self.reader
@@ -83,15 +105,20 @@ def compose(path: str, text: str) -> MappingNode:
 
 def entries_of(path: str, mapping: MappingNode) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
-    merged: dict[str, Entry] = {}
-    for key, value in mapping.value:
+    merges: list[MappingNode] = []
+    for number, (key, value) in enumerate(mapping.value, 1):
         if not key.tag.endswith(":merge"):
-            add_entry(entries, str(_value(path, key)), _value(path, value), _source(path, key))
+            # A key that is itself a section or a list, as in a template's `{{ name }}`, names no option.
+            name = str(_value(path, key)) if isinstance(key, ScalarNode) else f"<key {number}>"
+            add_entry(entries, name, _value(path, value), _source(path, key))
             continue
         for section in value.value if isinstance(value, SequenceNode) else [value]:
             if not isinstance(section, MappingNode):
                 raise ConfigError(f"{_source(path, key)}: `<<` can only merge a section.")
-            merged = entries_of(path, section) | merged
+            merges.append(section)
+    merged: dict[str, Entry] = {}
+    for section in reversed(merges):  # the first one wins
+        merged |= entries_of(path, section)
     return merged | entries
 
 
@@ -118,7 +145,8 @@ def _expanded_size(path: str, node: Node, sizes: dict[Node, int]) -> int:
         children = [] if isinstance(node, ScalarNode) else node.value
         if isinstance(node, MappingNode):
             children = [child for pair in children for child in pair]
-        sizes[node] = 1 + sum(_expanded_size(path, child, sizes) for child in children)
+        own = 1 + (len(node.value) // 100 if isinstance(node, ScalarNode) else 0)  # long text counts as more
+        sizes[node] = own + sum(_expanded_size(path, child, sizes) for child in children)
     if sizes[node] >= MAX_NODES:
         raise ConfigError(f"{_source(path, node)}: its aliases expand to more than {MAX_NODES:,} values.")
     return sizes[node]

@@ -108,6 +108,7 @@ def test_empty_files_and_merge_keys():
         pytest.param("a.yaml", BOMB, "aliases expand", id="bomb"),
         pytest.param("a.yaml", "a: " + "[" * 5000, "nested too deeply", id="deep"),
         pytest.param("a.yaml", "#" * (2**20 + 1), "larger than 1 MB", id="large"),
+        pytest.param("a.toml", "memory_budget_mb = 1" + "0" * 400, "memory_budget_mb cannot be", id="huge"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_line_and_cause(name, content, message):
