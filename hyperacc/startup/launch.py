@@ -1,23 +1,28 @@
-"""Teaches `accelerate launch` the flag `--config` and the `hyperacc:` section of its config file."""
+"""Teaches `accelerate launch` the flag `--config`, and passes our options on to the ranks."""
 
-import atexit
 import contextlib
 import importlib
 import io
 import os
-import shutil
 import sys
-import tempfile
+from collections.abc import Iterator
 
 from hyperacc.errors import ConfigError
-from hyperacc.options import files, resolve, yaml11
+from hyperacc.options import files, is_disabled, resolve
 from hyperacc.options.resolve import CONFIG, LAUNCHED, THREADS_UNSET
-from hyperacc.options.sections import SECTIONS
-from hyperacc.options.sources import plain_key
+from hyperacc.startup.shared_file import SharedFile
 
 _OURS, _THEIRS = "--config", "--config_file"
 _FLAGS = (_OURS, _THEIRS, "--config-file")
 _LAUNCH = "accelerate.commands.launch"
+
+
+@contextlib.contextmanager
+def exit_on_config_error() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise SystemExit(f"hyperacc: {error}") from None
 
 
 def rewrite(program: str) -> None:
@@ -26,26 +31,25 @@ def rewrite(program: str) -> None:
     if start == 2 and sys.argv[1:2] != ["launch"]:
         return
     arguments = sys.argv[start:]
-    found = _find_flag(arguments)
-    if found is None:
-        return
-    span, flag, path = found
-    try:
-        replacement = _take_section(path, must_be_ours=flag == _OURS)
-    except ConfigError as error:
-        raise SystemExit(f"hyperacc: {error}") from None
-    if replacement is not None:
-        arguments[span] = replacement
-        sys.argv[start:] = arguments
-        os.environ.update({CONFIG: os.path.abspath(os.path.expanduser(path)), LAUNCHED: "1"})
-        said = " ".join([*arguments, files.read_text(path)]).lower().replace("-", "_")
-        if "OMP_NUM_THREADS" not in os.environ and "num_cpu_threads_per_process" not in said:
-            os.environ[THREADS_UNSET] = "1"
-    elif flag == _OURS:
-        print(
-            f"hyperacc: {path} has no `hyperacc:` section, so --config is left to Accelerate.",
-            file=sys.stderr,
-        )
+    with exit_on_config_error():
+        if (found := _find_flag(arguments)) is None:
+            default = importlib.import_module(
+                "accelerate.commands.config.config_args"
+            ).default_yaml_config_file
+            if SharedFile.if_has_section(default):
+                # A file that the user has named outranks the default one.
+                _pass_to_ranks(os.environ.get(CONFIG, "").strip() or default, accelerates_file=default)
+            return
+        span, flag, path = found
+        if (replacement := _replacement(path, must_be_ours=flag == _OURS)) is not None:
+            _pass_to_ranks(path, accelerates_file=path)
+            arguments[span] = replacement
+            sys.argv[start:] = arguments
+        elif flag == _OURS:
+            print(
+                f"hyperacc: {path} has no `hyperacc:` section, so --config is left to Accelerate.",
+                file=sys.stderr,
+            )
 
 
 def _find_flag(arguments: list[str]) -> tuple[slice, str, str] | None:
@@ -68,35 +72,23 @@ def _find_flag(arguments: list[str]) -> tuple[slice, str, str] | None:
     return None
 
 
-def _take_section(path: str, must_be_ours: bool) -> list[str] | None:
-    """Check our options, and return the arguments that give Accelerate the rest of the file."""
-    try:
-        text = files.read_text(path)
-    except ConfigError:
-        if must_be_ours or os.path.isfile(path):
-            raise
-        return None
-    if not must_be_ours and files.SECTION not in text.lower():
-        return None
+def _replacement(path: str, must_be_ours: bool) -> list[str] | None:
+    """The arguments that give Accelerate its part of the file. None if the file has no part for us."""
     if files.is_toml(path):
-        resolve(config=path)
-        return []
-    root = yaml11.compose(path, text)
-    pairs = [(plain_key(str(key.value)), key, value) for key, value in root.value]
-    names, ours = {name for name, _, _ in pairs}, {files.SECTION, *SECTIONS}
-    if not (files.SECTION in names or (must_be_ours and names and names <= ours)):
+        is_ours = must_be_ours or (os.path.isfile(path) and files.SECTION in files.read_text(path).lower())
+        return [] if is_ours else None
+    file = SharedFile(path) if must_be_ours else SharedFile.if_has_section(path)
+    if file is None or not (file.has_section or file.is_only_ours):
         return None
-    resolve(config=path)
-    if names <= ours:
-        return []
-    root.value = []
-    for name, key, value in pairs:
-        if name not in ours:
-            key.value = name
-            root.value.append((key, value))
-    folder = tempfile.mkdtemp(prefix="hyperacc-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    copy = os.path.join(folder, os.path.splitext(os.path.basename(path))[0] + ".yaml")
-    with open(copy, "w", encoding="utf-8") as file:
-        yaml11.Yaml().serialize(root, file)
-    return [_THEIRS, copy]
+    return [] if file.is_only_ours else [_THEIRS, file.copy_for_accelerate()]
+
+
+def _pass_to_ranks(config: str, accelerates_file: str) -> None:
+    """Check the options, and set the variables with which the ranks load hyperacc."""
+    if is_disabled(os.environ):
+        return
+    resolve(config=config)
+    os.environ.update({CONFIG: os.path.abspath(os.path.expanduser(config)), LAUNCHED: "1"})
+    said = " ".join([*sys.argv, files.read_text(accelerates_file)]).lower().replace("-", "_")
+    if "OMP_NUM_THREADS" not in os.environ and "num_cpu_threads_per_process" not in said:
+        os.environ[THREADS_UNSET] = "1"

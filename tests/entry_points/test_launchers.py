@@ -100,15 +100,15 @@ def test_a_bad_config_stops_before_any_rank_starts(content, message, rewrite, ca
     assert (done.returncode, message in done.stderr, Path("started").exists()) == (2, True, False)
 
 
-def test_the_real_launcher_as_a_module_and_with_the_hook_off():
+def test_the_real_launcher_as_a_module_and_with_hyperacc_disabled():
     Path("a.yaml").write_text(BOTH)
     Path("show.py").write_text(SHOW)
     arguments = ["--config", "a.yaml", "show.py", "--config", "own"]
     done = run(sys.executable, "-m", "accelerate.commands.launch", *arguments)
     assert json.loads(done.stdout) == [["--config", "own"], str(Path("a.yaml").absolute())]
     assert "RuntimeWarning" not in done.stderr
-    done = run("accelerate", "launch", *arguments, env={"HA_DISABLE": "1"}, check=False)
-    assert "unrecognized arguments: --config" in done.stderr
+    done = run("accelerate", "launch", *arguments, env={"HA_DISABLE": "1"})
+    assert json.loads(done.stdout) == [["--config", "own"], None]
 
 
 @pytest.mark.parametrize("asked", [[], ["--num_cpu_threads_per_process", "1"]])
