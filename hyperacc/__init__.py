@@ -37,12 +37,19 @@ callbacks.register_strategy()
 
 
 def report() -> Report:
-    """What ran and why the rest did not, for the run in progress or else the last one."""
+    """Returns the report of the current or the last run: which features acted, and why the rest did not.
+
+    Print it for a table, or call its `to_dict()` for JSON data. `report().features["rmsnorm"]` has one
+    feature's `status`, `reason`, `backend` and `calls`.
+    """
     return importlib.import_module("hyperacc.outcomes").current()
 
 
 def undo() -> None:
-    """Take back everything that can be taken back. The report names the rest."""
+    """Restore every model, optimizer, library and process setting that hyperacc has changed.
+
+    `report().irreversible` lists the few changes that cannot be restored.
+    """
     if "hyperacc.engine" in sys.modules:
         sys.modules["hyperacc.engine"].undo()
 

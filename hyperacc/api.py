@@ -20,10 +20,16 @@ Target = TypeVar("Target")
 def optimize(
     target: Target, *, config: str | os.PathLike[str] | None = None, **options: Unpack[Keywords]
 ) -> Target:
-    """Speed up a model or an optimizer in place and return it, or return a tuned copy of a DataLoader.
+    """Speed up a model, an optimizer or a DataLoader of a plain training loop.
 
-    Move a model to its device first. Optimizing a model also tunes the host. Everything stays in place
-    until `undo()`. `config` is a YAML or TOML file, and every option can be given as a keyword.
+    - `target`: an `nn.Module`, an `Optimizer` or a `DataLoader`. Move a model to its device first, and
+      optimize it before you wrap it in DDP or FSDP.
+    - `config`: the path of a YAML or TOML file of options.
+    - `options`: any option as a keyword, such as `compile=False`. Keywords override the file.
+
+    Returns the same model or optimizer, changed in place. For a DataLoader it returns a tuned copy, or the
+    same loader if nothing should change. Optimizing a model also tunes the process: its garbage collector,
+    memory allocator and CPU binding. The changes stay until `undo()`.
     """
     if not isinstance(target, nn.Module | Optimizer | DataLoader):
         got = type(target).__name__

@@ -2,15 +2,24 @@
 
 
 class ConfigError(ValueError):
-    """An option, variable or config file that cannot be used as given."""
+    """An option, an `HA_*` variable or a config file is not valid.
+
+    The message names the cause, and for a file the line.
+    """
 
 
 class StrictError(RuntimeError):
-    """Raised under `strict=True` where hyperacc would have fallen back or done nothing."""
+    """Raised under `strict=True` instead of falling back to the original code.
+
+    It is also raised when a feature that you turned on did nothing.
+    """
 
 
 class CheckpointError(OSError):
-    """`async_checkpoint` could not write a checkpoint in the background."""
+    """The feature `async_checkpoint` could not write a checkpoint in the background, as on a full disk.
+
+    It is raised at the end of a later step, or when the job next waits for the write.
+    """
 
 
 def summary(error: BaseException) -> str:

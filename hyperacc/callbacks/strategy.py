@@ -55,10 +55,13 @@ def _rebuild(cls: type, bases: tuple[type, ...]) -> Any:
 
 
 class HyperAccStrategy:
-    """Lightning's `DDPStrategy` with `HyperAccCallback`. Also available as `strategy="hyperacc"`.
+    """Lightning's `DDPStrategy` with a `HyperAccCallback`. Also available as `strategy="hyperacc"`.
 
-    It takes `config`, every hyperacc option, and the arguments of `DDPStrategy`. Gradients are views into
-    DDP's buckets unless you pass `gradient_as_bucket_view=False`, which saves a copy and their memory.
+    - `config`: the path of a YAML or TOML file of options.
+    - `options`: any hyperacc option as a keyword, and any keyword argument of `DDPStrategy`.
+
+    Gradients are views into DDP's buckets, which saves a copy and its memory. Pass
+    `gradient_as_bucket_view=False` if your code calls `detach_()` on gradients.
     """
 
     _plain: type

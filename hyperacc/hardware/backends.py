@@ -61,7 +61,11 @@ when_imported(COMPILER, lambda _: torch.compiler.assume_constant_result(device_b
 
 
 def backend_for(*tensors: Tensor | None) -> str:
-    """The backend that serves these tensors."""
+    """Returns which implementation an operator would use for these `tensors`: "cpu", "triton" or "reference".
+
+    "cpu" means the C++ kernels, and "reference" plain PyTorch. The reference serves what the kernels do not,
+    such as float64, empty tensors, tensor subclasses and calls under `torch.compile`.
+    """
     if torch.compiler.is_compiling() or not is_plain(tensors):
         return REFERENCE
     for t in tensors:

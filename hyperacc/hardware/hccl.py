@@ -68,10 +68,13 @@ def problems(product: str, variables: Mapping[str, str]) -> Iterator[str]:
 
 
 def hccl_options(mode: str | int = "AIV", **config: Any) -> Any:
-    """The `pg_options` of one HCCL process group, which outrank the variables.
+    """Returns `pg_options` for `torch.distributed.new_group` on Ascend NPUs. Needs `torch_npu`.
 
-    `mode` says where its collectives are expanded: `DEFAULT`, `HOST`, `AI_CPU` or `AIV`, or 0 to 3.
-    Other keywords go into `hccl_config` as they are.
+    For that process group, they override HCCL's environment variables.
+
+    - `mode`: which unit expands (schedules) the group's collectives: "DEFAULT", "HOST", "AI_CPU" or "AIV"
+      (the vector cores), or their numbers 0 to 3.
+    - `config`: further entries for the group's `hccl_config`, which are passed on unchanged.
     """
     word = str(mode).upper()
     number = _GROUP_MODES.index(word) if word in _GROUP_MODES else mode

@@ -36,11 +36,17 @@ def check_input(layer: Any, x: Tensor) -> None:
 
 
 class SyncBatchNorm(BatchNormBase):
-    """`torch.nn.SyncBatchNorm` on any device, with one collective each way and no wait for the device.
+    """`torch.nn.SyncBatchNorm` for any device, CPU included, with the same arguments and `state_dict`.
 
-    It has the same arguments and `state_dict`. Ranks count by their number of values, and may be empty.
-    In evaluation, and without other ranks, it is plain BatchNorm. It is no subclass of torch's layer,
-    because DDP refuses those on CPU.
+    It maps `[N, C, ...]` to the same shape. Forward and backward each need one collective and no
+    synchronization with the device. Each rank is weighted by its number of values, and its batch may be
+    empty. In evaluation, and without other ranks, it is plain BatchNorm.
+
+    `num_features` is C, and `process_group` holds the ranks that share their statistics (default: all).
+    `eps`, `momentum`, `affine`, `track_running_stats`, `device` and `dtype` are as in torch. `bias=False`
+    leaves out the learned shift.
+
+    It is not a subclass of torch's layer, because DDP refuses those on CPU.
     """
 
     def __init__(
@@ -73,7 +79,10 @@ class SyncBatchNorm(BatchNormBase):
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: training.Group = None) -> nn.Module:
-        """As torch's: the module with each BatchNorm layer replaced, on the same parameters and buffers."""
+        """Returns `module` with each BatchNorm layer replaced by this class, as torch's method does.
+
+        The new layers keep the parameters and buffers, and share statistics within `process_group`.
+        """
         converted = nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
         for layer in converted.modules():
             if type(layer) is nn.SyncBatchNorm:

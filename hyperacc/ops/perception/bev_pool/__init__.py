@@ -117,10 +117,15 @@ def prepare(
 
 
 def bev_pool(x: Tensor, coords: Tensor, lengths: Tensor, starts: Tensor, shape: Sequence[int]) -> Tensor:
-    """Sums intervals of the rows x [N, C] into a grid [B, D, H, W, C], where `shape` is B, D, H, W.
+    """BEVFusion's pooling: sums the features of the points in each cell of a bird's-eye-view grid.
 
-    coords [N, 4] has each row's cell as x, y, z and batch, which count along H, W, D and B. Each interval
-    holds all the rows of one cell, and rows in none are left out. An interval beyond the rows, a cell outside
-    the grid, an interval of several cells or a cell of several intervals raises IndexError.
+    - `x`: `[N, C]`, the points' features. The points of one cell must be adjacent rows.
+    - `coords`: integers `[N, 4]`, each point's cell as x, y, z and batch, which index H, W, D and B.
+    - `lengths`, `starts`: integers `[I]`, one interval of rows for each occupied cell. Rows that are in no
+      interval are left out.
+    - `shape`: the grid's sizes B, D, H and W.
+
+    Returns `[B, D, H, W, C]`. Raises IndexError for an interval beyond the rows, a cell outside the grid, an
+    interval that holds several cells, or a cell that has several intervals.
     """
     return operator(*prepare(x, coords, lengths, starts, shape)).to(x.dtype)

@@ -94,14 +94,19 @@ def deformable_aggregation(
     sampling_location: Tensor,
     weights: Tensor,
 ) -> Tensor:
-    """The weighted sum of bilinear samples over points, cameras and levels. The result is at least float32.
+    """Sparse4D's deformable aggregation: a weighted sum of bilinear samples over points, cameras and levels.
 
-    With K cameras, L levels, G groups of channels and shapes as (H, W), the arguments are
+    It takes the layouts of Sparse4D v3 and v2. There are A anchors with P points each (v2: Q points), K
+    cameras, L feature levels with S pixels in all for each camera, and C channels in G groups.
 
-        v3: [B, K*S, C], [K, L, 2], [K, L], [B, A, P, K, 2], [B, A, P, K, L, G], giving [B, A, C]
-        v2: [B, K, S, C], [L, 2], [L], [B, Q, K, 2], [B, Q, K, L, G], giving [B, Q, C]
+    - `features`: `[B, K*S, C]` (v2: `[B, K, S, C]`), the flattened feature maps.
+    - `spatial_shape`: `[K, L, 2]` (v2: `[L, 2]`), each map's height and width.
+    - `scale_start_index`: `[K, L]` (v2: `[L]`), the index in `features` of each map's first pixel.
+    - `sampling_location`: `[B, A, P, K, 2]` (v2: `[B, Q, K, 2]`), as (x, y). A location counts only if both
+      lie strictly between 0 and 1.
+    - `weights`: `[B, A, P, K, L, G]` (v2: `[B, Q, K, L, G]`).
 
-    A location (x, y) counts only if both lie strictly between 0 and 1. A level that does not fit in the
-    rows raises IndexError on CPU, and fails a device-side assertion on a GPU.
+    Returns `[B, A, C]` (v2: `[B, Q, C]`) in at least float32. A map that does not fit into `features` raises
+    IndexError on CPU, and fails a device-side assertion on a GPU.
     """
     return operator(*prepare(features, spatial_shape, scale_start_index, sampling_location, weights))

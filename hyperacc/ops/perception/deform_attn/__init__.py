@@ -88,10 +88,18 @@ def ms_deform_attn(
     sampling_locations: Tensor,
     attention_weights: Tensor,
 ) -> Tensor:
-    """The weighted sum of bilinear samples from each level, as [B, Q, M * D] in the dtype of `value`.
+    """Deformable DETR's multi-scale deformable attention: a weighted sum of bilinear samples from each level.
 
-    `value` is [B, S, M, D], the shapes [L, 2] as (H, W), the starts [L], the locations [B, Q, M, L, P, 2] as
-    (x, y) from 0 to 1, and the weights [B, Q, M, L, P]. Whatever lies off a map, or at NaN, counts as zero.
-    A level that does not fit in S rows raises IndexError on CPU, and fails a device-side assertion on a GPU.
+    There are Q queries, M heads of D channels, L feature levels with S pixels in all, and P points per level.
+
+    - `value`: `[B, S, M, D]`, the flattened feature maps.
+    - `spatial_shapes`: `[L, 2]`, each level's height and width.
+    - `level_start_index`: `[L]`, the index in S of each level's first pixel.
+    - `sampling_locations`: `[B, Q, M, L, P, 2]`, as (x, y) from 0 to 1. Samples outside a map or at NaN are
+      zero.
+    - `attention_weights`: `[B, Q, M, L, P]`.
+
+    Returns `[B, Q, M * D]` in the dtype of `value`. A level that does not fit into S raises IndexError on
+    CPU, and fails a device-side assertion on a GPU.
     """
     return operator(*prepare(value, spatial_shapes, level_start_index, sampling_locations, attention_weights))

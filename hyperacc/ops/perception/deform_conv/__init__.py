@@ -138,10 +138,16 @@ def modulated_deform_conv2d(
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
 ) -> Tensor:
-    """Convolves input [B, C, H, W] at shifted places, with a weight [out, C / groups, kH, kW].
+    """Modulated deformable convolution (DCNv2): each tap of the filter samples the input at a learned offset.
 
-    For G groups of channels and each of the kH * kW taps, `offset` [B, G * taps * 2, H', W'] shifts the
-    sample down and across, and `mask` [B, G * taps, H', W'] scales it. Both kinds of group follow from the
-    shapes. Sums are in float32 at least.
+    - `input`: `[B, C, H, W]`.
+    - `offset`: `[B, G * kH * kW * 2, H_out, W_out]`, the shift (dy, dx) of each tap, for G groups of
+      channels.
+    - `mask`: `[B, G * kH * kW, H_out, W_out]`, the factor of each tap's sample.
+    - `weight`, `bias`: `[C_out, C / groups, kH, kW]` and `[C_out]`.
+    - `stride`, `padding`, `dilation`: one number or a pair, as in `F.conv2d`.
+
+    Returns `[B, C_out, H_out, W_out]` in the dtype of `input`, summed in at least float32. G and `groups`
+    follow from the shapes.
     """
     return operator(*prepare(input, offset, mask, weight, bias, stride, padding, dilation)).to(input.dtype)

@@ -147,10 +147,13 @@ def softmax_focal_loss(
     weight: Tensor | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """`-alpha * weight[t] * (1 - p)^gamma * log(p)` with `p = softmax(input)[t]`, for [N, C] and classes [N].
+    """The focal loss `-alpha * weight[t] * (1 - p)**gamma * log(p)`, where `p = softmax(input)[t]`.
 
-    "mean" divides by N. A negative class gives zero. One from C on raises IndexError on CPU, and fails a
-    device-side assertion on a GPU.
+    - `input`: `[N, C]`, the logits.
+    - `target`: int64 `[N]`, each row's class t. A negative class gives a loss of zero. One of C or more
+      raises IndexError on CPU, and fails a device-side assertion on a GPU.
+    - `weight`: `[C]`, a factor for each class.
+    - `reduction`: "mean" divides the sum by N, "sum" returns the sum, and "none" returns `[N]`.
     """
     return _loss(True, input, target, gamma, alpha, weight, reduction)
 
@@ -163,9 +166,14 @@ def sigmoid_focal_loss(
     weight: Tensor | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The binary focal loss of each of input [N, C] against classes t [N], each row scaled by `weight[t]`.
+    """RetinaNet's focal loss, with one sigmoid for each class.
 
-    "mean" divides by N. Class C or a negative one is background, with weight 1. One above C raises IndexError
-    on CPU, and fails a device-side assertion on a GPU.
+    - `input`: `[N, C]`, the logits.
+    - `target`: int64 `[N]`, class indices. Class C or a negative class means background. One above C raises
+      IndexError on CPU, and fails a device-side assertion on a GPU.
+    - `gamma`: the exponent that lowers the loss of easy examples.
+    - `alpha`: the factor for the target class. The other classes get `1 - alpha`. Negative: no such factor.
+    - `weight`: `[C]`. Each row is scaled by the weight of its target class, and background by 1.
+    - `reduction`: "mean" divides the sum by N, "sum" returns the sum, and "none" returns `[N, C]`.
     """
     return _loss(False, input, target, gamma, alpha, weight, reduction)

@@ -99,11 +99,15 @@ def prepare(first: Tensor, second: Tensor, aligned: bool) -> tuple[Tensor, Tenso
 
 
 def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, mode: str = "iou", aligned: bool = False) -> Tensor:
-    """The overlap [N, M] of boxes [N, 5] and [M, 5], or with `aligned` that of each pair, [N].
+    """The overlap of rotated 2-D boxes.
 
-    A box is x, y, width, height and an angle in radians, which turns the x axis towards y. "iou" divides by
-    the union, and "iof" by the first box's area. A box without area, or with a value that is not finite,
-    overlaps nothing. The result is at least float32, and has no gradient.
+    - `boxes1`, `boxes2`: `[N, 5]` and `[M, 5]`. A box is its centre's x and y, its width, its height and an
+      angle in radians, which turns the x axis towards the y axis.
+    - `mode`: "iou" divides the intersection by the union, and "iof" by the area of the box from `boxes1`.
+    - `aligned`: compare only the boxes that have the same index.
+
+    Returns `[N, M]`, or `[N]` if `aligned`, in at least float32 and without a gradient. A box without area,
+    or with a value that is not finite, overlaps nothing.
     """
     if mode not in ("iou", "iof"):
         raise ValueError(f"mode must be 'iou' or 'iof', got {mode!r}")
@@ -141,10 +145,13 @@ def suppress(boxes: Tensor, threshold: float, *, by_reference: bool = False) -> 
 
 
 def nms_rotated(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """The indices of the boxes [N, 5] that non-maximum suppression keeps, best first.
+    """Non-maximum suppression of rotated 2-D boxes.
 
-    A box goes if its IoU with a better one that stays is greater than the threshold. Of equal scores, the
-    first is the better. `box_iou_rotated` describes the boxes.
+    - `boxes`: `[N, 5]`, as in `box_iou_rotated`.
+    - `scores`: `[N]`. Of two boxes with equal scores, the first counts as the better.
+    - `iou_threshold`: a box is dropped if its IoU with a better box that is kept is greater than this.
+
+    Returns the indices of the boxes that are kept, best first.
     """
     if scores.shape != boxes.shape[:1]:
         raise ValueError(f"boxes of {list(boxes.shape)} need one score each, got {described(scores)}")

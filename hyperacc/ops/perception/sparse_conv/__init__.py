@@ -128,10 +128,15 @@ def prepare(
 def sparse_conv(
     features: Tensor, weight: Tensor, pairs: Tensor, counts: Tensor, rows: int, inverse: bool = False
 ) -> Tensor:
-    """Convolves the active sites' features [N, in] with a weight [*kernel, in, out], giving [rows, out].
+    """Sparse 3-D convolution, over the active sites (occupied voxels) only.
 
-    `pairs` and `counts` come from `sparse_conv_pairs`, and `rows` is the number of its `indices`. With
-    `inverse`, the pairs lead back: the features belong to those `indices`, and the result to the sites that
-    it was given. Sums are in float32 at least. A pair that names a row that does not exist raises IndexError.
+    - `features`: `[N, C_in]`, one row for each active site.
+    - `weight`: `[*kernel_size, C_in, C_out]`.
+    - `pairs`, `counts`: the fields of that name in the result of `sparse_conv_pairs`.
+    - `rows`: the number of output sites, which is `len(indices)` of that result.
+    - `inverse`: use the pairs backwards, as an inverse convolution does. `features` then belong to the
+      result's `indices`, and `rows` is the number of sites that `sparse_conv_pairs` was given.
+
+    Returns `[rows, C_out]`, summed in at least float32. A pair that names a missing row raises IndexError.
     """
     return operator(*prepare(features, weight, pairs, counts), rows, inverse).to(features.dtype)

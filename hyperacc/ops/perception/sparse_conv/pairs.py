@@ -178,11 +178,18 @@ def sparse_conv_pairs(
     submanifold: bool = False,
     transposed: bool = False,
 ) -> SitePairs:
-    """What `sparse_conv` needs for the active sites `indices` [N, 4], whose first column is the batch.
+    """Finds which input site feeds which output site in a `sparse_conv`, for each tap of the filter.
 
-    The result has a site wherever the filter reaches an active one, in ascending order. With `submanifold` it
-    has the input's own sites, the filter is centred, and `stride` and `padding` do not count. A site outside
-    `spatial_shape` raises IndexError.
+    - `indices`: integers `[N, 4]`, each active site's batch index and three coordinates.
+    - `spatial_shape`: the grid's three sizes. A site outside it raises IndexError.
+    - `kernel_size`, `stride`, `padding`, `dilation`: one number, or one for each axis.
+    - `submanifold`: the output has the input's own sites. The filter is centred, and `stride` and `padding`
+      are ignored. Otherwise the output has a site wherever the filter reaches an active one, in ascending
+      order.
+    - `transposed`: find the pairs of a transposed convolution.
+
+    Returns a named tuple: the output's `indices` `[M, 4]`, the `pairs` `[taps, 2, N]` of input and output
+    rows, their `counts` `[taps]`, and the output's `spatial_shape`.
     """
     geometry = Geometry.of(spatial_shape, kernel_size, stride, padding, dilation, submanifold, transposed)
     return find_pairs(indices, geometry)

@@ -174,12 +174,18 @@ def voxelization(
     *,
     order: str = "zyx",
 ) -> Any:
-    """Sorts points [N, F], which begin with x, y and z, into cells. There is no gradient.
+    """Sorts the points of a point cloud into voxels, as mmcv's `Voxelization` does. There is no gradient.
 
-    Returns voxels [M, max_points, F], their int32 coordinates [M, 3] in `order` ("zyx" or "xyz"), and int32
-    counts [M]. Voxels stand in the order of their first point, and keep their first points. If either limit
-    is -1, returns only each point's coordinates, which are all -1 for a point outside the range or at NaN.
-    The result is always deterministic.
+    - `points`: `[N, F]`, whose first three columns are x, y and z.
+    - `voxel_size`: a voxel's size along x, y and z.
+    - `coors_range`: the grid's minimum x, y and z, and then its maximum x, y and z.
+    - `max_points`, `max_voxels`: the most points in a voxel, and the most voxels. The earliest are kept.
+    - `deterministic`: accepted as in mmcv. The result is always deterministic.
+    - `order`: of the returned coordinates, "zyx" or "xyz".
+
+    Returns the voxels `[M, max_points, F]` in the order of their first points, their int32 coordinates
+    `[M, 3]`, and their int32 numbers of points `[M]`. If either limit is -1, it returns only each point's
+    coordinates `[N, 3]`, which are -1 for a point outside the range or at NaN.
     """
     if order not in ("zyx", "xyz"):
         raise ValueError(f"order must be 'zyx' or 'xyz', got {order!r}")

@@ -103,10 +103,16 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     num_items_in_batch: Tensor | int | None = None,
 ) -> Tensor:
-    """`F.cross_entropy` for logits [..., classes] and class indices [...]. The loss is at least float32.
+    """A fused `F.cross_entropy`, with the classes on the last axis.
 
-    With `num_items_in_batch`, a mean or sum is the sum divided by that number, as in transformers.
-    A target out of range raises IndexError on CPU, and fails a device-side assertion on a GPU.
+    - `logits`: `[..., classes]`.
+    - `target`: int64 class indices `[...]`. One out of range raises IndexError on CPU, and fails a
+      device-side assertion on a GPU.
+    - `ignore_index`, `reduction`, `label_smoothing`: as in torch.
+    - `num_items_in_batch`: if given, "mean" and "sum" both return the sum divided by this number, as
+      transformers does for gradient accumulation.
+
+    Returns a scalar, or `[...]` for `reduction="none"`, in at least float32.
     """
     if not logits.is_floating_point() or logits.dim() == 0:
         raise ValueError(f"logits must be floating-point with a class axis, got {described(logits)}")

@@ -78,10 +78,14 @@ def _dropout(x: Tensor, residual: Tensor | None, p: float, training: bool) -> Te
 
 
 def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
-    """`F.dropout`, with other random numbers. The mask does not depend on the number of threads."""
+    """A fused `F.dropout`: zeroes each value of `x` with probability `p`, and divides the rest by `1 - p`.
+
+    Returns a tensor like `x`, with the values unchanged unless `training`. The mask differs from torch's for
+    the same seed, and does not depend on the number of threads.
+    """
     return _dropout(x, None, p, training)
 
 
 def dropout_add(x: Tensor, residual: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
-    """`dropout(x, p, training) + residual` in one pass."""
+    """Returns `dropout(x, p, training) + residual`, computed in one pass over memory."""
     return _dropout(x, residual, p, training)

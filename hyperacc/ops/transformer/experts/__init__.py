@@ -61,11 +61,19 @@ def routed_experts(
     transposed: bool = False,
     own_gemm: bool = True,
 ) -> Tensor:
-    """For each token of x [T, H], the sum of its experts `ids` [T, K], times `weights` [T, K].
+    """A mixture-of-experts layer after its router: the weighted sum of K gated MLPs for each token.
 
-    `gate_up` is [E, 2 I, H] and `down` [E, H, I], or with `transposed` each has its last two axes swapped.
-    The products are in their dtype, even under autocast, and the result is in that of x. An id of E or more
-    stands for no expert. With `own_gemm=False` the products are torch's on CPU too.
+    - `x`: `[T, H]`, the tokens.
+    - `ids`, `weights`: `[T, K]`, each token's experts and their routing weights. An id of E or more stands
+      for no expert.
+    - `gate_up`, `down`: `[E, 2 * I, H]` and `[E, H, I]`, the stacked projections of E experts of width I. The
+      matmuls run in their dtype, even under autocast.
+    - `gate_up_bias`, `down_bias`: `[E, 2 * I]` and `[E, H]`.
+    - `gate`: the activation, as a `Gate`. The default is SwiGLU.
+    - `transposed`: `gate_up` and `down` have their last two axes swapped.
+    - `own_gemm`: False uses torch's matmul, even on a CPU where hyperacc's is faster.
+
+    Returns `[T, H]` in the dtype of `x`.
     """
     if not fits(x, ids, weights, gate_up, down, gate_up_bias, down_bias, transposed=transposed):
         given = (x, ids, weights, gate_up, down, gate_up_bias, down_bias)

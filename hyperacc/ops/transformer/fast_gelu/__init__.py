@@ -19,7 +19,10 @@ _operator = Operator("fast_gelu", reference, like_input, gated_cpu)
 
 
 def fast_gelu(x: Tensor) -> Tensor:
-    """`0.5 x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x**3)))`, which is `F.gelu(x, approximate="tanh")`."""
+    """A fused `F.gelu(x, approximate="tanh")`, for `x` of any shape.
+
+    Returns `0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))`.
+    """
     if not x.is_floating_point():
         raise ValueError(f"x must be floating-point, got {x.dtype}")
     return layout.elementwise(_operator, x)

@@ -60,10 +60,10 @@ def gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(gate) * up`."""
+    """Returns `F.silu(gate) * up` from one kernel. Both tensors have the same shape."""
     return gated(gate, up, False)
 
 
 def geglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`gelu(gate, approximate="tanh") * up`."""
+    """Returns `F.gelu(gate, approximate="tanh") * up` from one kernel. Both tensors have the same shape."""
     return gated(gate, up, True)

@@ -106,12 +106,17 @@ def linear_cross_entropy(
     recompute: bool = False,
     own_gemm: bool = True,
 ) -> Tensor:
-    """`cross_entropy(F.linear(x, weight, bias), target, ...)` for x [..., D] and weight [classes, D].
+    """`cross_entropy(F.linear(x, weight, bias), target)` in chunks, which never holds all the logits.
 
-    A mean or sum computes its gradients on the way, so it needs no more products than the unfused form.
-    With `recompute`, and for `reduction="none"`, backward computes the logits again instead: a third more
-    arithmetic, and no gradient of the weight's size is held in between. With `own_gemm=False` every
-    matrix product is torch's, even on a CPU where ours is faster.
+    - `x`: `[..., D]`, the hidden states.
+    - `weight`, `bias`: `[classes, D]` and `[classes]`, the output layer.
+    - `target`, `ignore_index`, `reduction`, `label_smoothing`, `num_items_in_batch`: as in `cross_entropy`.
+    - `recompute`: compute the logits again in backward, as `reduction="none"` always does. That takes a third
+      more arithmetic. Otherwise the gradients are computed during forward, and one of the weight's size is
+      held until backward.
+    - `own_gemm`: False uses torch's matmul, even on a CPU where hyperacc's is faster.
+
+    Returns a scalar, or `[...]` for `reduction="none"`.
     """
     if (
         weight.dim() != 2

@@ -89,13 +89,15 @@ _operator = Operator("rms_norm", reference, allocate, cpu, stash=1)
 def rms_norm(
     x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, offset: float = 0.0, cast: str = "output"
 ) -> Tensor:
-    """`(offset + weight) * n`, where `n = x / sqrt(mean(x**2) + eps)` over the last axis, in float32.
+    """A fused RMSNorm over the last axis: `(offset + weight) * n`, where `n = x / sqrt(mean(x**2) + eps)`.
 
-    `offset` is 1 for Gemma. `cast` says where 16-bit values are rounded:
-
-    - "output": once, at the end, to the dtype of `x` (torch.nn.RMSNorm, Olmo2, Gemma).
-    - "input": `n` is rounded to the dtype of `x`, and a wider weight widens the result (Llama).
-    - "weight": `n` is rounded to the weight's dtype, which the result has (T5).
+    - `x`: `[..., D]`. The result has the same shape, and is computed in at least float32.
+    - `weight`: `[D]`, or None for no scale.
+    - `offset`: 1 for Gemma, which stores its scale minus one.
+    - `cast`: where 16-bit values are rounded, since models differ in that. "output" rounds once, at the end,
+      to the dtype of `x` (`torch.nn.RMSNorm`, Olmo2, Gemma). "input" rounds `n` to the dtype of `x`, and a
+      wider weight then widens the result (Llama). "weight" rounds `n` to the weight's dtype, which the result
+      has too (T5).
     """
     if not x.is_floating_point() or x.dim() == 0:
         raise ValueError(f"x must be floating-point with at least one axis, got {described(x)}")

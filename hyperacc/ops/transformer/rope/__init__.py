@@ -116,11 +116,19 @@ def rope(
     interleaved: bool = False,
     keep_dtype: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`x * cos + rot(x) * sin` for q and k, where rot maps each pair of channels (a, b) to (-b, a).
+    """Fused rotary position embeddings, like transformers' `apply_rotary_pos_emb`.
 
-    q is [B, H, T, D], and k may have fewer heads. The tables are [B or 1, T, R], and gain an axis at
-    `unsqueeze_dim` (-2 for the vision form, None for none). Only the first R channels turn. A pair is
-    (i, i + R/2), or two neighbours if `interleaved`. Wider tables widen the result unless `keep_dtype`.
+    Computes `x * cos + rot(x) * sin` for `q` and `k`, where `rot` maps each pair of channels (a, b) to (-b,
+    a).
+
+    - `q`, `k`: `[B, heads, T, D]`. `k` may have fewer heads.
+    - `cos`, `sin`: `[B or 1, T, R]`. Only the first R of the D channels are rotated.
+    - `unsqueeze_dim`: where `cos` and `sin` get an axis for the heads. Use -2 for `[T, heads, D]`, as in
+      vision encoders, and None if they already broadcast.
+    - `interleaved`: a pair is two neighbouring channels, and not channels i and i + R/2.
+    - `keep_dtype`: keep the dtypes of `q` and `k`, even if `cos` and `sin` have a wider one.
+
+    Returns the rotated `q` and `k`.
     """
     if unsqueeze_dim is not None:
         cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)

@@ -29,13 +29,17 @@ REFERENCES = Stages(plain_project, plain_harmonics, tiles.by_sorting, plain_blen
 
 
 class Rendering(NamedTuple):
-    #: [3, H, W]
+    """What `rasterize_gaussians` returns for N Gaussians and an image of H by W pixels.
+
+    - `image`: `[3, H, W]`.
+    - `radii`: int32 `[N]`, each Gaussian's radius in pixels. Zero for one that is not drawn.
+    - `inverse_depth`: `[1, H, W]`, 1 / depth, blended like a colour over a background of zero.
+    - `transmittance`: `[1, H, W]`, the share of the background that shows through.
+    """
+
     image: Tensor
-    #: int32 [N], in pixels. Zero for a Gaussian that is not drawn.
     radii: Tensor
-    #: [1, H, W]: 1 / depth, blended like a colour over a background of zero.
     inverse_depth: Tensor
-    #: [1, H, W]: how much of the background shows.
     transmittance: Tensor
 
 
@@ -106,15 +110,22 @@ def rasterize_gaussians(
     antialiasing: bool = False,
     means2d: Tensor | None = None,
 ) -> Rendering:
-    """Draw N Gaussians with `means` [N, 3] and `opacities` [N] or [N, 1], in at least float32.
+    """Differentiable 3D Gaussian splatting: renders N Gaussians as `camera` sees them.
 
-    Their shape is `scales` [N, 3] with quaternions `rotations` [N, 4] (w first, of any length), or else
-    `covariances` [N, 6] (xx, xy, xz, yy, yz, zz). Their colour is `colors` [N, 3], or else spherical
-    `harmonics` [N, K, 3] up to `degree`, which defaults to all that K holds and is at most 3.
+    - `means`: `[N, 3]`, the centres.
+    - `opacities`: `[N]` or `[N, 1]`.
+    - `scales`, `rotations`: `[N, 3]`, and quaternions `[N, 4]` with w first, which need not be normalized.
+    - `covariances`: `[N, 6]` as xx, xy, xz, yy, yz, zz. Give these or else `scales` and `rotations`.
+    - `colors`: `[N, 3]`. Give these or else `harmonics`.
+    - `harmonics`, `degree`: spherical harmonics `[N, K, 3]`, and the highest degree to use. That is at most
+      3, and by default the highest that K coefficients hold.
+    - `background`: `[3]`, by default black.
+    - `antialiasing`: lower each opacity to make up for the blur that is added on the screen.
+    - `means2d`: `[N, 2]` or `[N, 3]`. Its values are never read. It receives the gradient of the projected
+      centres, on a screen that spans -1 to 1.
 
-    `means2d` [N, 2] or [N, 3] is never read. It receives the gradient of the centres on a screen that spans
-    -1 to 1. A Gaussian is left out, with zero gradients, if its depth is 0.2 or less, it is off the screen,
-    or its mean, shape or opacity is not finite.
+    Returns a `Rendering` in at least float32. A Gaussian is left out, with zero gradients, if its depth is
+    0.2 or less, if it is off the screen, or if its mean, shape or opacity is not finite.
     """
     scene = Scene(means, opacities, scales, rotations, covariances, colors, harmonics, background, means2d)
     if degree is None:

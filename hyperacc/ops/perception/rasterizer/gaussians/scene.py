@@ -14,18 +14,24 @@ from hyperacc.ops.core.arguments import described, sent_to
 
 @dataclass(frozen=True, eq=False)
 class Camera:
-    """Looks along +z, with x to the right and y down. Its matrices multiply column vectors."""
+    """The camera of `rasterize_gaussians`. `Camera.pinhole` is the easy way to make one.
+
+    It looks along +z, with x to the right and y down. Its matrices multiply column vectors.
+
+    - `width`, `height`: the image's size in pixels.
+    - `tan_x`, `tan_y`: the tangents of half the horizontal and half the vertical field of view.
+    - `view`: `[4, 4]`, from world coordinates to the camera's frame.
+    - `projection`: `[4, 4]`, from world coordinates to clip space, where the image spans -1 to 1. The third
+      row is not used.
+    - `position`: `[3]`, the camera's position in the world.
+    """
 
     width: int
     height: int
-    #: The tangents of half the field of view.
     tan_x: float
     tan_y: float
-    #: [4, 4], from the world to the camera's frame.
     view: Tensor
-    #: [4, 4], from the world to clip space, where the image spans -1 to 1. The third row is not used.
     projection: Tensor
-    #: [3], where the camera stands in the world.
     position: Tensor
 
     def __post_init__(self) -> None:
@@ -47,7 +53,14 @@ class Camera:
         focal: float | tuple[float, float],
         center: tuple[float, float] | None = None,
     ) -> Camera:
-        """From focal lengths and a principal point in pixels. The first pixel's middle is at (0.5, 0.5)."""
+        """Returns the `Camera` with these intrinsics.
+
+        - `view`: `[4, 4]`, from world coordinates to the camera's frame.
+        - `width`, `height`: the image's size in pixels.
+        - `focal`: the focal length in pixels, as one number or as `(fx, fy)`.
+        - `center`: the principal point `(cx, cy)` in pixels, by default the middle of the image. The middle
+          of the first pixel is at (0.5, 0.5).
+        """
         fx, fy = focal if isinstance(focal, tuple | list) else (focal, focal)
         if view.shape != (4, 4) or not view.is_floating_point():
             raise ValueError(f"view must be floating-point of shape [4, 4], got {described(view)}")

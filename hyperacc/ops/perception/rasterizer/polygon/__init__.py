@@ -151,14 +151,18 @@ def soft_polygon(
     *,
     upstream_gradient: bool = False,
 ) -> Tensor:
-    """Draw closed polygons [B, V, 2], in pixels (x, y), as images [B, height, width] of at least float32.
+    """Draws closed polygons as images that are differentiable in the vertices.
 
-    With D the squared distance to the outline, and s = 1 inside and -1 outside, `boundary` is
-    exp(-D / inv_smoothness), `mask` is sigmoid(s D / inv_smoothness) and `hard_mask` is s. An edge with an
-    end that is not finite is nobody's nearest.
+    - `vertices`: `[B, V, 2]`, as (x, y) in pixels. An edge with an end that is not finite is ignored when
+      distances are measured.
+    - `width`, `height`: the image's size in pixels.
+    - `mode`, `inv_smoothness`: let D be a pixel's squared distance to the outline, and s be 1 inside and -1
+      outside. "boundary" draws `exp(-D / inv_smoothness)`, "mask" draws `sigmoid(s * D / inv_smoothness)`,
+      and "hard_mask" draws s.
+    - `upstream_gradient`: give the gradient of the `native_rasterizer` extension, which uses the formula of
+      "mask" in every mode, in place of the true derivative.
 
-    The gradient is the derivative. With `upstream_gradient` it is that of `native_rasterizer`, which uses
-    the mask's formula in every mode.
+    Returns `[B, height, width]` in at least float32.
     """
     check(vertices, width, height, inv_smoothness)
     if mode not in MODES:

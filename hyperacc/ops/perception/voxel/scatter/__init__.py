@@ -109,10 +109,14 @@ def scatter(
 def dynamic_scatter(
     feats: Tensor, coors: Tensor, reduce_type: str = "max", return_map: bool = False
 ) -> tuple[Tensor, ...]:
-    """The "max", "mean" or "sum" of feats [N, C] for each distinct row of coors [N, 3], and those rows.
+    """Reduces the features of all points that lie in the same voxel, as mmcv's `DynamicScatter` does.
 
-    Rows come in ascending order, and those with a negative entry are dropped. A leading column of batch
-    numbers works too. Where several points hold a maximum, the first gets its gradient. `return_map` adds
-    each point's row in the result, or -1.
+    - `feats`: `[N, C]`, the points' features.
+    - `coors`: integers `[N, 3]`, each point's voxel, or `[N, 4]` with the batch index first. A point with a
+      negative entry is dropped.
+    - `reduce_type`: "max", "mean" or "sum". If several points hold a maximum, the first gets the gradient.
+    - `return_map`: also return `[N]`, each point's row in the result, or -1 for a dropped point.
+
+    Returns the features `[M, C]` and the coordinates of the M occupied voxels, in ascending order.
     """
     return scatter(feats, coors, reduce_type, operator)[: 3 if return_map else 2]

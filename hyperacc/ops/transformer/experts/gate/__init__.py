@@ -12,9 +12,14 @@ from hyperacc.ops.core.operator import Grads, Kernels, Needs, Operator, Tensors
 
 
 class Gate(NamedTuple):
-    """`g * sigmoid(g * (linear + cubic * g**2)) * (u + offset)`, where gate and up are clamped to g and u."""
+    """The activation between the two projections of `routed_experts`. `Gate()` is SwiGLU.
 
-    #: Gate and up alternate, and are not one half each.
+    It computes `g * sigmoid(g * (linear + cubic * g**2)) * (u + offset)`. `g` is the gate projection, clamped
+    to at most `limit`, and `u` is the up projection, clamped to between `-limit` and `limit`.
+
+    The gate is the first half of the projection's channels, or with `interleaved` the even channels.
+    """
+
     interleaved: bool = False
     linear: float = 1.0
     cubic: float = 0.0
