@@ -1,4 +1,4 @@
-"""Show the hardware and what it is fast at, a verdict, versions, limits, and the options that are set."""
+"""Check the installation, and show the hardware, its matmul speed, its limits and the options in effect."""
 
 import argparse
 import importlib.metadata
@@ -27,7 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--config", metavar="FILE", help="a YAML or TOML file of options")
     add("--json", action="store_true", help="print JSON, for a bug report")
     add("--all", action="store_true", help="list every option, and not only those that are set")
-    add("--ranks", type=count, help="ranks on this host to plan for (default: one per device)")
+    add(
+        "--ranks",
+        type=count,
+        metavar="N",
+        help="show the CPU cores of this many ranks (default: one per device)",
+    )
 
 
 def _versions() -> dict[str, str | None]:

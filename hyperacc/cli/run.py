@@ -1,4 +1,4 @@
-"""Run a command, torchrun included, with the default set applied to every training process in it."""
+"""Run an unchanged command, such as python or torchrun, with hyperacc in each of its training processes."""
 
 import argparse
 import os

@@ -5,8 +5,12 @@ from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="DIR", type=Path, help="the dumps, such as outputs/comm_traces")
-    parser.add_argument("-p", "--prefix", help="the files' name before the rank, if there are several")
+    parser.add_argument(
+        "folder", metavar="DIR", type=Path, help="the folder with the dumps, such as outputs/comm_traces"
+    )
+    parser.add_argument(
+        "-p", "--prefix", help="the start of the dumps' file names, if the folder has several sets"
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:

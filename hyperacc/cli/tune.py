@@ -1,4 +1,4 @@
-"""Find the options that are right and fastest for a training command, in short trials of it."""
+"""Find the fastest options that keep a command's training the same, in short runs of it (trials)."""
 
 import argparse
 import contextlib
@@ -17,15 +17,26 @@ def _seconds(text: str) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--budget", type=_seconds, default=300.0, metavar="SECONDS", help="for all trials (default: 300)")
+    add(
+        "--budget",
+        type=_seconds,
+        default=300.0,
+        metavar="SECONDS",
+        help="the time limit for all trials together (default: 300)",
+    )
     add("--out", default="hyperacc.yaml", metavar="FILE", help="the config to write (default: %(default)s)")
-    add("--html", metavar="FILE", help="also save a page with the table and charts")
-    add("--steps", type=int, metavar="N", help="the most steps of a trial (default: from stock)")
+    add("--html", metavar="FILE", help="also save the results as a web page with charts")
+    add(
+        "--steps",
+        type=int,
+        metavar="N",
+        help="the most steps of a trial (default: chosen from the job's speed)",
+    )
     add(
         "--timeout",
         type=_seconds,
         metavar="SECONDS",
-        help="silence that counts as a hang (default: from stock)",
+        help="a trial that is silent this long counts as hung (default: chosen from the job's speed)",
     )
     add_trial_arguments(parser)
 

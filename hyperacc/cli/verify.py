@@ -1,4 +1,4 @@
-"""Run a training command as stock and accelerated: is it the same, and how much faster?"""
+"""Run a training command without and with hyperacc: is it the same, and how much faster?"""
 
 import argparse
 
@@ -15,16 +15,21 @@ def add_trial_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-writes",
         action="store_true",
-        help="on a host that allows no overlay, let trials change existing files",
+        help="where an overlay file system cannot protect your files, let the runs change them",
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--steps", type=steps, metavar="N", help="the steps of each run (default: from stock)")
+    add(
+        "--steps",
+        type=steps,
+        metavar="N",
+        help="the steps of each run (default: chosen from the job's speed)",
+    )
     add("--config", metavar="FILE", help="a YAML or TOML file of options for the accelerated run")
-    add("--json", metavar="FILE", help="also save the result here")
+    add("--json", metavar="FILE", help="also save the result as JSON")
     add_trial_arguments(parser)
 
 
