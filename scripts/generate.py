@@ -1,10 +1,11 @@
-"""Writes what follows from the table of options: the reference in docs/options.md, the typed keywords, and
-what `hyperacc.ops` exports. Run it with `make generate`.
+"""Writes what follows from the source: the tables in docs/options.md, the typed keywords, what
+`hyperacc.ops` exports, and docs/api.md. Run it with `make generate`.
 """
 
 from __future__ import annotations
 
 import ast
+import runpy
 from pathlib import Path
 
 from hyperacc.options.kinds import Setting
@@ -17,9 +18,9 @@ KEYWORDS = "# `make generate` writes the rest of this file from table.py.\n"
 BEGIN, END = "# `make generate` writes this from each feature's `__all__`.\n", "# End of what it writes.\n"
 
 
-def _table(title: str, header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+def _table(title: str, intro: str, header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
     lines = [header, ("---",) * len(header), *rows]
-    return f"## {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return f"## {title}\n\n{intro}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def _default(setting: Setting) -> str:
@@ -34,6 +35,8 @@ def options_page(page: str) -> str:
     tables = [
         _table(
             "Features",
+            "Each takes on, off or auto. *Hook* marks the features that `all_hooks` covers. "
+            "[Features](features.md) links to the\ndetails.",
             ("Feature", "Variable", "Default set", "Hook", "What it does"),
             [
                 (f"`{f.name}`", f"`{f.variable}`", mark[f.in_default_set], mark[f.hook], f.doc)
@@ -42,11 +45,14 @@ def options_page(page: str) -> str:
         ),
         _table(
             "Master switches",
-            ("Switch", "Variable", "Puts on auto, or turns off"),
+            "A true value or auto puts the switch's features on auto, and a false value turns them off.",
+            ("Switch", "Variable", "Its features"),
             [(f"`{m.name}`", f"`{m.variable}`", m.doc) for m in MASTERS],
         ),
         _table(
             "Settings",
+            "A name with a dot is a key within a section. [Troubleshooting](troubleshooting.md) shows the "
+            "sections in use.",
             ("Setting", "Variable", "Default", "Allowed", "Meaning"),
             [(f"`{s.name}`", f"`{s.variable}`", _default(s), s.kind.allowed, s.doc) for s in SETTINGS],
         ),
@@ -93,6 +99,8 @@ GENERATED = {
     ROOT / "docs/options.md": options_page,
     ROOT / "hyperacc/ops/__init__.py": ops_package,
     ROOT / "hyperacc/options/keywords.py": keywords_module,
+    # Last, because it imports the two modules above. By path, because the tests load this file by path too.
+    ROOT / "docs/api.md": runpy.run_path(str(ROOT / "scripts/api_reference.py"))["api_page"],
 }
 
 if __name__ == "__main__":
