@@ -10,48 +10,61 @@ SECTIONS = ("comm", "profiling", "job")
 _SECONDS = integer(1, 2**31 // 1000)
 
 SECTION_SETTINGS = (
-    Setting("job.dump_folder", PATH, "./outputs", "The other folders are relative to this one."),
+    Setting(
+        "job.dump_folder", PATH, "./outputs", "The parent folder of the traces, dumps and snapshots below."
+    ),
     Setting(
         "comm.preset",
         choice("training", "inference", "inference_split", "rl"),
         "training",
-        "The scenario whose settings `collectives` applies.",
+        "The kind of job for which the feature `collectives` chooses its settings.",
     ),
     Setting(
-        "comm.init_timeout_seconds", _SECONDS, None, "Timeout of the default process group at its start."
+        "comm.init_timeout_seconds", _SECONDS, None, "The default process group's timeout during start-up."
     ),
     Setting(
         "comm.train_timeout_seconds",
         _SECONDS,
         None,
-        "Timeout of collectives after the first step. A rank that ends no step for this long writes a dump.",
+        "The timeout of collectives after the first step. A rank that finishes no step for this long writes "
+        "a flight recorder dump.",
     ),
     Setting(
         "comm.trace_buf_size",
         integer(0, 2**31 - 1),
         None,
-        "Collectives that the flight recorder keeps. 0: no dumps. Unset: 20000 if `train_timeout_seconds` "
-        "is set, and otherwise 0.",
+        "How many recent collectives the flight recorder keeps. 0: no dumps. Unset: 20000 if "
+        "`train_timeout_seconds` is set, and otherwise 0.",
     ),
     Setting("comm.save_traces_folder", PATH, "comm_traces", "Where the flight recorder's dumps go."),
-    Setting("comm.save_traces_file_prefix", FILE_NAME, "rank_", "A dump's name, before the rank."),
-    Setting("comm.mode", TEXT, "default", "torchtitan's own. Accepted, and without effect here."),
-    Setting("profiling.enable_profiling", BOOLEAN, False, "Record profiler traces."),
+    Setting(
+        "comm.save_traces_file_prefix",
+        FILE_NAME,
+        "rank_",
+        "The start of a dump's file name, which the rank follows.",
+    ),
+    Setting(
+        "comm.mode", TEXT, "default", "Has no effect. It is accepted because torchtitan's files have it."
+    ),
+    Setting("profiling.enable_profiling", BOOLEAN, False, "Record traces with `torch.profiler`."),
     Setting("profiling.save_traces_folder", PATH, "profile_traces", "Where the traces go."),
     Setting("profiling.profile_freq", integer(1), 10, "Steps between traces, and between memory snapshots."),
-    Setting("profiling.profiler_warmup", integer(0), 3, "Unrecorded steps before each periodic trace."),
+    Setting(
+        "profiling.profiler_warmup", integer(0), 3, "The profiler's warm-up steps before each periodic trace."
+    ),
     Setting("profiling.profiler_active", integer(1), 1, "Steps in each trace."),
     Setting(
         "profiling.profile_step_start",
         integer(0),
         0,
-        "The first step of a single trace, counted from 1. 0: trace periodically.",
+        "Record a single trace that starts at this step, counted from 1. 0: record one every `profile_freq` "
+        "steps.",
     ),
     Setting(
         "profiling.profile_step_end",
         integer(0),
         0,
-        "The first step after that trace. 0: `profile_step_start` plus `profiler_active`.",
+        "The first step that the single trace leaves out. 0: `profile_step_start` plus `profiler_active`.",
     ),
     Setting("profiling.profile_ranks", RANKS, [-1], "The ranks that record traces."),
     Setting("profiling.profile_record_shapes", BOOLEAN, True, "Record the shapes of inputs."),
@@ -65,8 +78,15 @@ SECTION_SETTINGS = (
         "Write a memory snapshot every `profile_freq` steps, and on out-of-memory.",
     ),
     Setting("profiling.save_memory_snapshot_folder", PATH, "memory_snapshot", "Where the snapshots go."),
-    Setting("profiling.memory_max_entries", integer(1), 100_000, "Allocations and frees in a snapshot."),
-    Setting("profiling.memory_snapshots_kept", integer(1), 5, "Each rank keeps this many, the latest ones."),
+    Setting(
+        "profiling.memory_max_entries",
+        integer(1),
+        100_000,
+        "The most allocations and frees that a snapshot records.",
+    ),
+    Setting(
+        "profiling.memory_snapshots_kept", integer(1), 5, "How many of its latest snapshots each rank keeps."
+    ),
 )
 
 

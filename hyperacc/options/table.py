@@ -51,46 +51,64 @@ class Feature:
 
 
 MASTERS = (
-    Feature("all_hooks", "", "The default set's features that are marked *hook*."),
+    Feature("all_hooks", "", "The features of the default set that have *yes* in the Hook column."),
     Feature("all", "", "The whole default set."),
 )
 
 #: In the order of the report, and within each phase in the order in which they apply.
 FEATURES = (
-    Feature("gc", "passes.host", "Fewer collector pauses.", hook=False),
-    Feature("numabind", "passes.host", "Binds each rank to its share of its device's NUMA node.", hook=False),
-    Feature("thp", "passes.host", "Huge pages for this process.", hook=False),
-    Feature("malloc", "passes.host", "Keeps freed host memory mapped, within a bound.", hook=False),
+    Feature("gc", "passes.host", "Makes Python's garbage collector pause the job less often.", hook=False),
     Feature(
-        "collectives",
+        "numabind",
         "passes.host",
-        "The collective library's recommended settings, by `comm.preset`.",
+        "Binds each rank to its own CPU cores, on the NUMA node of its device.",
+        hook=False,
+    ),
+    Feature("thp", "passes.host", "Asks for transparent huge pages for this process's heap.", hook=False),
+    Feature(
+        "malloc",
+        "passes.host",
+        "Keeps a bounded amount of freed CPU memory, so that the next step has fewer page faults.",
         hook=False,
     ),
     Feature(
-        "device_prefetch", "passes.host", "Copies the next batch to the accelerator while this one runs."
+        "collectives",
+        "passes.host",
+        "Applies the recommended settings of the collective library (Ascend's HCCL) for `comm.preset`.",
+        hook=False,
+    ),
+    Feature(
+        "device_prefetch", "passes.host", "Copies the next batch to the accelerator during the current step."
     ),
     Feature(
         "async_checkpoint",
         "passes.host",
-        "Writes the frameworks' checkpoints in the background.",
+        "Writes the checkpoints of Lightning and `transformers.Trainer` in the background.",
         in_default_set=False,
     ),
-    Feature("lightning", "callbacks", "Adds the callback to every Trainer."),
-    Feature("accelerate", "callbacks", "Adds the plugin to every Accelerator."),
+    Feature("lightning", "callbacks", "Adds `HyperAccCallback` to every Lightning Trainer."),
+    Feature("accelerate", "callbacks", "Adds `HyperAccPlugin` to every Accelerator."),
     Feature("rmsnorm", "ops.transformer", "Fused RMSNorm."),
     Feature("rope", "ops.transformer", "Fused rotary position embeddings."),
     Feature("gated_mlp", "ops.transformer", "Fused activation and product of SwiGLU and GeGLU."),
-    Feature("experts", "ops.transformer", "Fused routing, activation and weighted sum of stacked experts."),
-    Feature("fast_gelu", "ops.transformer", "Fused GELU of the tanh form.", absorbed_by="gated_mlp"),
+    Feature(
+        "experts",
+        "ops.transformer",
+        "Fused routing, activation and weighted sum in mixture-of-experts layers.",
+    ),
+    Feature(
+        "fast_gelu", "ops.transformer", "Fused GELU with the tanh approximation.", absorbed_by="gated_mlp"
+    ),
     Feature(
         "dropout",
         "ops.transformer",
-        "Fused dropout. Draws other masks than torch does.",
+        "Fused dropout. Its random masks differ from torch's.",
         in_default_set=False,
         changes_draws=True,
     ),
-    Feature("cross_entropy", "ops.transformer", "Fused cross-entropy. The logits stay available."),
+    Feature(
+        "cross_entropy", "ops.transformer", "Fused cross-entropy loss. Your code can still read the logits."
+    ),
     Feature(
         "linear_cross_entropy",
         "ops.transformer",
@@ -125,7 +143,9 @@ FEATURES = (
         "Sparse 3-D convolution.",
         supplies=(MMCV, "mmdet3d.ops.spconv.sparse_conv_ext"),
     ),
-    Feature("bev_pool", "ops.perception", "BEVFusion's pooling.", supplies=(".bev_pool_ext",)),
+    Feature(
+        "bev_pool", "ops.perception", "BEVFusion's bird's-eye-view pooling.", supplies=(".bev_pool_ext",)
+    ),
     Feature(
         "rotated_boxes",
         "ops.perception",
@@ -135,72 +155,83 @@ FEATURES = (
     Feature(
         "rasterizer",
         "ops.perception",
-        "Soft polygons and 3D Gaussian splatting.",
+        "Differentiable rendering of soft polygons and of 3D Gaussians (splatting).",
         supplies=("native_rasterizer", "diff_gaussian_rasterization"),
     ),
     Feature(
         "syncbn",
         "ops.layers",
-        "Replaces SyncBatchNorm layers, on CPU too. Never converts plain BatchNorm.",
+        "A SyncBatchNorm that also runs on CPU. Plain BatchNorm layers are never converted.",
         rescues=True,
     ),
-    Feature("batchnorm", "ops.layers", "BatchNorm on CPU by a faster route, where there is one."),
-    Feature("layernorm", "ops.layers", "float32 LayerNorm on CPU by a faster route, where there is one."),
-    Feature("groupnorm", "ops.layers", "float32 GroupNorm on CPU by a faster route, where there is one."),
-    Feature(
-        "gelu", "ops.layers", "float32 GELU of the erf form on CPU by a faster route, where there is one."
-    ),
-    Feature("matmul", "ops.layers", "Matrix products on CPU by a faster route, where there is one."),
-    Feature(
-        "conv", "ops.layers", "float32 1-D and 2-D convolution on CPU by a faster route, where there is one."
-    ),
+    Feature("batchnorm", "ops.layers", "A faster CPU kernel for BatchNorm."),
+    Feature("layernorm", "ops.layers", "A faster CPU kernel for float32 LayerNorm."),
+    Feature("groupnorm", "ops.layers", "A faster CPU kernel for float32 GroupNorm."),
+    Feature("gelu", "ops.layers", "A faster CPU kernel for the exact (erf) GELU in float32."),
+    Feature("matmul", "ops.layers", "Faster CPU kernels for matmul, and so for `nn.Linear`."),
+    Feature("conv", "ops.layers", "Faster CPU kernels for float32 1-D and 2-D convolution."),
     Feature(
         "attention",
         "ops.layers",
-        "`scaled_dot_product_attention` on CPU by a faster route, where there is one.",
+        "A faster CPU kernel for `scaled_dot_product_attention`.",
     ),
-    Feature("bernoulli", "ops.layers", "Draws torch's own dropout masks on CPU, bit for bit, faster."),
+    Feature("bernoulli", "ops.layers", "Draws dropout masks faster on CPU. They equal torch's, bit for bit."),
     Feature(
         "channels_last",
         "passes.model",
-        "Runs chains of 2-D convolutions in channels_last, inside the model only.",
+        "Runs chains of 2-D convolutions in channels_last. Your code still sees the original strides.",
     ),
     Feature(
         "norm_act",
         "passes.model",
-        "Within `channels_last` on CPU, fuses a norm with the residual sum and the activation after it.",
+        "Fuses a norm with the residual sum and activation that follow it. Needs `channels_last` and a CPU.",
     ),
     Feature(
         "keep_activations",
         "passes.model",
-        "Spares the job's own activation checkpoints their recomputation, while memory allows.",
+        "Skips the recomputation of your own gradient checkpointing, while memory allows.",
     ),
     Feature(
-        "compile", "passes.model", "`torch.compile` in place. Auto: on GPUs, not on CPU.", changes_draws=True
+        "compile",
+        "passes.model",
+        "Applies `torch.compile` in place. Auto compiles on GPUs, and not on CPU.",
+        changes_draws=True,
     ),
     Feature(
         "padding",
         "passes.model",
-        "Computes masked positions only if they are read. Backward leaves out rows whose gradient is zero.",
+        "Skips padding tokens in forward unless your code reads them, and rows with a zero gradient in "
+        "backward.",
     ),
-    Feature("shared_prefix", "passes.model", "Computes once what several rows of a causal batch begin with."),
+    Feature(
+        "shared_prefix",
+        "passes.model",
+        "Computes a prompt once if several examples of a causal model's batch begin with it.",
+    ),
     Feature(
         "ignored_labels",
         "passes.model",
-        "Computes the output layer only where the loss has a label. Logits are computed when they are read.",
+        "Runs the output layer only on positions that have a label. Other logits are computed if you read "
+        "them.",
     ),
     Feature(
         "recompute",
         "passes.model",
-        "Recomputes as few blocks in backward as make the step fit. On, without a budget: every block.",
+        "Gradient checkpointing for as few blocks as avoid an OOM. When on, and without `memory_budget_mb`, "
+        "for every block.",
     ),
     Feature(
         "generate",
         "passes.model",
-        "A faster sampling loop for transformers' `generate`, with stock's results.",
+        "A faster sampling loop for transformers' `generate`, with the same results.",
     ),
-    Feature("optimizer", "passes", "torch's fused step for Adam, AdamW and SGD."),
-    Feature("dataloader", "passes", "Workers, prefetch and pinned memory.", changes_draws=True),
+    Feature("optimizer", "passes", "Uses torch's fused step for Adam, AdamW and SGD."),
+    Feature(
+        "dataloader",
+        "passes",
+        "Tunes a DataLoader's workers, prefetching and pinned memory.",
+        changes_draws=True,
+    ),
 )
 
 #: Where features meet, as around one method or one operator, they keep this order.
@@ -215,58 +246,88 @@ SETTINGS = (
         "gc_mode",
         choice("reduce_frequency", "custom", "disable"),
         "reduce_frequency",
-        "`reduce_frequency` and `custom` set the thresholds, and `disable` stops automatic collection.",
+        "`reduce_frequency` and `custom` both apply the three thresholds below. `disable` stops automatic "
+        "garbage collection.",
     ),
-    Setting("gc_gen0", integer(0, 2**31 - 1), 5000, "The collector's first threshold."),
-    Setting("gc_gen1", integer(0, 2**31 - 1), 20, "The collector's second threshold."),
-    Setting("gc_gen2", integer(0, 2**31 - 1), 20, "The collector's third threshold."),
-    Setting("gc_monitor", BOOLEAN, False, "Report collections and their pause time."),
+    Setting("gc_gen0", integer(0, 2**31 - 1), 5000, "The first argument of `gc.set_threshold`."),
+    Setting("gc_gen1", integer(0, 2**31 - 1), 20, "The second argument of `gc.set_threshold`."),
+    Setting("gc_gen2", integer(0, 2**31 - 1), 20, "The third argument of `gc.set_threshold`."),
+    Setting("gc_monitor", BOOLEAN, False, "Report the number of garbage collections and their pause time."),
     Setting(
         "dataloader_workers",
         integer(),
         16,
-        "The default is a ceiling, lowered to the rank's spare CPUs, memory and shared memory. A value "
-        "you set is used unless it would change the samples. Negative: leave alone.",
+        "The loaders' `num_workers`. The default is an upper limit, lowered to fit the rank's spare CPUs, "
+        "memory and shared memory. A number that you set is used unless it would change the samples. "
+        "Negative: keep each loader's own.",
     ),
     Setting(
         "dataloader_prefetch",
         integer(nonzero=True),
         2,
-        "Batches that each worker loads ahead. The default never lowers the loader's own. "
-        "Negative: leave alone.",
+        "The loaders' `prefetch_factor`. Unless you set this, a loader that has its own keeps it. Negative: "
+        "keep each loader's own.",
     ),
-    Setting("dataloader_no_pin_memory", BOOLEAN, False, "Turn pinning off."),
+    Setting("dataloader_no_pin_memory", BOOLEAN, False, "Set the loaders' `pin_memory` to False."),
     Setting("compile_backend", TEXT, "inductor", "Any backend registered with `torch.compile`."),
     Setting(
         "compile_mode",
         choice("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
         "default",
-        "Inductor's mode.",
+        "The `mode` of `torch.compile`.",
     ),
     Setting(
-        "compile_fullgraph", BOOLEAN, False, "Demand one graph per compiled region, and not only per block."
+        "compile_fullgraph",
+        BOOLEAN,
+        False,
+        "Allow no graph break in any compiled part of the model. By default, only repeated blocks must be "
+        "free of graph breaks.",
     ),
-    Setting("compile_dynamic", BOOLEAN, None, "Dynamic shapes. Unset: torch decides."),
-    Setting("compile_explain", BOOLEAN, False, "Report graph breaks and recompiles with cause and line."),
-    Setting("compile_max_parallel", integer(1), None, "Background compile workers. Unset: torch decides."),
+    Setting(
+        "compile_dynamic",
+        BOOLEAN,
+        None,
+        "The `dynamic` of `torch.compile`: compile for dynamic shapes. Unset: torch decides.",
+    ),
+    Setting(
+        "compile_explain",
+        BOOLEAN,
+        False,
+        "List graph breaks and recompiles in the report, each with its cause and line.",
+    ),
+    Setting(
+        "compile_max_parallel",
+        integer(1),
+        None,
+        "The number of Inductor's compile workers. Unset: torch decides.",
+    ),
     Setting(
         "compile_drilldown_threshold",
         integer(0),
         1_000_000_000,
-        "A model that repeats a block compiles block by block. Where you set this, only one with more "
-        "parameters does.",
+        "If you set this, a model with at most this many parameters is compiled whole. Otherwise, a model "
+        "with repeated blocks is compiled block by block.",
     ),
     Setting(
         "memory_budget_mb",
         AMOUNT,
         None,
-        "What a step's activations may take under `recompute`, and the most that `keep_activations` keeps. "
-        "Unset: it follows from what is free on the device.",
+        "The MiB that a step's activations may take under `recompute`, and the most that `keep_activations` "
+        "keeps. Unset: derived from the device's free memory.",
     ),
     Setting(
-        "hooks_lazy", BOOLEAN, True, "Patch a library when it is imported. False imports and patches at once."
+        "hooks_lazy",
+        BOOLEAN,
+        True,
+        "`import hyperacc.auto` patches each library when your script imports it. False: it imports and "
+        "patches them at once.",
     ),
-    Setting("hooks_silent", BOOLEAN, True, "False logs one line per hook."),
+    Setting(
+        "hooks_silent",
+        BOOLEAN,
+        True,
+        "False: `import hyperacc.auto` logs a `Hooked` line for each feature that it installs.",
+    ),
     Setting(
         "log_level",
         choice("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL", "FATAL"),
@@ -277,31 +338,36 @@ SETTINGS = (
         "shift_compare",
         BOOLEAN,
         False,
-        "Run the original beside each replacement on every call and report the largest difference.",
+        "For debugging: run the original beside each replacement on every call, and report the largest "
+        "difference.",
     ),
     Setting(
         "strict",
         BOOLEAN,
         False,
-        "Raise where hyperacc would fall back, or where a feature that is on did nothing.",
+        "Raise `StrictError` instead of falling back to the original code, and if a feature that is on did "
+        "nothing.",
     ),
     Setting(
         "report",
         PATH,
         None,
-        "Write the report as JSON to this path when training ends. Ranks above 0 add their number.",
+        "Write the report as JSON to this path when training ends. Ranks above 0 add their number to the "
+        "file's name.",
     ),
     Setting(
         "cache_dir",
         PATH,
         None,
-        "Where self-tests and timings are kept. Unset: `hyperacc` under `XDG_CACHE_HOME` or `~/.cache`.",
+        "Where the results of kernel self-tests and timings are kept. Unset: `hyperacc` under "
+        "`XDG_CACHE_HOME` or `~/.cache`.",
     ),
     Setting(
         "step_times",
         BOOLEAN,
         True,
-        "Report where the step's time goes. Set to true, it does so even when every feature is off.",
+        "Measure how a step's time divides into data, forward, backward and so on. If you set it to true "
+        "yourself, it measures even when every feature is off.",
     ),
     Setting(
         "log_metrics", BOOLEAN, False, "Send hyperacc's figures to the job's loggers, under `hyperacc/`."
