@@ -91,8 +91,11 @@ class Engine:
                 logger.warning("%s", warning)
         self.report.expect(self.options)
 
-    def run(self, phase: Phase, target: Any, job: Job) -> bool:
-        """Apply the phase's passes to the target in place. True if any did something."""
+    def run(self, phase: Phase, target: Any, job: Job, *, is_extra: bool = False) -> bool:
+        """Apply the phase's passes to the target in place. True if any did something.
+
+        `is_extra` marks a model beside the one that trains, in which `strict` demands no effect.
+        """
         self.start()
         self._forget_freed_targets()
         self.given.add(target)
@@ -111,7 +114,7 @@ class Engine:
             if self.options.enabled(feature.name) and not _is_applied(feature.name, target):
                 work = cls(feature, phase, self.options, job, self.report)
                 if job.device or work.can_apply_at_import():
-                    changed |= self._apply(work, target)
+                    changed |= self._apply(work, target, is_extra)
         if phase is Phase.MODEL and changed:
             from hyperacc import forward_context
             from hyperacc.guard import selftest
@@ -158,7 +161,7 @@ class Engine:
             outcome.enabled = outcome.done = True
             outcome.note(reason)
 
-    def _apply(self, work: Pass, target: object) -> bool:
+    def _apply(self, work: Pass, target: object, is_extra: bool) -> bool:
         try:
             reason = work.job.vetoes.get(work.name) or compat.missing(work.phase.value)
             # The feature's own names come last, because looking up those of `compile` imports the compiler.
@@ -167,8 +170,12 @@ class Engine:
             work.apply(target)
         except Declined as declined:
             work.edits.undo()
-            work.outcome.note(str(declined))
-            if work.phase in (Phase.PROCESS, Phase.MODEL):  # a job may have several of the others
+            if work.phase is Phase.MODEL:
+                work.outcome.decline(type(target).__name__, str(declined))
+            else:
+                work.outcome.note(str(declined))
+            # A job may have several optimizers and loaders.
+            if work.phase in (Phase.PROCESS, Phase.MODEL) and not is_extra:
                 self.report.demand_effect(work.name, self.options)
             return False
         except Exception as error:

@@ -45,6 +45,8 @@ class Outcome:
     calls: int = 0
     backend: str | None = None
     reasons: list[str] = field(default_factory=list)
+    #: Those of `reasons` for which it declined a whole model, each with the model's class.
+    declined_models: dict[str, str] = field(default_factory=dict)
     #: Shown while there is no other reason.
     default_reason: str = "not enabled"
     #: Why it is still pending.
@@ -67,7 +69,12 @@ class Outcome:
     @property
     def reason(self) -> str:
         pending = [self.waits_for] if self.status == "pending" else []
-        return "; ".join(self.reasons + pending) or self.default_reason
+        reasons = self.reasons
+        if self.status in ("applied", "pending"):  # in another model than those that it declined
+            reasons = [reason for reason in reasons if reason not in self.declined_models]
+            others = [f"not in {model} ({reason})" for reason, model in self.declined_models.items()]
+            reasons = (reasons if reasons or pending else [self.default_reason]) + others
+        return "; ".join(reasons + pending) or self.default_reason
 
     def step_ended(self) -> None:
         """The run's first step has ended."""
@@ -77,6 +84,11 @@ class Outcome:
     def note(self, reason: str) -> None:
         if reason not in self.reasons and len(self.reasons) < _MAX_REASONS:
             self.reasons.append(reason)
+
+    def decline(self, model: str, reason: str) -> None:
+        self.note(reason)
+        if reason in self.reasons:
+            self.declined_models.setdefault(reason, model)
 
     def fault(self, reason: str) -> None:
         self.faulted = True
@@ -117,6 +129,8 @@ class Steps:
             "checkpoint_seconds": 0.0,
             "operators": [],
             "untouched_share": None,
+            "unrecorded_share": None,
+            "outlier_seconds": 0.0,
         }
 
     def latest(self) -> dict[str, float]:
@@ -138,6 +152,7 @@ def _figures(steps: dict[str, Any]) -> str:
     if steps["peak_memory_mb"]:
         found.append(f"peak memory {steps['peak_memory_mb']:,.0f} MB")
     pauses = {"validation": steps["validation_seconds"], "checkpoints": steps["checkpoint_seconds"]}
+    pauses["unusually long steps"] = steps["outlier_seconds"]
     found += [f"{seconds:,.1f} s in {name}" for name, seconds in pauses.items() if seconds >= 0.05]
     return ", ".join(found)
 

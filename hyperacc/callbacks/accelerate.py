@@ -11,6 +11,7 @@ from typing_extensions import Unpack
 
 from hyperacc import engine
 from hyperacc.callbacks import trainer
+from hyperacc.callbacks.discovery import FrozenModels
 from hyperacc.compat.accelerate import is_prepared
 from hyperacc.diagnostics.control import as_pause
 from hyperacc.diagnostics.metrics import metrics
@@ -35,9 +36,12 @@ _installed: list[HyperAccPlugin] = []
 
 
 class HyperAccPlugin:
-    """Speeds up what an Accelerator prepares. Everything stays in place until `hyperacc.undo()`.
+    """Speeds up the models, optimizers and DataLoaders that Accelerate's `prepare` is given.
 
-    `config` is a YAML or TOML file, and every option can be given as a keyword.
+    Call `attach` or `install` before `prepare`. The changes stay until `hyperacc.undo()`.
+
+    - `config`: the path of a YAML or TOML file of options.
+    - `options`: any option as a keyword, such as `compile=False`. Keywords override the file.
     """
 
     def __init__(self, config: str | os.PathLike[str] | None = None, **options: Unpack[Keywords]) -> None:
@@ -46,10 +50,11 @@ class HyperAccPlugin:
 
     @property
     def options(self) -> Options:
+        """The options in effect, by name: `plugin.options["compile"]` is "on", "off" or "auto"."""
         return self._engine.options
 
     def attach(self, accelerator: AnyAccelerator) -> AnyAccelerator:
-        """Act on this Accelerator, and return it. Call this before `prepare`."""
+        """Act on what this `accelerator` prepares from now on. Returns the same Accelerator."""
         if not isinstance(accelerator, _accelerator_class()):
             raise TypeError(f"attach takes an accelerate.Accelerator, got {type(accelerator).__name__}")
         self._engine.start()
@@ -59,7 +64,7 @@ class HyperAccPlugin:
         return accelerator
 
     def install(self) -> HyperAccPlugin:
-        """Act on every Accelerator, such as the one that `transformers.Trainer` makes for itself."""
+        """Act on every Accelerator, such as the one inside `transformers.Trainer`. Returns the plugin."""
         self._engine.start()
         self._install(len(_installed), self._engine.edits)
         return self
@@ -84,6 +89,7 @@ class HyperAccPlugin:
             # After the passes, so that the wait for a background write counts as saving too.
             _pauses.acquire(self._engine.diagnostics.edits)
             trainer.follow(self.options, self._engine.diagnostics.edits)
+            FrozenModels(self._engine, job).watch()
         return target
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import Unpack
 
 from hyperacc.callbacks import flavours
+from hyperacc.callbacks.discovery import FrozenModels
 from hyperacc.compat.lightning import LAYER_SYNC
 from hyperacc.diagnostics.control import as_pause
 from hyperacc.diagnostics.metrics import metrics
@@ -67,9 +68,12 @@ def _steps(trainer: Any) -> float:
 
 
 class HyperAccCallback(_Callback):
-    """Speeds up `fit`, `validate`, `test` and `predict`, and takes every change back when they end.
+    """A Lightning callback that speeds up `fit`, `validate`, `test` and `predict`.
 
-    `config` is a YAML or TOML file, and every option can be given as a keyword.
+    Use it as `Trainer(callbacks=[HyperAccCallback()])`. It undoes its changes when the run ends or fails.
+
+    - `config`: the path of a YAML or TOML file of options.
+    - `options`: any option as a keyword, such as `compile=False`. Keywords override the file.
     """
 
     precedence = BY_USER
@@ -147,6 +151,8 @@ class HyperAccCallback(_Callback):
         # the whole batch before they judge what the model uses, so they hear only of its end.
         if self.options.active and pl_module.automatic_optimization:
             engine.follow_steps()
+        is_wrapped = trainer.strategy.model is not pl_module
+        FrozenModels(engine, _job(trainer), runs_step=pl_module if is_wrapped else None).watch()
         engine.diagnostics.check_window(lambda: _steps(trainer))
         engine.diagnostics.begin(_job(trainer), engine.report, pl_module, step=trainer.global_step)
         if loop := self._loop:
@@ -156,10 +162,10 @@ class HyperAccCallback(_Callback):
             engine.edits.wrap(trainer, "save_checkpoint", as_pause(CHECKPOINT))
 
     def on_train_batch_start(
-        self, trainer: Any, pl_module: nn.Module, batch: Any, *args: Any, **kwargs: Any
+        self, trainer: Any, pl_module: nn.Module, batch: Any, batch_idx: int, *args: Any, **kwargs: Any
     ) -> None:
         if loop := self._loop:
-            loop.batch_begins(batch, getattr(trainer.train_dataloader, "batch_size", None))
+            loop.batch_begins(trainer.train_dataloader, batch_idx, batch)
 
     def on_validation_start(self, *args: Any) -> None:
         if loop := self._loop:

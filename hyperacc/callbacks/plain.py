@@ -16,11 +16,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
 from hyperacc import engine
+from hyperacc.callbacks.discovery import CallWatcher
 from hyperacc.callbacks.flavours import FRAMEWORKS
-from hyperacc.compat.torch import module_calls
-from hyperacc.forward_context import context, needs_original_ops, outermost_call
+from hyperacc.forward_context import needs_original_ops
 from hyperacc.passes import Job, Phase, vetoes_under
-from hyperacc.runtime.edits import Edits
 from hyperacc.runtime.imports import when_imported
 
 Call = Callable[..., Any]
@@ -31,14 +30,16 @@ _WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel", "DataParalle
 class PlainLoop:
     def __init__(self, runner: engine.Engine) -> None:
         self._engine = runner
-        self._watching = Edits()
-        self._is_watching = self._host_tuned = False
+        # The model is whatever is called from outside any other module. Watching calls costs time, so it
+        # stops at the first optimizer step and starts again when another optimizer is made.
+        self._calls = CallWatcher(self._take)
+        self._host_tuned = False
 
     def install(self) -> None:
         edits = self._engine.edits
         self._engine.follow_loop()
-        self._watch_calls()
-        edits.on_undo(self._stop_watching)
+        self._calls.start()
+        edits.on_undo(self._calls.stop)
         edits.wrap(torch.optim.Optimizer, "__init__", self._optimizer_made)
         edits.on_undo(register_optimizer_step_pre_hook(self._optimizer_steps).remove)
         edits.wrap(nn.parallel.DistributedDataParallel, "__init__", self._wrapper_made)
@@ -50,25 +51,6 @@ class PlainLoop:
         if self._engine.options.enabled("dataloader"):
             edits.wrap(DataLoader, "__init__", self._loader_made)
             edits.wrap(DataLoader, "__iter__", self._loader_iterated)
-
-    # The model is whatever is called from outside any other module. Watching calls costs time, so it
-    # stops at the first optimizer step and starts again when another optimizer is made.
-
-    def _watch_calls(self) -> None:
-        if not self._is_watching:
-            self._is_watching = True
-            module_calls.intercept(self._watching, self._module_called)
-
-    def _stop_watching(self) -> None:
-        self._is_watching = False
-        self._watching.undo()
-
-    def _module_called(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self in context.entered:
-            return call(module, *args, **kwargs)
-        with outermost_call(self):
-            self._take(module)
-            return call(module, *args, **kwargs)
 
     def _wrapper_made(
         self, init: Call, wrapper: nn.Module, /, module: nn.Module, *args: Any, **kwargs: Any
@@ -106,14 +88,14 @@ class PlainLoop:
 
     def _optimizer_made(self, init: Call, /, *args: Any, **kwargs: Any) -> None:
         init(*args, **kwargs)
-        self._watch_calls()
+        self._calls.start()
 
     def _optimizer_steps(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling():
             return
         # A closure runs inside the step, so its model may be still to come.
         if engine.last_job() is not None:
-            self._stop_watching()
+            self._calls.stop()
         if not (engine.was_given(optimizer) or self._stands_back()):
             from hyperacc.hardware.devices import device_of
 

@@ -32,6 +32,8 @@ class Evidence:
     costs: Costs
     #: A rank, and the part in which it loses most.
     straggler: tuple[int, str] | None
+    #: Turns a share of the step whose operators were recorded into a share of the mean step.
+    weight: float
     #: Loader batches and backward passes in a step.
     batches: float
     backwards: float
@@ -53,7 +55,9 @@ def advice(found: Evidence) -> list[str]:
     topics = (_ranks, _data, _host, _precision, _checkpointing, _cores, _operators)
     lines = [line for topic in topics for line in topic(found)]
     if not found.batches:
-        lines.append("No DataLoader was seen, so any time spent on making batches counts as forward.")
+        lines.append(
+            "No DataLoader was seen, so samples are not counted, and making batches counts as forward."
+        )
     return lines
 
 
@@ -111,7 +115,7 @@ def _precision(found: Evidence) -> Iterator[str]:
     costs = found.costs
     if "bfloat16" in costs.precisions and not found.device.has_bfloat16():
         yield "This device has no bfloat16 instructions, and emulates them. Train in float16 or float32."
-    products = costs.operators.products * found.in_model if costs.operators else 0.0
+    products = costs.operators.products * found.weight if costs.operators else 0.0
     cost = f", and products are {products:.0%} of the step" if products else ""
     for name, speed in costs.speeds.items():
         if name in costs.precisions and speed < 1 / _CLEARLY and found.in_model >= 0.25:
@@ -128,8 +132,9 @@ def _checkpointing(found: Evidence) -> Iterator[str]:
     is_ours = any(found.features[name].status == "applied" for name in ("recompute", "keep_activations"))
     if not regions or len(sizes) < len(regions) or is_ours or not device.tells_free_memory:
         return
-    share = sum(seconds() for seconds, _ in regions) * found.backwards / found.steps["seconds"]
-    saved = max(0, sum(sizes))
+    passes = max(1, found.costs.backwards)
+    share = sum(seconds() for seconds, _ in regions) / passes * found.backwards / found.steps["seconds"]
+    saved = max(0, sum(sizes)) / passes
     free = device.free_bytes() - max(0, device.peak_bytes() - (device.allocated_bytes() or 0))
     if budget := found.options["memory_budget_mb"]:
         free = min(free, budget * _MB)
@@ -144,7 +149,7 @@ def _cores(found: Evidence) -> Iterator[str]:
     measured, threads = found.costs.operators, torch.get_num_threads()
     if (
         not (found.device.is_host and measured)
-        or measured.in_large_calls * found.in_model < 0.4 * measured.total
+        or measured.in_large_calls * found.weight < 0.4 * measured.total
     ):
         return
     allowed = frozenset(limits.allowed_cpus())
@@ -164,5 +169,8 @@ def _operators(found: Evidence) -> Iterator[str]:
     named = ", ".join(
         f"{entry['name']} {entry['share']:.0%}{' (ours)' if entry['ours'] else ''}" for entry in costliest
     )
-    untouched = found.steps["untouched_share"]
-    yield f"Costliest operators: {named}. {untouched:.0%} of the step is in operators that we left untouched."
+    if (untouched := found.steps["untouched_share"]) is None:
+        rest = f"{found.steps['unrecorded_share']:.0%} of the step was not recorded; {found.profile}"
+    else:
+        rest = f"{untouched:.0%} of the step is in operators that we left untouched"
+    yield f"Costliest operators: {named}. {rest}."

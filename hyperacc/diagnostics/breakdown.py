@@ -28,6 +28,10 @@ _BLOCK = 64
 #: The steps that a logged figure is the mean of.
 _RECENT = 32
 _MOST_OPERATORS = 10
+#: If the recorded step stands for less of the mean step than this, other steps do work that it did not.
+_ALIKE = 0.8
+#: With a larger share of the step unrecorded, the share that is untouched is not known.
+_MOST_UNRECORDED = 0.2
 _STORE_KEY = "hyperacc/steps/"
 _EXCHANGE_PERIOD = 512
 #: A rank straggles if it is behind the typical other rank by this share of the step.
@@ -49,18 +53,24 @@ class Step(NamedTuple):
     backwards: int = 0
     samples: int = 0
     tokens: int = 0
+    unsized: int = 0
 
     def parts(self) -> dict[str, float]:
         return {part: getattr(self, part) for part in STEP_PARTS}
 
 
 def _sum(steps: list[Step]) -> Step:
-    return Step(*(sum(column) for column in zip(*steps, strict=True)))
+    return Step(*[sum(column) for column in zip(*steps, strict=True)])
+
+
+def _seconds(steps: list[Step]) -> float:
+    return sum(sum(step.parts().values()) for step in steps)
 
 
 def _usual(block: list[Step]) -> list[Step]:
     """The steps without a pause that nobody announced: a checkpoint, an evaluation, a recompilation.
 
+    Long steps that keep coming are the job's own rhythm, as where every fourth step generates, and they stay.
     Long waits for data or for the collector come in bursts by their nature, so they rule out no step.
     """
     if not block:
@@ -69,15 +79,23 @@ def _usual(block: list[Step]) -> list[Step]:
     batches = median_low(step.batches for step in block)
     work = median_low(step.forward + step.backward + step.optimizer for step in block)
     usual = work + other + median_low(step.data for step in block)
+    paused = {
+        index
+        for index, step in enumerate(block)
+        if step.other > 2 * other + usual or step.batches > 2 * batches + 1
+    }
     # A rank that waits for another's burst of loading does so in backward, which gets more room.
-    return [
-        step
-        for step in block
-        if step.other <= 2 * other + usual
-        and step.forward + step.optimizer <= 4 * usual
-        and step.backward <= 20 * usual
-        and step.batches <= 2 * batches + 1
-    ]
+    slow = {
+        index
+        for index, step in enumerate(block)
+        if step.forward + step.optimizer > 4 * usual or step.backward > 20 * usual
+    }
+    rare = max(1, len(block) // 10)
+    # Warming up is confined to one half. Without a loader, a pause between two steps shows as `forward`.
+    recurs = len({2 * index // len(block) for index in slow}) == 2
+    is_rhythm = recurs and (len(slow) > rare or any(step.batches for step in block))
+    outliers = (paused if len(paused) <= rare else set()) | (set() if is_rhythm else slow)
+    return [step for index, step in enumerate(block) if index not in outliers]
 
 
 class Breakdown(Steps):
@@ -89,6 +107,7 @@ class Breakdown(Steps):
         self._options, self._features = options, report.features
         self._job, self._loop, self.costs = job, loop, Costs()
         self._count, self._sums = 0, Step()
+        self._outlier_seconds = 0.0
         self._block: list[Step] = []
         #: A rank, and the part in which it loses most.
         self.straggler: tuple[int, str] | None = None
@@ -103,6 +122,7 @@ class Breakdown(Steps):
         self._block.append(step)
         # Half stays, so that the latest steps always have others to be judged against.
         if len(self._block) == 2 * _BLOCK:
+            self._outlier_seconds = self._outlier_seconds_with(self._block[:_BLOCK])
             self._count, self._sums = self._totals_with(self._block[:_BLOCK])
             del self._block[:_BLOCK]
             self._tell_of_waiting()
@@ -124,6 +144,9 @@ class Breakdown(Steps):
         kept = _usual(block)
         return self._count + len(kept), _sum([self._sums, *kept])
 
+    def _outlier_seconds_with(self, block: list[Step]) -> float:
+        return self._outlier_seconds + _seconds(block) - _seconds(_usual(block))
+
     def totals(self) -> tuple[int, Step]:
         """How many steps count, and their sum."""
         self._catch_up()
@@ -131,17 +154,15 @@ class Breakdown(Steps):
 
     def _rates(self, count: int, sums: Step) -> dict[str, Any]:
         total = sum(sums.parts().values())
-        # Without a loader, each backward pass is taken to have had a batch like the one that was looked at.
-        seen = (sums.samples, sums.tokens) if sums.batches else [n * sums.backwards for n in self.costs.batch]
         return {
             "seconds": total / count,
             "shares": {name: seconds / total for name, seconds in sums.parts().items()},
-            "samples_per_second": seen[0] / total or None,
-            "tokens_per_second": seen[1] / total or None,
+            "samples_per_second": None if sums.unsized else sums.samples / total or None,
+            "tokens_per_second": sums.tokens / total or None,
         }
 
     def _whole_run(self) -> dict[str, Any]:
-        pauses = {f"{kind}_seconds": seconds for kind, seconds in self._loop.pauses.items()}
+        pauses = {f"{kind}_seconds": seconds for kind, seconds in self._loop.pauses.seconds().items()}
         return {"peak_memory_mb": self._loop.device.peak_bytes() / 2**20, **pauses}
 
     def latest(self) -> dict[str, float]:
@@ -164,9 +185,11 @@ class Breakdown(Steps):
         if not sum(sums.parts().values()):
             return steps
         steps |= self._rates(count, sums) | {"count": count}
+        steps["outlier_seconds"] = self._outlier_seconds_with(self._block)
         steps["bottleneck"] = max(steps["shares"], key=steps["shares"].get)
         steps["straggler"] = self.straggler[0] if self.straggler else None
-        steps |= self._operators(steps["shares"]["forward"] + steps["shares"]["backward"])
+        weight = self._weight_of_recording(steps["seconds"], steps["shares"]["backward"])
+        steps |= self._operators(weight, steps["shares"]["forward"] + steps["shares"]["backward"])
         evidence = Evidence(
             steps,
             self._options,
@@ -174,6 +197,7 @@ class Breakdown(Steps):
             self._loop.device,
             self.costs,
             self.straggler,
+            weight=weight,
             batches=sums.batches / count,
             backwards=sums.backwards / count,
             cpus=rank_cpus(self._job),
@@ -181,7 +205,18 @@ class Breakdown(Steps):
         )
         return steps | {"advice": advice(evidence)}
 
-    def _operators(self, in_model: float) -> dict[str, Any]:
+    def _weight_of_recording(self, mean_seconds: float, backward_share: float) -> float:
+        """The share of the mean step that the recorded step stands for, as where only some steps generate.
+
+        A busy machine also makes other steps longer, but it does not lower backward's share of them.
+        """
+        if not ((measured := self.costs.operators) and measured.in_backward):
+            return 1.0
+        by_length = measured.total / measured.steps / mean_seconds
+        weight = max(by_length, backward_share * measured.total / measured.in_backward)
+        return weight if weight < _ALIKE else 1.0
+
+    def _operators(self, weight: float, in_model: float) -> dict[str, Any]:
         """As shares of the whole step."""
         if not ((measured := self.costs.operators) and measured.total):
             return {}
@@ -191,12 +226,15 @@ class Breakdown(Steps):
         def is_ours(name: str, has_our_kernel: bool) -> bool:
             return has_our_kernel or (name == COMPILED and we_compile)
 
+        unrecorded = max(0.0, in_model - weight * measured.recorded / measured.total)
+        untouched = weight * measured.share(lambda *key: not is_ours(*key))
         return {
             "operators": [
-                {"name": key[0], "share": in_model * seconds / measured.total, "ours": is_ours(*key)}
+                {"name": key[0], "share": weight * seconds / measured.total, "ours": is_ours(*key)}
                 for key, seconds in ranked
             ],
-            "untouched_share": in_model * measured.share(lambda *key: not is_ours(*key)),
+            "untouched_share": untouched if unrecorded <= _MOST_UNRECORDED else None,
+            "unrecorded_share": unrecorded,
         }
 
     def finish(self) -> None:

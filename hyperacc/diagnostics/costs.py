@@ -1,7 +1,8 @@
-"""Looks closely at one early batch, from the model's call to the end of backward, for what advice needs."""
+"""Looks closely at the module calls and backward passes of one early step, for what advice needs."""
 
 from __future__ import annotations
 
+import collections
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,13 +16,12 @@ from hyperacc import compat
 from hyperacc.compat.torch import checkpoint, module_calls, optim, profiler
 from hyperacc.compat.torch.compiler import never_compiled
 from hyperacc.diagnostics import operators, recording
-from hyperacc.diagnostics.training_loop import PAUSE, Loop
+from hyperacc.diagnostics.training_loop import BACKWARD, Loop
 from hyperacc.errors import summary
 from hyperacc.forward_context import context, needs_original_ops, outermost_call
 from hyperacc.guard import probe, timing
 from hyperacc.hardware import precision, topology
 from hyperacc.hardware.devices import Device
-from hyperacc.runtime import batches
 from hyperacc.runtime.edits import Edits
 from hyperacc.runtime.log import logger
 
@@ -32,12 +32,15 @@ _MOST_STEPS, _LEAST_SECONDS = 3, 0.5
 MOSTLY = 0.5
 #: A backward pass through more nodes than this is not recorded, because C++ code cannot be muted midway.
 _MOST_NODES = 10_000
+#: A module's further calls without gradients before a backward pass are not recorded. They are a sampling
+#: loop, whose many small operators the profiler would slow down severalfold.
+_MOST_CALLS = 16
 
 
 @dataclass
 class Costs:
-    #: The samples and tokens of the model's input, for a job that has no loader.
-    batch: tuple[int, int] = (0, 0)
+    #: The backward passes that were looked at.
+    backwards: int = 0
     operators: operators.Operators | None = None
     #: The number formats in use, and how many times as fast as in float32 the host multiplies in others.
     precisions: set[str] = field(default_factory=set)
@@ -68,20 +71,39 @@ def _worth_timing(costs: Costs) -> set[str]:
 
 
 class Look:
-    """It begins with the next call of a model that trains.
+    """It lasts from the next module call to the end of the step. Where optimizers take turns, as a GAN's do,
+    it lasts until each has had its step.
 
-    If it reaches its end, `done` gets the costs, and whether no recording had to be given up.
+    If it reaches its end, `done` gets the costs, and whether no recording had to be given up. Without
+    `records_all`, only calls with gradients are recorded.
     """
 
-    def __init__(self, loop: Loop, step_seconds: float, done: Callable[[Costs, bool], None]) -> None:
+    def __init__(
+        self, loop: Loop, step_seconds: float, done: Callable[[Costs, bool], None], records_all: bool
+    ) -> None:
         self._loop, self._done, self._costs = loop, done, Costs()
         self._patience = max(_LEAST_SECONDS, _MOST_STEPS * step_seconds)
         self._thread, self._began = threading.get_ident(), 0.0
+        self._last_optimizer = loop.optimizer
+        self._steps, self._seconds, self._in_backward = 0, 0.0, 0.0
         self._nodes_before = optim.graph_nodes_made()
+        #: Since the latest backward pass: each outermost module's calls without gradients, by its id.
+        self._calls: collections.Counter[int] = collections.Counter()
+        self._most_calls = _MOST_CALLS if records_all else 0
         self._recording: recording.Recording | None = None
         self._is_closed = False
         self._edits = Edits()
         module_calls.intercept(self._edits, self._module_called)
+
+    def step_ended(self, seconds: dict[str, float]) -> bool:
+        """`seconds` are those of the step's parts. Returns whether it goes on for another step."""
+        self._steps += 1
+        self._seconds += sum(seconds.values())
+        self._in_backward += seconds.get(BACKWARD, 0.0)
+        has_come_round = self._loop.optimizer() is self._last_optimizer() or self._steps == _MOST_STEPS
+        if has_come_round or self._is_closed:
+            self._guarded(self._end)
+        return not self._is_closed
 
     def close(self) -> None:
         """Where the profiler cannot be stopped, as inside backward, the recorded call's end does the rest."""
@@ -105,26 +127,29 @@ class Look:
     ) -> Any:
         if torch.compiler.is_compiling() or threading.get_ident() != self._thread or context.in_probe:
             return call(module, *args, **kwargs)
+        is_outermost = self not in context.entered
         try:
             with outermost_call(self):
-                self._guarded(self._notice_call, module, args, kwargs)
+                self._guarded(self._notice_call, module, is_outermost)
                 return call(module, *args, **kwargs)
         finally:
-            if self not in context.entered:
+            if is_outermost:
                 self._guarded(self._call_ended)
 
-    def _notice_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        is_late = self._began and (self._loop.is_outside_steps or monotonic() - self._began > self._patience)
-        if is_late or self._is_closed:
+    def _notice_call(self, module: nn.Module, is_outermost: bool) -> None:
+        if self._is_closed or (self._began and monotonic() - self._began > self._patience):
             return self.close()
+        if self._loop.is_outside_steps or self._loop.is_loading or needs_original_ops():
+            return
         if not self._began:
-            trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
-            if not trains or self._loop.is_outside_steps or needs_original_ops():
-                return
-            self._begin(kwargs if "input_ids" in kwargs else (*args, *kwargs.values()))
+            self._begin()
         if own := list(module.parameters(recurse=False)):
             self._costs.precisions |= precision.in_use(own, self._loop.device)
-        if self._recording and torch.is_grad_enabled():
+        is_recorded = torch.is_grad_enabled()
+        if is_outermost and not is_recorded:
+            self._calls[id(module)] += 1
+            is_recorded = self._calls[id(module)] <= self._most_calls
+        if self._recording and is_recorded:
             self._recording.start()
 
     def _call_ended(self) -> None:
@@ -133,12 +158,10 @@ class Look:
         elif self._recording:
             self._recording.stop()
 
-    def _begin(self, inputs: Any) -> None:
+    def _begin(self) -> None:
         self._began, edits = monotonic(), self._edits
-        is_batch = isinstance(inputs, tuple) and inputs and not isinstance(inputs[0], torch.Tensor)
-        self._costs.batch = batches.size_of(inputs[0] if is_batch else inputs)
         edits.append(self._loop.before_backward, lambda: self._guarded(self._backward_begins))
-        edits.append(self._loop.after_backward, lambda: self._guarded(self._end))
+        edits.append(self._loop.after_backward, lambda: self._guarded(self._backward_ended))
         edits.wrap(timing, "time_share", self._give_up)
         if not compat.missing("recomputation costs"):
             checkpoint.bind_recomputation(edits, self._measured)
@@ -151,6 +174,12 @@ class Look:
             self._recording.stop()
         elif self._recording:
             self._recording.start()
+
+    def _backward_ended(self) -> None:
+        self._costs.backwards += 1
+        self._nodes_before = optim.graph_nodes_made()
+        self._calls.clear()
+        self._call_ended()
 
     def _give_up(self, time_share: Callable[..., float], /, *args: Any, **kwargs: Any) -> float:
         """The guard has met a new size. A recording would distort its timing, and its timing the costs."""
@@ -184,12 +213,12 @@ class Look:
         is_whole = recorded is None or (recorded.stop() and recorded.is_whole)
         was_closed = self._is_closed
         self.close()
-        if was_closed or seconds > self._patience:
+        if was_closed or not self._began or seconds > self._patience:
             return
         if recorded and is_whole:
             costs.operators = recorded.operators
-            costs.operators.total = seconds
+            costs.operators.steps, costs.operators.in_backward = self._steps, self._in_backward
+            costs.operators.total = max(self._seconds - recorded.own_seconds, costs.operators.recorded)
         if self._loop.device.is_host:
             costs.untimed = _worth_timing(costs)
-        self._loop.mark(PAUSE)
         self._done(costs, is_whole)

@@ -24,9 +24,13 @@ _LARGE_SECONDS = 2e-4
 
 @dataclass
 class Operators:
-    """Seconds, out of `total`."""
+    """Seconds, out of the `total` that so many whole `steps` took."""
 
     total: float = 0.0
+    steps: int = 1
+    #: The parts of `total` for which the profiler was on, and in backward. A device's trace lacks the latter.
+    recorded: float = 0.0
+    in_backward: float = 0.0
     #: By name and by whether a kernel of ours did the work.
     seconds: dict[tuple[str, bool], float] = field(default_factory=lambda: collections.defaultdict(float))
     in_large_calls: float = 0.0
@@ -102,8 +106,12 @@ def add_on_host(found: Operators, events: Iterable[tuple[str | None, int, float]
 def on_device(profile: Any) -> Operators:
     """From a finished `torch.profiler.profile`: the device's time, by the operator that launched the work."""
     found = Operators()
-    for row in profile.key_averages():
-        if row.device_type == torch.autograd.DeviceType.CPU and row.self_device_time_total:
+    rows = [row for row in profile.key_averages() if row.device_type == torch.autograd.DeviceType.CPU]
+    for row in rows:
+        if row.self_device_time_total:
             found.add(row.key, False, row.self_device_time_total / 1e6)
-    found.total = sum(found.seconds.values())
+    steps = [row for row in rows if row.key.startswith("ProfilerStep")]
+    found.steps = max(1, sum(row.count for row in steps))
+    if busy := sum(found.seconds.values()):
+        found.total = found.recorded = max(busy, sum(row.cpu_time_total for row in steps) / 1e6)
     return found

@@ -38,6 +38,9 @@ class Recording:
         self.operators = operators.Operators()
         self._thread = threading.get_ident()
         self.is_whole = True
+        #: The time that adding up the events has taken, which is no part of the job's step.
+        self.own_seconds = 0.0
+        self._started = 0.0
         self._was_stopped_in_backward = False
         operators.mark_our_kernels(edits)
         profiler.before_any_profiler(edits.wrap, self._make_way)
@@ -60,6 +63,7 @@ class Recording:
         _running.append(self)  # first, so that the watcher cannot leave between the check and the start
         if self.is_whole and not profiler.is_profiling():
             profiler.record_operators()
+            self._started = monotonic()
         else:
             self.give_up()
             _running.clear()
@@ -80,11 +84,14 @@ class Recording:
         profiler.report_operators(True)
         if not profiler.is_recording_operators():
             return
+        stopped = monotonic()
         events = profiler.stop_recording_operators()
         if self._was_stopped_in_backward:
             profiler.drop_callbacks()
         elif self.is_whole:
             operators.add_on_host(self.operators, events)
+        self.operators.recorded += stopped - self._started
+        self.own_seconds += monotonic() - stopped
 
     def _make_way(self) -> None:
         """The program is about to start a profiler, and a thread can have only one."""

@@ -9,7 +9,17 @@ from hyperacc.diagnostics import operators
 from hyperacc.diagnostics.breakdown import Breakdown, Exchange, Step
 from hyperacc.diagnostics.costs import Costs, Look
 from hyperacc.diagnostics.profiler import Profiler
-from hyperacc.diagnostics.training_loop import GC, PAUSE, Instrument, Loop
+from hyperacc.diagnostics.training_loop import (
+    DATA,
+    DATA_OR_PAUSE,
+    FORWARD,
+    FORWARD_OR_PAUSE,
+    GC,
+    OPTIMIZER,
+    PAUSE,
+    Instrument,
+    Loop,
+)
 from hyperacc.options import Options
 from hyperacc.outcomes import STEP_PARTS, Report
 from hyperacc.passes import Job
@@ -18,12 +28,16 @@ from hyperacc.runtime.gc_timer import SECONDS, time_collections
 _WARM_UP = 2
 #: A step with more marks than this is an evaluation that never ends, or the like.
 _MAX_MARKS = 4096
-#: After these steps the next batch is looked at, until a look succeeds. Earlier ones prove their kernels.
+#: After these steps the next one is looked at, until a look succeeds. Earlier ones prove their kernels.
 _LOOKS = (3, 5, 7, 9, 12, 16, 24, 48, 96)
+#: Once so many recordings have been given up, calls without gradients are left out of the next ones.
+_MOST_GIVEN_UP = 3
 #: A step leaves the caches cold, so adding up this many at once is several times cheaper.
 _BLOCK = 32
 #: Watching a step costs about 0.1 ms. After `_EVERY_STEP` steps, shorter ones than this are only sampled.
 _SHORT, _EVERY_STEP = 0.03, 128
+
+_IF_TRAINING = {DATA_OR_PAUSE: DATA, FORWARD_OR_PAUSE: FORWARD}
 
 #: What the time since the mark before was spent on, a time or a device event, and GC seconds so far.
 Mark = tuple[str, Any, float]
@@ -39,7 +53,7 @@ class StepTimes(Instrument):
     def start(self) -> None:
         self._breakdown = Breakdown(self.options, self._report, self._job, self.loop, self._add_finished)
         self._look: Look | None = None
-        self._has_looked, self._step_began = False, monotonic()
+        self._has_looked, self._given_up, self._step_began = False, 0, monotonic()
         self._exchange = Exchange(self._breakdown)
         self._marks: list[Mark] = []
         #: Steps whose last event the device has not reached yet, each with its counts.
@@ -84,11 +98,15 @@ class StepTimes(Instrument):
             self._sample_if_short()
 
     def _find_costs(self) -> None:
-        self._stop_looking()
-        self._breakdown.costs.time_formats(self.loop.device)
         began, self._step_began = self._step_began, monotonic()
+        if self._look:
+            if self._look.step_ended({} if self._runtime else self._seconds(self._marks)):
+                return
+            self._look = None
+        self._breakdown.costs.time_formats(self.loop.device)
         if self._seen in _LOOKS and not self._has_looked:
-            self._look = Look(self.loop, self._step_began - began, self._looked)
+            records_all = self._given_up < _MOST_GIVEN_UP
+            self._look = Look(self.loop, self._step_began - began, self._looked, records_all)
         # An accelerator's profiler slows every later launch, so there only the user's own traces serve.
         if not (self.loop.device.is_host or self._breakdown.costs.operators):
             for other in self.loop.instruments:
@@ -101,6 +119,7 @@ class StepTimes(Instrument):
         if former.speeds:
             costs.speeds, costs.untimed = former.speeds, set()
         self._breakdown.costs, self._has_looked = costs, is_whole
+        self._given_up += not is_whole
 
     def _stop_looking(self) -> None:
         if self._look:
@@ -138,7 +157,12 @@ class StepTimes(Instrument):
 
     def _seconds(self, marks: list[Mark]) -> dict[str, float]:
         seconds = dict.fromkeys(STEP_PARTS, 0.0)
-        for (_, start, gc_before), (part, end, gc_after) in itertools.pairwise(marks):
+        trains = False
+        for (part, end, gc_after), (_, start, gc_before) in itertools.pairwise(reversed(marks)):
+            if part in _IF_TRAINING:
+                part = _IF_TRAINING[part] if trains else PAUSE
+            else:
+                trains = part in (FORWARD, OPTIMIZER)
             if part != PAUSE:
                 elapsed = start.elapsed_time(end) / 1000 if self._runtime else end - start
                 if gc_after != gc_before:

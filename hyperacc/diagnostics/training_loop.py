@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import itertools
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from time import monotonic
+from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
@@ -18,12 +20,13 @@ from torch.optim import Optimizer
 
 from hyperacc.compat.torch import steps
 from hyperacc.compat.torch.compiler import COMPILER, never_compiled, skip_frames
-from hyperacc.compat.torch.dataloader import batch_size_of, loader_waits
+from hyperacc.compat.torch.dataloader import loader_waits
+from hyperacc.diagnostics import loaders
+from hyperacc.diagnostics.pauses import Pauses
 from hyperacc.errors import summary
 from hyperacc.hardware.devices import Device, device_of, host
 from hyperacc.options import Options
-from hyperacc.outcomes import CHECKPOINT, STEP_PARTS, VALIDATION
-from hyperacc.runtime import batches
+from hyperacc.outcomes import CHECKPOINT, STEP_PARTS
 from hyperacc.runtime.edits import Edits
 from hyperacc.runtime.imports import when_imported
 from hyperacc.runtime.log import logger
@@ -31,7 +34,27 @@ from hyperacc.runtime.log import logger
 #: What a stretch of time was spent on: one of `STEP_PARTS`, or a pause, which belongs to no step.
 DATA, FORWARD, BACKWARD, OPTIMIZER, GC, OTHER = STEP_PARTS
 PAUSE = "pause"
-_COUNTS = ("batches", "backwards", "samples", "tokens")
+#: Fetching a batch, and working on it, while it is not known whether the batch is for validation. They are
+#: `DATA` and `FORWARD` if the next other mark is `FORWARD` or `OPTIMIZER`, and else a pause.
+DATA_OR_PAUSE, FORWARD_OR_PAUSE = "data or pause", "forward or pause"
+#: `unsized` are the batches whose number of samples is not known.
+_COUNTS = ("batches", "backwards", "samples", "tokens", "unsized")
+#: The size of a batch, from the iterator and the batch.
+_SizeOf = Callable[[Any, Any], loaders.Size]
+
+
+def _count(counts: dict[str, int], size: Callable[..., loaders.Size], *args: object) -> None:
+    try:
+        samples, tokens = size(*args)
+    except Exception:  # a batch may be anything
+        samples, tokens = 0, 0
+    counts["samples"] += samples
+    counts["tokens"] += tokens
+    counts["unsized"] += not samples
+
+
+def _has_trainable_parameters(model: nn.Module | None) -> bool:
+    return model is not None and any(parameter.requires_grad for parameter in model.parameters())
 
 
 class Instrument:
@@ -71,9 +94,9 @@ class Loop:
         self.step = 0
         #: What this step has fetched and run.
         self.counts = dict.fromkeys(_COUNTS, 0)
-        #: The seconds of each kind of pause, the kind that is under way, and since when.
-        self.pauses = {VALIDATION: 0.0, CHECKPOINT: 0.0}
-        self._timing: tuple[str | None, float] = None, 0.0
+        #: What it has fetched for a pass that may be validation.
+        self._unsure_counts = dict.fromkeys(_COUNTS, 0)
+        self.pauses = Pauses()
         #: Called around the loop's own backward passes, in its thread. The latter also if the pass fails.
         self.before_backward: list[Callable[[], None]] = []
         self.after_backward: list[Callable[[], None]] = []
@@ -81,8 +104,6 @@ class Loop:
         self.progressed = monotonic()
         #: Is told what the time since its last call was spent on.
         self.mark: Callable[[str], None] = lambda part: None
-        #: The kind of pause that a framework has announced.
-        self.paused: str | None = None
         #: The next step is slowed by a profiler.
         self.distorted = False
         #: Steps to let pass unwatched after this one, and how many are left. Only a lone instrument may ask.
@@ -90,10 +111,12 @@ class Loop:
         self._thread = threading.get_ident()
         #: The instruments for which a step must end outside the optimizer's `step`.
         self._deferring: list[Instrument] = []
-        #: The wrappers only forward: inside a timed call, while steps are skipped, and after undo.
+        #: The wrappers only forward: inside a timed call, and after undo.
         self._busy = False
-        #: The latest batch was one for evaluation.
-        self._evaluating = False
+        #: The loop is waiting for a batch.
+        self.is_loading = False
+        #: There has been a backward pass or an optimizer's step. No loader's pass is validation before that.
+        self._has_trained = False
         #: There has been a backward pass since the latest optimizer's step.
         self._after_backward = False
         #: The model was in training mode at the latest backward pass.
@@ -101,7 +124,8 @@ class Loop:
         #: The clock has ended a step, but the instruments have not been told.
         self._overdue = False
         self._model: Callable[[], nn.Module | None] = lambda: None
-        self._optimizer: Callable[[], Optimizer | None] = lambda: None
+        #: The one that stepped last.
+        self.optimizer: Callable[[], Optimizer | None] = lambda: None
         self._clock = steps.subscribe(
             edits,
             self._step_ended,
@@ -111,7 +135,8 @@ class Loop:
         edits.on_undo(lambda: setattr(self, "_busy", True))
         backward = self._time(torch.autograd, "backward", BACKWARD, edits)
         for owner, name in loader_waits():
-            self._time(owner, name, DATA, edits)
+            self._time(owner, name, DATA, edits, loaders.size_from_torch)
+        edits.on_undo(when_imported(loaders.ACCELERATE, functools.partial(self._time_accelerate, edits)))
         edits.wrap(torch, "save", self._save)
         # After a graph break, the compiler would take the wrapper for a function to compile.
         edits.on_undo(when_imported(COMPILER, lambda _: skip_frames(backward)))
@@ -125,12 +150,12 @@ class Loop:
         """Learn where the job trains. An accelerator overrules the host, and a numbered one any other."""
         if not device.is_host and (device.index is not None or self.device.is_host):
             self.device = device
-        if model is not None and self._model() is None:
+        if model is not None and not _has_trainable_parameters(self._model()):
             self._model = weakref.ref(model)
 
     def time_loading(self, iterator: type, edits: Edits) -> None:
         """From a framework whose batches all come through this class."""
-        self._time(iterator, "__next__", DATA, edits, counts_samples=False)
+        self._time(iterator, "__next__", DATA, edits)
 
     def _save(self, save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         # Pickling a tensor saves it too, into memory.
@@ -138,110 +163,156 @@ class Loop:
         with contextlib.nullcontext() if in_memory else self.pausing(CHECKPOINT):
             save(*args, **kwargs)
 
+    def _time_accelerate(self, edits: Edits, module: ModuleType) -> None:
+        def iterate(original: Callable[..., Iterator[Any]], loader: Any) -> Iterator[Any]:
+            def size(_: object, batch: object) -> loaders.Size:
+                return loaders.size_from_accelerate(loader, index, batch)
+
+            batches, fetch = original(loader), self._timed(next, DATA, is_batch=True, size=size)
+            for index in itertools.count():  # noqa: B007
+                try:
+                    batch = fetch(batches)
+                except StopIteration:
+                    return
+                yield batch
+
+        for name in loaders.ACCELERATE_CLASSES:
+            edits.wrap(getattr(module, name), "__iter__", iterate)
+
     def _time(
-        self, owner: object, name: str, part: str, edits: Edits, counts_samples: bool = True
+        self, owner: object, name: str, part: str, edits: Edits, size: _SizeOf | None = None
     ) -> Callable[..., Any]:
-        original, is_batch = getattr(owner, name), name == "__next__"
+        timed = self._timed(getattr(owner, name), part, name == "__next__", size)
+        edits.set_attribute(owner, name, timed)
+        return timed
+
+    def _timed(
+        self, original: Callable[..., Any], part: str, is_batch: bool, size: _SizeOf | None
+    ) -> Callable[..., Any]:
+        """For `DATA`, the first argument of `original` is the iterator."""
 
         @functools.wraps(original)
         def timed(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or self._thread != threading.get_ident():
+            if torch.compiler.is_compiling() or self._thread != threading.get_ident() or self._busy:
                 return original(*args, **kwargs)
-            if self._busy:
-                if self._skipping:
-                    self._time_evaluation(part == DATA and self._evaluates(torch.is_grad_enabled()))
-                return original(*args, **kwargs)
-            spent_on = self._enter(part, torch.is_grad_enabled())
+            if part == DATA:
+                spent_on = self._loading_begins(args[0], torch.is_grad_enabled())
+            else:
+                spent_on = self._backward_begins()
             try:
                 if spent_on == BACKWARD:
                     for listener in self.before_backward[:]:
                         listener()
                 result = original(*args, **kwargs)
-                if is_batch and spent_on == DATA:
-                    self.counts["batches"] += 1
-                    if counts_samples:
-                        self._count(result, batch_size_of(args[0]))
-                self.counts["backwards"] += spent_on == BACKWARD
+                if is_batch and spent_on != PAUSE and not self._skipping:
+                    counts = self.counts if spent_on == DATA else self._unsure_counts
+                    counts["batches"] += 1
+                    if size:
+                        _count(counts, size, args[0], result)
+                self.counts["backwards"] += spent_on == BACKWARD and not self._skipping
                 return result
             except StopIteration:
-                self._time_evaluation(False)
+                if spent_on == DATA_OR_PAUSE:
+                    self._end_validation()
                 raise
             except (RuntimeError, MemoryError) as error:
                 self.failed(error)
                 raise
             finally:
-                self._busy = False
-                self.mark(spent_on)
+                self._busy = self.is_loading = False
+                self._mark(PAUSE if spent_on == DATA_OR_PAUSE and not self.pauses.has_candidate else spent_on)
                 if spent_on == BACKWARD:
                     for listener in self.after_backward[:]:
                         listener()
 
-        edits.set_attribute(owner, name, timed)
         return timed
 
-    def _enter(self, part: str, grad_enabled: bool) -> str:
-        """A timed call begins. Marks the time before it, and returns what the call itself counts as."""
+    def _mark(self, part: str) -> None:
+        if not self._skipping:
+            self.mark(part)
+
+    def _end_overdue_step(self, part: str) -> None:
         if self._overdue or self._clock.stepped_in_graph:
-            self.mark(OPTIMIZER if part == DATA else FORWARD)
+            self._mark(part)
             self._end_step()
-        self._busy = True
-        evaluating = part != BACKWARD and self._evaluates(grad_enabled)
-        self._time_evaluation(evaluating)
-        if part == BACKWARD:
-            self.mark(PAUSE if self.paused else FORWARD)
-            self._after_backward, self._evaluating = True, False
-            self._trains_in_training_mode = getattr(self._model(), "training", True)
-            return PAUSE if self.paused else BACKWARD
-        self.mark(PAUSE if evaluating or self._evaluating else OTHER)
-        self._evaluating = evaluating
-        if evaluating:
+
+    def _loading_begins(self, iterator: object, grad_enabled: bool) -> str:
+        """Marks the time before a loader's call, and returns what the call itself counts as."""
+        self._end_overdue_step(OPTIMIZER)
+        self._busy = self.is_loading = True
+        if self.paused:
             self.progress()
-        return PAUSE if evaluating else DATA
+            return PAUSE
+        in_eval_mode = self._trains_in_training_mode and not getattr(self._model(), "training", True)
+        may_validate = self._has_trained and (in_eval_mode or not grad_enabled)
+        if may_validate and self.pauses.is_candidate(iterator):
+            self._mark(FORWARD_OR_PAUSE)
+        elif self.pauses.has_candidate:
+            self._end_validation()
+        else:
+            self._mark(OTHER)
+        if may_validate and self.pauses.suspect(iterator, monotonic()):
+            self.progress()
+            return DATA_OR_PAUSE
+        return DATA
 
-    def _evaluates(self, grad_enabled: bool) -> bool:
-        training = getattr(self._model(), "training", True)
-        return bool(self.paused) or not grad_enabled or (self._trains_in_training_mode and not training)
+    def _end_validation(self) -> None:
+        self._mark(PAUSE)
+        self.pauses.confirm(monotonic())
+        self._unsure_counts = dict.fromkeys(_COUNTS, 0)
 
-    def _time_evaluation(self, evaluating: bool) -> None:
-        """Where no framework announces it, validation lasts from its first batch to its loader's end."""
-        if not self.paused and (evaluating or self._timing[0]):
-            self._time_pause(VALIDATION if evaluating else None)
+    def _backward_begins(self) -> str:
+        self._end_overdue_step(FORWARD)
+        self._busy = True
+        if self.paused:
+            return PAUSE
+        self._trains()
+        self._mark(FORWARD)
+        self._after_backward = True
+        self._trains_in_training_mode = getattr(self._model(), "training", True)
+        return BACKWARD
 
-    def _time_pause(self, kind: str | None) -> None:
-        (before, since), now = self._timing, monotonic()
-        if before:
-            self.pauses[before] += now - since
-        self._timing = kind, now
+    def _trains(self) -> None:
+        """The latest batches were for training, whatever the mode in which they were fetched."""
+        self._has_trained = True
+        if self.pauses.has_candidate:
+            self.pauses.reject()
+            for name, count in self._unsure_counts.items():
+                self.counts[name] += count
+            self._unsure_counts = dict.fromkeys(_COUNTS, 0)
+
+    @property
+    def paused(self) -> str | None:
+        """The kind of pause that a framework has announced."""
+        return self.pauses.announced
 
     @property
     def is_outside_steps(self) -> bool:
-        return bool(self.paused) or self._evaluating
-
-    def _count(self, batch: object, batch_size: int | None) -> None:
-        with contextlib.suppress(Exception):  # a batch may be anything
-            samples, tokens = batches.size_of(batch, batch_size)
-            self.counts["samples"] += samples
-            self.counts["tokens"] += tokens
+        return bool(self.paused) or self.pauses.has_candidate
 
     def progress(self) -> None:
         self.progressed = monotonic()
 
-    def batch_begins(self, batch: object, batch_size: int | None) -> None:
-        """From a framework that knows where the forward pass starts."""
+    def batch_begins(self, loader: object, index: int, batch: object) -> None:
+        """From Lightning, which knows where the forward pass starts and that the batch is for training."""
+        if self.pauses.has_candidate:
+            self._mark(FORWARD)
+            self._trains()
         if not self._skipping:
-            self._count(batch, batch_size)
-            self.mark(PAUSE if self._evaluating else OTHER)
-        self._evaluating = False
+            _count(self.counts, loaders.size_from_lightning, loader, index, batch)
+            self.mark(OTHER)
 
     def pause(self, kind: str | None) -> None:
         """From a framework that knows when it validates or saves. None ends the pause."""
-        self.mark(PAUSE if self.is_outside_steps else OTHER)
-        self._time_pause(kind)
-        self.paused, self._evaluating, self.progressed = kind, False, monotonic()
+        if self.pauses.has_candidate:
+            self._end_validation()
+        self._mark(PAUSE if self.paused else OTHER)
+        self.pauses.announce(kind, monotonic())
+        self.progress()
 
     @contextlib.contextmanager
     def pausing(self, kind: str) -> Iterator[None]:
-        if self._thread != threading.get_ident() or (self._busy and not self._skipping):
+        if self._thread != threading.get_ident() or self._busy:
             yield  # a dataset that fills its cache, for one
             return
         before = self.paused
@@ -269,7 +340,7 @@ class Loop:
 
     def state(self) -> list[Any]:
         """The model's and the optimizer's tensors."""
-        model, optimizer = self._model(), self._optimizer()
+        model, optimizer = self._model(), self.optimizer()
         tensors: list[Any] = [*model.parameters(), *model.buffers()] if model is not None else []
         tensors += [tensor.grad for tensor in tensors if tensor.is_leaf]
         states = getattr(optimizer, "state", {}).values()
@@ -277,34 +348,35 @@ class Loop:
 
     def _optimizer_begins(self) -> None:
         # Before a backward pass, this is the start of a step with a closure.
-        if self._after_backward and not self._busy:
-            self.mark(OTHER)
+        if self._after_backward and not (self._busy or self.is_outside_steps):
+            self._mark(OTHER)
 
     def _optimizer_stepped(self, optimizer: Optimizer) -> None:
         self._after_backward = False
         if self._busy or self.paused:
             return
         self._thread = threading.get_ident()
-        self.mark(OPTIMIZER)
-        if self._optimizer() is None:
+        self._trains()
+        self._mark(OPTIMIZER)
+        if self.optimizer() is None:
             self.meet(device_of(optimizer))
-        self._optimizer = weakref.ref(optimizer)
+        self.optimizer = weakref.ref(optimizer)
 
     def _step_ended(self, _: Optimizer) -> None:
         alone = len(self.instruments) == 1
-        if self._skipping > 1 and alone:
-            self._skipping -= 1
-        elif self._skipping:
-            self._skipping, self._busy = 0, False
-            self.tell("step_begins")
-        elif self.paused:
+        if self.paused:
             pass  # an optimizer that validation uses
+        elif self._skipping:
+            self.step += 1
+            self._skipping = self._skipping - 1 if alone else 0
+            if not self._skipping:
+                self.tell("step_begins")
         elif self._busy or self._deferring:
             self._overdue = True  # the next event outside the backward pass or the optimizer ends it
         else:
             self._end_step()
             if self.steps_to_skip and alone:
-                self._skipping, self._busy = self.steps_to_skip, True
+                self._skipping = self.steps_to_skip
         self.steps_to_skip = 0
 
     @never_compiled
