@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -23,9 +24,13 @@ from torch.utils.data import DataLoader
 
 import hyperacc
 from hyperacc.hardware import devices
-from hyperacc.tools.bench import expert
+from hyperacc.tools.bench import expert, trl_job
 from hyperacc.tools.bench.workloads import WORKLOADS, lengths
 from hyperacc.tools.harness.protocol import FOLDER_VARIABLE, Channel
+
+#: Besides tuning by hand, these turn activation checkpoints off.
+_EXPERTS = ("expert", "trl", "liger")
+_WITHOUT_THIS_RELEASE = ("stock", "compile", "hand-tuned", "baseline", *_EXPERTS)
 
 
 class Contender:
@@ -34,9 +39,9 @@ class Contender:
     ) -> None:
         self.name, self.precision, self.options = name, precision, options
         self.device = devices.adapter(device)
-        self._workload, self._turns = WORKLOADS[workload], turns
-        self._is_tuned = name in ("hand-tuned", "expert")
-        self._loss = (expert.LOSSES.get(workload) if name == "expert" else None) or self._workload.loss
+        self._workload_name, self._workload, self._turns = workload, WORKLOADS[workload], turns
+        self._is_tuned = name in ("hand-tuned", *_EXPERTS)
+        self._loss = self._workload.loss
         self._channel = Channel(os.environ[FOLDER_VARIABLE])
         self._steps = self._turn = 0
         self._losses: list[Tensor] = []
@@ -47,36 +52,47 @@ class Contender:
 
             apply_liger_kernel_to_llama()
         torch.manual_seed(0)
-        model: Any = self._workload.model().to(self.device.kind)
+        with torch.device(self.device.kind):
+            model: Any = self._workload.model().to(self.device.kind)
         if self._is_tuned:
             libc = ctypes.CDLL(None)
             libc.mallopt(-4, 0)  # M_MMAP_MAX
             libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
             model.to(memory_format=torch.channels_last)
-        if self.name == "expert":
+        if self.name in _EXPERTS:
             expert.turn_off_checkpoints(model)
-        return torch.compile(model) if self.name == "compile" else model
+        if self.name == "expert":
+            self._loss = expert.rewrite(self._workload_name, model)
+        return self._workload.compile(model) if self.name == "compile" else model
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         fused = True if self._is_tuned else None
         return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=fused)
 
-    def loader(self) -> DataLoader[Any]:
+    def batches(self) -> Any:
         torch.manual_seed(1)
         steps = self._turns * self._workload.steps_per_turn + 1  # the start of the last ends the last turn
-        batches: Any = [self._workload.batch_at(step) for step in range(steps)]
-        return DataLoader(batches, batch_size=None)
+        return [self._workload.batch_at(step) for step in range(steps)]
+
+    def loader(self) -> DataLoader[Any]:
+        return DataLoader(self.batches(), batch_size=None)
 
     def step(self, model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+        def forward() -> Tensor:
+            inputs, labels = batch
+            if self._is_tuned and inputs.dim() == 4:
+                inputs = inputs.contiguous(memory_format=torch.channels_last)
+            return self._loss(model, inputs, labels)
+
+        return self.begin_step(forward)
+
+    def begin_step(self, forward: Callable[[], Tensor]) -> Tensor:
         """A turn runs from the start of one step to the start of a later one, so it holds every cost."""
         if self._steps % self._workload.steps_per_turn == 0:
             self._end_turn()
         self._steps += 1
-        inputs, labels = batch
-        if self._is_tuned and inputs.dim() == 4:
-            inputs = inputs.contiguous(memory_format=torch.channels_last)
-        loss = self._loss(model, inputs, labels)
-        self._losses.append(loss.detach())
+        loss = forward()
+        self._losses.append(loss.detach().clone())  # the Trainer may scale the loss in place
         return loss
 
     def wait_for_set_up(self) -> None:
@@ -86,8 +102,10 @@ class Contender:
 
     def _end_turn(self) -> None:
         self.device.synchronize()
-        facts = {"peak_bytes": self.device.peak_bytes()}
         seconds = time.perf_counter() - self._channel.resumed
+        facts: dict[str, Any] = {"peak_bytes": self.device.peak_bytes()}
+        if self._turn == self._turns and self.name not in _WITHOUT_THIS_RELEASE:
+            facts["report"] = hyperacc.report().to_dict()
         losses = [float(loss) for loss in self._losses]
         self._losses.clear()
         self._turn += 1
@@ -114,8 +132,17 @@ class OtherRelease:
         return importlib.machinery.PathFinder.find_spec(name, path or [self._folder])
 
 
+def cache_variables(folder: str) -> dict[str, str]:
+    return dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "HA_CACHE_DIR"), folder)
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def _with_caches_in(folder: str, serve: Callable[..., None], *arguments: Any) -> None:
-    os.environ.update(TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=folder, HA_CACHE_DIR=folder)
+    os.environ.update(cache_variables(folder))
     serve(*arguments)
 
 
@@ -217,6 +244,20 @@ def with_loop(contender: Contender) -> None:
         optimizer.step()
 
 
+def with_trl(contender: Contender) -> None:
+    model = contender.model()
+    train = trl_job.prepare(
+        model,
+        contender.optimizer(model),
+        contender.batches(),
+        contender.begin_step,
+        on_host=contender.device.is_host,
+        in_bfloat16=contender.precision == "bf16-mixed",
+    )
+    contender.wait_for_set_up()
+    train()
+
+
 if __name__ == "__main__":
     settings = json.loads(sys.argv[1])
     baseline = settings.pop("baseline")
@@ -225,7 +266,9 @@ if __name__ == "__main__":
         OtherRelease(baseline).install()
     if given.name == "auto":
         importlib.import_module("hyperacc.auto")
-    if given.name in ("optimize", "plugin", "launch", "auto", "run") or not has_lightning():
+    if given.name == "trl":
+        with_trl(given)
+    elif given.name in ("optimize", "plugin", "launch", "auto", "run") or not has_lightning():
         with_loop(given)
     else:
         with_lightning(given)

@@ -1,9 +1,7 @@
 """Peak memory: of a step's tensors, of the process, and of a head that is too large to run here."""
 
 import itertools
-import multiprocessing
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from hyperacc.compat.torch.modes import OwnDispatchMode
 from hyperacc.compat.torch.profiler import raw_events
 from hyperacc.hardware import devices
 from hyperacc.runtime.weak import WeakIdDict
+from hyperacc.tools.bench.contender import in_new_process
 from hyperacc.tools.bench.workloads import LARGE_VOCABULARY, WORKLOADS, Workload
 
 Rows = Iterator[dict[str, Any]]
@@ -46,7 +45,7 @@ def peak(device: str, work: Callable[[], object], prepare: Callable[[], object] 
 
 def _train(workload: Workload, device: str, options: dict[str, Any]) -> Iterator[None]:
     """Pauses once the model and the batch exist, and then after each step."""
-    options = options | {"log_level": "WARNING", "compile": False}
+    options = options | {"log_level": "WARNING"}
     model, batch = workload.model().to(device), [tensor.to(device) for tensor in workload.batch()]
     yield
     model = hyperacc.optimize(model, **options)
@@ -90,12 +89,7 @@ def _rise(device: str, options: dict[str, Any]) -> int:
 
 def large_vocabulary(device: str) -> Rows:
     """How far three steps raise the peak of a new process: on CPU, that of its resident set."""
-
-    def in_a_process(options: dict[str, Any]) -> int:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(_rise, device, options).result()
-
-    return _rows("large_vocabulary", in_a_process)
+    return _rows("large_vocabulary", lambda options: in_new_process(_rise, device, options))
 
 
 class _MetaMemory(OwnDispatchMode):

@@ -1,6 +1,7 @@
 """Times training steps against stock Lightning, or without Lightning against a plain loop.
 
-Each contender is one live process. They take turns, and a speed-up is the median of the paired ratios.
+Each contender is one process. On a CPU they take turns, so that noise hits all alike. On a GPU they run one
+after another, because each needs its memory alone. A speed-up is the median ratio of turns on equal batches.
 The speed-up over all steps is a ratio of sums. It counts the warm-up, and the time by which a contender's
 set-up exceeds stock's. What a launcher or `import hyperacc.auto` does at start-up is not in it.
 """
@@ -26,23 +27,33 @@ from hyperacc.compat.torch.onednn import cpu_multiplies
 from hyperacc.hardware import devices, native
 from hyperacc.ops.layers.matmul import gemm
 from hyperacc.runtime import timing
-from hyperacc.tools.bench import contender
-from hyperacc.tools.bench.workloads import WORKLOADS, Workload
+from hyperacc.tools.bench import contender, mkl
+from hyperacc.tools.bench.workloads import FINE_TUNING, LLAMAS, WORKLOADS, Workload
 from hyperacc.tools.harness import processes
 from hyperacc.tools.harness.protocol import Result, Spec, TrialError
 from hyperacc.tools.harness.trial import Trial, turn_order
 
 #: The turns before the timed ones.
 _SET_UP, WARM_UP = 1, 4
+#: Ends the name of a contender that keeps MKL as it is installed.
+_SLOW_MKL = "-slow-mkl"
+#: A row's keys for its speed against contenders other than stock.
+_RIVALS = {
+    "against_baseline": "baseline",
+    "against_expert": "expert",
+    "against_slow_mkl": f"stock{_SLOW_MKL}",
+}
 
 
 def _start(name: str, settings: dict[str, Any], workspace: Path) -> Trial:
-    options, config = settings["options"], workspace / f"{name}.yaml"
+    options, folder, config = settings["options"], workspace / name, workspace / f"{name}.yaml"
     config.write_text(json.dumps({"hyperacc": options}))
     # The user's own flags would reach the stock contender too.
     variables = {key: value for key, value in os.environ.items() if not key.startswith("HA_")}
-    if "cache_dir" not in options:  # or decisions from earlier runs would shorten the warm-up
-        variables["HA_CACHE_DIR"] = str(workspace / name / "cache")
+    if "cache_dir" not in options:  # or what earlier runs decided and compiled would shorten the warm-up
+        variables |= contender.cache_variables(str(folder / "cache"))
+    if name.endswith(_SLOW_MKL):
+        name, variables = name.removesuffix(_SLOW_MKL), mkl.as_installed(variables)
     if flag := {"flag": "HA_USE_LIGHTNING", "auto": "HA_USE_ALL"}.get(name):
         variables |= {flag: "1", "HA_CONFIG": str(config)}
     python = [sys.executable, "-m"]
@@ -51,28 +62,26 @@ def _start(name: str, settings: dict[str, Any], workspace: Path) -> Trial:
         "run": [*python, "hyperacc.cli", "run", "--config", str(config), "--", *python],
     }
     command = [*launchers.get(name, python), contender.__name__, json.dumps(settings | {"name": name})]
-    return Trial(command, variables, options, Spec(warm_up=_SET_UP + WARM_UP), workspace / name)
+    return Trial(command, variables, options, Spec(warm_up=_SET_UP + WARM_UP), folder)
 
 
-def _advance(trial: Trial, turns: int) -> None:
-    trial.advance(turns)
-    if not trial.is_live:
-        name, log = trial.log.parent.name, trial.log.read_text(errors="replace")
-        raise TrialError(f"the contender {name} ended with:\n{log[-2000:]}")
-
-
-def _take_turns(names: list[str], settings: dict[str, Any], verbose: bool) -> list[Result]:
+def _take_turns(names: list[str], settings: dict[str, Any], verbose: bool) -> dict[str, Result | str]:
+    """Each contender's result, or the end of its output if it failed."""
     with processes.workspace() as workspace, contextlib.ExitStack() as stack:
         trials = [stack.enter_context(contextlib.closing(_start(n, settings, workspace))) for n in names]
         # All have started up before any is timed.
         for turns, trial in itertools.product((0, _SET_UP), trials):
-            _advance(trial, turns)
+            trial.advance(turns)
         for turn in range(settings["turns"]):
             for trial in turn_order(trials, turn):
-                _advance(trial, _SET_UP + turn + 1)
+                trial.advance(_SET_UP + turn + 1)
+        logs = [trial.log.read_text(errors="replace") for trial in trials]
         if verbose:
-            print(trials[-1].log.read_text(errors="replace"), file=sys.stderr)
-    return [trial.result for trial in trials]
+            print(*logs, sep="\n", file=sys.stderr)
+        return {
+            name: trial.result if trial.is_live else f"the contender {name} ended with:\n{log[-2000:]}"
+            for name, trial, log in zip(names, trials, logs, strict=True)
+        }
 
 
 def _convolution_backward(grad: Size, x: Size, weight: Size, *settings: Any, **_: object) -> int:
@@ -111,48 +120,71 @@ def _floor(name: str, arguments: argparse.Namespace) -> float:
     return flops / (2 * side**3) * best
 
 
+def _peers(workload: str, on_host: bool) -> list[str]:
+    """The other libraries that are installed and can run this workload. Liger-Kernel needs a GPU."""
+    packages = {"trl": "trl"} if workload in FINE_TUNING else {}
+    packages |= {"liger": "liger_kernel"} if workload in LLAMAS and not on_host else {}
+    return [name for name, package in packages.items() if importlib.util.find_spec(package)]
+
+
 def _names(workload: str, arguments: argparse.Namespace) -> list[str]:
+    """Stock and the baseline come first, since the others are compared with them."""
     on_host = devices.adapter(arguments.device).is_host
-    has_liger = workload in ("llama", "sft") and not on_host and importlib.util.find_spec("liger_kernel")
-    renamed = {"peers": "liger" if has_liger else "stock"}
+    meanings = {"peers": _peers(workload, on_host)}
+    meanings["slow-mkl"] = (
+        [f"stock{_SLOW_MKL}", f"callback{_SLOW_MKL}"] if on_host and mkl.is_preloaded() else []
+    )
     if not contender.has_lightning():
-        renamed |= dict.fromkeys(("callback", "strategy", "flag"), "optimize")
+        meanings |= {name: ["optimize"] for name in ("callback", "strategy", "flag")}
+        meanings["slow-mkl"] = [name.replace("callback", "optimize") for name in meanings["slow-mkl"]]
     names = ["stock", *(["baseline"] if arguments.baseline else []), *arguments.contenders]
-    return list(dict.fromkeys(renamed.get(name, name) for name in names))
+    return list(dict.fromkeys(meant for name in names for meant in meanings.get(name, [name])))
 
 
 def measure(workload: str, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    floor, names = _floor(workload, arguments), _names(workload, arguments)
+    """A contender that fails costs only its own row. The error is raised after the others' rows."""
+    names, on_host = _names(workload, arguments), devices.adapter(arguments.device).is_host
+    # This process stays off the GPU, where it would take memory and count as another job.
+    floor = _floor(workload, arguments) if on_host else contender.in_new_process(_floor, workload, arguments)
     settings = {"workload": workload, "precision": arguments.precision, "device": arguments.device}
     settings |= {"turns": WARM_UP + arguments.turns, "options": dict(arguments.set)}
     settings["baseline"] = arguments.baseline and os.path.abspath(arguments.baseline)
-    results = _take_turns(names, settings, arguments.verbose)
-    steps_per_turn = WORKLOADS[workload].steps_per_turn
-    rows: list[dict[str, Any]] = [
-        {"workload": workload, "contender": name} | _compared(result, results[0], steps_per_turn)
-        for name, result in zip(names, results, strict=True)
-    ]
-    for row, result in zip(rows, results, strict=True):
-        for rival in ("baseline", "expert"):
-            ratios = (
-                timing.paired_ratios(results[names.index(rival)].turns, result.turns)
-                if rival in names
-                else None
-            )
-            row[f"against_{rival}"] = ratios and statistics.median(ratios)
-    yield from rows
-    yield dict.fromkeys(rows[0]) | {
+    results: dict[str, Result] = {}
+    failures: list[str] = []
+    for group in [names] if on_host else [[name] for name in names]:
+        endings = _take_turns(group, settings, arguments.verbose)
+        results |= {name: ending for name, ending in endings.items() if isinstance(ending, Result)}
+        failures += [ending for ending in endings.values() if isinstance(ending, str)]
+        if "stock" not in results:
+            raise TrialError(failures[0])
+        yield from (_row(workload, name, results) for name in group if name in results)
+    stock = _row(workload, "stock", results)
+    yield dict.fromkeys(stock) | {
         "workload": workload,
         "contender": "floor",
         "seconds": floor,
-        "speedup": rows[0]["seconds"] / floor,
+        "speedup": stock["seconds"] / floor,
     }
+    if failures:
+        raise TrialError("\n".join(failures))
+
+
+def _row(workload: str, name: str, results: dict[str, Result]) -> dict[str, Any]:
+    own = results[name]
+    row: dict[str, Any] = {"workload": workload, "contender": name}
+    row |= _compared(own, results["stock"], WORKLOADS[workload].steps_per_turn)
+    for key, rival in _RIVALS.items():
+        row[key] = None
+        if rival in results:
+            row[key] = statistics.median(timing.paired_ratios(results[rival].turns, own.turns))
+    return row
 
 
 def _compared(result: Result, stock: Result, steps_per_turn: int) -> dict[str, Any]:
     setup, *seconds = result.warm_up + result.turns
     stock_setup, *stock_seconds = stock.warm_up + stock.turns
-    low, middle, high = statistics.quantiles(timing.paired_ratios(stock.turns, result.turns), n=4)
+    ratios = timing.paired_ratios(stock.turns, result.turns)
+    low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
     # Stock's own set-up is the framework's, which would only dilute the ratio.
     extra_setup = max(0.0, setup - stock_setup)
     return {
@@ -161,7 +193,9 @@ def _compared(result: Result, stock: Result, steps_per_turn: int) -> dict[str, A
         "quartiles": [low, high],
         "all_steps_speedup": sum(stock_seconds) / (sum(seconds) + extra_setup),
         "setup_seconds": setup,
+        "start_up_seconds": sum(result.warm_up),
         "peak_bytes": result.memory,
         "first_turn_seconds": seconds[0],
         "loss_gap": max(abs(a - b) / abs(a) for a, b in zip(stock.losses, result.losses, strict=True)),
+        "acted": result.applied,
     }

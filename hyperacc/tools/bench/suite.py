@@ -15,15 +15,13 @@ import torch
 
 from hyperacc import __version__
 from hyperacc.errors import ConfigError, summary
-from hyperacc.hardware import devices, native
+from hyperacc.hardware import devices, native, topology
 from hyperacc.options import resolve
 from hyperacc.options.kinds import suggestion
 from hyperacc.runtime.files import write_atomically
-from hyperacc.tools.bench import contender, costs, host, memory, operators, steps
-from hyperacc.tools.bench.workloads import WORKLOADS
+from hyperacc.tools.bench import contender, costs, host, memory, mkl, operators, steps, tables
+from hyperacc.tools.bench.workloads import ONLY_BY_NAME, WORKLOADS
 from hyperacc.tools.harness.protocol import TrialError
-
-Row = dict[str, Any]
 
 FORMAT_VERSION = 1
 _NAMES: dict[str, list[str]] = {
@@ -35,81 +33,6 @@ _NAMES: dict[str, list[str]] = {
 }
 
 
-def _cell(key: str, form: str = "{}", unit: float | None = None) -> Callable[[Row], str]:
-    def show(row: Row) -> str:
-        if (value := row.get(key)) is None:  # rows that an earlier release saved lack the newer keys
-            return ""
-        return form.format(value if unit is None else value / unit)
-
-    return show
-
-
-def _times(key: str) -> Callable[[Row], str]:
-    return _cell(key, "{:.2f}x")
-
-
-def _megabytes(key: str) -> Callable[[Row], str]:
-    return _cell(key, "{:.0f}", 2**20)
-
-
-_COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
-    "operators": {
-        "Operator": _cell("operator"),
-        "dtype": _cell("dtype"),
-        "hyperacc, ms": _cell("seconds", "{:.2f}", 1e-3),
-        "Against eager": _times("against_eager"),
-        "Against compiled": _times("against_compile"),
-        "Against peers": lambda row: ", ".join(f"{who} {x:.2f}x" for who, x in row["against_peers"].items()),
-        "Time over floor": _times("over_floor"),
-        "Peak, MB": _megabytes("peak_bytes"),
-        "Eager's peak, MB": _megabytes("eager_peak_bytes"),
-    },
-    "steps": {
-        "Workload": _cell("workload"),
-        "Contender": _cell("contender"),
-        "Step, ms": _cell("seconds", "{:.1f}", 1e-3),
-        "Speed-up": _times("speedup"),
-        "Quartiles": _cell("quartiles", "{0[0]:.2f}-{0[1]:.2f}"),
-        "All steps": _times("all_steps_speedup"),
-        "Peak, MB": _megabytes("peak_bytes"),
-        "First turn, s": _cell("first_turn_seconds", "{:.1f}"),
-        "Loss gap": _cell("loss_gap", "{:.0e}"),
-        "Against expert": _times("against_expert"),
-        "Against baseline": _times("against_baseline"),
-    },
-    "memory": {
-        "Case": _cell("case"),
-        "Contender": _cell("contender"),
-        "Peak memory, MB": _megabytes("peak_bytes"),
-        "Against stock": _times("against_stock"),
-    },
-    "costs": {
-        "Case": _cell("case"),
-        "Contender": _cell("contender"),
-        "Seconds": _cell("seconds", "{:.3g}"),
-        "Share of the first's time": _cell("share", "{:.2f}"),
-        "Peak, MB": _megabytes("peak_bytes"),
-        "Note": _cell("note"),
-    },
-    "host": {
-        "Contender": _cell("contender"),
-        "Device": _cell("device"),
-        "Launches": _cell("launches"),
-        "Waits": _cell("waits"),
-        "Host, ms": _cell("seconds", "{:.1f}", 1e-3),
-        "Against baseline": _times("against_baseline"),
-    },
-}
-
-
-def _header(kind: str) -> str:
-    return f"\n| {' | '.join(_COLUMNS[kind])} |\n{'|---' * len(_COLUMNS[kind])}|"
-
-
-def table_line(kind: str, row: Row) -> str:
-    return f"| {' | '.join(cell(row) for cell in _COLUMNS[kind].values())} |"
-
-
 def _chosen(names: list[str]) -> list[tuple[str, str]]:
     known = list(dict.fromkeys([*itertools.chain(*_NAMES.values()), *_NAMES]))
     for name in names:
@@ -117,8 +40,12 @@ def _chosen(names: list[str]) -> list[tuple[str, str]]:
             raise ConfigError(
                 f"no benchmark is called {name!r}.{suggestion(name, known)} There are: {', '.join(known)}."
             )
+    kinds = [kind for kind in _NAMES if kind in names or not names]
     return [
-        (kind, n) for kind, all_ in _NAMES.items() for n in all_ if not names or n in names or kind in names
+        (kind, name)
+        for kind, of_kind in _NAMES.items()
+        for name in of_kind
+        if name in names or (kind in kinds and name not in ONLY_BY_NAME)
     ]
 
 
@@ -133,11 +60,12 @@ def _device(asked: str | None, choices: Sequence[str]) -> str:
 def _machine(kind: str) -> dict[str, object]:
     device = devices.adapter(kind)
     versions = {"hyperacc": __version__, "torch": torch.__version__}
-    for package in ("triton", "lightning", "transformers", "liger_kernel", "mmcv"):
+    for package in ("triton", "lightning", "transformers", "peft", "trl", "liger_kernel", "mmcv"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     kernels = native.describe() if device.is_host else devices.TRITON
-    return {"device": device.name, "threads": torch.get_num_threads(), "kernels": kernels, **versions}
+    cpu = {"processor": topology.cpu_model(), "threads": torch.get_num_threads(), "mkl": mkl.describe()}
+    return {"device": device.name, **cpu, "kernels": kernels, **versions}
 
 
 def _save(path: str | None, results: dict[str, Any]) -> None:
@@ -158,10 +86,11 @@ def run(arguments: argparse.Namespace, device_choices: Sequence[str]) -> int:
     if arguments.baseline and not contender.has_lightning():
         raise ConfigError("--baseline runs the other release's callback, and so needs Lightning.")
     results: dict[str, Any] = {"version": FORMAT_VERSION, "machine": _machine(arguments.device)}
+    results["settings"] = {key: vars(arguments)[key] for key in ("turns", "precision", "set", "scale")}
     results |= {kind: [] for kind in _NAMES} | {"skipped": {}, "failed": {}}
     _save(arguments.json, results)
     print(", ".join(f"{key} {value}" for key, value in results["machine"].items()))
-    runners: dict[str, Callable[[str], Iterable[Row]]] = {
+    runners: dict[str, Callable[[str], Iterable[tables.Row]]] = {
         "steps": functools.partial(steps.measure, arguments=arguments),
         "operators": functools.partial(operators.measure, arguments=arguments),
         "memory": lambda name: memory.CASES[name](arguments.device),
@@ -172,10 +101,11 @@ def run(arguments: argparse.Namespace, device_choices: Sequence[str]) -> int:
         try:
             for row in runners[kind](name):
                 if not results[kind]:
-                    print(_header(kind))
+                    print(tables.header(kind))
                 results[kind].append(row)
-                print(table_line(kind, row), flush=True)
-        except BrokenPipeError:
+                print(tables.line(kind, row), flush=True)
+                _save(arguments.json, results)
+        except (BrokenPipeError, ConfigError):
             raise
         except Exception as error:
             verdict = "skipped" if isinstance(error, ImportError) else "failed"

@@ -30,6 +30,8 @@ class Workload:
     steps_per_turn: int = 1
     #: Each step has other lengths, and `batch` takes the step's number.
     varies: bool = False
+    #: What a user of `torch.compile` would write for this model.
+    compile: Callable[[Any], Any] = torch.compile
 
     def batch_at(self, step: int) -> tuple[Tensor, Tensor]:
         return self.batch(step) if self.varies else self.batch()
@@ -55,6 +57,20 @@ def _llama_with_a_large_vocabulary() -> nn.Module:
 
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
     return LlamaForCausalLM(LlamaConfig(vocab_size=_LLAMA_3_VOCABULARY, num_hidden_layers=1, **sizes))
+
+
+def _llama_1b(**changes: int) -> nn.Module:
+    """The shape of Llama-3.2-1B, which has 1.24 billion parameters."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": _LLAMA_3_VOCABULARY, "hidden_size": 2048, "intermediate_size": 8192}
+    sizes |= {"num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8}
+    return LlamaForCausalLM(LlamaConfig(**sizes | changes, tie_word_embeddings=True, use_cache=False))
+
+
+def _miniature_llama() -> nn.Module:
+    sizes = {"vocab_size": _SFT_VOCABULARY, "hidden_size": 32, "intermediate_size": 64}
+    return _llama_1b(**sizes, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=1)
 
 
 def _narrow_llama() -> nn.Module:
@@ -98,6 +114,12 @@ class _PolicyAndReference(nn.Module):
         self.policy = _small_llama()
         self.reference = copy.deepcopy(self.policy).requires_grad_(False)
         _checkpointed(self.policy)
+
+
+def _compile_both(models: _PolicyAndReference) -> nn.Module:
+    models.policy.compile()
+    models.reference.compile()
+    return models
 
 
 def _moe() -> nn.Module:
@@ -248,8 +270,8 @@ def _prompts(step: int = 0) -> tuple[Tensor, Tensor]:
     return tokens[:, : -advantages.shape[1]], torch.stack([ends, advantages[:, 0]], 1)
 
 
-def _sampled_policy_loss(model: Any, prompts: Tensor, answers: Tensor) -> Tensor:
-    """An untrained model would hardly ever end an answer, so a stopping criterion does."""
+def sample_answers(model: Any, prompts: Tensor, answers: Tensor) -> tuple[Tensor, Tensor]:
+    """A batch as `_groups` gives. An untrained model hardly ends an answer, so a stopping criterion does."""
     start, ends = prompts.shape[1], answers[:, :1].long()
     tokens = model.generate(
         input_ids=prompts,
@@ -261,7 +283,11 @@ def _sampled_policy_loss(model: Any, prompts: Tensor, answers: Tensor) -> Tensor
         use_cache=True,
         stopping_criteria=[lambda tokens, scores: tokens.shape[1] - start >= ends[:, 0]],
     )
-    return _policy_loss(model, tokens, (tokens[:, start:] != PADDING) * answers[:, 1:])
+    return tokens, (tokens[:, start:] != PADDING) * answers[:, 1:]
+
+
+def _sampled_policy_loss(model: Any, prompts: Tensor, answers: Tensor) -> Tensor:
+    return _policy_loss(model, *sample_answers(model, prompts, answers))
 
 
 def _long_prompt() -> tuple[Tensor, Tensor]:
@@ -287,6 +313,11 @@ def _preference_loss(models: Any, tokens: Tensor, is_answer: Tensor) -> Tensor:
         logits = model(input_ids=tokens, attention_mask=(tokens != PADDING).long()).logits[:, :-1]
         return (logits.log_softmax(-1).gather(-1, tokens[:, 1:, None]).squeeze(-1) * is_answer[:, 1:]).sum(1)
 
+    return dpo_loss(models, scores)
+
+
+def dpo_loss(models: Any, scores: Callable[[Any], Tensor]) -> Tensor:
+    """`scores` gives a model's log-probability of each answer: the chosen ones, and then the rejected."""
     with torch.no_grad():
         reference = scores(models.reference)
     chosen, rejected = (scores(models.policy) - reference).chunk(2)
@@ -335,7 +366,7 @@ WORKLOADS = {
     ),
     "grpo": Workload(_small_llama, _groups, _policy_loss, varies=True),
     "grpo_generate": Workload(_checkpointed_llama, _prompts, _sampled_policy_loss, varies=True),
-    "dpo": Workload(_PolicyAndReference, _preferences, _preference_loss, varies=True),
+    "dpo": Workload(_PolicyAndReference, _preferences, _preference_loss, varies=True, compile=_compile_both),
     "long_prompt": Workload(_small_llama, _long_prompt, _policy_loss),
     "glue": Workload(lambda: _bert(4), _pairs, _padded_loss, varies=True),
     "mlm": Workload(lambda: _bert(4, "BertForMaskedLM"), _masked_words, _own_loss),
@@ -356,7 +387,22 @@ WORKLOADS = {
         _classify,
         steps_per_turn=100,
     ),
+    "sft_1b": Workload(
+        _llama_1b,
+        functools.partial(_answers, "instructions", count=16),
+        _padded_loss,
+        steps_per_turn=5,
+        varies=True,
+    ),
+    "sft_miniature": Workload(
+        _miniature_llama, functools.partial(_answers, "instructions", count=2), _padded_loss
+    ),
 }
+#: These run only when they are named. The first needs a large GPU, and the second rehearses it without one.
+ONLY_BY_NAME = ("sft_1b", "sft_miniature")
+#: A Llama learns the answers in padded rows.
+FINE_TUNING = (*(name for name in WORKLOADS if name.startswith("sft")), "lora_checkpointed")
+LLAMAS = (*FINE_TUNING, "grpo", "grpo_generate", "dpo", "long_prompt", "llama")
 #: Its launches and its host time are measured.
 NARROW_LLAMA = Workload(_narrow_llama, _short_rows, _padded_loss)
 #: Its memory is measured, not its time.
