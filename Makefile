@@ -5,7 +5,7 @@ PACKAGE := pyproject.toml CMakeLists.txt hyperacc_startup.pth $(wildcard csrc/*/
 # The tests start hundreds of processes, each of which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test slow lint generate docs sanitize packages versions
+.PHONY: setup demo test slow lint generate docs sanitize packages versions benchmarks wheels
 
 setup: $(VENV)/.installed
 
@@ -49,6 +49,17 @@ lint: setup
 
 generate docs: setup
 	$(BIN)/python scripts/generate.py
+
+# Measures every published figure, in about an hour, and writes the tables and the chart.
+benchmarks: setup
+	$(BIN)/python scripts/benchmarks.py
+
+# The pure-Python packages that scripts/gpu installs on a machine without a network.
+GPU_PYTHON ?= 3.12
+wheels:
+	rm -rf wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version $(GPU_PYTHON) --dest wheels \
+	  ruamel.yaml 'landlock>=1.0.0.dev5' liger-kernel trl datasets dill multiprocess
 
 # The C++ kernels' property tests under AddressSanitizer and UBSan.
 sanitize: setup

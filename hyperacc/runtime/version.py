@@ -1,3 +1,3 @@
 """The release, for layers that may not import the package itself."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
