@@ -52,16 +52,19 @@ def operators():
     return [entry["name"] for entry in hyperacc.report().to_dict()["steps"]["operators"]]
 
 
-def test_it_is_off_between_calls_and_while_the_model_generates():
+def test_it_is_off_between_calls_and_in_a_sampling_loop():
     job, seen = Job(), []
     job.model[1].register_forward_hook(lambda *_: seen.append(is_profiling()))
     loss = job.loss()
     loss.register_hook(lambda _: seen.append(is_profiling()))
     assert not is_profiling()  # so a job may end here
     with torch.no_grad():
-        job.model(torch.ones(4))
+        for _ in range(costs._MOST_CALLS + 50):
+            job.model(torch.ones(4))
     loss.backward()
-    assert seen[:3] == [True, False, True] and "aten::linear" in operators()
+    assert seen == [True] + [True] * costs._MOST_CALLS + [False] * 50 + [True]
+    job.optimizer.step()
+    assert "aten::linear" in operators()
     job.assert_nothing_stays()
 
 

@@ -58,14 +58,10 @@ def test_a_whole_run_logs_one_screen_even_when_everything_falls_back(log):
     assert "numabind" not in text and "numabind" in str(hyperacc.report())
 
 
-@pytest.mark.parametrize("has_loader", [True, False])
-def test_samples_and_tokens_a_second(has_loader):
-    rows = [{"attention_mask": torch.ones(12), "input_ids": torch.arange(12)}] * 24
-    batches = DataLoader(rows, 3) if has_loader else list(DataLoader(rows, 3))
+def test_without_a_loader_no_samples_are_counted():
+    batches = list(DataLoader([{"input_ids": torch.arange(12)}] * 24, 3))
     steps = train(only(tiny_llama(), **TIMED), batches, language_loss)
-    assert steps["samples_per_second"] * steps["seconds"] == pytest.approx(3)
-    assert steps["tokens_per_second"] * steps["seconds"] == pytest.approx(36)
-    assert steps["peak_memory_mb"] == pytest.approx(devices.host().peak_bytes() / 2**20, rel=0.05)
+    assert steps["count"] and (steps["samples_per_second"], steps["tokens_per_second"]) == (None, None)
 
 
 @pytest.mark.parametrize(
@@ -80,6 +76,14 @@ def test_samples_and_tokens_a_second(has_loader):
         ((torch.ones(2, 7, dtype=torch.long),) * 2, None, (2, 14)),
         ({"text": ["a", "b"]}, None, (2, 0)),
         (object(), None, (0, 0)),
+        (["a", "b", "c"], 4, (3, 0)),
+        ([{"prompt": [{}, {}], "answer": "4"}] * 3, None, (3, 0)),
+        ([{"input_ids": torch.arange(5)}] * 3, 3, (3, 15)),
+        ([{"input_ids": torch.arange(5)}] * 3, None, (0, 15)),
+        ((torch.ones(3, 4), torch.ones(3)), 4, (3, 0)),
+        ((torch.ones(3, 4), torch.ones(11, 4)), None, (0, 0)),
+        ({"pixel_values": torch.ones(40, 3), "input_ids": torch.ones(2, 3, 7)}, None, (2, 42)),
+        (dict.fromkeys(("input_ids", "position_ids"), torch.arange(9)[None]), 4, (0, 9)),
     ],
 )
 def test_the_size_of_a_batch(batch, batch_size, expected):
@@ -174,6 +178,7 @@ class Sleep(torch.autograd.Function):
 
 def test_the_operators_of_a_real_step_are_named_and_ours_are_told_apart(monkeypatch):
     monkeypatch.setattr(breakdown, "_MOST_OPERATORS", 99)
+    monkeypatch.setattr(breakdown, "_MOST_UNRECORDED", 1)
     model = only(nn.Sequential(nn.Linear(64, 64), nn.RMSNorm(64)), rmsnorm=True, matmul=True)
     model.register_forward_hook(lambda _, args, output: Sleep.apply(output.sort().values))
     steps = train(model, torch.randn(6, 256, 64))

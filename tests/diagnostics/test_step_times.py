@@ -306,7 +306,7 @@ def test_short_steps_are_sampled_and_give_the_same_figures():
         spend(0.003)
         weight.sum().backward()
         optimizer.step()
-    assert steps()["count"] == 126 + 4 * 32
+    assert (steps()["count"], watched_loop().step) == (126 + 4 * 32, 128 + 4 * 320)
     assert (steps()["seconds"], steps()["shares"]["forward"]) == pytest.approx((0.003, 1))
 
 
