@@ -1,5 +1,6 @@
 """Lightning's private names, which `pytorch_lightning` has too."""
 
+import importlib
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -17,6 +18,27 @@ SIGTERM_HANDLER = Private(
 _BACKWARD_CHECK = Private("lightning.fabric.wrappers", "_backward_hook")
 _LAUNCHER = "strategies.launchers.subprocess_script"
 _KILL_RANKS = Private(f"lightning.fabric.{_LAUNCHER}", "_ChildProcessObserver._terminate_all")
+_CONNECTOR = "trainer.connectors.logger_connector.logger_connector"
+_LOGGER_CONNECTOR = Private(f"lightning.pytorch.{_CONNECTOR}", "_LoggerConnector")
+
+
+def after_reducing_metrics(
+    package: str, action: Callable[[Any, str, dict[str, Any]], None], edits: Edits
+) -> None:
+    """Call `action(trainer, event, metrics)` after each batch and epoch, with what `self.log` has come to."""
+
+    def wrap(owner: type, event: str) -> None:
+        def around(original: Callable[[Any], None], connector: Any) -> None:
+            original(connector)
+            metrics = connector.metrics  # Lightning has just computed and cached them
+            action(connector.trainer, event, {**metrics["pbar"], **metrics["log"], **metrics["callback"]})
+
+        edits.wrap(owner, event, around)
+
+    owner = _LOGGER_CONNECTOR.of(importlib.import_module(f"{package}.{_CONNECTOR}"))
+    for event in ("on_batch_end", "on_epoch_end"):
+        if hasattr(owner, event):
+            wrap(owner, event)
 
 
 def is_fabrics(hook: object) -> bool:

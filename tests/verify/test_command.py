@@ -34,7 +34,7 @@ def verify(*command, options="rmsnorm: on", steps=12, env=None):
         slow([*PYTHON, "trainer"], 1, {}),
         slow([*PYTHON, "plain", "optimize", "two optimizers"], 1, {}),
         slow([*PYTHON, "plain", "auto"], 1, {"HA_USE_ALL": "1"}),
-        slow(["hyperacc", "run", "--", *PYTHON, "plain", "random"], 1, {"HA_DATALOADER_WORKERS": "2"}),
+        slow(["hyperacc", "run", "--", *PYTHON, "plain"], 1, {"HA_DATALOADER_WORKERS": "2"}),
     ],
     ids=lambda value: " ".join(Path(word).name for word in value) if isinstance(value, list) else "",
 )

@@ -15,7 +15,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from hyperacc.runtime import timing
 from hyperacc.runtime.files import write_atomically
@@ -33,12 +33,19 @@ Plan = dict[str, Any]
 #: Features that only attach to a framework, so that the others can act.
 WAYS_IN = ("lightning", "accelerate")
 CRASHED, HUNG, OUT_OF_MEMORY = "crashed", "hung", "out of memory"
-#: A trial writes no checkpoint.
+#: Features that have nothing to do in a trial that does not save.
 NOT_IN_TRIALS = ("async_checkpoint",)
 
 #: What `Trace` holds of a step.
 SAMPLES, SETTINGS, INITIAL, INPUTS = "samples", "settings", "initial values", "inputs"
 LOSSES, GRADIENTS, UPDATES, BUFFERS = "losses", "gradients", "weight updates", "buffers"
+#: What it holds of the job's own output.
+FIGURES, VALIDATION, CHECKPOINTS = "logged figures", "validation", "checkpoints"
+#: A traced Lightning job validates on at most this many batches of each loader.
+VALIDATION_BATCHES = 32
+#: What a trial may tell of itself in `Result.marks`.
+BEGAN_SAVING, REMOTE_SAVE = "a framework began to save", "a save that may leave this host was skipped"
+PAST_TRAINING, CUT_VALIDATION = "the script went on after training", "validation was cut short"
 
 
 class TrialError(Exception):
@@ -74,10 +81,17 @@ class Spec:
     untimed: bool = False
     #: Move the initial weights by this many rounding errors.
     perturb: int = 0
-    #: Have every rank send a `Trace`, and seed each batch by its indices.
+    #: Have every rank send a `Trace`.
     trace: bool = False
-    #: Turn dropout off, and seed each batch by its indices.
+    #: Turn dropout off.
     derandomize: bool = False
+    #: Seed each batch by its indices, so that its augmentation is the same in whichever process loads it.
+    seed_batches: bool = False
+    #: Let the frameworks save their checkpoints. Only an overlay makes that harmless.
+    saves: bool = False
+    #: The process ends with Lightning's `fit` or the Trainer's `train`, unless at most this many steps are
+    #: allowed by then.
+    past_training_within: float = 0
 
 
 @dataclass
@@ -103,6 +117,31 @@ class Facts:
     overrides: Mapping[str, tuple[object, str]] = field(default_factory=dict)
 
 
+class Figure(NamedTuple):
+    """One value that the job has logged."""
+
+    #: The next step to end, and whether that step's own computation logged the value.
+    step: int
+    in_step: bool
+    #: `VALIDATION` if the framework says so, otherwise `FIGURES`.
+    kind: str
+    #: The function that it was logged through.
+    source: str
+    name: str
+    value: float
+
+
+class Save(NamedTuple):
+    """One file that the job has saved."""
+
+    #: The next step to end.
+    step: int
+    #: Without its folder. Empty if it is not known.
+    file: str
+    #: By name: each tensor's dtype and shape in words, and its sketch.
+    tensors: dict[str, tuple[str, list[float]]]
+
+
 @dataclass
 class Trace:
     """What one rank trained on, and what became of its model."""
@@ -114,6 +153,18 @@ class Trace:
     #: For each warm-up step, by quantity and then by name: a setting's value, or a tensor's sketch and by
     #: how much its own number format may have rounded that.
     states: list[dict[str, dict[str, Any]]] = field(default_factory=list)
+    figures: list[Figure] = field(default_factory=list)
+    saves: list[Save] = field(default_factory=list)
+    #: The rank has come to its end, so this also holds what followed its last step.
+    ended: bool = False
+
+    def extend(self, record: Mapping[str, Any]) -> None:
+        self.losses += record["losses"]
+        self.batches += record["batches"]
+        self.states += record["states"]
+        self.figures += map(Figure._make, record["figures"])
+        self.saves += map(Save._make, record["saves"])
+        self.ended = record["ended"]
 
 
 @dataclass
@@ -142,6 +193,8 @@ class Result:
     facts: Facts = field(default_factory=Facts)
     #: By rank, if the spec asked for them.
     traces: dict[int, Trace] = field(default_factory=dict)
+    #: Events such as `BEGAN_SAVING`.
+    marks: set[str] = field(default_factory=set)
 
     @property
     def step_seconds(self) -> float:
@@ -197,6 +250,9 @@ class Channel:
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
+        #: For whatever a framework insists on writing somewhere.
+        self.outputs = self.folder / "outputs"
+        self._marks: set[str] = set()
         self.spec = Spec(**json.loads((self.folder / "spec").read_text()))
         #: When the trial last stopped waiting, by `time.perf_counter`.
         self.resumed = 0.0
@@ -227,6 +283,11 @@ class Channel:
         with (self.folder / "records").open("ab", buffering=0) as file:
             file.write(json.dumps(record, default=str).encode() + b"\n")
         self.ring()
+
+    def mark(self, event: str) -> None:
+        if event not in self._marks:
+            self._marks.add(event)
+            self.send("mark", event=event)
 
     def ring(self) -> None:
         doorbell = os.open(self.folder / "doorbell", os.O_RDWR | os.O_NONBLOCK)

@@ -50,6 +50,8 @@ class Sandbox:
     description = "Trials can change any file, because of --allow-writes."
     #: What a user can do about a write that was refused.
     advice = ""
+    #: A trial can save its checkpoints where the job wants them, and the user's own stay as they are.
+    can_save = False
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -76,6 +78,7 @@ class Overlay(Sandbox):
     name = "overlay"
     description = f"Trials write into an overlay that is thrown away. {NOT_COVERED}"
     advice = "A trial's overlay could not take that write. Give the job a new output folder of your own."
+    can_save = True
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)

@@ -78,6 +78,9 @@ class Trial:
         self._group: int | None = None
         #: The ranks that send traces.
         self._ranks = 0
+        #: The process that traces each rank. A script may start another training after the first.
+        self._tracers: dict[int, int] = {}
+        self._is_finishing = False
         self._sandbox = sandbox or Sandbox(folder.parent)
         with self.log.open("wb") as log:
             try:
@@ -118,6 +121,8 @@ class Trial:
                 heard = time.monotonic()
             if self._reporter is not None and min(self.steps, self._traced_steps()) >= steps:
                 return
+            if self._is_finishing and all(trace.ended for trace in self.result.traces.values()):
+                return self._exited(0)
             if code is not None:
                 return self._exited(code)
             if tick:
@@ -135,6 +140,13 @@ class Trial:
                     os.killpg(self._group, signal.SIGCONT)
             self._channel.sleep(_SECONDS_BETWEEN_CHECKS if tick or self._channel.spec.freeze else None)
 
+    def finish(self, tick: Callable[[], None], timeout: float) -> None:
+        """Let a traced job that has made its last step run to its end. A further step stops it too."""
+        if self.is_live:
+            self._measure_memory()  # while its workers are still there
+            self._is_finishing = True
+            self.advance(self.steps + 1, tick, timeout)
+
     def _take(self, record: dict[str, Any]) -> None:
         result = self.result
         self._loaded = True
@@ -150,11 +162,12 @@ class Trial:
                 result.norms.append(record["norms"])
             if "facts" in record:
                 result.facts = Facts(**record["facts"])
+        elif record["kind"] == "mark":
+            result.marks.add(record["event"])
         elif record["kind"] == "trace":
             self._ranks = record["ranks"]
-            trace = result.traces.setdefault(record["rank"], Trace())
-            for name, known in vars(trace).items():
-                known += record[name]
+            if self._tracers.setdefault(record["rank"], record["pid"]) == record["pid"]:
+                result.traces.setdefault(record["rank"], Trace()).extend(record)
 
     def _traced_steps(self) -> float:
         """The steps that every rank has traced."""
@@ -198,18 +211,23 @@ class Trial:
         self.result.failed_by = self._channel.allowed()
         self.close()
 
-    def close(self) -> None:
-        if not self.is_live:
-            return
+    def _measure_memory(self) -> None:
         result = self.result
         result.memory = result.facts.peak_bytes
         if result.facts.is_host and result.facts.workers:
             with contextlib.suppress(psutil.Error):
                 workers = psutil.Process(self._reporter).children()
                 result.memory += sum(worker.memory_full_info().uss for worker in workers)
+
+    def close(self) -> None:
+        if not self.is_live:
+            return
+        if not self._is_finishing:
+            self._measure_memory()
         processes.kill(self._channel.folder, self._process.pid)
         self._reaper.join()
         self._sandbox.discard(self._channel.folder)
+        processes.remove(self._channel.outputs)
         self._channel.close()
         self.is_live = False
-        result.output = "\n".join(self._end_of_log().splitlines()[-_LAST_LINES:])
+        self.result.output = "\n".join(self._end_of_log().splitlines()[-_LAST_LINES:])

@@ -109,7 +109,13 @@ class TrialRunner:
         """The plan's checked steps, with every kernel that it could choose."""
         if (key := (plans.key(plan), derandomize)) not in self._first_steps:
             self.progress.begin("checking without randomness" if derandomize else "checking")
-            spec = Spec(plans.options_of(plan), self._config, untimed=True, derandomize=derandomize)
+            spec = Spec(
+                plans.options_of(plan),
+                self._config,
+                untimed=True,
+                derandomize=derandomize,
+                seed_batches=derandomize,
+            )
             with self.running([(plan, spec)]) as (trial,):
                 self.advance(trial, CHECKED_STEPS)
             self._first_steps[key] = trial.result

@@ -43,6 +43,7 @@ def run(command: list[str], arguments: argparse.Namespace) -> int:
             say(chosen.description)
             runs = Runs(command, arguments.steps, arguments.config, chosen, say)
             verdict = judge(runs)
+            verdict.why_unsaved, verdict.why_unfinished = runs.why_unsaved, runs.why_unfinished
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except TrialError as error:

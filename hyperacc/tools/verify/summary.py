@@ -9,7 +9,8 @@ from typing import Any
 from hyperacc.options.table import OPTIONS
 from hyperacc.runtime.timing import LEAST_TURNS
 from hyperacc.tools.harness.protocol import GRADIENTS, LOSSES, SAMPLES, SETTINGS
-from hyperacc.tools.verify.comparison import LATER_LOSSES, QUANTITIES, Gap
+from hyperacc.tools.verify import coverage
+from hyperacc.tools.verify.gap import LATER_LOSSES, OUTPUTS, QUANTITIES, Gap
 from hyperacc.tools.verify.judge import DIFFERS, SAME, UNREPEATABLE, Verdict
 
 FORMAT_VERSION = 1
@@ -48,7 +49,8 @@ def _headline(verdict: Verdict) -> Iterator[str]:
         ranks = len(verdict.timed.stock.traces)
         where = f" on {ranks} ranks" if ranks > 1 else ""
         if (close := _close_steps(verdict)) is None:
-            yield f"The same: {_steps(verdict)} steps{where} train as stock does, up to rounding."
+            draws = " and the random numbers that added workers draw" if verdict.workers_redraw else ""
+            yield f"The same: {_steps(verdict)} steps{where} train as stock does, up to rounding{draws}."
             return
         yield (
             f"The same, as far as can be told: {_steps(verdict)} steps{where} differ from stock no more than "
@@ -71,17 +73,20 @@ def _headline(verdict: Verdict) -> Iterator[str]:
     if not verdict.culprits:
         yield "It differs with every feature off too. HA_DISABLE=1 turns hyperacc off altogether."
         return
-    cure = f", which makes it the same through step {verdict.faults[0].step}" if verdict.is_cured else ""
+    cure = (
+        f", which makes it the same through step {verdict.faults[0].latest_step}" if verdict.is_cured else ""
+    )
     yield f"The cause is {' and '.join(verdict.culprits)}. Set {' and '.join(flags(verdict))}{cure}."
 
 
 def _quantities(verdict: Verdict) -> dict[str, dict[str, Any]]:
     """For each, how many were compared, and the gap that comes closest to its limit or exceeds it first."""
     found, tolerance, close = {}, verdict.tolerance, _close_steps(verdict)
+    steps = _steps(verdict)
     last = math.inf if close is None or verdict.faults else max(1, close)
     for quantity in QUANTITIES:
         own = [gap for gap in verdict.gaps if gap.quantity == quantity and tolerance.of(gap) < math.inf]
-        own = [gap for gap in own if gap.step <= last or quantity in (SAMPLES, SETTINGS)]
+        own = [gap for gap in own if gap.step <= last or quantity in (SAMPLES, SETTINGS, *OUTPUTS)]
         faults = [gap for gap in verdict.faults if gap.quantity == quantity]
         if own:
             shown = (
@@ -89,7 +94,7 @@ def _quantities(verdict: Verdict) -> dict[str, dict[str, Any]]:
             )
             found[quantity] = {
                 "compared": len({(gap.rank, gap.name) for gap in own}),
-                "steps": len({gap.step for gap in own}),
+                "steps": len({min(max(1, gap.latest_step), steps) for gap in own}),
                 "same": not faults,
                 "difference": shown.size if math.isfinite(shown.size) else None,
                 "allowed": tolerance.of(shown),
@@ -129,8 +134,7 @@ def _figures(verdict: Verdict) -> Iterator[str]:
 
 
 def _notes(verdict: Verdict) -> Iterator[str]:
-    if "dataloader" in verdict.timed.accelerated.applied:
-        yield "Each batch was seeded by its indices. In a real run, other workers draw other augmentations."
+    yield from coverage.notes(verdict, _steps(verdict))
     yield from verdict.notes
 
 
@@ -146,6 +150,18 @@ def text(verdict: Verdict, warnings: list[str]) -> str:
     return "\n\n".join(filter(None, parts))
 
 
+def _first_difference(verdict: Verdict) -> dict[str, Any] | None:
+    if not verdict.faults:
+        return None
+    gap = verdict.faults[0]
+    return {
+        "quantity": gap.quantity,
+        "name": gap.name,
+        "step": gap.latest_step,
+        "rank": gap.rank,
+    }
+
+
 def to_dict(verdict: Verdict, warnings: list[str]) -> dict[str, Any]:
     stock, accelerated, speed = verdict.timed.stock, verdict.timed.accelerated, verdict.speed
     return {
@@ -157,6 +173,10 @@ def to_dict(verdict: Verdict, warnings: list[str]) -> dict[str, Any]:
         "only_gross_errors_after_step": _close_steps(verdict),
         "ranks": len(stock.traces),
         "quantities": _quantities(verdict),
+        "first_difference": _first_difference(verdict),
+        "not_compared": coverage.not_compared(verdict, _steps(verdict)),
+        "differs_between_stock_runs": coverage.unsteady(verdict),
+        "workers_draw_other_numbers": verdict.workers_redraw,
         "speedup": speed and asdict(speed.speedup) | {"turns": speed.turns, "noise": speed.noise},
         "step_seconds": speed and {"stock": speed.stock_step, "accelerated": speed.step},
         "start_up": speed and {"extra_seconds": speed.start_up, "repaid_from_step": speed.repaid_from},

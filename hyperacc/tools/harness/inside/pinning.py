@@ -33,7 +33,7 @@ def pin(spec: Spec) -> None:
         ours = resolve(spec.options, environ={}, pinned=False)
         values, sources = dict(ours.values), dict(ours.sources)
         if spec.own_options:
-            for name in values.keys() - {*spec.options, *NOT_IN_TRIALS}:
+            for name in values.keys() - {*spec.options, *(() if spec.saves else NOT_IN_TRIALS)}:
                 if name in _FEATURES or _shapes_a_feature(name):
                     values[name], sources[name] = theirs[name], theirs.sources[name]
             return Options(values, sources)

@@ -11,6 +11,8 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import math
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -25,12 +27,13 @@ from hyperacc import outcomes
 from hyperacc.hardware import devices
 from hyperacc.runtime import random_state, ranks
 from hyperacc.runtime.edits import Edits
-from hyperacc.tools.harness.inside import patches, pinning
+from hyperacc.tools.harness.inside import frameworks, patches, pinning
 from hyperacc.tools.harness.inside.sketches import local
 from hyperacc.tools.harness.protocol import CHECKED_STEPS, Channel, Facts
 
 if TYPE_CHECKING:
     from hyperacc.tools.harness.inside.tracer import Tracer
+    from hyperacc.tools.harness.inside.witness import Witness
 
 Call = Callable[..., Any]
 
@@ -55,7 +58,7 @@ def _perturb(parameters: Iterable[Tensor], times: int) -> None:
             noise = torch.randn(weight.shape, generator=generator, device=weight.device)
             # A 16-bit weight would round a smaller change away.
             least = torch.finfo(weight.dtype).eps / 16 if weight.is_floating_point() else 0.0
-            weight.mul_(noise.mul_(max(times * _PERTURBATION, least)).add_(1))
+            weight.mul_(noise.mul_(math.copysign(max(abs(times) * _PERTURBATION, least), times)).add_(1))
 
 
 def _precisions(parameters: Iterable[Tensor], device: devices.Device) -> set[str]:
@@ -73,7 +76,8 @@ def _guard_is_probing() -> bool:
 
 
 class Recorder:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, witness: Witness) -> None:
+        self._witness = witness
         self._channel, self._spec, self._edits = channel, channel.spec, Edits()
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._steps = self._recorded = 0
@@ -120,14 +124,15 @@ class Recorder:
     def _start_tracing(self) -> None:
         from hyperacc.tools.harness.inside.tracer import Tracer
 
-        tracer = self._tracer = Tracer(self._channel, self._begin, self._alive)
+        tracer = self._tracer = Tracer(self._channel, self._witness, self._begin, self._alive)
 
         def send_the_rest() -> None:
-            if self._steps > self._recorded:
-                tracer.send(self._step_losses()[:-1])
+            if self._steps:
+                has_raised = hasattr(sys, "last_value")  # Python sets it for an error that nothing caught
+                tracer.send(self._step_losses()[:-1], ended=not has_raised)
 
         atexit.register(send_the_rest)
-        patches.before_exit.append(send_the_rest)
+        frameworks.before_exit.append(send_the_rest)
 
     def _loader_iterated(self, iterate: Call, loader: DataLoader[object], /) -> object:
         # The training loader is the one that was started last before the first step.
@@ -207,7 +212,7 @@ class Recorder:
         facts.device, facts.is_host, facts.has_graphs = device.kind, device.is_host, device.has_graphs
         facts.is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         facts.batches_per_step = max(1, len(self._losses[-1]))
-        facts.length, facts.precisions = patches.job_length(), sorted(self._precisions)
+        facts.length, facts.precisions = frameworks.job_length(), sorted(self._precisions)
 
     def _step_losses(self) -> list[float]:
         return [sum(map(float, step)) for step in self._losses]

@@ -1,4 +1,4 @@
-"""Makes a rank's `Trace`: its batches and losses throughout, and its whole model in the warm-up steps."""
+"""Makes a rank's `Trace`: batches, losses and output throughout, and the whole model in the warm-up steps."""
 
 import contextlib
 import math
@@ -19,7 +19,8 @@ from hyperacc.guard import probe
 from hyperacc.passes.model.blocks import is_wrapper, unwrapped
 from hyperacc.runtime import nested, ranks
 from hyperacc.runtime.edits import Edits
-from hyperacc.tools.harness.inside import patches, sketches
+from hyperacc.tools.harness.inside import frameworks, sketches
+from hyperacc.tools.harness.inside.witness import Witness
 from hyperacc.tools.harness.protocol import (
     BUFFERS,
     GRADIENTS,
@@ -52,9 +53,14 @@ class Tracer:
     """`begin` must run before the first look at a model, and `optimizers` gives those that are alive."""
 
     def __init__(
-        self, channel: Channel, begin: Callable[[], None], optimizers: Callable[[], list[Optimizer]]
+        self,
+        channel: Channel,
+        witness: Witness,
+        begin: Callable[[], None],
+        optimizers: Callable[[], list[Optimizer]],
     ) -> None:
         self._channel, self._begin, self._optimizers = channel, begin, optimizers
+        self._witness = witness
         self._steps, self._trace = 0, Trace()
         self._state: dict[str, dict[str, Any]] = {}
         #: The modules that the job calls itself, by name, and each tensor's first sketch.
@@ -104,7 +110,7 @@ class Tracer:
         # `generate` may prefill fewer rows than stock. Its tokens are compared when the job trains on them.
         is_sampling = not torch.is_grad_enabled() and any(map(is_cache, kwargs.values()))
         with self._untimed():
-            self._meet(*patches.trainers_models(), module)
+            self._meet(*frameworks.trainers_models(), module)
             # They are the samples of a job that has no loader.
             if self._wants_inputs and not is_sampling:
                 self._wants_inputs = False
@@ -177,6 +183,7 @@ class Tracer:
     def step_ended(self) -> None:
         was_thorough = self._is_thorough
         self._steps += 1
+        self._witness.step_ended()
         if not was_thorough:
             return
         with self._untimed():
@@ -187,9 +194,10 @@ class Tracer:
             self._watching.undo()
             self._models.clear()
 
-    def send(self, losses: list[float]) -> None:
+    def send(self, losses: list[float], ended: bool = False) -> None:
         """`losses` are those of the steps since the last call."""
-        place, self._trace.losses = ranks.current(), losses
+        place, self._trace.losses, self._trace.ended = ranks.current(), losses, ended
+        self._trace.figures, self._trace.saves = self._witness.take()
         self._channel.send(
             "trace", rank=place.rank, ranks=place.local_size or place.world_size, **vars(self._trace)
         )
