@@ -1,5 +1,7 @@
 import argparse
+import copy
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -10,10 +12,11 @@ import torch
 import hyperacc
 from hyperacc.cli import main
 from hyperacc.hardware import devices
-from hyperacc.tools.bench import costs, host, operators, steps, suite
-from hyperacc.tools.bench.workloads import WORKLOADS
-from hyperacc.tools.harness.protocol import Result, TrialError
-from tests.helpers import feature, needs, run
+from hyperacc.tools.bench import costs, expert, host, mkl, operators, steps, suite, tables
+from hyperacc.tools.bench.workloads import FINE_TUNING, WORKLOADS
+from hyperacc.tools.harness.protocol import Result
+from tests import second_device
+from tests.helpers import close, feature, needs, python, run, slow
 from tests.rehearsal import gpu
 
 
@@ -24,6 +27,7 @@ def test_a_step_and_an_operator_as_a_table_and_as_json():
     assert [row["contender"] for row in results["steps"]] == ["stock", "callback", "floor"]
     assert results["steps"][0]["speedup"] == 1 and results["steps"][1]["loss_gap"] < 1e-4
     assert results["steps"][0]["all_steps_speedup"] == 1
+    assert "optimizer" in results["steps"][1]["acted"] and not results["steps"][0]["acted"]
     assert f"| {results['steps'][1]['all_steps_speedup']:.2f}x |" in printed and "| All steps |" in printed
     (row,) = results["operators"]
     assert 200_000 * 18 * 4 <= row["peak_bytes"] < row["eager_peak_bytes"]
@@ -132,16 +136,138 @@ def test_each_contender_has_an_empty_cache_unless_one_is_given(monkeypatch):
 def test_a_row_that_release_0_1_0_saved_still_shows():
     row = {"workload": "tiny", "contender": "stock", "seconds": 0.002, "speedup": 1.0, "quartiles": [1, 1]}
     row |= {"peak_bytes": 2**20, "first_turn_seconds": 0.5, "loss_gap": 0.0}
-    line = "| tiny | stock | 2.0 | 1.00x | 1.00-1.00 |  | 1 | 0.5 | 0e+00 |  |  |"
-    assert suite.table_line("steps", row) == line
+    line = "| tiny | stock | 2.0 | 1.00x | 1.00-1.00 |  | 1 |  | 0.5 | 0e+00 |  |  |"
+    assert tables.line("steps", row) == line
 
 
 def test_a_contender_that_fails_is_named_with_its_output(monkeypatch):
     monkeypatch.setattr(steps.contender, "__name__", "no_such_module")
-    with pytest.raises(
-        TrialError, match=r"the contender stock ended with:\n.*No module named no_such_module"
-    ):
-        steps._take_turns(["stock", "callback"], {"options": {}, "turns": 2}, verbose=False)
+    assert main(["bench", "tiny", "--contenders", "callback", "--json", "out.json"]) == 1
+    failure = json.loads(Path("out.json").read_text())["failed"]["tiny"]
+    assert re.search(r"the contender stock ended with:\n.*No module named no_such_module", failure)
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+def test_a_failing_rival_costs_only_its_own_row_and_a_gpu_runs_one_at_a_time(on_host, monkeypatch):
+    groups, saved = [], []
+
+    def take_turns(names, settings, verbose):
+        groups.append(names)
+        saved.append(len(json.loads(Path("out.json").read_text())["steps"]))
+        timed = {"stock": 6.0, "callback": 2.0}
+        return {
+            name: Result({}, losses=[1.0], warm_up=[1.0] * 5, turns=[timed[name]] * 2)
+            if name in timed
+            else f"{name} broke"
+            for name in names
+        }
+
+    monkeypatch.setattr(steps, "_take_turns", take_turns)
+    monkeypatch.setattr(steps, "_floor", lambda *_: 0.01)
+    monkeypatch.setattr(steps.contender, "in_new_process", lambda function, *given: function(*given))
+    monkeypatch.setattr(devices.Cpu, "is_host", on_host)
+    assert main(
+        ["bench", "tiny", "--device", "cpu", "--contenders", "compile", "callback", "--json", "out.json"]
+    )
+    results = json.loads(Path("out.json").read_text())
+    speedups = {row["contender"]: row["speedup"] for row in results["steps"]}
+    assert speedups == pytest.approx({"stock": 1, "callback": 3, "floor": 6})
+    assert results["failed"] == {"tiny": "compile broke"}
+    assert groups == (
+        [["stock", "compile", "callback"]] if on_host else [["stock"], ["compile"], ["callback"]]
+    )
+    assert on_host or saved == [0, 1, 1], "a run that is cut off keeps the rows so far"
+
+
+def loss_and_gradients(model, loss_of, batch):
+    torch.manual_seed(0)  # for `generate`
+    loss = loss_of(model, *batch)
+    return [loss, *torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])]
+
+
+@needs("transformers", "5.0")
+@pytest.mark.parametrize(
+    "name", ["sft_miniature", "grpo", "dpo", *map(slow, ("sft_lora", "long_prompt", "grpo_generate", "mlm"))]
+)
+def test_the_experts_rewrite_has_stocks_loss_and_gradients(name):
+    workload = WORKLOADS[name]
+    model, batch = workload.model(), workload.batch_at(1)
+    if name == "dpo":  # or every answer would score zero
+        model.reference.lm_head.weight.mul_(1.1)
+    rewritten = copy.deepcopy(model)
+    expert.turn_off_checkpoints(rewritten)
+    actual = loss_and_gradients(rewritten, expert.rewrite(name, rewritten), batch)
+    for ours, stocks in zip(actual, loss_and_gradients(model, workload.loss, batch), strict=True):
+        close(ours, stocks, 2e-4)
+
+
+@needs("torch", "2.11")
+@pytest.mark.second_device
+def test_on_a_gpu_the_expert_attends_in_one_call_for_each_layer():
+    workload = WORKLOADS["sft_miniature"]
+    with torch.device(second_device.KIND):
+        model = workload.model()
+    batch, rewritten = [t.to(second_device.KIND) for t in workload.batch()], copy.deepcopy(model)
+    in_bfloat16 = torch.autocast(second_device.KIND, torch.bfloat16)
+    with second_device.watch() as seen:
+        actual = loss_and_gradients(rewritten, in_bfloat16(expert.rewrite("sft_miniature", rewritten)), batch)
+    assert seen.launches["varlen_attention"] == 2 and not seen.launches["attention"]
+    for ours, stocks in zip(actual, loss_and_gradients(model, workload.loss, batch), strict=True):
+        close(ours, stocks, 5e-2)
+
+
+def test_the_large_model_has_llamas_size_and_runs_only_by_name():
+    with torch.device("meta"):
+        model = WORKLOADS["sft_1b"].model()
+    assert sum(parameter.numel() for parameter in model.parameters()) == 1_235_814_400
+    assert all(("steps", "sft_1b") not in suite._chosen(names) for names in ([], ["steps"]))
+    assert suite._chosen(["sft_1b"]) == [("steps", "sft_1b")]
+
+
+def test_peers_run_only_where_they_can(monkeypatch):
+    monkeypatch.setattr(steps.importlib.util, "find_spec", lambda name: True)
+    assert all(steps._peers(name, on_host=True) == ["trl"] for name in FINE_TUNING)
+    assert steps._peers("sft", on_host=False) == ["trl", "liger"]
+    assert steps._peers("dpo", on_host=False) == ["liger"] and not steps._peers("resnet50", on_host=False)
+
+
+MKLS_CODE_PATH = """
+    import os, subprocess, sys
+    from hyperacc.tools.bench import mkl
+    os.environ["MKL_VERBOSE"] = "1"
+    product = "import torch; torch.ones(64, 64) @ torch.ones(64, 64)"
+    with mkl.fast_path():
+        subprocess.run([sys.executable, "-c", product], env=mkl.as_installed(os.environ))
+        subprocess.run([sys.executable, "-c", product])
+        exec(product)
+    assert not mkl.is_preloaded()
+"""
+
+
+@pytest.mark.skipif(not mkl.has_slow_path(), reason="MKL has its slow path only on AMD and Hygon")
+def test_mkl_itself_says_that_it_takes_the_fast_path():
+    banners = [line for line in python(MKLS_CODE_PATH).stdout.splitlines() if " for Intel(R) " in line]
+    assert ["Advanced Vector Extensions" in banner for banner in banners] == [False, True, True]
+
+
+def test_only_the_slow_contenders_lose_the_preloaded_library(monkeypatch):
+    started = {}
+    monkeypatch.setenv("LD_PRELOAD", f"/somewhere/{mkl._LIBRARY} /the/users.so")
+    monkeypatch.setattr(
+        steps,
+        "Trial",
+        lambda command, variables, *_: (json.loads(command[-1])["name"], variables["LD_PRELOAD"]),
+    )
+    arguments = argparse.Namespace(device="cpu", baseline=None, contenders=["slow-mkl", "callback"])
+    for name in steps._names("tiny", arguments):
+        contender, preloaded = steps._start(name, {"options": {}}, Path())
+        started[name] = contender, len(preloaded.split())
+    assert started == {
+        "stock": ("stock", 2),
+        "stock-slow-mkl": ("stock", 1),
+        "callback-slow-mkl": ("callback", 1),
+        "callback": ("callback", 2),
+    }
 
 
 def test_the_hosts_time_is_that_of_fused_calls_whose_launches_are_stubbed(monkeypatch):

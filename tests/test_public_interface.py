@@ -112,7 +112,9 @@ def test_each_command_has_its_arguments(monkeypatch):
         [new] = [
             action for action in parsers[command]._actions if flag in (action.option_strings or [action.dest])
         ]
-        default = list(new.default) if isinstance(new.default, tuple) else new.default
+        default = new.default
+        if isinstance(default, tuple):  # it may have gained entries
+            default = [entry for entry in default if entry in old["default"]]
         assert (new.nargs, default) == (old["nargs"], old["default"]), name
         assert new.choices is None or set(old["choices"]) <= set(new.choices), name
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -91,7 +92,9 @@ def _register(name: str, key: str, around: Kernel, stock: Kernel) -> Callable[[]
     _newest[name, key], entry = (around, stock), _entry(name, key)
     stop_waiting = when_imported(COMPILER, lambda _: skip_frames(entry))
     library = Library("aten", "IMPL")
-    library.impl(name, entry, key, with_keyset=True)
+    with warnings.catch_warnings():  # torch 2.11 warns that one of its own kernels is replaced
+        warnings.filterwarnings("ignore", "Warning only once for all operators")
+        library.impl(name, entry, key, with_keyset=True)
     if HANDS_OUT_KERNELS:
         _kept_alive.append(torch.library.get_kernel(operator(name), key))
 
