@@ -184,6 +184,7 @@ class Engine:
                 raise
             work.fault(f"taken back, because applying it raised {summary(error)}")
             return False
+        work.outcome.has_model |= work.phase is Phase.MODEL
         key = work.name, id(target)
         note_death = functools.partial(self._dead.__setitem__, key)  # a Python callback would swallow Ctrl-C
         self._applied[key] = _Applied(work, weakref.ref(target, note_death))

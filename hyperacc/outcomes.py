@@ -47,6 +47,8 @@ class Outcome:
     reasons: list[str] = field(default_factory=list)
     #: Those of `reasons` for which it declined a whole model, each with the model's class.
     declined_models: dict[str, str] = field(default_factory=dict)
+    #: It has been applied to some model.
+    has_model: bool = False
     #: Shown while there is no other reason.
     default_reason: str = "not enabled"
     #: Why it is still pending.
@@ -70,7 +72,7 @@ class Outcome:
     def reason(self) -> str:
         pending = [self.waits_for] if self.status == "pending" else []
         reasons = self.reasons
-        if self.status in ("applied", "pending"):  # in another model than those that it declined
+        if self.has_model and self.declined_models:  # say which model each refusal concerns
             reasons = [reason for reason in reasons if reason not in self.declined_models]
             others = [f"not in {model} ({reason})" for reason, model in self.declined_models.items()]
             reasons = (reasons if reasons or pending else [self.default_reason]) + others

@@ -59,6 +59,10 @@ class Pauses:
             self._seconds[VALIDATION] += now - self._first
             self._candidate = None
 
+    def loader_ended(self) -> None:
+        """With persistent workers, the same iterator serves the next pass, which may be validation."""
+        self._trains_on = lambda: None
+
     def reject(self) -> None:
         """The candidate was training."""
         if self._candidate:

@@ -214,6 +214,7 @@ class Loop:
             except StopIteration:
                 if spent_on == DATA_OR_PAUSE:
                     self._end_validation()
+                self.pauses.loader_ended()
                 raise
             except (RuntimeError, MemoryError) as error:
                 self.failed(error)

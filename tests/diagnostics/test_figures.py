@@ -234,6 +234,20 @@ def test_a_validation_that_is_broken_off(ledger):
     ledger.check()
 
 
+def test_a_loader_with_persistent_workers_that_serves_training_and_validation(ledger):
+    model = hyperacc.optimize(nn.Linear(2, 2), **TIMED)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    loader = DataLoader(torch.ones(3, 2), num_workers=1, persistent_workers=True)
+    for _ in range(EPOCHS):
+        for x in loader:
+            model.train()(x).sum().backward()
+            optimizer.step()
+        model.eval()
+        for _ in loader:
+            ledger.spend("validation", 1)
+    assert steps()["validation_seconds"] == ledger.validation == 3 * EPOCHS
+
+
 @pytest.mark.parametrize("period", [4, 12])
 def test_steps_that_generate_stay_in_the_mean(period, ledger, monkeypatch):
     monkeypatch.setattr("hyperacc.diagnostics.costs._LEAST_SECONDS", 600)
