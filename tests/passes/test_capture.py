@@ -166,6 +166,29 @@ class Reversal(torch.autograd.Function):
         return -SCALE[0] * grad
 
 
+@pytest.mark.parametrize(
+    "last_step", [lambda y: y.to(y.dtype), torch.Tensor.contiguous, lambda y: y.mul_(1), torch.Tensor.clone]
+)
+@pytest.mark.parametrize("options", [{"compile": True, "compile_backend": "aot_eager"}, {"recompute": True}])
+def test_a_custom_function_whose_result_is_also_an_intermediate_value_gets_its_gradient(last_step, options):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return last_step(2 * x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad
+
+    class Doubled(Block):
+        def forward(self, x):
+            return x + Double.apply(super().forward(x))
+
+    follows(stack(Doubled), loss_of, **options, strict=False)
+    if last_step is torch.Tensor.clone or torch.__version__ >= "2.14":
+        assert "would lose" not in feature(next(iter(options)))["reason"]
+
+
 def with_hook(x):
     x.register_hook(lambda grad: SCALE[0] * grad)
     return x

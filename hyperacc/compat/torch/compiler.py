@@ -274,6 +274,26 @@ def is_custom_function(node: torch.fx.Node) -> bool:
     return is_nested and getattr(node.target, "__name__", "") == "autograd_function_apply"
 
 
+def loses_its_gradient(node: torch.fx.Node) -> bool:
+    """True for a traced `autograd.Function` whose backward would get zeros in place of its gradient.
+
+    Dynamo has the traced forward return its intermediate values after its results. Where a step such as `to`
+    or `mul_` gave back its argument, torch 2.11 so returns a result twice, and the gradient goes to the
+    second, which backward does not read.
+    """
+    if not is_custom_function(node):
+        return False
+    owner: Any = node.graph.owning_module
+    forward, backward = (owner.get_submodule(body.target).graph for body in node.all_input_nodes[:2])
+    outputs: list[Any] = []
+    torch.fx.map_arg(
+        list(forward.nodes)[-1].args[0][0], lambda x: outputs.append(x.meta.get("example_value"))
+    )
+    intermediates = sum(x.op == "placeholder" and x.name.startswith("unused_") for x in backward.nodes)
+    results = [x for x in outputs[: len(outputs) - intermediates] if isinstance(x, torch.Tensor)]
+    return any(result is other for result in results for other in outputs[len(outputs) - intermediates :])
+
+
 def is_plain_example(value: torch.Tensor) -> bool:
     """For a graph's example of a tensor: False if that is sparse, or a subclass that acts on its own."""
     return type(value) is _FAKE_TENSOR.get() and value.layout is torch.strided and not value.is_nested

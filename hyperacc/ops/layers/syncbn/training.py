@@ -63,7 +63,9 @@ class _Normalize(torch.autograd.Function):
         ctx.save_for_backward(x, weight, bias, stats)
         ctx.eps, ctx.backend, ctx.group = eps, backend, group
         ctx.mark_non_differentiable(stats)
-        return steps.normalize(values, stats, weight, bias), stats
+        y = steps.normalize(values, stats, weight, bias)
+        # A traced result must be a new tensor: see `loses_its_gradient` in compat/torch/compiler.py.
+        return y.clone() if torch.compiler.is_compiling() else y, stats
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

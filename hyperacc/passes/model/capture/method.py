@@ -160,6 +160,10 @@ class CapturedMethod:
             self.give_up(Cause.UNFIT, "it has an activation checkpoint inside")
         if graph.has_python_in_backward(traced):
             self.give_up(Cause.GRAPH_BREAK, "its backward pass may read Python values")
+        if any(map(compiler.loses_its_gradient, graph.all_nodes(traced))):
+            self.give_up(
+                Cause.GRAPH_BREAK, "this version of torch would lose an autograd.Function's gradient"
+            )
         self._changes_state |= changes_state()
         self._reads_grad_mode |= graph.reads_grad_mode()
         if obstacle := self.obstacle_in_checkpoint():
