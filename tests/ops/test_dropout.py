@@ -76,9 +76,7 @@ def bert_output():
 
 
 def mmcv_ffn(*arguments):
-    from mmcv.cnn.bricks.transformer import FFN
-
-    return FFN(16, 24, ffn_drop=0.2), arguments
+    return pytest.importorskip("mmcv.cnn.bricks.transformer").FFN(16, 24, ffn_drop=0.2), arguments
 
 
 @pytest.mark.parametrize("build", [bert_output, lambda: mmcv_ffn("x"), lambda: mmcv_ffn("x", "other")])

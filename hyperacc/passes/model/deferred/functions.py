@@ -294,13 +294,20 @@ def _first_entry(x: Tensor, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     if len(parts) != 2 or parts[1] is not x or type(empty := parts[0]) is not Tensor:
         return None
     dim = argument(args, kwargs, 1, "dim", 0)
-    if (empty.shape, empty.dtype, empty.device) != ((0,), x.dtype, x.device) or not -x.dim() <= dim < x.dim():
+    if (empty.shape, empty.device) != ((0,), x.device) or not -x.dim() <= dim < x.dim():
+        return None
+    # Under autocast, transformers 5.17 joins bfloat16 values to an empty tensor of the keys' float32.
+    dtype = torch.promote_types(empty.dtype, x.dtype)
+    if x.dtype != empty.dtype and dtype != torch.float32:
         return None
     replay = Replay(
-        lambda x: [x.clone(memory_format=torch.contiguous_format)], [x], rows.batch_of(x), x.device
+        lambda x: [x.to(dtype, copy=True, memory_format=torch.contiguous_format)],
+        [x],
+        rows.batch_of(x),
+        x.device,
     )
     sources = _sources([x]) if torch.is_grad_enabled() else []
-    return exchange.defer(replay, 0, Geometry.dense(x.dtype, x.shape), sources)
+    return exchange.defer(replay, 0, Geometry.dense(dtype, x.shape), sources)
 
 
 _SPECIAL: dict[str, Callable[..., Tensor | None]] = {

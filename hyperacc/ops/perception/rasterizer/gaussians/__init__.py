@@ -135,5 +135,5 @@ def rasterize_gaussians(
     if scene.rotations is not None:
         lengths = scene.rotations.detach().norm(dim=1, keepdim=True)
         unit = F.normalize(torch.where(lengths.isfinite(), scene.rotations, torch.nan), dim=1)
-        scene = scene._replace(rotations=unit)
+        scene = Scene(*scene._replace(rotations=unit))  # torch 2.11's compiler fails on what `_replace` gives
     return render(scene, camera, degree, antialiasing)
