@@ -35,11 +35,10 @@ class Recording:
     """It gives up after `seconds`. Undo `edits` only once `stop` has returned True."""
 
     def __init__(self, edits: Edits, seconds: float) -> None:
+        made = monotonic()
         self.operators = operators.Operators()
         self._thread = threading.get_ident()
         self.is_whole = True
-        #: The time that adding up the events has taken, which is no part of the job's step.
-        self.own_seconds = 0.0
         self._started = 0.0
         self._was_stopped_in_backward = False
         operators.mark_our_kernels(edits)
@@ -50,6 +49,8 @@ class Recording:
         watcher.start()
         edits.on_undo(watcher.join)
         edits.on_undo(self.give_up)
+        #: The time spent on setting up and on adding up the events, which is no part of the job's step.
+        self.own_seconds = monotonic() - made
 
     def give_up(self) -> None:
         self.is_whole = False
@@ -62,8 +63,10 @@ class Recording:
             return
         _running.append(self)  # first, so that the watcher cannot leave between the check and the start
         if self.is_whole and not profiler.is_profiling():
+            asked = monotonic()
             profiler.record_operators()
             self._started = monotonic()
+            self.own_seconds += self._started - asked
         else:
             self.give_up()
             _running.clear()
