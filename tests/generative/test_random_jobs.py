@@ -6,12 +6,15 @@ A failure names its seed. `python -m tests.generative.soak` draws new jobs for a
 import collections
 
 import pytest
+import torch
+from accelerate import Accelerator
 
 import hyperacc
 from hyperacc import compat, outcomes
 from hyperacc.ops.layers.bernoulli import masks
 from tests.generative.jobs import Job, Run, draw_job
-from tests.helpers import needs, needs_known_loop, slow
+from tests.generative.models import BATCHES, GROUPS, MODELS
+from tests.helpers import close, needs, needs_known_loop, slow
 
 #: Relative to a tensor's largest value.
 TOLERANCE, TOLERANCE_UNDER_AUTOCAST = 1e-3, 0.25
@@ -77,6 +80,26 @@ def test_random_jobs_observe_what_stock_does(first):
     served = "matmul conv batchnorm attention bernoulli rmsnorm rope gated_mlp fast_gelu cross_entropy"
     for name in f"{served} channels_last padding ignored_labels optimizer".split():
         assert calls[name] or compat.missing(name) or (name == "bernoulli" and masks.obstacle()), name
+
+
+def logits_of_a_teacher(job, plugin):
+    """The job's model is frozen, and Accelerate is given only another one."""
+    torch.manual_seed(0)
+    teacher, accelerator = MODELS[job.model[0]](*job.model[1:]).requires_grad_(False), Accelerator(cpu=True)
+    (plugin.attach(accelerator) if plugin else accelerator).prepare(torch.nn.Linear(2, 2))
+    return [teacher(**(BATCHES | GROUPS)[job.batches](step)).logits.clone() for step in range(3)]
+
+
+def test_random_frozen_models_beside_accelerate_give_what_stock_does():
+    calls = collections.Counter()
+    for job in map(draw_job, range(300, 312)):
+        hyperacc.undo(), outcomes.begin()
+        expected = logits_of_a_teacher(job, None)
+        plugin = hyperacc.HyperAccPlugin(log_level="ERROR", malloc=False, thp=False, **job.options)
+        for actual, stocks in zip(logits_of_a_teacher(job, plugin), expected, strict=True):
+            close(actual, stocks, TOLERANCE)
+        calls.update({name: outcome.calls for name, outcome in hyperacc.report().features.items()})
+    assert calls["rmsnorm"] + calls["rope"] + calls["channels_last"] > 0
 
 
 def test_random_vision_jobs_observe_what_stock_does():

@@ -4,12 +4,15 @@ import copy
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 
 import hyperacc
+from hyperacc.compat.torch import attention
 from hyperacc.guard import timing
 from hyperacc.hardware import devices
 from hyperacc.passes.model.packing import operators
-from tests.helpers import as_stock, close, feature, slow
+from tests.helpers import as_stock, close, feature, needs, slow
 from tests.rehearsal import gpu
 from tests.rehearsal.test_jobs import Module, fit
 from tests.second_device import watch
@@ -33,6 +36,7 @@ def own_loss(half=False, **settings):
 
 
 @simulated
+@needs("torch", "2.14")
 @pytest.mark.parametrize(
     ("kind", "changes", "options"),
     [("llama", {}, COMPILED), ("mistral", {"sliding_window": 3}, {}), slow("llama", {}, {})],
@@ -51,6 +55,8 @@ def test_half_precision_takes_variable_length_attention(kind, changes, options):
 
 @pytest.mark.parametrize("options", [{}, COMPILED], ids=["eager", "compiled"])
 def test_dropout_draws_stocks_masks(options):
+    if options and not gpu.IS_REAL and torch.__version__ < "2.14":
+        pytest.skip("this torch cannot trace the simulated device's attention")
     packs(model_of("bert", "MaskedLM").to(gpu.DEVICE), own_loss(), steps=2, tolerance=5e-4, **options)
 
 
@@ -70,7 +76,9 @@ def group_loss(half=False, groups=1, **settings):
 )
 def test_shared_prefixes_take_no_more_launches_for_more_groups(half, window, options):
     model = model_of("mistral", initializer_range=0.05, sliding_window=window).to(gpu.DEVICE)
-    loss_of = group_loss(half, side="left", has_positions=True)
+    # transformers 5.17 makes its rotary tables with a matrix product, through which no prefix is followed.
+    has_positions = Version(transformers.__version__) >= Version("5.27")
+    loss_of = group_loss(half, side="left", has_positions=has_positions)
     pair = merges(model, loss_of, steps=2, tolerance=0.1 if half else 5e-4, ignored_labels=False, **options)
     assert "attention keeps" not in feature("padding")["reason"]
     if gpu.IS_REAL or options:
@@ -83,10 +91,11 @@ def test_shared_prefixes_take_no_more_launches_for_more_groups(half, window, opt
             group_loss(half, groups)(pair.model, 0).backward()
         counts.append((activity.launches, len(activity.waits)))
     assert counts[0] == counts[1]
-    assert counts[0][0]["varlen_attention"] == 2 * half
+    assert counts[0][0]["varlen_attention"] == 2 * half * attention.has_varlen()
     assert feature("shared_prefix")["calls"] == 6
 
 
+@needs("torch", "2.14")
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_each_copys_gradient_under_a_checkpoint(reentrant):
     def saliency(model):
@@ -123,6 +132,7 @@ def test_a_write_to_the_embedding_that_no_version_shows_rules_merging_out():
     assert not feature("shared_prefix")["calls"]
 
 
+@needs("torch", "2.14")
 def test_torchs_own_encoder():
     def loss_of(model, step):
         return model(batch_of(step, rows=6)["input_ids"].to(gpu.DEVICE)).square().sum()

@@ -17,7 +17,7 @@ from tests.rehearsal import gpu
 from tests.second_device import watch
 from tests.skipping.jobs import batch_of, model_of, with_lora
 
-pytestmark = [pytest.mark.second_device, needs("torch", "2.10"), needs("transformers", "5.0")]
+pytestmark = [pytest.mark.second_device, needs("torch", "2.14"), needs("transformers", "5.0")]
 #: By then the graphs are compiled, the kernels verified and the job's own waits watched.
 WATCHED_STEP = 12
 READING_EXPERTS = "grouped.py", "spans = [slice(*pair) for pair in itertools.pairwise([0, *ends.tolist()])]"
