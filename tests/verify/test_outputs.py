@@ -226,11 +226,13 @@ def test_a_save_is_read_from_memory(witness, monkeypatch):
     monkeypatch.setattr(torch, "load", None)
     model = torch.nn.Linear(2, 3)
     checkpoint = {"whole": model, "state": [{"step": torch.tensor(7)}], "other": print}
+    checkpoint["packed"] = torch.zeros(4, dtype=torch.uint8).view(torch.bits8)
     Saves(witness)._torch_save(torch.save, checkpoint, "a.pt")
     (save,) = witness.take()[1]
     assert save.file == "a.pt" and {name: form for name, (form, _) in save.tensors.items()} == {
         "whole.weight": "torch.float32 of shape [3, 2]",
         "whole.bias": "torch.float32 of shape [3]",
         "state.0.step": "torch.int64 of shape []",
+        "packed": "torch.bits8 of shape [4]",
     }
     assert math.hypot(*save.tensors["whole.weight"][1]) == pytest.approx(model.weight.norm().item())

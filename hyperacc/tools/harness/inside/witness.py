@@ -6,6 +6,7 @@ This module loads before torch, so it imports torch only in functions that the j
 import contextlib
 import dataclasses
 import numbers
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -36,7 +37,11 @@ def _numbers(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, list | tuple) and len(value) <= _MOST_VALUES:
         for index, item in enumerate(value):
             yield from _numbers(f"{name}[{index}]", item)
-    elif hasattr(value, "__array_namespace__") and value.size <= _MOST_VALUES:  # NumPy
+    elif (
+        (numpy := sys.modules.get("numpy"))
+        and isinstance(value, numpy.ndarray)
+        and value.size <= _MOST_VALUES
+    ):
         yield from _numbers(name, value.tolist())
 
 
@@ -60,11 +65,14 @@ def named_tensors(value: Any, name: str = "", depth: int = _DEPTH) -> Iterator[t
 def _describe(tensors: Mapping[str, Any]) -> dict[str, tuple[str, list[float]]]:
     from hyperacc.tools.harness.inside import sketches
 
-    return {
-        name: (f"{tensor.dtype} of shape {list(tensor.shape)}", sketches.sketch(tensor))
-        for name, tensor in tensors.items()
-        if sketches.has_values(tensor)
-    }
+    def sketch(tensor: Any) -> list[float]:
+        try:
+            return sketches.sketch(tensor)
+        except (RuntimeError, TypeError):  # a packed dtype, or a subclass with few operators
+            return []
+
+    readable = {name: tensor for name, tensor in tensors.items() if sketches.has_values(tensor)}
+    return {name: (f"{t.dtype} of shape {list(t.shape)}", sketch(t)) for name, t in readable.items()}
 
 
 class Witness:
