@@ -76,6 +76,7 @@ def test_a_background_write_from_live_tensors_is_found():
     [
         (["lightning"], 6, ["validation", "checkpoints"], "the job saved none in the first 6 steps"),
         (["trainer"], 8, ["validation"], "They need --steps above 8"),
+        (["trainer"], None, ["validation"], "They need --steps above 8"),  # they might publish the model
         (["lightning", "remote"], 12, ["checkpoints"], "trials do not save to a URL"),
         (["lightning", "full disk"], 12, ["checkpoints"], "No space left on device"),
         (["lightning", "reads its log"], 12, [], "lines after training, stock crashed (FileNotFoundError"),

@@ -61,8 +61,10 @@ class Runs:
         self.steps = self._most_steps = steps or CHECKED_STEPS
         thorough = max(min(self.steps, CHECKED_STEPS), self.steps // 2)
         self._stock = Spec({"all": OFF}, warm_up=thorough, turn=0, trace=True, saves=sandbox.can_save)
-        if sandbox.can_save:  # the lines after training usually write, or read a checkpoint
-            self._stock = replace(self._stock, past_training_within=steps or math.inf)
+        # The lines after training may publish the model, so they run only if `--steps` reaches past the job's
+        # end. They usually write too, or read a checkpoint.
+        if steps and sandbox.can_save:
+            self._stock = replace(self._stock, past_training_within=steps)
         self._patience = math.inf
         #: Whether trials go on after the job's last step, and whether they may.
         self._finishes, self._may_finish = False, True
