@@ -309,7 +309,7 @@ PASS = Sines
 def test_a_new_transformation_is_one_file_and_one_row(tmp_path):
     package = shutil.copytree(Path(hyperacc.__file__).parent, tmp_path / "hyperacc")
     (package / "passes/model/sines.py").write_text(TRANSFORMATION)
-    table, row = package / "options/table.py", '    Feature("shared_prefix", '
+    table, row = package / "options/table.py", '    Feature(\n        "shared_prefix",'
     table.write_text(
         table.read_text().replace(row, f'    Feature("sines", "passes.model", "Sines."),\n{row}')
     )

@@ -327,6 +327,14 @@ def traced_code() -> list[CodeType]:
     return _TRACED_CODE.require()() or []
 
 
+def has_traced_hook() -> bool:
+    """Inside a backend: True if Dynamo has made a tensor's hook an `autograd.Function`, as 2.11 does."""
+    return any(
+        code.co_name == "backward" and code.co_filename.endswith("external_utils.py")
+        for code in traced_code()
+    )
+
+
 def changes_state(apart_from: tuple[str, ...]) -> bool:
     """Inside a backend: True if the traced call changes a Python object that it has not made.
 

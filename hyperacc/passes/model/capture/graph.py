@@ -75,7 +75,7 @@ def has_python_in_backward(graph: GraphModule) -> bool:
 
     Dynamo fixes those at what they are during the forward pass, but a job may set a scale only afterwards.
     """
-    if any(name_of(node) == "register_hook" for node in all_nodes(graph)):
+    if compiler.has_traced_hook() or any(name_of(node) == "register_hook" for node in all_nodes(graph)):
         return True
     for code in compiler.traced_code():
         module = inspect.getmodule(code) if code.co_name == "backward" else torch
