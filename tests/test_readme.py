@@ -42,11 +42,11 @@ def test_python_snippets(code):
 
 @pytest.mark.parametrize(
     "block",
-    [slow(block) if "verify" in block else block for block in blocks("sh")[1:]],
-    ids=["run", "verify"],
+    [slow(block) if "verify" in block else block for block in blocks("sh") if "train.py" in block],
+    ids=["verify", "run"],
 )
 def test_shell_snippets(block):
-    """The first block installs and tests, which is what CI itself does."""
+    """The other blocks install and test, which is what CI itself does."""
     for line in block.splitlines():
         Path("train.py").write_text(LIGHTNING if "LIGHTNING" in line else textwrap.dedent(PLAIN))
         report = Path("report.json")
@@ -65,7 +65,7 @@ def test_shell_snippets(block):
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name
 )
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
