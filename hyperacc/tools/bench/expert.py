@@ -42,7 +42,9 @@ def _attend_to_each_sequence(
 
 def _flattened_logits(model: Any, tokens: Tensor, is_scored: Tensor) -> Tensor:
     """The logits that predict the scored tokens, as [scored tokens, vocabulary]."""
-    is_real = tokens != PADDING
+    # From a row's first word to its last: an untrained model may sample the padding token in between.
+    is_word = tokens != PADDING
+    is_real = (is_word.cumsum(1) > 0) & (is_word.flip(1).cumsum(1).flip(1) > 0)
     lengths = is_real.sum(1).tolist()
     positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
     return model(
