@@ -50,7 +50,7 @@ lint: setup
 generate docs: setup
 	$(BIN)/python scripts/generate.py
 
-# Measures every published figure, in about an hour, and writes the tables and the chart.
+# Measures every published figure, in about 40 minutes, and writes the tables and the chart.
 benchmarks: setup
 	$(BIN)/python scripts/benchmarks.py
 

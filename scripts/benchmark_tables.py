@@ -50,11 +50,11 @@ def _paragraph(text: str) -> str:
 
 def headline(results: Results) -> str:
     ours = [rows["callback"] for rows in _workloads(results).values()]
-    stock, expert = (statistics.geometric_mean(r[key] for r in ours) for key in ("speedup", "against_expert"))
+    stock, expert = (statistics.median(r[key] for r in ours) for key in ("speedup", "against_expert"))
     behind, machine = sum(row["against_expert"] < 1 for row in ours), results["machine"]
     return _paragraph(
         f"A training step is **{_times(expert)} as fast as after an expert's rewrite**, and {_times(stock)} "
-        f"as fast as in stock PyTorch. That is the geometric mean of {len(ours)} workloads after warm-up, on "
+        f"as fast as in stock PyTorch. These are medians of {len(ours)} float32 workloads after warm-up, on "
         f"{machine['threads']} CPU cores ({machine['processor']}). The expert is ahead in {behind} of them."
     )
 
@@ -130,6 +130,11 @@ def losses(results: Results) -> str:
     memory = {name: row["peak_bytes"] / workloads[name]["stock"]["peak_bytes"] for name, row in ours.items()}
     lost[f"Peak memory is over {MORE_MEMORY - 1:.0%} above stock's"] = {
         name: ratio for name, ratio in memory.items() if ratio > MORE_MEMORY
+    }
+    lost[f"An operator's peak memory is over {MORE_MEMORY - 1:.0%} above eager's"] = {
+        f"{row['operator']}, {row['dtype']}": row["peak_bytes"] / row["eager_peak_bytes"]
+        for row in results["operators"]
+        if row["peak_bytes"] > MORE_MEMORY * row["eager_peak_bytes"]
     }
     lines = (
         (what, ", ".join(f"`{name}` {_times(ratio)}" for name, ratio in found.items()))

@@ -48,8 +48,7 @@ def test_a_loss_is_listed_and_counts_in_the_headline(scripts):
     tables = scripts.benchmark_tables
     assert "slower than with the expert | `mlm` 0.50\N{MULTIPLICATION SIGN} |" in tables.losses(results)
     assert "ahead in 1 of them" in " ".join(tables.headline(results).split())
-    count = len({row["workload"] for row in results["steps"]})
-    assert f"**{0.5 ** (1 / count):.2f}" in tables.headline(results)
+    assert "**1.00" in tables.headline(results), "the median, which no single workload moves"
 
 
 def test_runs_are_merged_and_one_that_fails_publishes_nothing(scripts, monkeypatch):
