@@ -16,7 +16,7 @@ from hyperacc import compat
 from hyperacc.compat.torch import checkpoint, module_calls, optim, profiler
 from hyperacc.compat.torch.compiler import never_compiled
 from hyperacc.diagnostics import operators, recording
-from hyperacc.diagnostics.training_loop import BACKWARD, Loop
+from hyperacc.diagnostics.training_loop import BACKWARD, GC, Loop
 from hyperacc.errors import summary
 from hyperacc.forward_context import context, needs_original_ops, outermost_call
 from hyperacc.guard import probe, timing
@@ -28,6 +28,8 @@ from hyperacc.runtime.log import logger
 _FORMATS = ("float64", "float16", "bfloat16")
 #: A look that outlasts this many steps, and this many seconds, has met an evaluation or a compilation.
 _MOST_STEPS, _LEAST_SECONDS = 3, 0.5
+#: A step that spends this share, and this many seconds, on collecting garbage has met a full collection.
+_MOST_GC, _LEAST_GC_SECONDS = 0.25, 0.05
 #: A faster format is worth a try where products are this share of the step.
 MOSTLY = 0.5
 #: A backward pass through more nodes than this is not recorded, because C++ code cannot be muted midway.
@@ -85,7 +87,7 @@ class Look:
         self._patience = max(_LEAST_SECONDS, _MOST_STEPS * step_seconds)
         self._thread, self._began = threading.get_ident(), 0.0
         self._last_optimizer = loop.optimizer
-        self._steps, self._seconds, self._in_backward = 0, 0.0, 0.0
+        self._steps, self._seconds, self._in_backward, self._in_gc = 0, 0.0, 0.0, 0.0
         self._nodes_before = optim.graph_nodes_made()
         #: Since the latest backward pass: each outermost module's calls without gradients, by its id.
         self._calls: collections.Counter[int] = collections.Counter()
@@ -100,6 +102,7 @@ class Look:
         self._steps += 1
         self._seconds += sum(seconds.values())
         self._in_backward += seconds.get(BACKWARD, 0.0)
+        self._in_gc += seconds.get(GC, 0.0)
         has_come_round = self._loop.optimizer() is self._last_optimizer() or self._steps == _MOST_STEPS
         if has_come_round or self._is_closed:
             self._guarded(self._end)
@@ -215,6 +218,8 @@ class Look:
         self.close()
         if was_closed or not self._began or seconds > self._patience:
             return
+        if self._in_gc > max(_LEAST_GC_SECONDS, _MOST_GC * self._seconds):
+            return  # every operator's share would be too small, so a later step is looked at
         if recorded and is_whole:
             costs.operators = recorded.operators
             costs.operators.steps, costs.operators.in_backward = self._steps, self._in_backward

@@ -1,5 +1,6 @@
 """The report's operators, against torch's own profiler and the job's own clock."""
 
+import gc
 import itertools
 import time
 from types import SimpleNamespace
@@ -38,6 +39,27 @@ class Nap(torch.autograd.Function):
 class Napper(nn.Module):
     def forward(self, x):
         return Nap.apply(x)
+
+
+def test_a_step_with_a_full_collection_does_not_stand_for_the_others():
+    class SlowToFree:
+        def __del__(self):
+            time.sleep(25 * NAP)
+
+    model = only(nn.Sequential(nn.Linear(2, 2), Napper()), step_times=True)
+    optimizer, seconds = torch.optim.SGD(model.parameters(), 1e-3), []
+    for step in range(8):
+        start = time.perf_counter()
+        with torch.no_grad():
+            model(torch.ones(2))
+        model[0](torch.ones(2)).sum().backward()
+        if step == 3:  # which is the first to be recorded
+            cycle = SlowToFree()
+            cycle.itself, cycle = cycle, None
+            gc.collect(1)
+        optimizer.step()
+        seconds.append(time.perf_counter() - start)
+    assert hyperacc.report().steps.costs.operators.total <= max(seconds[4:]) + NAP and shares()["Nap"] > 0
 
 
 @pytest.mark.parametrize("with_gradients", [False, True])
